@@ -1,0 +1,99 @@
+"""fxkit's exceptions, and how their messages find the user's line."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import os
+import sys
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+
+import torch
+from torch import fx
+
+
+class FxkitError(Exception):
+    """Base of every error that fxkit raises. The message names the cause and the fix.
+
+    Example:
+        >>> try:
+        ...     fxkit.wrap(torch.sin, name="no namespace")
+        ... except fxkit.FxkitError as error:
+        ...     print("namespace::name" in str(error))
+        True
+    """
+
+
+class TraceError(FxkitError, fx.proxy.TraceError):
+    """The model does something that a graph cannot replay. It is also ``torch.fx``'s error.
+
+    Example:
+        >>> try:
+        ...     fxkit.trace(lambda x: x if x.sum() > 0 else -x)
+        ... except fxkit.TraceError as error:
+        ...     print("wrap" in str(error))
+        True
+    """
+
+
+class LoweringError(FxkitError):
+    """A call cannot become an operator, or an operator's body broke what was planned for it.
+
+    Example:
+        >>> first = fxkit.wrap(lambda x, options: x + 1)
+        >>> try:
+        ...     fxkit.aot_graphs(lambda x: first(x, object()).sum(), (torch.ones(2),))
+        ... except fxkit.LoweringError as error:
+        ...     print("options" in str(error))
+        True
+    """
+
+
+class GuardError(FxkitError):
+    """An input takes a path that the graph does not hold.
+
+    Example:
+        >>> traced = fxkit.trace(lambda x: x if x.sum() > 0 else -x, (torch.ones(2),))
+        >>> try:
+        ...     traced(-torch.ones(2))
+        ... except fxkit.GuardError as error:
+        ...     print("more_examples" in str(error))
+        True
+    """
+
+
+_LIBRARIES = (
+    os.path.dirname(__file__) + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+    contextlib.__file__,
+    "<eval_with_key>",
+    "<frozen",
+)
+
+
+def is_user_file(filename: str) -> bool:
+    """Whether the file belongs to neither fxkit nor PyTorch."""
+    return not filename.startswith(_LIBRARIES)
+
+
+def user_line(error: BaseException | None = None) -> str:
+    """The user's innermost line, as a traceback shows it: that of ``error``, or the current one."""
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1] if error else []
+    for frame, lineno in (*frames, *traceback.walk_stack(sys._getframe())):
+        if is_user_file(frame.f_code.co_filename):
+            return format_line(frame, lineno)
+    return ""
+
+
+def format_line(frame: FrameType, lineno: int) -> str:
+    """One line of source as a traceback shows it, with no newline at the end."""
+    summary = traceback.FrameSummary(frame.f_code.co_filename, lineno, frame.f_code.co_name)
+    return "".join(traceback.format_list([summary])).rstrip()
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choices, or nothing when none is close."""
+    close = difflib.get_close_matches(word, list(choices), n=3, cutoff=0.5)
+    return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
