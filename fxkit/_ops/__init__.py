@@ -1,0 +1,1 @@
+"""From a callable and a call to an operator."""

@@ -1,0 +1,251 @@
+"""The dispatcher, dispatch modes and autograd."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.autograd.graph import GradientEdge
+from torch.fx import _symbolic_trace
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
+from torch.utils._pytree import is_structseq_class, tree_flatten, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+__all__ = [
+    "PYTREE_NODES",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "is_structseq_class",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+F = TypeVar("F", bound=Callable[..., Any])
+_C: Any = torch._C
+_Key = _C.DispatchKey
+_MODE_KEYS = _C._TorchDispatchModeKey
+
+any_requires_grad: Callable[..., bool] = _C._any_requires_grad
+any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+below_autograd: Callable[[], contextlib.AbstractContextManager[None]] = (
+    _C._AutoDispatchBelowAutograd
+)
+in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
+is_alias_of: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+jit_is_tracing: Callable[[], bool] = _C._is_tracing
+backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+AFTER_AUTOGRAD = _C._after_autograd_keyset
+
+_mode_count = _C._len_torch_dispatch_stack
+_is_included = _C._dispatch_tls_is_dispatch_key_included
+_is_excluded = _C._dispatch_tls_is_dispatch_key_excluded
+_PRE_DISPATCH, _AUTOGRAD = _Key.PreDispatch, _Key.AutogradFunctionality
+_AUTOGRAD_KEYS = functools.reduce(
+    lambda keys, key: keys | _C.DispatchKeySet(key),
+    (_Key.AutogradOther, _Key.AutogradNestedTensor, _Key.ADInplaceOrView),
+    _C.DispatchKeySet(_AUTOGRAD),
+)
+_MODE_PLUMBING = functools.reduce(
+    lambda keys, key: keys | _C.DispatchKeySet(key),
+    (_Key.PythonTLSSnapshot, _Key.FuncTorchDynamicLayerFrontMode, _Key.Conjugate, _Key.Negative),
+    _C.DispatchKeySet(_Key.ZeroTensor),
+)
+
+
+def is_capturing() -> bool:
+    """Whether this thread is being traced by ``make_fx``, AOTAutograd or export, or runs on fakes.
+
+    ``torch.compiler.is_compiling()`` would also say so for every other thread.
+    """
+    if _mode_count():
+        get = _C._get_dispatch_mode
+        if get(_MODE_KEYS.FAKE) or get(_MODE_KEYS.PROXY) or get(_MODE_KEYS.FUNCTIONAL):
+            return True
+    # Tracing before dispatch puts no mode on the ordinary stack.
+    return bool(_is_included(_PRE_DISPATCH) and not _is_excluded(_PRE_DISPATCH))
+
+
+def fake_mode() -> FakeTensorMode | None:
+    mode: FakeTensorMode | None = _C._get_dispatch_mode(_MODE_KEYS.FAKE)
+    return mode
+
+
+def graph_being_traced() -> fx.Graph | None:
+    """The graph of ATen operators that this thread is recording."""
+    mode = _C._get_dispatch_mode(_MODE_KEYS.PROXY)
+    return mode.tracer.graph if mode else None
+
+
+def in_torch_compile() -> bool:
+    """Whether the capture belongs to ``torch.compile``, which unlike export can order effects."""
+    return torch._guards.CompileContext.try_get() is not None and not torch.compiler.is_exporting()
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+#: Whether an ``fx.Tracer`` may be running.
+fx_is_tracing: Callable[[], bool] = getattr(
+    _symbolic_trace, "_get_is_fx_tracing", lambda: vars(_symbolic_trace)["_is_fx_tracing_flag"]
+)
+
+
+def autograd_is_hidden() -> bool:
+    """Whether the dispatcher skips autograd, as it does below a dispatch mode."""
+    return bool(_is_excluded(_AUTOGRAD)) and not torch.is_inference_mode_enabled()
+
+
+def autograd_restored() -> contextlib.AbstractContextManager[None]:
+    """Let autograd and ``torch.func`` work inside a kernel."""
+    excluded = _C._dispatch_tls_local_exclude_set() - _AUTOGRAD_KEYS - _MODE_PLUMBING
+    guard: contextlib.AbstractContextManager[None]
+    guard = _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+    return guard
+
+
+@contextlib.contextmanager
+def outside_capture() -> Iterator[None]:
+    """Run as a new thread would: no modes, no autocast, no hooks on saved tensors."""
+    included = _C.DispatchKeySet(_Key.BackendSelect) | _C.DispatchKeySet(_Key.ADInplaceOrView)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(_function_modes_popped())
+        stack.enter_context(torch._dispatch.python.no_python_dispatcher())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(_C._DisableAutocast())
+        excluded = _C._dispatch_tls_local_exclude_set() & _autocast_keys()
+        stack.enter_context(_C._ForceDispatchKeyGuard(included, excluded))
+        stack.enter_context(_C._EnableTorchFunction())
+        # PyTorch skips the hooks on saved tensors while this flag is set.
+        hooks_off = _C._autograd._saved_tensors_hooks_set_tracing
+        stack.callback(hooks_off, hooks_off(True))
+        yield
+
+
+@functools.cache
+def _autocast_keys() -> Any:
+    keys = [key for name, key in _Key.__members__.items() if name.startswith("Autocast")]
+    return functools.reduce(lambda a, b: a | b, map(_C.DispatchKeySet, keys))
+
+
+@contextlib.contextmanager
+def _function_modes_popped() -> Iterator[None]:
+    modes = [torch.overrides._pop_mode() for _ in range(_C._len_torch_function_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch.overrides._push_mode(mode)
+
+
+def autocast_device_types() -> list[str]:
+    return list(_C._autocast_supported_devices())
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """Keep Dynamo out of this function's frames and all below them, at no cost to a call."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def forget_compiled_code() -> None:
+    """Make ``torch.compile`` look at everything again. It misses some changes by itself."""
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset_code_caches()
+
+
+def dynamo_config() -> Any:
+    import torch._dynamo.config
+
+    return torch._dynamo.config
+
+
+def salt_compile_caches(key: str, salt: str) -> None:
+    """Add to the key of the on-disk caches, which know an operator by its name alone."""
+    if config := sys.modules.get("torch._inductor.config"):
+        marked = config.unsafe_marked_cacheable_functions
+        if marked.get(key) != salt:
+            config.unsafe_marked_cacheable_functions = {**marked, key: salt}  # type: ignore[attr-defined]
+
+
+def order_effects(library: torch.library.Library, op: OpOverload) -> None:
+    """Have AOTAutograd chain this operator to the other effects with a token."""
+    library._register_effectful_op(op.name(), torch._library.effects.EffectType.ORDERED)
+
+
+def is_defined(name: str, overload: str) -> bool:
+    return _C._get_operation_overload(name, "" if overload == "default" else overload) is not None
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the writes to the tensor and its views. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_values(tensor: Tensor) -> bool:
+    fake = isinstance(tensor, FakeTensor | FunctionalTensor) or torch._is_functional_tensor(tensor)
+    return not fake and not tensor.is_meta
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+
+
+def owns_its_memory(tensor: Tensor) -> bool:
+    """Whether no other tensor or array can see this tensor's memory."""
+    storage = tensor.untyped_storage()
+    # One use is the tensor's and one is that of ``storage``. NumPy's memory is not resizable.
+    return bool(_C._storage_Use_Count(storage._cdata) == 2 and storage.resizable())
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def is_custom_backward(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def saved_by(node: Any) -> Iterator[Tensor]:
+    """The tensors that a node of the autograd graph keeps, without unpacking them."""
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        saved = getattr(node, name)
+        for one in saved if isinstance(saved, tuple) else (saved,):
+            if one is not None and isinstance(one.data, Tensor):
+                yield one.data
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def run_backward(
+    edges: list[GradientEdge], grads: list[Tensor], inputs: list[Tensor], keep_graph: bool
+) -> tuple[Tensor | None, ...]:
+    """``torch.autograd.grad`` without its checks in Python, which the engine repeats."""
+    gradients: tuple[Tensor | None, ...] = torch.autograd.graph._engine_run_backward(
+        tuple(edges), tuple(grads), keep_graph, False, tuple(inputs), True, accumulate_grad=False
+    )
+    return gradients

@@ -1,0 +1,56 @@
+"""How ``nn.Module`` keeps its members and its hooks."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+MEMBERS = (PARAMETERS, BUFFERS, CHILDREN)
+_BLANK = vars(nn.Module())
+#: The dicts that registering a hook on a call writes to.
+CALL_HOOKS = tuple(
+    name for name, value in _BLANK.items() if isinstance(value, dict) and "ward_" in name
+)
+#: The rest of a blank module's bookkeeping, which a call only reads.
+NO_HOOKS = {
+    name: types.MappingProxyType({}) if isinstance(value, dict) else value
+    for name, value in _BLANK.items()
+    if name not in (*MEMBERS, *CALL_HOOKS, "training")
+}
+_NOT_SETTINGS = frozenset({*MEMBERS, *NO_HOOKS, *CALL_HOOKS, "_compiled_call_impl"})
+
+
+def settings(state: dict[str, Any], *, hooks: bool, without: Collection[str]) -> dict[str, Any]:
+    """The attributes of a module that can affect a call, but for its members."""
+    found = {key: value for key, value in state.items() if key not in _NOT_SETTINGS}
+    if hooks:
+        found |= {name: state[name] for name in CALL_HOOKS if state[name]}
+        if state["_is_full_backward_hook"] is not None:
+            found["_is_full_backward_hook"] = state["_is_full_backward_hook"]
+    else:
+        found.pop("forward", None)
+    for name in without:
+        found.pop(name, None)
+    return found
+
+
+def derived_attributes(state: dict[str, Any]) -> tuple[str, ...]:
+    """The attributes that ``weight_norm``, ``spectral_norm`` and pruning set before each call."""
+    return tuple(
+        getattr(hook, "_tensor_name", None) or hook.name
+        for hook in state["_forward_pre_hooks"].values()
+        if type(hook).__module__.startswith("torch.nn.utils")
+    )
+
+
+def is_uninitialized(state: dict[str, Any]) -> bool:
+    """Whether a lazy module still waits for its first call."""
+    return "_initialize_hook" in state
+
+
+def has_call_hooks(module: nn.Module) -> bool:
+    return any(vars(module)[name] for name in CALL_HOOKS)
