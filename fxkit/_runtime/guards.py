@@ -1,0 +1,133 @@
+"""Nodes that check that an input takes the traced path."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxkit._errors import GuardError
+from fxkit._runtime.modes import Entered, leave_all
+from fxkit._runtime.nodes import define_effect, has_effect, stays_a_node
+from fxkit._runtime.objects import LITERALS, attributes_of, is_structure, items_of
+from fxkit._runtime.printing import fill
+from fxkit._torch.tracing import is_in_dispatch_mode, is_known_to_hold
+
+_NUMBERS = {torch.SymInt: "int", torch.SymFloat: "float", int: "int", float: "float"}
+_ASPECTS = {"bool": "the condition", "len": "the length", "ndim": "the number of dimensions"}
+_FIX = (
+    "Trace with an input like this one in more_examples=[(args, kwargs)], or keep the code whole "
+    "with wrap= or leaves=."
+)
+
+
+def describe(value: Any, exact: bool = True, inside: tuple[int, ...] = ()) -> str:
+    """The kind of a value: its structure and its constants, with numbers only if ``exact``."""
+    if isinstance(value, Tensor):
+        return "Tensor"
+    if not exact and type(value) in _NUMBERS:
+        return _NUMBERS[type(value)]
+    if value is None or isinstance(value, (*LITERALS, torch.SymInt, torch.SymFloat)):
+        return repr(value)
+    if not is_structure(value) or id(value) in inside:
+        return f"<{type(value).__name__}>"
+    inside = (*inside, id(value))
+    items, attributes = items_of(value), attributes_of(value)
+    exact = exact or bool(attributes)
+    if isinstance(items, dict):
+        parts = [f"{key!r}: {describe(item, exact, inside)}" for key, item in items.items()]
+    else:
+        parts = [describe(item, exact, inside) for item in items or ()]
+    parts += [f"{name}={describe(item, exact, inside)}" for name, item in attributes.items()]
+    name = type(value).__name__.removeprefix("immutable_")
+    return f"{name}({', '.join(sorted(parts) if name == 'set' else parts)})"
+
+
+def look_at(value: Any, aspect: str) -> Any:
+    """One aspect of a value. Any other than those named here is an attribute."""
+    if aspect in ("value", "identity", "bool"):
+        return value
+    if aspect == "kind":
+        return describe(value)
+    if aspect == "structure":
+        return describe(value, exact=False)
+    if aspect == "len":
+        return len(value)
+    if aspect == "extras":  # fx.Interpreter passes a list for both *args and **kwargs.
+        return describe(value if isinstance(value, dict) else tuple(value)) if value else "nothing"
+    return getattr(value, aspect)
+
+
+@stays_a_node
+def holds(value: Any, aspect: str, expected: Any) -> Any:
+    """Whether that aspect of the value is as expected: a bool, a symbolic one or a tensor."""
+    found = look_at(value, aspect)
+    if aspect == "identity":
+        return found is expected
+    if aspect != "bool":
+        return found == expected if expected == expected else found != found
+    if isinstance(found, Tensor):
+        found = found.reshape(()).bool()
+        return found if expected else ~found
+    if isinstance(found, int | float | torch.SymInt | torch.SymFloat) and type(found) is not bool:
+        return found != 0 if expected else found == 0
+    if not isinstance(found, bool | torch.SymBool):
+        found = bool(found)
+    return found if expected else torch.sym_not(found)
+
+
+@has_effect
+def guard(value: Any, aspect: str, expected: Any, where: str, modes: Entered | None = None) -> None:
+    """Raise ``GuardError`` unless that aspect of the value is what the example had."""
+    if isinstance(value, fx.Proxy):
+        value.tracer.create_proxy("call_function", guard, (value, aspect, expected, where), {})
+    elif _is_captured(ok := holds(value, aspect, expected)):
+        _check_later(ok, f"{_summary(aspect, expected)}.\n{where}\n{_FIX}", False)
+    elif not ok:
+        leave_all(modes)
+        found = not expected if aspect == "bool" else look_at(value, aspect)
+        raise GuardError(f"{_summary(aspect, expected)} and is now {found}.\n{where}\n{_FIX}")
+
+
+@has_effect
+@stays_a_node
+def check_assert(condition: Any, message: str, *values: Any, modes: Entered | None = None) -> None:
+    """An ``assert`` statement. ``values`` fill the braces of its message."""
+    ok = holds(condition, "bool", True)
+    if _is_captured(ok):
+        _check_later(ok, message, True)
+    elif not ok:
+        leave_all(modes)
+        raise AssertionError(fill(message, values))
+
+
+def _summary(aspect: str, expected: Any) -> str:
+    subject = _ASPECTS.get(aspect, f"the {aspect}")
+    was = "another object" if aspect == "identity" else expected
+    return f"This input takes a path that was not traced: {subject} was {was}"
+
+
+def _is_captured(ok: Any) -> bool:
+    """Whether a compiler is looking, to which the check must be handed as an operator."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    if type(ok) is bool:
+        return False
+    return type(ok) is not Tensor or torch.compiler.is_exporting() or is_in_dispatch_mode()
+
+
+def _check_later(ok: Any, message: str, is_assert: bool) -> None:
+    if not isinstance(ok, Tensor):
+        if is_known_to_hold(ok):
+            return
+        ok = torch.scalar_tensor(ok, dtype=torch.bool)
+    check_op(ok, message, is_assert)
+
+
+def _check(ok: Tensor, message: str, is_assert: bool) -> None:
+    if not ok:
+        raise (AssertionError if is_assert else GuardError)(message)
+
+
+check_op = define_effect("check(Tensor ok, str message, bool is_assert) -> ()", _check)

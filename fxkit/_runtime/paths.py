@@ -1,0 +1,52 @@
+"""Nodes that pick one of two traced paths."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxkit._runtime.nodes import has_effect, stays_a_node
+from fxkit._torch.tracing import is_in_dispatch_mode
+
+
+@has_effect
+@stays_a_node
+def pick(
+    condition: Any, first: Callable[..., Any], second: Callable[..., Any], *operands: Any
+) -> Any:
+    """Run ``first`` if the condition holds, and else ``second``. Both return a tuple."""
+    if torch.compiler.is_dynamo_compiling():
+        is_unknown = isinstance(condition, Tensor) or torch.compiler.is_exporting()
+        is_unknown = is_unknown and condition is not True and condition is not False
+    else:
+        is_unknown = type(condition) is not bool and is_in_dispatch_mode()
+    if not is_unknown:
+        return (first if condition else second)(*operands)
+    return torch.cond(condition, _unaliased(first, operands), _unaliased(second, operands))
+
+
+def _unaliased(path: Callable[..., Any], operands: tuple[Any, ...]) -> Callable[[], Any]:
+    """``torch.cond`` refuses a path whose result is a view of an operand, or has other strides."""
+
+    def run() -> tuple[Any, ...]:
+        return tuple(
+            one.clone(memory_format=torch.contiguous_format) if isinstance(one, Tensor) else one
+            for one in path(*operands)
+        )
+
+    return run
+
+
+@stays_a_node
+def choose(condition: bool, first: Any, second: Any) -> Any:
+    """One of two values that are both at hand."""
+    return first if condition else second
+
+
+@stays_a_node
+def modes_are(expected: str, *flags: bool) -> bool:
+    """Whether modules are in these modes, given as one letter each: ``t`` trains, ``e`` does not."""
+    return expected == "".join(["t" if flag else "e" for flag in flags])

@@ -1,0 +1,214 @@
+"""The private parts of PyTorch that tracing needs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, fx, nn
+from torch.fx import _symbolic_trace
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.nn.modules import module as _module
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import BackwardHook
+
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+HigherOrderOperator = torch._ops.HigherOrderOperator
+force_recompile = _LazyGraphModule.force_recompile
+is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+without_torch_function = torch._C.DisableTorchFunction
+
+#: The attributes of a module that hold hooks which run when it is called.
+CALL_HOOKS = (
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_backward_pre_hooks", "_backward_hooks"),
+)
+#: Those that hold hooks which run when its state is saved or loaded.
+STATE_HOOKS = (
+    *("_state_dict_hooks", "_state_dict_pre_hooks"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
+#: Those that hold its state and its children.
+MEMBERS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+#: The methods through which a class can save and load state in a way of its own.
+STATE_METHODS = ("get_extra_state", "_save_to_state_dict", "_load_from_state_dict")
+
+
+# Modes.
+
+
+def switch_mode(kind: str, *settings: Any) -> Any:
+    """Enter a mode, in a way that Dynamo and export record, and return what undoes it."""
+    if kind == "autocast":
+        return torch.amp.autocast_mode._enter_autocast(*settings)
+    if kind == "inference":
+        return torch.autograd.grad_mode._enter_inference_mode(*settings)
+    before = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(*settings)
+    return before
+
+
+def switch_back(kind: str, before: Any) -> None:
+    if kind == "autocast":
+        torch.amp.autocast_mode._exit_autocast(before)
+    elif kind == "inference":
+        torch.autograd.grad_mode._exit_inference_mode(before)
+    else:
+        torch._C._set_grad_enabled(before)
+
+
+def autocast_settings(context: Any) -> tuple[Any, ...]:
+    return context.device, context.fast_dtype, context._enabled, context._cache_enabled
+
+
+def is_in_dispatch_mode() -> bool:
+    """Whether export, ``make_fx`` or a fake mode is watching this thread."""
+    return torch._C._len_torch_dispatch_stack() > 0 or (
+        torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    )
+
+
+def is_known_to_hold(condition: Any) -> bool:
+    """Whether a compiler can prove a condition on sizes, without fixing any size."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+class DispatchWatcher(TorchDispatchMode):
+    """A dispatch mode that is cheap to step out of, and sets no flag that other threads see."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, watch: Callable[..., Any]) -> None:
+        super().__init__()
+        self._watch = watch
+        self._is_on = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first call imports Dynamo.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._watch(func, args, kwargs or {})
+
+    def switch(self, on: bool) -> bool:
+        """Turn it on or off, and return whether it was on. Under another mode it stays on."""
+        was_on = self._is_on
+        if on and not was_on:
+            torch._C._push_on_torch_dispatch_stack(self)
+            self._is_on = True
+        elif was_on and not on:
+            depth = torch._C._len_torch_dispatch_stack()
+            if depth and torch._C._get_dispatch_stack_at(depth - 1) is self:
+                torch._C._pop_torch_dispatch_stack(None)
+                self._is_on = False
+        return was_on
+
+
+# Tensors.
+
+
+def version(tensor: Tensor) -> int:
+    """A number that in-place updates raise."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that share memory."""
+    if not torch._C._has_storage(tensor):
+        return id(tensor)
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_mutating_operator(target: Any) -> bool:
+    if isinstance(target, OpOverloadPacket):
+        return any(is_mutating_operator(getattr(target, name)) for name in target.overloads())
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+# FX.
+
+
+def codegen_of(graph: fx.Graph) -> fx.graph.CodeGen:
+    return graph._codegen
+
+
+def fx_wrapped_names() -> list[tuple[dict[str, Any], str]]:
+    """The globals and the name of everything that was given to ``torch.fx.wrap``."""
+    wrapped = _symbolic_trace._wrapped_fns_to_patch.copy()
+    return [(namespace, name) for (_, name), namespace in wrapped.items()]
+
+
+def autowrapped_ids(tracer: fx.Tracer) -> set[int]:
+    """The ids of the functions in a tracer's ``autowrap_modules`` and ``autowrap_functions``."""
+    return tracer._autowrap_function_ids
+
+
+def autowrapped_modules(tracer: fx.Tracer) -> list[Any]:
+    return tracer._autowrap_search
+
+
+@contextlib.contextmanager
+def fx_tracing_flag() -> Iterator[None]:
+    """Let ``is_fx_tracing()`` hold, where PyTorch keeps that to one thread."""
+    scope = getattr(_symbolic_trace, "_is_fx_tracing_context", None)
+    with scope(True) if scope else contextlib.nullcontext():
+        yield
+
+
+def is_proxyable(value: Any) -> bool:
+    return type(value) in _symbolic_trace._proxyable_classes
+
+
+# Hooks and checkpoints.
+
+
+def backward_hooks_of(module: nn.Module) -> BackwardHook:
+    return BackwardHook(module, module._get_backward_hooks()[0], module._get_backward_pre_hooks())
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _module._has_any_global_hook()
+    )
+
+
+def backward_hook_kinds(module: nn.Module) -> tuple[bool, bool]:
+    """Whether the module has full backward hooks, and whether it has the deprecated kind."""
+    full, deprecated = module._get_backward_hooks()
+    return bool(full or module._get_backward_pre_hooks()), bool(deprecated)
+
+
+def forward_hooks(module: nn.Module, before: bool) -> list[tuple[Callable[..., Any], bool]]:
+    """The hooks that run before or after ``forward``, each with whether it takes ``kwargs``."""
+    if before:
+        hooks = {**_module._global_forward_pre_hooks, **module._forward_pre_hooks}
+        with_kwargs = module._forward_pre_hooks_with_kwargs
+    else:
+        hooks = {**_module._global_forward_hooks, **module._forward_hooks}
+        with_kwargs = _module._global_forward_hooks_with_kwargs | module._forward_hooks_with_kwargs
+    return [(hook, key in with_kwargs) for key, hook in hooks.items()]
+
+
+def function_of_context(context: Any) -> Any:
+    """The ``autograd.Function`` that a ``ctx`` belongs to."""
+    return context._forward_cls
+
+
+def checkpoint_generator() -> tuple[str, Callable[..., dict[str, Any]]]:
+    """The name of the generator behind non-reentrant checkpoints, and a reader of its options."""
+    name = "_checkpoint_without_reentrant_generator"
+    if hasattr(torch.utils.checkpoint, f"{name}_impl"):
+        return f"{name}_impl", lambda *args, **options: options
+    names = "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop"
+    return name, lambda function, *args, **kwargs: dict(zip(names, args, strict=False))
