@@ -1,5 +1,8 @@
 """Keep a function or module as one node, from torch.fx to AOTAutograd, Inductor and ONNX."""
 
+from fxkit._box import Box
 from fxkit._errors import FxkitError, GuardError, LoweringError, TraceError
-
-__all__ = ["FxkitError", "GuardError", "LoweringError", "TraceError"]
+from fxkit._marks import box_of
+from fxkit._registry import Registry
+from fxkit._tags import tag_scope, tags
+from fxkit._wrap import wrap

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from fxkit._ops.functions import rebound, surroundings
 from fxkit._ops.tree import (
     ATOMS,
+    NUMBER_KINDS,
     Constant,
     Flattener,
     Path,
@@ -210,23 +211,21 @@ class CallFlattener(Flattener):
             return Constant(value)
         if type(value) is Traced:
             value, path = value.value, (value.handle,)
+            if type(value) in NUMBER_KINDS:
+                return self.operand(value, path, where)
         if isinstance(value, Tensor):
             if not self._in_state:
                 return self.operand(value, path, where)
             if id(value) not in self._state_slots:
                 self._state_slots[id(value)] = self.operand(value, path, where)
             return self._state_slots[id(value)]
-        if isinstance(value, _SYMBOLIC) or self.varies(value, path):
+        if isinstance(value, _SYMBOLIC):
             return self.operand(value, path, where)
         if isinstance(value, nn.Module):
             return self.module(value, path, where)
         if self._in_state:
             return self._held(value, path, where)
         return self.container(value, path, where) or self.other(value, path, where)
-
-    def varies(self, value: Any, path: Path) -> bool:
-        """Whether a plain number is only an example of what will come."""
-        return False
 
     def other(self, value: Any, path: Path, where: str) -> Tree:
         if callable(value):
@@ -284,11 +283,11 @@ class CallFlattener(Flattener):
             settings = tuple((key, mode if key == "training" else tree) for key, tree in settings)
         return Replica(type(module), parameters, buffers, children, settings, derived, where)
 
+    def attributes(self, value: Any) -> dict[str, Any]:
+        return vars(value) if isinstance(value, nn.Module) else super().attributes(value)
+
     def items(self, mapping: dict[str, Any]) -> dict[str, Any]:
         return mapping
-
-    def surroundings(self, function: types.FunctionType) -> dict[int | str, Any]:
-        return dict(surroundings(function))
 
     def _held(self, value: Any, path: Path, where: str) -> Tree:
         """A piece of state that is neither a tensor nor a module."""
@@ -325,7 +324,7 @@ class CallFlattener(Flattener):
 
     def _function(self, function: types.FunctionType, path: Path) -> Tree | None:
         values: list[tuple[int | str, Tree]] = []
-        for key, value in self.surroundings(function).items():
+        for key, value in surroundings(function):
             if not _is_worth_lifting(value, function, live=self._live):
                 continue
             if isinstance(key, int):
@@ -335,7 +334,7 @@ class CallFlattener(Flattener):
             else:
                 name, steps = key, ((getattr, "__globals__"), (operator.getitem, key))
             tree = self.flatten(value, (*path, *steps), name)
-            if not isinstance(tree, Constant):
+            if not isinstance(tree, Constant) or type(value) is Traced:
                 values.append((key, tree))
         return Rebound(Constant(function), tuple(values)) if values else None
 

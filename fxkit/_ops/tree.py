@@ -13,7 +13,7 @@ import functools
 import numbers
 import operator
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +65,17 @@ class Tree:
 
     def build(self, scene: Scene) -> Any:
         raise NotImplementedError
+
+
+def walk(value: Any) -> Iterator[Tree]:
+    """Every tree in a tree, or in a tuple or dataclass of them, parents first."""
+    if isinstance(value, Tree):
+        yield value
+    if isinstance(value, tuple):
+        for item in value:
+            yield from walk(item)
+    elif dataclasses.is_dataclass(type(value)):
+        yield from walk(tuple(vars(value).values()))
 
 
 @dataclass(unsafe_hash=True)
@@ -216,6 +227,9 @@ class Traced:
 
     value: Any
     handle: Any
+
+    def __call__(self) -> None:
+        raise NotImplementedError("It is callable only so that a partial can hold it.")
 
 
 class Unsupported(Exception):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -20,6 +20,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
 from torch.utils._pytree import is_structseq_class, tree_flatten, tree_leaves, tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fxkit._torch.shapes import estimate
 
 __all__ = [
     "PYTREE_NODES",
@@ -84,10 +87,15 @@ def fake_mode() -> FakeTensorMode | None:
     return mode
 
 
-def graph_being_traced() -> fx.Graph | None:
-    """The graph of ATen operators that this thread is recording."""
+def forbid_recomputing_last_call() -> None:
+    """Keep the partitioner from running the operator just traced again, short of a checkpoint."""
     mode = _C._get_dispatch_mode(_MODE_KEYS.PROXY)
-    return mode.tracer.graph if mode else None
+    nodes = reversed(mode.tracer.graph.nodes) if mode and in_torch_compile() else ()
+    for node in nodes:
+        if getattr(node.target, "namespace", "aten") not in ("aten", "prims"):
+            for one in (node, *node.users):
+                one.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+            return
 
 
 def in_torch_compile() -> bool:
@@ -103,6 +111,16 @@ def in_forward_ad() -> bool:
 fx_is_tracing: Callable[[], bool] = getattr(
     _symbolic_trace, "_get_is_fx_tracing", lambda: vars(_symbolic_trace)["_is_fx_tracing_flag"]
 )
+
+
+def is_aten_tracer(tracer: object) -> bool:
+    """Whether it is the tracer of ``make_fx``, which records operators and makes no proxies."""
+    return hasattr(tracer, "tensor_tracker")
+
+
+def keep_through_dead_code_elimination(target: Any) -> None:
+    """``fx.node.has_side_effect`` does this too, but keeps its argument alive for good."""
+    target._nondeterministic_seeded = True
 
 
 def autograd_is_hidden() -> bool:
@@ -210,6 +228,25 @@ def has_values(tensor: Tensor) -> bool:
 
 def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether the stretches of memory that two tensors cover have anything in common."""
+    if in_functorch():
+        return first is second
+    if not is_alias_of(first, second) and base_of(first) is not base_of(second):
+        return False
+
+    def span(tensor: Tensor) -> range:
+        start = estimate(tensor.storage_offset())
+        steps = zip(map(estimate, tensor.shape), map(estimate, tensor.stride()), strict=True)
+        return range(start, start + 1 + sum((size - 1) * stride for size, stride in steps))
+
+    return span(first).start < span(second).stop and span(second).start < span(first).stop
 
 
 def owns_its_memory(tensor: Tensor) -> bool:

@@ -1,26 +1,17 @@
-"""Symbolic sizes. Importing this imports SymPy."""
+"""Symbolic sizes. SymPy is slow to import, so each function imports what it needs."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-import sympy
 import torch
-from torch._dynamo.source import ConstantSource
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import (
-    DimDynamic,
-    ShapeEnv,
-    _constrain_range_for_size,
-    guard_or_true,
-)
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
-
-__all__ = ["guard_or_true"]
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+#: Stands in for a size that depends on a tensor's data.
+LIKELY_SIZE = 8
 
 
 def expression(value: Any) -> Any:
@@ -38,23 +29,57 @@ def hint(value: Any) -> Any:
     return value.node.hint if isinstance(value, Symbolic) else value
 
 
+def estimate(value: Any) -> int:
+    """A likely value of a size, which is enough to tell the order of strides."""
+    if (example := hint(value)) is not None:
+        return int(example)
+    formula = value.node.expr
+    return int(formula.subs(dict.fromkeys(formula.free_symbols, LIKELY_SIZE)))
+
+
 def variable(index: int) -> Any:
+    import sympy
+
     return sympy.Symbol(f"n{index}", integer=True, positive=True)
 
 
 def evaluate(formula: Any, values: Mapping[Any, Any]) -> Any:
     """Compute a formula with Python's operators, so that symbolic values stay traced."""
-    if not isinstance(formula, sympy.Basic):
+    if not is_formula(formula):
         return formula
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
     return sympy_interp(PythonReferenceAnalysis, dict(values), formula)
 
 
+def assume(condition: Any) -> None:
+    """Guard the graph on a condition, unless that depends on a tensor's data."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    guard_or_true(condition)
+
+
+def is_formula(value: Any) -> bool:
+    return hasattr(value, "free_symbols")
+
+
 def equality(left: Any, right: Any) -> Any:
+    import sympy
+
     return sympy.Eq(left, right)
+
+
+def floor_division(dividend: Any, divisor: int) -> Any:
+    from torch.utils._sympy.functions import FloorDiv
+
+    return FloorDiv(dividend, divisor)
 
 
 def unknown_number(mode: FakeTensorMode, kind: str) -> Any:
     """A ``"size"``, ``"SymInt"``, ``"float"`` or ``"bool"`` that depends on a tensor's data."""
+    from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
+
     shapes: Any = mode.shape_env
     if kind == "float":
         return shapes.create_unbacked_symfloat()
@@ -70,8 +95,11 @@ class Sandbox:
     """Fake tensors with sizes of their own, so that trying a body constrains nobody's graph."""
 
     def __init__(self) -> None:
+        from torch._functorch import config as functorch_config
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
         self._shapes = ShapeEnv(duck_shape=False, specialize_zero_one=True)
-        with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             # The fallback would run an operator that has no fake for real, on zeros.
             self.mode = FakeTensorMode(
                 shape_env=self._shapes,
@@ -83,6 +111,9 @@ class Sandbox:
 
     def size(self, index: int, example: int) -> Any:
         """A symbolic size that stands for ``variable(index)``."""
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
         source = ConstantSource(f"n{index}")
         symbol = self._shapes.create_symbol(example, source, dynamic_dim=DimDynamic.DYNAMIC)
         self._variables[symbol] = variable(index)
@@ -91,7 +122,7 @@ class Sandbox:
     def formula(self, value: Any) -> Any:
         """A number in terms of the variables, or ``None`` if it depends on a tensor's data."""
         found = expression(value)
-        if not isinstance(found, sympy.Basic):
+        if not is_formula(found):
             return found
         known = found.free_symbols <= self._variables.keys()
         return found.xreplace(self._variables) if known else None
@@ -100,7 +131,7 @@ class Sandbox:
         """What the code that has run so far assumed about the variables."""
         assumed = [guard.expr for guard in self._shapes.guards]
         replaced = {symbol: self._shapes.replace(symbol) for symbol in self._variables}
-        assumed += [sympy.Eq(old, new) for old, new in replaced.items() if old != new]
+        assumed += [equality(old, new) for old, new in replaced.items() if old != new]
         known = [one for one in assumed if one.free_symbols <= self._variables.keys()]
         return tuple(dict.fromkeys(one.xreplace(self._variables) for one in known))
 
@@ -108,17 +139,10 @@ class Sandbox:
         """The variables that the code has pinned to their example's value."""
         return [i for i, one in enumerate(self._variables) if self._shapes.replace(one).is_number]
 
-    def estimate(self, value: Any) -> int:
-        """A likely value, which is enough to tell the order of strides."""
-        found = expression(value)
-        if not isinstance(found, sympy.Basic) or (example := hint(value)) is not None:
-            return int(example if isinstance(found, sympy.Basic) else found)
-        return int(found.xreplace(dict.fromkeys(found.free_symbols, sympy.Integer(8))))
-
 
 def python_dispatcher() -> Any:
     """The context in which PyTorch's composite operators can take symbolic sizes."""
-    return torch._dispatch.python.enable_python_dispatcher()
+    return enable_python_dispatcher()
 
 
 def fake_context(mode: FakeTensorMode) -> Any:

@@ -1,0 +1,184 @@
+"""Make a box for any kind of target, and mark modules with theirs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxkit._box import Box
+from fxkit._errors import FxkitError
+from fxkit._ops import call_module, operator_of
+from fxkit._torch.modules import has_call_hooks
+
+#: Where a marked instance keeps a ``forward`` that it had been given before.
+OWN_FORWARD = "_fxkit_forward"
+#: The attribute of a stand-in function that holds its box, or the site that finds its box.
+MARK = "__fxkit_mark__"
+
+
+def is_module_target(target: Any) -> bool:
+    return isinstance(target, nn.Module) or (
+        isinstance(target, type) and issubclass(target, nn.Module)
+    )
+
+
+def is_function_class(target: Any) -> bool:
+    return isinstance(target, type) and issubclass(target, torch.autograd.Function)
+
+
+def mark_on(function: Any) -> Any:
+    if isinstance(function, functools.partial):
+        return function.args[0] if function.func is _call_marked else None
+    return getattr(function, MARK, None) if isinstance(function, types.FunctionType) else None
+
+
+def unmarked(function: Any) -> Any:
+    while (mark := mark_on(function)) is not None and not isinstance(function, functools.partial):
+        function = mark.body
+    return function
+
+
+@dataclass(frozen=True)
+class Apply:
+    """The ``apply`` of an ``autograd.Function``, whatever has been put in its place since."""
+
+    kind: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for base in self.kind.__mro__:
+            found = vars(base).get("apply")
+            if site := mark_on(getattr(found, "__func__", None)):
+                found = site.replaced
+            if found is not None:
+                return found.__get__(None, self.kind)(*args, **kwargs)
+
+
+def call_own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    state = vars(module)
+    return state.get(OWN_FORWARD, state.get("forward"))(*args, **kwargs)
+
+
+def function_box(target: Any, options: dict[str, Any]) -> Box[..., Any]:
+    if is_function_class(owner := getattr(target, "__self__", None)) and target.__name__ == "apply":
+        target = owner
+    body = Apply(target) if is_function_class(target) else unmarked(target)
+    plain = inspect.unwrap(body) if isinstance(body, types.FunctionType) else body
+    if inspect.isgeneratorfunction(plain) or inspect.iscoroutinefunction(plain):
+        raise FxkitError(f"{target.__name__} cannot be a box: it must return its result, not yield it.")
+    box = Box(body, target, options)
+    box.recipe = function_box, target
+    return box
+
+
+def module_box(kind: type[nn.Module], body: Any, options: dict[str, Any]) -> Box[..., Any]:
+    """``body`` is ``None`` for the class's ``forward``."""
+    if body is None and kind.forward is nn.Module.forward:
+        raise FxkitError(
+            f"{kind.__name__} has no forward, so it cannot be a box. Box the modules inside it."
+        )
+    box = Box(body or unmarked(kind.forward), kind, options, is_module=True)
+    box.recipe = module_box, kind, body
+    return box
+
+
+def new_box(target: Any, options: dict[str, Any]) -> Box[..., Any]:
+    if not is_module_target(target):
+        return function_box(target, options)
+    if isinstance(target, type):
+        return module_box(target, None, options)
+    state = vars(target)
+    has_own = OWN_FORWARD in state or ("forward" in state and mark_on(state["forward"]) is None)
+    return module_box(type(target), call_own_forward if has_own else None, options)
+
+
+def stand_in(original: Any, mark: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that looks like ``original`` and calls a box or a site."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return mark(*args, **kwargs)
+
+    # Dynamo counts recompilations by code object, so each gets its own.
+    call.__code__ = call.__code__.replace(co_name=getattr(original, "__name__", "call"))
+    functools.update_wrapper(call, original, updated=())
+    setattr(call, MARK, mark)
+    return call
+
+
+def _call_marked(mark: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return mark(module, *args, **kwargs)
+
+
+def instance_attributes(module: nn.Module, mark: Callable[..., Any]) -> dict[str, Any]:
+    """What marks one module. A partial, unlike a closure, follows it through copies and pickles."""
+    forward = functools.partial(_call_marked, mark, module)
+    old = vars(module).get("forward")
+    is_own = old is not None and mark_on(old) is None
+    vars(forward)["__wrapped__"] = getattr(old, "__wrapped__", old) if old else module.forward
+    return {"forward": forward, OWN_FORWARD: old} if is_own else {"forward": forward}
+
+
+def box_of(thing: object) -> Box[..., Any] | None:
+    """The box of a marked module or of a node, forward or backward. ``None`` if it has none.
+
+    Example:
+        >>> model = nn.Sequential(fxkit.wrap(nn.Linear(2, 2), name="docs::dense"))
+        >>> fxkit.box_of(model[0])
+        <Box docs::dense>
+        >>> [fxkit.box_of(node) for node in fxkit.trace(model).graph.nodes]
+        [None, <Box docs::dense>, None]
+    """
+    if isinstance(thing, fx.Node):
+        return _box_of_node(thing)
+    if isinstance(thing, Box):
+        return thing
+    if operator := operator_of(thing):
+        return operator.box if isinstance(operator.box, Box) else None
+    if isinstance(thing, nn.Module) and "forward" in vars(thing):
+        mark = mark_on(vars(thing)["forward"])
+        found = _box_of_mark(mark)
+        return found if found or mark is None or OWN_FORWARD in vars(thing) else box_of(type(thing))
+    if is_module_target(thing):
+        kind: Any = thing if isinstance(thing, type) else type(thing)
+        return _box_of_mark(mark_on(kind.forward))
+    return None
+
+
+def _box_of_mark(mark: Any) -> Box[..., Any] | None:
+    return mark if mark is None or isinstance(mark, Box) else mark.box()
+
+
+def _box_of_node(node: fx.Node) -> Box[..., Any] | None:
+    if node.op == "call_module":
+        owner = node.graph.owning_module
+        found = node.meta.get("fxkit_box") or (owner and box_of(owner.get_submodule(str(node.target))))
+        return found or None
+    # Higher-order operators, such as the one that orders effects, take theirs as an argument.
+    wrapped = (one for one in node.args[:2] if operator_of(one))
+    target = getattr(node.target, "__func__", node.target)
+    candidates = (target, *wrapped) if node.op == "call_function" else ()
+    return next(filter(None, (box_of(one) for one in candidates if not isinstance(one, type))), None)
+
+
+def is_plain_call(module: nn.Module) -> bool:
+    """Whether calling the module is the same as calling its ``forward``."""
+    overrides = any("__call__" in vars(base) for base in type(module).__mro__ if base is not nn.Module)
+    return not overrides and not has_call_hooks(module)
+
+
+def is_whole_call(box: Box[..., Any], module: nn.Module, tracer: Any) -> bool:
+    """Whether a ``call_module`` node would do exactly what this call of ``forward`` does."""
+    is_current = tracer.submodule_paths.get(module) == tracer.scope.module_path
+    return is_current and box_of(module) is box and is_plain_call(module)
+
+
+def whole_call_box(module: nn.Module, inner: Box[..., Any] | None) -> Box[..., Any]:
+    """A box around a module's hooks and its ``forward``, which may be a box too."""
+    options = {name: value for name, value in (inner.options if inner else {}).items()}
+    return module_box(type(module), call_module, options)

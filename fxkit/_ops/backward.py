@@ -1,0 +1,217 @@
+"""What a backward operator does on every step, and the residual that training passes to it."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from fxkit._isolation import RandomState
+from fxkit._ops import forward, gradients
+from fxkit._ops.gradients import Gradients
+from fxkit._ops.operator import Operator
+from fxkit._ops.plan import GradientPlan
+from fxkit._ops.rule import Purity
+from fxkit._torch import dispatch
+
+
+@dataclass
+class _Tape:
+    """The autograd graph of one call of the body."""
+
+    inputs: list[Any]
+    edges: list[GradientEdge | None]
+
+
+@dataclass
+class _Rerun:
+    """What running the body again needs, besides its operands."""
+
+    generators: RandomState | None = None
+    old_values: dict[int, Tensor] = field(default_factory=dict)
+
+
+def residual_tensor() -> Tensor:
+    return torch.empty(1, dtype=torch.uint8, device="cpu")
+
+
+def run_training(operator: Operator, gradient: GradientPlan, operands: Sequence[Any]) -> list[Any]:
+    """The forward operator's results, then a residual.
+
+    A graph can carry only tensors, so the residual is one byte whose storage holds the tape. It
+    goes wherever the compiler sends that byte, and is freed with it.
+    """
+    plan, box = operator.plan, operator.box
+    saved: _Tape | _Rerun
+    if box.recompute or box.kernels:
+        old_values = {index: operands[index].clone() for index in plan.written}
+        saved = _Rerun(RandomState() if plan.draws else None, old_values)
+        values = forward.Kernel(operator)(operands)
+    else:
+        inputs = [one.detach() if isinstance(one, Tensor) else one for one in operands]
+        for index in gradient.inputs:
+            inputs[index].requires_grad_()
+        with dispatch.autograd_restored(), torch.enable_grad():
+            values = forward.run_functional(operator, inputs, plan.signature.run_fastest)
+            saved = _Tape(inputs, _edges(gradient, values))
+        values = forward.released(plan, values, operands)
+    residual = residual_tensor()
+    vars(residual.untyped_storage())["saved"] = saved
+    return [*values, residual]
+
+
+def _edges(gradient: GradientPlan, values: list[Any]) -> list[GradientEdge | None]:
+    edges = {
+        position: get_gradient_edge(value)
+        for position, value in enumerate(values)
+        if isinstance(value, Tensor) and value.requires_grad
+    }
+    if not edges.keys() <= set(gradient.outputs):
+        raise _unplanned(gradient, "through a result")
+    return [edges.get(position) for position in gradient.outputs]
+
+
+def _unplanned(gradient: GradientPlan, where: str) -> Exception:
+    return gradient.forward.signature.box.error(
+        f"passes a gradient {where} on this call, but did not when it was planned, so its graph "
+        "would lose it. Make every path differentiable alike, or give the gradients with "
+        "register_backward."
+    )
+
+
+def gradients_for(operator: Operator, gradient: GradientPlan, args: Sequence[Any]) -> list[Tensor]:
+    """The results of a backward operator. ``operator`` is the forward one."""
+    plan, count = operator.plan, len(gradient.outputs)
+    residual, args = (args[0], args[1:]) if gradient.style == "taped" else (None, args)
+    grads, rest = args[:count], args[count:]
+    operands, extra = rest[: len(plan.signature.form.kinds)], rest[len(plan.signature.form.kinds) :]
+    if residual is not None:
+        found = _from_residual(operator, gradient, residual, grads, operands, *extra)
+    elif gradient.style == "recomputed":
+        found = recomputed(operator, gradient, grads, operands, _Rerun())
+    else:
+        found = registered(gradient, grads, operands, extra)
+
+    names = plan.signature.form.names
+    for index in found.keys() - gradient.given:
+        if found[index] is not None:
+            raise _unplanned(gradient, f"to {names[index]}")
+    for index in gradient.given:
+        if found.get(index) is None:
+            if all(grad is not None for grad in grads):
+                warnings.warn(
+                    f"Box {operator.box.name} gives {names[index]} no gradient on this call, and "
+                    "its graph needs a tensor, so the gradient is zero where eager's is None.",
+                    stacklevel=1,
+                )
+            found[index] = torch.zeros_like(operands[index])
+    return [found[index] for index in gradient.given]  # type: ignore[misc]
+
+
+def run_backward(operator: Operator, gradient: GradientPlan, args: Sequence[Any]) -> list[Tensor]:
+    with dispatch.autograd_restored(), torch.no_grad():
+        values = gradients_for(operator, gradient, args)
+        first = len(gradient.outputs) + (gradient.style == "taped")
+        for position, index in enumerate(gradient.given):
+            if values[position].layout is not torch.strided:
+                raise operator.box.error("has a sparse gradient. Use a dense one: sparse=False.")
+            values[position] = values[position].detach()
+            values[position] = _like(args[first + index], values[position])
+    return values
+
+
+def _like(operand: Tensor, grad: Tensor) -> Tensor:
+    """A gradient that nothing else can see, with the strides that the fake kernel gives it."""
+    if forward.is_private(grad):
+        if operand.is_contiguous() and grad.is_contiguous():
+            return grad
+        if grad.stride() == torch.empty_like(operand, device="meta").stride():
+            return grad
+    return torch.empty_like(operand).copy_(grad)
+
+
+def registered(
+    gradient: GradientPlan, grads: Sequence[Any], operands: Sequence[Any], results: Sequence[Tensor]
+) -> Gradients:
+    plan = gradient.forward
+    by_leaf = {plan.returned[position]: grad for position, grad in zip(gradient.outputs, grads)}  # noqa: B905
+    leaves, tensors = range(plan.result_count), iter(results)
+    outputs = None
+    if gradient.wants_output:
+        outputs = [next(tensors) if plan.outputs[i].kind == "Tensor" else None for i in leaves]
+    in_order = [by_leaf.get(index) for index in leaves]
+    return gradients.from_registered(
+        plan.signature, operands, plan.result, in_order, outputs, gradient.inputs
+    )
+
+
+def recomputed(
+    operator: Operator,
+    gradient: GradientPlan,
+    grads: Sequence[Any],
+    operands: Sequence[Any],
+    rerun: _Rerun | None = None,
+) -> Gradients:
+    plan = operator.plan
+    if plan.purity is Purity.EFFECTS and (operator.box.effects or not operator.box.recompute):
+        raise operator.box.error("has effects, so its body cannot run again for its gradients.")
+    if rerun is None and (plan.written or plan.draws):
+        raise operator.box.error(
+            "must run again for this gradient, but it is random or writes to its arguments. "
+            "Declare it with recompute=True, which keeps what a second run needs."
+        )
+    rerun = rerun or _Rerun()
+    operands = [rerun.old_values.get(index, one) for index, one in enumerate(operands)]
+    by_position = dict(zip(gradient.outputs, grads, strict=True))
+    in_order = [by_position.get(position) for position in range(len(plan.returned))]
+    run = functools.partial(forward.run_functional, operator, run=plan.signature.run_fastest)
+    if plan.purity is Purity.PURE:
+        return gradients.from_body(run, operands, in_order, gradient.inputs)
+    with gradients.again(rerun.generators):
+        return gradients.from_body(run, operands, in_order, gradient.inputs)
+
+
+def _from_residual(
+    operator: Operator,
+    gradient: GradientPlan,
+    residual: Tensor,
+    grads: Sequence[Any],
+    operands: Sequence[Any],
+    intact: bool,
+) -> Gradients:
+    """``intact`` says that the operands still have the values that the body saw."""
+    holder, keep = vars(residual.untyped_storage()), dispatch.backward_keeps_graph()
+    saved = holder.get("saved")
+    if isinstance(saved, _Rerun):
+        return recomputed(operator, gradient, grads, operands, saved)
+    if saved is None or (intact and _was_overwritten(operator, saved, operands)):
+        # A hook has copied the residual, or a twin call has used the tape up.
+        if not intact:
+            raise operator.box.error(
+                "has lost the tape of its forward call, and its arguments have changed since. "
+                "Do not write to them in place after the call."
+            )
+        return recomputed(operator, gradient, grads, operands)
+    if not keep:
+        del holder["saved"]
+    live = [(edge, g) for edge, g in zip(saved.edges, grads) if edge and g is not None]  # noqa: B905
+    if not live:
+        return {}
+    inputs = [saved.inputs[index] for index in gradient.inputs]
+    found = dispatch.run_backward([e for e, _ in live], [g for _, g in live], inputs, keep)
+    return dict(zip(gradient.inputs, found, strict=True))
+
+
+def _was_overwritten(operator: Operator, tape: _Tape, operands: Sequence[Any]) -> bool:
+    """Whether a compiler has recomputed an operand and reused the memory that the tape reads."""
+    for index in operator.plan.signature.tensors:
+        old, new = tape.inputs[index], operands[index]
+        if old.data_ptr() != new.data_ptr() and not forward.same_values(old, new):
+            return True
+    return False

@@ -1,0 +1,102 @@
+"""The fake kernels: empty results from a rule, and a record of having promised them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxkit._ops.forward import unplanned_write
+from fxkit._ops.operator import Operator
+from fxkit._ops.plan import GradientPlan, digest
+from fxkit._ops.rehearsal import ANY_NEEDS, Rehearsed, rehearse
+from fxkit._ops.rule import Leaf, Unknown, current_autocast, empty
+from fxkit._ops.signature import Signature
+from fxkit._ops.tree import Scene
+from fxkit._torch import dispatch, shapes
+
+
+def forward(operator: Operator, operands: Sequence[Any]) -> list[Any]:
+    plan = operator.plan
+    rehearsed = rehearse(plan.signature, operands, ANY_NEEDS, plan.autocast or current_autocast())
+    rule, seen = rehearsed
+    for condition in rule.conditions:
+        shapes.assume(shapes.evaluate(condition, seen.values))
+    promise(operator, rehearsed)
+    unknowns: dict[Unknown, Any] = {}
+
+    def number(formula: Any, kind: str) -> Any:
+        if not isinstance(formula, Unknown):
+            return shapes.evaluate(formula, seen.values)
+        mode = dispatch.fake_mode()
+        if mode is None or mode.shape_env is None:
+            raise operator.box.error(
+                "returns a size or number that depends on values, which this capture cannot "
+                "express. Use torch.compile, torch.export or aot_graphs."
+            )
+        if formula not in unknowns:
+            unknowns[formula] = shapes.unknown_number(mode, kind)
+        return unknowns[formula]
+
+    def output(index: int) -> Any:
+        if index >= plan.result_count:
+            old = operands[plan.written[index - plan.result_count]]
+            return empty(old.shape, old, plan.outputs[index].order)
+        leaf = rule.leaves[index]
+        if leaf.kind != "Tensor":
+            # Dynamo takes no plain number from an operator.
+            value = leaf.sizes[0]
+            return number(value if shapes.is_formula(value) else Unknown(f"#{index}"), leaf.kind)
+        order = plan.outputs[index].order
+        if order is not None and len(order) != len(leaf.sizes):
+            raise operator.box.error("was captured for operands of another rank. Capture it again.")
+        return empty([number(size, "size") for size in leaf.sizes], leaf, order)
+
+    return [output(index) for index in plan.returned]
+
+
+def made_up_result(signature: Signature, operands: Sequence[Any]) -> Any:
+    """Zeros in the shape of a result, for a box with effects that must not run now."""
+    rule = rehearse(signature, operands, None, current_autocast()).rule
+    # Zero times the inputs keeps the result in the autograd graph, as the real one may be.
+    floating = [operands[i] for i in signature.tensors if operands[i].is_floating_point()]
+    link = sum(one.flatten()[:0].sum() for one in floating if one.requires_grad)
+
+    def made_up(leaf: Leaf) -> Any:
+        sizes = [shapes.LIKELY_SIZE if isinstance(size, Unknown) else size for size in leaf.sizes]
+        if leaf.kind != "Tensor":
+            return {"SymInt": int, "float": float, "bool": bool}[leaf.kind](sizes[0])
+        zeros = empty(sizes, leaf, leaf.order).zero_()
+        return zeros.add_(link) if leaf.is_floating else zeros
+
+    return rule.result.build(Scene(list(map(made_up, rule.leaves))))
+
+
+def backward(gradient: GradientPlan, args: Sequence[Any]) -> list[Tensor]:
+    first = len(gradient.outputs) + (gradient.style == "taped")
+    return [torch.empty_like(args[first + index]) for index in gradient.given]
+
+
+def promise(operator: Operator, rehearsed: Rehearsed) -> None:
+    """Make sure that an operator defined for other operands fits these, and check it from now on."""
+    plan, rule = operator.plan, rehearsed.rule
+    if rule.result != plan.result:
+        raise operator.box.error(
+            "returns another structure for these operands than its operator was defined for. "
+            "Lower or export again with an example of this call."
+        )
+    for index in set(rule.written) - set(plan.written):
+        raise unplanned_write(plan, index)
+    if operator.promises.add(rule, rehearsed.operands):
+        salt_caches(operator, rehearsed.operands.pattern, rule)
+    else:
+        salt_caches(operator)
+
+
+def salt_caches(operator: Operator, *facts: object) -> None:
+    """A compiled graph depends on what rehearsals found, so the keys of the caches must too."""
+    if facts:
+        operator.salts.add(digest(*facts))
+    dispatch.salt_compile_caches(f"fxkit {operator.op}", digest(sorted(operator.salts)))

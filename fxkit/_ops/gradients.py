@@ -1,0 +1,147 @@
+"""A box's gradients, from its registered backward or from running its body again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxkit._isolation import RandomState, forked_generators, muted
+from fxkit._ops.signature import Signature
+from fxkit._ops.tree import Scene, Tree, flatten_result
+from fxkit._torch import dispatch
+
+Gradients = dict[int, Tensor | None]
+
+
+@functools.lru_cache(maxsize=256)
+def wants_output(backward: Callable[..., Any]) -> bool:
+    if not inspect.isfunction(backward) and not isinstance(backward, functools.partial):
+        return False
+    parameter = inspect.signature(backward).parameters.get("output")
+    return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+
+
+def from_registered(
+    signature: Signature,
+    operands: Sequence[Any],
+    result: Tree,
+    grads: Sequence[Tensor | None],
+    outputs: Sequence[Any] | None,
+    needs: Sequence[int],
+) -> Gradients:
+    """Call the registered backward. Parameters in ``needs`` that it leaves out come from the body."""
+    box, form = signature.box, signature.form
+    assert box.backward is not None
+    extra = {} if outputs is None else {"output": result.build(Scene(outputs))}
+    returned = signature.run_registered(box.backward, operands, result.build(Scene(grads)), **extra)
+    found = _by_operand(signature, dispatch.tree_leaves(returned))
+    for index, grad in found.items():
+        if grad is None:
+            continue
+        operand = operands[index]
+        if not isinstance(grad, Tensor) or grad.shape != operand.shape:
+            got = f"shape {tuple(grad.shape)}" if isinstance(grad, Tensor) else type(grad).__name__
+            raise box.error(
+                f"has a register_backward function that returns {got} for {form.names[index]}, "
+                f"which has shape {tuple(operand.shape)}. Return a tensor of that shape, or None."
+            )
+        is_floating = operand.is_floating_point() or operand.is_complex()
+        found[index] = grad.to(operand.dtype) if is_floating else None
+    if rest := [index for index in needs if index not in found]:
+        found |= _state_gradients(signature, operands, grads, rest)
+    return found
+
+
+def _by_operand(signature: Signature, returned: list[Any]) -> Gradients:
+    form = signature.form
+    arguments = [index for index in signature.tensors if not form.is_state[index]]
+    for slots in arguments, form.argument_slots(), arguments + form.parameter_slots():
+        pairs = list(zip(slots, returned, strict=False))
+        if len(slots) == len(returned) and all(g is None for slot, g in pairs if slot is None):
+            return {slot: grad for slot, grad in pairs if slot is not None}
+    if not arguments and returned == [None]:
+        return {}
+    names = ", ".join(form.names[index] for index in arguments)
+    raise signature.box.error(
+        f"has a register_backward function that returns {len(returned)} gradients. "
+        f"Return one, or None, for each of its {len(arguments)} tensor arguments: {names}."
+    )
+
+
+def _state_gradients(
+    signature: Signature, operands: Sequence[Any], grads: Sequence[Any], needs: Sequence[int]
+) -> Gradients:
+    def refuse() -> Exception:
+        names = ", ".join(signature.form.names[index] for index in needs)
+        return signature.box.error(
+            f"has a register_backward function that gives no gradient for {names}, and a body "
+            "that cannot run twice to supply it. Return the gradients of the module's parameters "
+            "after those of the arguments, or pass such tensors as arguments."
+        )
+
+    def run(inputs: Sequence[Any]) -> list[Any]:
+        versions = [dispatch.version(inputs[index]) for index in signature.tensors]
+        generators = RandomState()
+        leaves = flatten_result(signature.run_body(inputs))[1]
+        wrote = versions != [dispatch.version(inputs[index]) for index in signature.tensors]
+        if wrote or generators.torch_moved() or generators.python_moved():
+            raise refuse()
+        return leaves
+
+    if signature.box.effects:
+        raise refuse()
+    with again():
+        return from_body(run, with_own_buffers(signature, operands), grads, needs)
+
+
+def with_own_buffers(signature: Signature, operands: Sequence[Any]) -> list[Any]:
+    """The operands with copies of the buffers, which running the body again must not update."""
+    buffers = [i for i in signature.form.buffer_slots() if not operands[i].requires_grad]
+    return [one.clone() if index in buffers else one for index, one in enumerate(operands)]
+
+
+@contextlib.contextmanager
+def again(generators: RandomState | None = None) -> Iterator[None]:
+    """Run a body a second time: silently, with the random numbers that it drew the first time."""
+    with muted(), forked_generators():
+        if generators:
+            generators.restore()
+        yield
+
+
+def from_body(
+    run: Callable[[Sequence[Any]], Sequence[Any]],
+    operands: Sequence[Any],
+    grads: Sequence[Tensor | None],
+    needs: Sequence[int],
+) -> Gradients:
+    """Differentiate ``run``. The gradients are differentiable too if autograd is on."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        inputs = [
+            _input(one, index in needs, create_graph) if isinstance(one, Tensor) else one
+            for index, one in enumerate(operands)
+        ]
+        pairs = [
+            (value, grad)
+            for value, grad in zip(run(inputs), grads, strict=True)
+            if grad is not None and value.requires_grad
+        ]
+    if not pairs or not needs:
+        return {}
+    values, grads = zip(*pairs, strict=True)
+    wanted = [inputs[index] for index in needs]
+    found = torch.autograd.grad(values, wanted, grads, allow_unused=True, create_graph=create_graph)  # type: ignore[arg-type]
+    return dict(zip(needs, found, strict=True))
+
+
+def _input(tensor: Tensor, is_needed: bool, create_graph: bool) -> Tensor:
+    if create_graph and tensor.requires_grad:
+        return tensor.view_as(tensor)  # The same tensor may be two operands.
+    return tensor.detach().requires_grad_(is_needed)

@@ -1,0 +1,65 @@
+"""The operators that fxkit has defined, and what each knows about itself."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fxkit._ops.definition import Definition
+from fxkit._ops.plan import GradientPlan, Plan
+from fxkit._ops.promises import Promises
+from fxkit._ops.rule import Autocast
+from fxkit._torch.dispatch import OpOverload
+
+
+@dataclass(eq=False)
+class Operator:
+    plan: Plan
+    op: OpOverload
+    #: Set for a backward operator, and for the training overload that feeds it a residual.
+    gradient: GradientPlan | None = None
+    is_backward: bool = False
+    promises: Promises = field(default_factory=Promises)
+    #: Digests of all that its rehearsals have shown.
+    salts: set[str] = field(default_factory=set)
+    #: Traceable Python that returns what the operator returns, unless that involves a residual.
+    body: Callable[..., Any] | None = None
+
+    @property
+    def box(self) -> Definition:
+        return self.plan.signature.box
+
+    def arguments(self, operands: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The user's call that a forward operator's operands stand for."""
+        call = self.plan.signature.bind(operands)
+        return (*call.module, *call.args), call.kwargs
+
+
+OPERATORS: dict[OpOverload, Operator] = {}
+
+
+def operator_of(target: object) -> Operator | None:
+    """The operator behind a node's target, if fxkit defined it."""
+    return OPERATORS.get(target) if isinstance(target, OpOverload) else None
+
+
+@contextlib.contextmanager
+def autocasting(autocast: Autocast) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device, dtype in autocast:
+            # The cache would keep casts of tensors that are made anew for each call.
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        yield
+
+
+def as_returned(values: Sequence[Any]) -> Any:
+    """Values as the dispatcher wants them: ``None``, one alone, or a tuple."""
+    return tuple(values) if len(values) > 1 else values[0] if values else None
+
+
+def as_list(returned: Any) -> list[Any]:
+    return list(returned) if isinstance(returned, tuple) else [] if returned is None else [returned]

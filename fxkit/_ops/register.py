@@ -1,0 +1,286 @@
+"""Turn a plan into a ``torch.library`` operator."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxkit._ops import backward, fakes, forward
+from fxkit._ops.eager import call_eagerly
+from fxkit._ops.operator import OPERATORS, Operator, as_list, as_returned
+from fxkit._ops.plan import GradientPlan, Plan, functional_plan, schema
+from fxkit._ops.rehearsal import needs_of, rehearse
+from fxkit._ops.rule import Purity, current_autocast
+from fxkit._ops.signature import Signature
+from fxkit._ops.training import Differentiated, Training, plan_gradient
+from fxkit._ops.tree import Scene
+from fxkit._thread import this_thread
+from fxkit._torch import dispatch, shapes
+from fxkit._torch.dispatch import hidden_from_dynamo, is_capturing
+
+_lock = threading.RLock()
+#: The key at which a kernel runs before ``torch.func`` has touched the call.
+_BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
+
+
+def call_captured(
+    signature: Signature, operands: Sequence[Any], numbers: Collection[int] = ()
+) -> Any:
+    """Call a box under capture: one functional operator, then its writes and its views."""
+    autocast = current_autocast()
+    rule, seen = rehearse(signature, operands, needs_of(signature, operands), autocast)
+    plan = functional_plan(signature, rule, autocast, numbers)
+    forward.refuse_overlap(plan, operands)
+    returned = as_list(define(plan).op(*operands))
+    values = dict(zip(plan.returned, returned, strict=True))
+    for position, index in enumerate(plan.written, plan.result_count):
+        operand = operands[index]
+        # Autograd allows a write to a parameter only while it is not looking.
+        is_tracked = torch.is_grad_enabled() and not (operand.is_leaf and operand.requires_grad)
+        with torch.set_grad_enabled(is_tracked):
+            operand.copy_(values[position])
+
+    def leaf(index: int) -> Any:
+        if index not in values:
+            if view := rule.leaves[index].view:
+                base = operands[view.base] if view.of_operand else leaf(view.base)
+                values[index] = view.replay(base, seen.values)
+            else:
+                values[index] = shapes.evaluate(rule.leaves[index].sizes[0], seen.values)
+        return values[index]
+
+    return plan.result.build(Scene([leaf(index) for index in range(plan.result_count)]))
+
+
+def define(plan: Plan) -> Operator:
+    """The forward operator of a plan. A name, once given, never runs another body."""
+    with _lock:
+        operators = plan.signature.operators
+        if plan not in operators:
+            operators[plan] = (_composite if plan.is_composite else _functional)(plan)
+        operator: Operator = operators[plan]
+        return operator
+
+
+def define_training(gradient: GradientPlan) -> Training:
+    with _lock:
+        operators = gradient.forward.signature.operators
+        if gradient not in operators:
+            plain = define(gradient.forward)
+            taped = _training_overload(plain, gradient) if gradient.style == "taped" else plain
+            back = _backward(plain, gradient) if gradient.given else None
+            operators[gradient] = Training(plain, taped, back, gradient)
+        training: Training = operators[gradient]
+        return training
+
+
+def restore(plan: Plan, gradient: GradientPlan | None, is_backward: bool) -> dispatch.OpOverload:
+    """Define a pickled operator."""
+    if gradient is None:
+        return define(plan).op
+    training = define_training(gradient)
+    return (training.backward if is_backward else training.forward).op  # type: ignore[union-attr]
+
+
+class _Registration:
+    """Declares an operator under the first free overload name, and attaches its kernels."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        overload: str,
+        arguments: list[str],
+        returns: list[str],
+        gradient: GradientPlan | None = None,
+        *,
+        is_backward: bool = False,
+    ) -> None:
+        name = plan.signature.box.name + ("_backward" if is_backward else "")
+        namespace, _, short = name.partition("::")
+        candidates = itertools.chain([overload], (f"{overload}_{n}" for n in itertools.count(2)))
+        overload = next(one for one in candidates if not dispatch.is_defined(name, one))
+        self._name = short if overload == "default" else f"{short}.{overload}"
+        self._library = _library(namespace)
+        # Bodies are Python, and residuals live on the host.
+        tags = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
+        if plan.is_composite:
+            tags.append(torch.Tag.maybe_aliasing_or_mutating)
+        elif plan.purity is not Purity.PURE and not is_backward:
+            tags.append(torch.Tag.nondeterministic_seeded)  # It keeps twin calls apart.
+        self._library.define(self._name + schema(overload, arguments, returns), tags=tags)
+        op = getattr(getattr(getattr(torch.ops, namespace), short), overload)
+        self.operator = OPERATORS[op] = Operator(plan, op, gradient, is_backward)
+        op.__reduce_ex__ = lambda protocol: (restore, (plan, gradient, is_backward))
+        if plan.is_ordered and not is_backward:
+            dispatch.order_effects(self._library, op)
+        elif plan.must_be_kept and not is_backward:
+            fx.node.has_side_effect(op)
+
+    def kernel(self, key: str) -> Callable[[Callable[..., Any]], None]:
+        return lambda function: self._library.impl(
+            self._name, hidden_from_dynamo(function), key, with_keyset=key == "Autograd"
+        )
+
+    def below_autograd(
+        self, real: Callable[[Sequence[Any]], list[Any]], fake: Callable[[Sequence[Any]], list[Any]]
+    ) -> None:
+        self.kernel("CompositeExplicitAutograd")(lambda *args, **_: as_returned(real(args)))
+        on_fakes = hidden_from_dynamo(lambda *args, **_: as_returned(fake(args)))
+        torch.library.register_fake(self.operator.op, on_fakes, lib=self._library)
+
+
+@functools.cache
+def _library(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "FRAGMENT")
+
+
+def _composite(plan: Plan) -> Operator:
+    registration = _Registration(plan, plan.overload(), plan.arguments(), plan.returns())
+    signature = plan.signature
+
+    def returned(result: Any) -> Any:
+        leaves = forward.result_leaves(plan, result)
+        return as_returned([leaves[index] for index in plan.returned])
+
+    def call(*operands: Any, **_: bool) -> Any:
+        if is_capturing() and not dispatch.in_functorch():
+            return returned(call_captured(signature, operands, plan.returned))
+        if signature.box.effects and this_thread.rehearsing:
+            return returned(fakes.made_up_result(signature, operands))
+        return returned(call_eagerly(signature, operands))
+
+    def body(*operands: Any) -> Any:
+        return returned(signature.run_body(operands))
+
+    def on_fakes(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        with mode:
+            return call(*args)
+
+    registration.kernel("CompositeImplicitAutograd")(call)
+    registration.kernel(_BEFORE_TRANSFORMS)(call)
+    # Without autograd, as in inference mode, fake tensors would meet the operator whole.
+    op = registration.operator.op
+    library = _library(op.namespace)
+    torch.library.register_torch_dispatch(op, dispatch.FakeTensorMode, on_fakes, lib=library)
+    registration.operator.body = body
+    return registration.operator
+
+
+def _functional(plan: Plan) -> Operator:
+    registration = _Registration(plan, plan.overload(), plan.arguments(), plan.returns())
+    operator, signature = registration.operator, plan.signature
+    run = functools.partial(call_eagerly, signature)
+
+    def differentiable(*operands: Any, **_: bool) -> Any:
+        return as_returned(forward.laid_out(plan, forward.run_functional(operator, operands, run)))
+
+    @registration.kernel("Autograd")
+    def autograd(keys: Any, *operands: Any, **_: bool) -> Any:
+        if is_capturing():
+            return as_returned(_captured(operator, operands))
+        box = signature.box
+        # A backend may have its own kernel for an operator with a plain schema.
+        is_replaceable = box.backward is not None or box.recompute
+        if dispatch.in_forward_ad() or (
+            torch.is_grad_enabled() and (not is_replaceable or dispatch.any_requires_grad(*operands))
+        ):
+            return differentiable(*operands)
+        return operator.op.redispatch(keys & dispatch.AFTER_AUTOGRAD, *operands)
+
+    def body(*operands: Any) -> Any:
+        values = forward.run_functional(Operator(plan, operator.op), operands, signature.run_body)
+        return as_returned(forward.laid_out(plan, values))
+
+    registration.kernel(_BEFORE_TRANSFORMS)(differentiable)
+    registration.below_autograd(forward.Kernel(operator), functools.partial(fakes.forward, operator))
+    operator.body = body
+    return operator
+
+
+def _captured(operator: Operator, operands: Sequence[Any]) -> list[Any]:
+    """A functional operator meets autograd during a capture, which need not be its first."""
+    plan, signature = operator.plan, operator.plan.signature
+    autocast, is_ordered = plan.autocast or current_autocast(), plan.must_be_kept
+    is_ordered &= dispatch.in_torch_compile()
+    if (autocast, is_ordered) != (plan.autocast, plan.is_ordered):
+        operator = define(plan := replace(plan, autocast=autocast, is_ordered=is_ordered))
+    rehearsed = rehearse(signature, operands, needs_of(signature, operands), autocast)
+    fakes.promise(operator, rehearsed)
+    if gradient := plan_gradient(plan, rehearsed, operands):
+        fakes.salt_caches(operator, gradient.overload(), gradient.outputs, gradient.given)
+        values = Differentiated.apply(define_training(gradient), rehearsed.rule, *operands)
+    else:
+        with dispatch.below_autograd():
+            values = as_list(operator.op(*operands))
+    if plan.purity is not Purity.PURE:
+        dispatch.forbid_recomputing_last_call()
+    return list(values[: len(plan.returned)])
+
+
+def _training_overload(plain: Operator, gradient: GradientPlan) -> Operator:
+    plan, overload = plain.plan, f"train_{gradient.overload()}"
+    returns = [*plan.returns(), "Tensor"]
+    registration = _Registration(plan, overload, plan.arguments(), returns, gradient)
+
+    @registration.kernel("Autograd")
+    def autograd(keys: Any, *operands: Any, **_: bool) -> Any:
+        needs = needs_of(plan.signature, operands)
+        if not needs:
+            return registration.operator.op.redispatch(keys & dispatch.AFTER_AUTOGRAD, *operands)
+        if not set(needs) <= set(gradient.inputs):
+            raise plain.box.error(
+                "is in a graph that was captured while fewer of its operands required a gradient. "
+                "Capture it again."
+            )
+        return as_returned(Differentiated.apply(define_training(gradient), None, *operands))
+
+    registration.below_autograd(
+        functools.partial(backward.run_training, plain, gradient),
+        lambda operands: [*fakes.forward(plain, operands), backward.residual_tensor()],
+    )
+    return registration.operator
+
+
+def _backward(plain: Operator, gradient: GradientPlan) -> Operator:
+    returns = ["Tensor"] * len(gradient.given)
+    registration = _Registration(
+        plain.plan, gradient.overload(), gradient.arguments(), returns, gradient, is_backward=True
+    )
+    operator = registration.operator
+
+    @registration.kernel("Autograd")
+    def autograd(keys: Any, *args: Any, **_: bool) -> Any:
+        if torch.is_grad_enabled() and dispatch.any_requires_grad(*args):
+            return as_returned(_DifferentiableOnce.apply(operator, *args))
+        return operator.op.redispatch(keys & dispatch.AFTER_AUTOGRAD, *args)
+
+    registration.below_autograd(
+        functools.partial(backward.run_backward, plain, gradient),
+        functools.partial(fakes.backward, gradient),
+    )
+    if gradient.style == "registered":
+        operator.body = lambda *args: as_returned(backward.gradients_for(plain, gradient, args))
+    return operator
+
+
+class _DifferentiableOnce(torch.autograd.Function):
+    """Makes a gradient of a backward operator an error, where PyTorch would give none."""
+
+    @staticmethod
+    def forward(ctx: Any, operator: Operator, *args: Any) -> tuple[Any, ...]:
+        ctx.box = operator.box
+        return tuple(as_list(operator.op(*args)))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise ctx.box.error(
+            "has a backward operator that cannot be differentiated. "
+            "Take second derivatives of the forward graph alone."
+        )

@@ -1,0 +1,309 @@
+"""Find the rule for a call: from a registered fake, from the body on fakes, or from real calls."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxkit._errors import FxkitError
+from fxkit._ops import learn
+from fxkit._ops.forward import same_values
+from fxkit._ops.functions import returns_a_value
+from fxkit._ops.observe import Run, observe
+from fxkit._ops.rule import Autocast, Leaf, Operands, Purity, Rule, TensorPattern, Unknown
+from fxkit._ops.signature import Signature
+from fxkit._ops.surroundings import Surroundings, held_by
+from fxkit._ops.tree import Constant, Unsupported
+from fxkit._torch import dispatch, shapes
+
+Needs = tuple[int, ...] | None
+#: For callers that want only sizes, which do not depend on who requires a gradient.
+ANY_NEEDS: Any = object()
+
+
+class Rehearsed(NamedTuple):
+    rule: Rule
+    operands: Operands
+
+
+def needs_of(signature: Signature, operands: Sequence[Any]) -> Needs:
+    if not torch.is_grad_enabled():
+        return None
+    return tuple(index for index in signature.tensors if operands[index].requires_grad)
+
+
+def rehearse(
+    signature: Signature,
+    operands: Sequence[Any],
+    needs: Needs,
+    autocast: Autocast,
+    examples: Sequence[Any] | None = None,
+) -> Rehearsed:
+    """The rule for these operands. ``examples`` are real values for them, where any are known."""
+    for index in signature.tensors:
+        if operands[index].layout is not torch.strided or operands[index].is_nested:
+            name = signature.form.names[index]
+            raise signature.box.error(f"is given {name}, which is sparse or nested. Make it dense.")
+    seen = Operands(operands)
+    known = signature.rules.setdefault((seen.pattern, _types(seen.pattern), autocast), [])
+    fitting = [rule for rule in reversed(known) if rule.holds_at(seen.hints)]
+    if needs is ANY_NEEDS and fitting:
+        return Rehearsed(fitting[0], seen)
+    needs = None if needs is ANY_NEEDS else needs
+    around = Surroundings([signature.box.body, *held_by(signature.form)]).values()
+    for rule in fitting:
+        if rule.needs == needs and rule.surroundings == around:
+            return Rehearsed(rule, seen)
+
+    with dispatch.outside_capture():
+        rule = _Rehearsal(signature, seen, needs, autocast, examples or operands).rule()
+    if any(old.surroundings != around and _sizes(old) != _sizes(rule) for old in fitting):
+        signature.epoch += 1
+        known.clear()
+    known.append(rule := replace(rule, needs=needs, surroundings=around))
+    return Rehearsed(rule, seen)
+
+
+def _types(pattern: Sequence[Any]) -> tuple[type, ...]:
+    return tuple(map(type, pattern))  # Since 1 == 1.0 == True.
+
+
+def _sizes(rule: Rule) -> list[Any]:
+    return [[None if type(n) is Unknown else n for n in leaf.sizes] for leaf in rule.leaves]
+
+
+class _Rehearsal:
+    def __init__(
+        self,
+        signature: Signature,
+        seen: Operands,
+        needs: Needs,
+        autocast: Autocast,
+        examples: Sequence[Any],
+    ) -> None:
+        self.signature, self.box = signature, signature.box
+        self.pattern, self.hints = seen.pattern, seen.hints
+        self.needs, self.autocast = needs, autocast
+        self.examples = examples
+
+    def rule(self) -> Rule:
+        try:
+            if self.box.fake is not None:
+                return self._registered()
+            if self.box.effects:
+                return self._effects_only()
+            return self._views_settled(self._derived_or_learned())
+        except Unsupported as error:
+            raise self.box.error(
+                f"returns {error}, which no operator can return. "
+                "Results are tensors, numbers, immutable objects and pytrees of those."
+            ) from None
+
+    def _effects_only(self) -> Rule:
+        if returns_a_value(self.box.body):
+            raise self.box.error(
+                "has effects=True, so its body never runs at capture. Say what it returns with "
+                "register_fake."
+            )
+        return Rule(Constant(None), (), purity=Purity.EFFECTS, origin="registered")
+
+    def _derived_or_learned(self) -> Rule:
+        try:
+            if any(isinstance(operand, Unknown) for operand in self.pattern):
+                raise NotImplementedError("a number that it is given depends on data")
+            return self._derived()
+        except (FxkitError, Unsupported) as error:
+            if isinstance(error, Unsupported) or self.box.name in str(error):
+                raise
+            cause: Exception = error
+        except Exception as error:  # Fake tensors have no values, so any body may fail on them.
+            cause = error
+        rule = self._learned(cause)
+        if not self.hints:
+            return rule
+        probe = functools.partial(_attempt, lambda hints: next(self._real_runs(hints, [])))
+        return learn.generalised(rule, self.hints, probe)
+
+    def _derived(self) -> Rule:
+        run = self.signature.run_body
+        if not self.hints:
+            return self._on_fakes(run, self.hints)
+        at_other_sizes = functools.partial(_attempt, functools.partial(self._on_fakes, run))
+        try:
+            rule, pinned = self._on_symbolic_fakes(run)
+        except Exception:  # Some operators take only plain sizes. A real fault is raised below.
+            return learn.generalised(self._on_fakes(run, self.hints), self.hints, at_other_sizes)
+        # A loop over a size, as in a recurrent layer, pins it although the result does not care.
+        moved = ([n + (i == index) for i, n in enumerate(self.hints)] for index in pinned)
+        if any(map(at_other_sizes, moved)):
+            static = self._on_fakes(run, self.hints)
+            learned = learn.generalised(static, self.hints, at_other_sizes)
+            return learned if learned.origin == "learned" else rule
+        return rule
+
+    def _on_fakes(self, run: Run, hints: Sequence[int], needs: Needs = ANY_NEEDS) -> Rule:
+        return self._in_sandbox(shapes.Sandbox(), run, hints, needs)
+
+    def _on_symbolic_fakes(self, run: Run, needs: Needs = ANY_NEEDS) -> tuple[Rule, list[int]]:
+        sandbox = shapes.Sandbox()
+        sizes = [sandbox.size(index, hint) for index, hint in enumerate(self.hints)]
+        rule = self._in_sandbox(sandbox, run, sizes, needs)
+        rule = replace(rule, conditions=sandbox.conditions())
+        # Formulas that Python cannot compute would only fail later.
+        values = _values(self.hints)
+        for size in (*rule.conditions, *(size for leaf in rule.leaves for size in leaf.sizes)):
+            shapes.evaluate(size, values)
+        return rule, sandbox.fixed()
+
+    def _in_sandbox(
+        self, sandbox: shapes.Sandbox, run: Run, sizes: Sequence[Any], needs: Needs
+    ) -> Rule:
+        needs = self.needs if needs is ANY_NEEDS else needs
+        with sandbox.mode, shapes.python_dispatcher(), shapes.fake_context(sandbox.mode):
+            inputs = learn.made_up(self.pattern, _values(sizes))
+            return observe(self.signature, run, inputs, needs, self.autocast, sandbox.formula)
+
+    def _learned(self, cause: Exception) -> Rule:
+        errors: list[Exception] = []
+        rules = list(self._real_runs(self.hints, errors))
+        if rules:
+            rule = learn.merged(self.box, rules)
+            return replace(rule, purity=max(rule.purity, Purity.OPAQUE), origin="learned")
+        if all((type(error), str(error)) == (type(cause), str(cause)) for error in errors):
+            raise cause  # It has nothing to do with values: the body rejects this call.
+        raise self.box.error(
+            f"runs neither on fake tensors ({_brief(cause)}) nor on made-up ones "
+            f"({_brief(errors[0])}). Say what it returns with register_fake.",
+            errors[0],
+        ) from errors[0]
+
+    def _real_runs(self, hints: Sequence[int], errors: list[Exception]) -> Iterator[Rule]:
+        for inputs in self._real_inputs(hints):
+            tensors = self.signature.tensors
+            before = {index: inputs[index].clone() for index in tensors}
+
+            def run(operands: Sequence[Any], before: dict[int, Tensor] = before) -> Any:
+                result = self.signature.run_body(operands)
+                for index, old in before.items():
+                    # A write through NumPy is invisible, so repeat it where it can be seen.
+                    if not same_values(old, new := operands[index].detach()):
+                        new.copy_(new.clone())
+                return result
+
+            try:
+                yield observe(self.signature, run, inputs, self.needs, self.autocast)
+            except (FxkitError, Unsupported):
+                raise
+            except Exception as error:  # Made-up values are often not what a body wants.
+                errors.append(error)
+
+    def _real_inputs(self, hints: Sequence[int]) -> Iterator[list[Any]]:
+        def with_examples(inputs: list[Any], indices: Sequence[int]) -> list[Any]:
+            for index in indices:
+                if self.examples[index].shape == inputs[index].shape:
+                    inputs[index].copy_(self.examples[index].detach())
+            return inputs
+
+        real = [index for index in self.signature.tensors if _is_real(self.examples[index])]
+        state = [index for index in real if self.signature.form.is_state[index]]
+        made_up = functools.partial(learn.made_up, self.pattern, _values(hints))
+        if real != state:
+            yield with_examples(made_up(learn.FILLS[0]), real)
+        for fill in learn.FILLS:
+            yield with_examples(made_up(fill), state)
+
+    def _registered(self) -> Rule:
+        """Sizes from the fake. The rest comes from the body, if that can be looked at."""
+        run = functools.partial(self.signature.run_registered, self.box.fake)  # type: ignore[arg-type]
+        try:
+            rule = self._on_symbolic_fakes(run, None)[0]
+        except FxkitError:
+            raise
+        except Exception as error:
+            problem = f"has a register_fake function that fails: {_brief(error)}"
+            raise self.box.error(problem, error) from error
+        facts = None if self.box.effects else self._facts()
+        count = len(rule.leaves) - len(rule.written)
+        if facts is None or facts.result != rule.result:
+            reach = frozenset(self.needs or ())
+            leaves = [replace(one, reach=reach) if one.is_floating else one for one in rule.leaves]
+            purity = Purity.EFFECTS if self.box.effects or not leaves else Purity.OPAQUE
+            facts = rule.with_leaves(leaves, purity=purity)
+        leaves = [
+            replace(own, view=self._portable(seen), is_disguised=seen.is_disguised, reach=seen.reach)
+            for own, seen in zip(rule.leaves[:count], facts.leaves, strict=False)
+        ]
+        for index, seen in zip(facts.written, facts.leaves[count:], strict=True):
+            leaves.append(replace(seen, sizes=self.pattern[index].sizes))
+        registered = facts.with_leaves(leaves, conditions=rule.conditions, origin="registered")
+        return self._views_settled(registered)
+
+    def _facts(self) -> Rule | None:
+        try:
+            return self._on_fakes(self.signature.run_body, self.hints)
+        except FxkitError:
+            raise
+        except Exception:  # That is what the fake is for.
+            pass
+        if not self.needs or self.box.backward is not None:
+            return None
+        # Only a real call shows whether a gradient flows.
+        rules = list(self._real_runs(self.hints, []))
+        with contextlib.suppress(FxkitError):  # Made-up values took a path that the fake rules out.
+            if rules and (rule := learn.merged(self.box, rules)):
+                return replace(rule, purity=max(rule.purity, Purity.OPAQUE))
+        return None
+
+    def _portable(self, leaf: Leaf) -> Any:
+        """A view seen at the example's sizes holds at others only if it names no size."""
+        steps = leaf.view.steps if leaf.view and self.hints else ()
+        return None if any(isinstance(a, list) for step in steps for a in step[1]) else leaf.view
+
+    def _views_settled(self, rule: Rule) -> Rule:
+        """Copy the views of operands that cannot be made again outside the operator."""
+        bases = {leaf.view.base for leaf in rule.leaves if leaf.view and leaf.view.of_operand}
+        if not bases:
+            return rule
+        floating = {i for i in bases if self.pattern[i].dtype.is_floating_point}
+        watched = rule
+        if floating - set(self.needs or ()) and not self.box.effects:
+            # A view can have a gradient of its own, which shows only while gradients are on.
+            on_fakes = functools.partial(self._on_fakes, self.signature.run_body, self.hints)
+            found = _attempt(on_fakes, tuple(sorted(floating)))
+            watched = found if found and len(found.leaves) == len(rule.leaves) else rule
+
+        def settled(leaf: Leaf, with_gradients: Leaf) -> Leaf:
+            if not leaf.view or not leaf.view.of_operand:
+                return leaf
+            if with_gradients.is_disguised or self.box.backward is not None:
+                return replace(leaf, view=None, is_disguised=True)
+            base: TensorPattern = self.pattern[leaf.view.base]
+            was_made_dense = base.strides and (self.hints or rule.origin == "learned")
+            return replace(leaf, view=None) if was_made_dense else leaf
+
+        return rule.with_leaves(list(map(settled, rule.leaves, watched.leaves)))
+
+
+def _attempt(probe: Callable[[Any], Rule], point: Any) -> Rule | None:
+    try:
+        return probe(point)
+    except Exception:  # The body does not accept this variation, which is an answer too.
+        return None
+
+
+def _values(sizes: Sequence[Any]) -> dict[Any, Any]:
+    return {shapes.variable(index): size for index, size in enumerate(sizes)}
+
+
+def _is_real(example: Any) -> bool:
+    return type(example) in (Tensor, torch.nn.Parameter) and dispatch.has_values(example)
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

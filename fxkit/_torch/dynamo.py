@@ -1,0 +1,249 @@
+"""Reach into Dynamo while it traces. Importing this imports Dynamo."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo import exc, trace_rules, variables
+from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, DictGetItemSource, GetItemSource, GlobalSource
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._guards import Source
+
+__all__ = ["comptime"]
+
+COMPILE_ERRORS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
+#: Dynamo lets this class of exception through as it is, and wraps all others in its own.
+PassedThrough = AssertionError
+Variable = Any
+
+
+def lacks_a_compiler(error: BaseException | None) -> bool:
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    while error is not None and not isinstance(error, InvalidCxxCompiler):
+        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+    return error is not None
+
+
+@contextlib.contextmanager
+def allowed_in_graph(thing: Any) -> Iterator[None]:
+    """``torch.compiler.allow_in_graph``, for the length of a block."""
+    was_allowed = trace_rules.is_callable_allowed(thing)
+    trace_rules._allowed_callable_ids.add(id(thing))
+    try:
+        yield
+    finally:
+        if not was_allowed:
+            trace_rules._allowed_callable_ids.remove(id(thing))
+
+
+def nested_compilation() -> contextlib.AbstractContextManager[Any]:
+    """Donated buffers would forbid the second backward that ``retain_graph=True`` allows."""
+    patch: contextlib.AbstractContextManager[Any] = _keep_buffers()
+    return patch
+
+
+_keep_buffers = functools.partial(torch._functorch.config.patch, donated_buffer=False)
+
+
+class Frame:
+    """The frame that Dynamo is tracing, as a ``comptime`` function sees it.
+
+    ``follow`` pairs a value with its handle, which is a variable or the source of a real object.
+    """
+
+    def __init__(self, context: Any, follow: Callable[[Any, Any], Any]) -> None:
+        self._tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+        self._changes = self._tx.output.side_effects
+        self._follow = follow
+        #: The real objects that have been handed out, with their sources.
+        self.objects: list[tuple[Any, Source]] = []
+
+    def local(self, name: str) -> Variable:
+        return self._tx.symbolic_locals[name].realize()
+
+    def set_local(self, name: str, variable: Variable) -> None:
+        self._tx.symbolic_locals[name] = variable
+
+    def pinned(self, variable: Variable) -> tuple[Any, Source]:
+        """The object behind a variable, guarded by identity, and its source."""
+        source = variable.source or self.source_for(variable.value)
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+        return variable.value, source
+
+    def source_for(self, value: Any) -> Source:
+        return GlobalSource(self._tx.output.install_global_by_id("__fxkit", value))
+
+    def python(self, variable: Variable) -> Any:
+        """The value of a variable, with fake tensors and symbolic sizes followed."""
+        variable = variable.realize()
+        if isinstance(variable, variables.NumpyNdarrayVariable):
+            return _stand_in("ndarray")
+        if isinstance(variable, variables.TensorVariable):
+            return self._follow(variable.as_proxy().node.meta["example_value"], variable)
+        if isinstance(variable, variables.SymNodeVariable):
+            number = variable.sym_num
+            if isinstance(number, torch.SymInt) or number.node.hint is None:
+                return self._follow(number, variable)
+            return variable.evaluate_expr(self._tx.output)
+        if isinstance(variable, variables.ConstantVariable):
+            return variable.value
+        if isinstance(variable, variables.NestedUserFunctionVariable):
+            return self._nested_function(variable)
+        if isinstance(variable, variables.UserMethodVariable):
+            return types.MethodType(variable.fn, self.python(variable.obj))
+        if isinstance(variable, variables.FunctoolsPartialVariable):
+            keywords = {name: self.python(value) for name, value in variable.keywords.items()}
+            return functools.partial(*map(self.python, (variable.func, *variable.args)), **keywords)
+        return self._object(variable, variable.python_type())
+
+    def _object(self, variable: Variable, kind: Any) -> Any:
+        if kind is slice:
+            return slice(*map(self.python, variable.items))
+        if issubclass(kind, tuple | list):
+            items = [self.python(item) for item in _contents(variable).unpack_var_sequence(self._tx)]
+            if kind is torch.Size and not all(type(item) is int for item in items):
+                return tuple(items)
+            return kind(*items) if hasattr(kind, "_fields") else kind(items)
+        if kind in (dict, collections.OrderedDict) or (
+            issubclass(kind, dict) and type(variable).__name__.endswith("DictVariable")
+            and not hasattr(variable, "value")
+        ):
+            return (dict if kind is not collections.OrderedDict else kind)(self._items(variable))
+        if isinstance(variable, variables.NNModuleVariable):
+            return self._real(self._tx.output.get_submodule(variable.module_key), variable.source)
+        if isinstance(variable, variables.UserFunctionVariable):
+            return self._real(variable.fn, variable.source)
+        if isinstance(variable, variables.UserDefinedObjectVariable):
+            if type(variable.mutation_type).__name__ == "AttributeMutationNew":
+                return self._new_object(variable, kind)
+            return self._real(variable.value, variable.source)
+        if variable.is_python_constant():
+            return variable.as_python_constant()
+        return _stand_in(kind.__name__)
+
+    def _real(self, value: Any, source: Source | None) -> Any:
+        source = source or self.source_for(value)
+        self.objects.append((value, source))
+        return self._follow(value, source)
+
+    def _items(self, variable: Variable) -> list[tuple[Any, Any]]:
+        contents = _contents(variable)
+        contents.install_dict_keys_match_guard()
+        return [(k.vt.as_python_constant(), self.python(v)) for k, v in contents.items.items()]
+
+    def _new_object(self, variable: Variable, kind: Any) -> Any:
+        """An object that the traced code made, and that so far exists only as its attributes."""
+        if not hasattr(kind, "__dataclass_fields__"):
+            return _stand_in(kind.__name__)
+        value = kind.__new__(kind)
+        for name, attribute in self._assigned(variable).items():
+            object.__setattr__(value, name, attribute)
+        base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+        for key, item in self._items(variable) if isinstance(value, dict) else ():
+            base.__setitem__(value, key, item)
+        return value
+
+    def _nested_function(self, variable: Variable) -> types.FunctionType:
+        cells = variable.closure.items if variable.closure else ()
+        closure = [types.CellType(self.python(self._changes.load_cell(cell))) for cell in cells]
+        defaults = variable.defaults.as_python_constant() if variable.defaults else None
+        function = types.FunctionType(
+            variable.get_code(), variable.f_globals, None, defaults, tuple(closure)
+        )
+        if variable.kwdefaults:
+            function.__kwdefaults__ = variable.kwdefaults.as_python_constant()
+        return function
+
+    def _assigned(self, variable: Variable) -> dict[str, Any]:
+        assigned = self._changes.store_attr_mutations.get(variable, {})
+        return {name: self.python(value) for name, value in assigned.items()}
+
+    def is_modified(self, value: Any) -> bool:
+        """Whether the traced code has changed an object. The change is made after the graph ran."""
+        return value in self._changes and self._changes.is_modified(self._changes[value])
+
+    def assigns_global(self, scope: dict[str, Any], name: str) -> bool:
+        root = self._tx.output.root_tx
+        if scope is root.f_globals and name in root.symbolic_globals:
+            return True
+        module = sys.modules.get(scope.get("__name__", ""))
+        tracked = module is not None and module in self._changes and self._changes[module]
+        return bool(tracked) and name in self._changes.store_attr_mutations.get(tracked, {})
+
+    def new_attributes(self, value: Any) -> dict[str, Any]:
+        return self._assigned(self._changes[value]) if self.is_modified(value) else {}
+
+    def new_contents(self, container: Any) -> Any:
+        return self.python(self._changes[container])
+
+    def variable_at(self, value: Any, path: Sequence[Any]) -> Variable:
+        """The variable for a value that ``path`` leads to from a handle."""
+        handle, *steps = path
+        if handle is not None and not isinstance(handle, Source):
+            return handle
+        if not isinstance(value, torch.Tensor):
+            return variables.ConstantVariable.create(value)
+        if handle is None or any(get not in (getattr, operator.getitem) for get, _ in steps):
+            return variables.VariableTracker.build(self._tx, value, self.source_for(value)).realize()
+        for get, key in steps:
+            if get is getattr:
+                handle = AttrSource(handle, key)
+            else:
+                handle = (DictGetItemSource if isinstance(key, str) else GetItemSource)(handle, key)
+        return variables.VariableTracker.build(self._tx, value, handle).realize()
+
+    def example(self, variable: Variable) -> Any:
+        """The real tensor behind an input of the graph, or ``None``."""
+        is_tensor = isinstance(variable, variables.TensorVariable)
+        given = variable.as_proxy().node.meta.get("grapharg") if is_tensor else None
+        return given and given.example
+
+    def fake(self, variable: Variable) -> Any:
+        if isinstance(variable, variables.ConstantVariable):
+            return variable.value
+        return variable.as_proxy().node.meta["example_value"]
+
+    def call(self, op: Any, arguments: Sequence[Variable]) -> list[Variable]:
+        """Add a node to the graph, and return a variable for each of its results."""
+        proxies = tuple(argument.as_proxy() for argument in arguments)
+        result = wrap_fx_proxy(self._tx, self._tx.output.create_proxy("call_function", op, proxies, {}))
+        count = len(op._schema.returns)
+        return list(result.items) if count > 1 else [result][:count]
+
+    def tuple_of(self, items: Sequence[Variable]) -> Variable:
+        return variables.TupleVariable(list(items))
+
+    def variable_for(self, value: Any) -> Variable:
+        if variables.ConstantVariable.is_literal(value):
+            return variables.ConstantVariable.create(value)
+        return variables.VariableTracker.build(self._tx, value, self.source_for(value))
+
+    def guard(self, source: Source, holds: Callable[[Any], bool], description: str) -> None:
+        def create(builder: Any, guard: Any) -> None:
+            builder.get_guard_manager(guard).add_lambda_guard(holds, [description], guard.user_stack)
+
+        install_guard(source.make_guard(create))
+
+    def break_graph(self, reason: str, hint: str) -> None:
+        exc.unimplemented(gb_type="fxkit box", context="", explanation=reason, hints=[hint])
+
+
+def _contents(variable: Variable) -> Variable:
+    """The variable of the built-in container that a subclass of one wraps."""
+    return getattr(variable, "_base_vt", None) or variable
+
+
+def _stand_in(name: str) -> Any:
+    """An object that is refused as an argument under the name of the real one's class."""
+    return type(name, (), {})()
