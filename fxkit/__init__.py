@@ -1,7 +1,9 @@
 """Keep a function or module as one node, from torch.fx to AOTAutograd, Inductor and ONNX."""
 
+from fxkit._aot import AotGraphs, aot_graphs
 from fxkit._box import Box
 from fxkit._errors import FxkitError, GuardError, LoweringError, TraceError
+from fxkit._lower import lower
 from fxkit._marks import box_of
 from fxkit._registry import Registry
 from fxkit._tags import tag_scope, tags

@@ -15,11 +15,12 @@ from torch import fx, nn
 from fxkit._box import Box
 from fxkit._errors import FxkitError
 from fxkit._ops import call_module, operator_of
-from fxkit._torch.modules import has_call_hooks
+from fxkit._ops.functions import rebound
+from fxkit._torch.modules import call_hooks
 
 #: Where a marked instance keeps a ``forward`` that it had been given before.
 OWN_FORWARD = "_fxkit_forward"
-#: The attribute of a stand-in function that holds its box, or the site that finds its box.
+#: The attribute of a stand-in function that holds its code and its box, or the site that finds its box.
 MARK = "__fxkit_mark__"
 
 
@@ -34,9 +35,14 @@ def is_function_class(target: Any) -> bool:
 
 
 def mark_on(function: Any) -> Any:
+    """The box or site that a stand-in calls, or ``None`` for anything else."""
     if isinstance(function, functools.partial):
         return function.args[0] if function.func is _call_marked else None
-    return getattr(function, MARK, None) if isinstance(function, types.FunctionType) else None
+    if not isinstance(function, types.FunctionType):
+        return None
+    # ``functools.wraps`` copies the attribute to wrappers, which are no marks themselves.
+    code, mark = getattr(function, MARK, (None, None))
+    return mark if function.__code__ is code else None
 
 
 def unmarked(function: Any) -> Any:
@@ -69,6 +75,8 @@ def function_box(target: Any, options: dict[str, Any]) -> Box[..., Any]:
     if is_function_class(owner := getattr(target, "__self__", None)) and target.__name__ == "apply":
         target = owner
     body = Apply(target) if is_function_class(target) else unmarked(target)
+    if isinstance(body, types.FunctionType):
+        body = rebound(body, {})  # A registry may swap the code of the original.
     plain = inspect.unwrap(body) if isinstance(body, types.FunctionType) else body
     if inspect.isgeneratorfunction(plain) or inspect.iscoroutinefunction(plain):
         raise FxkitError(f"{target.__name__} cannot be a box: it must return its result, not yield it.")
@@ -107,7 +115,7 @@ def stand_in(original: Any, mark: Callable[..., Any]) -> Callable[..., Any]:
     # Dynamo counts recompilations by code object, so each gets its own.
     call.__code__ = call.__code__.replace(co_name=getattr(original, "__name__", "call"))
     functools.update_wrapper(call, original, updated=())
-    setattr(call, MARK, mark)
+    setattr(call, MARK, (call.__code__, mark))
     return call
 
 
@@ -168,8 +176,9 @@ def _box_of_node(node: fx.Node) -> Box[..., Any] | None:
 
 def is_plain_call(module: nn.Module) -> bool:
     """Whether calling the module is the same as calling its ``forward``."""
-    overrides = any("__call__" in vars(base) for base in type(module).__mro__ if base is not nn.Module)
-    return not overrides and not has_call_hooks(module)
+    bases = (base for base in type(module).__mro__ if not base.__module__.startswith("torch."))
+    overrides = any("__call__" in vars(base) for base in bases)
+    return not overrides and not call_hooks(module)
 
 
 def is_whole_call(box: Box[..., Any], module: nn.Module, tracer: Any) -> bool:

@@ -88,8 +88,8 @@ class Site:
         else:
             # Every alias, partial and bound method of a function shares its code.
             self.body = rebound(target, {})
-            patches.set_item(vars(target), MARK, self)
             patches.set(target, "__code__", _trampoline(target.__code__, id(target)))
+            patches.set_item(vars(target), MARK, (target.__code__, self))
 
 
 class _OwnApply(staticmethod):  # type: ignore[type-arg]

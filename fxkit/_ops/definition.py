@@ -52,6 +52,11 @@ class Definition:
     def _functions(self) -> tuple[Any, ...]:
         return self.body, self.backward, self.fake, self.onnx, *self.kernels.values()
 
-    def error(self, problem: str, cause: BaseException | None = None) -> LoweringError:
+    def error(
+        self,
+        problem: str,
+        cause: BaseException | None = None,
+        kind: type[LoweringError] = LoweringError,
+    ) -> LoweringError:
         """An error that names this box and the user's line."""
-        return LoweringError(f"Box {self.name} {problem}\n{user_line(cause)}".rstrip())
+        return kind(f"Box {self.name} {problem}\n{user_line(cause)}".rstrip())

@@ -90,9 +90,8 @@ def refuse_overlap(plan: Plan, operands: Sequence[Any]) -> None:
 def laid_out(plan: Plan, values: list[Any]) -> list[Any]:
     """Give the results the strides that the graph around the operator expects."""
     for position, index in enumerate(plan.returned):
-        value, order = values[position], plan.outputs[index].order
-        if isinstance(value, Tensor) and not _has_order(value, order):
-            values[position] = _copy(value, order)
+        if isinstance(values[position], Tensor):
+            values[position] = with_order(values[position], plan.outputs[index].order)
     return values
 
 
@@ -131,6 +130,10 @@ def _released(plan: Plan, output: Output, value: Tensor, operands: Sequence[Any]
 def is_private(value: Tensor) -> bool:
     is_plain = not (value.storage_offset() or value.is_conj() or value.is_neg())
     return is_plain and dispatch.owns_its_memory(value)
+
+
+def with_order(value: Tensor, order: Order) -> Tensor:
+    return value if _has_order(value, order) else _copy(value, order)
 
 
 def _has_order(value: Tensor, order: Order) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxkit._errors import FxkitError
+from fxkit._errors import FxkitError, LoweringError
 from fxkit._ops import learn
 from fxkit._ops.forward import same_values
 from fxkit._ops.functions import returns_a_value
@@ -25,6 +25,10 @@ from fxkit._torch import dispatch, shapes
 Needs = tuple[int, ...] | None
 #: For callers that want only sizes, which do not depend on who requires a gradient.
 ANY_NEEDS: Any = object()
+
+
+class Unrehearsable(LoweringError):
+    """The body runs only on real input. It can still be called eagerly."""
 
 
 class Rehearsed(NamedTuple):
@@ -181,6 +185,7 @@ class _Rehearsal:
             f"runs neither on fake tensors ({_brief(cause)}) nor on made-up ones "
             f"({_brief(errors[0])}). Say what it returns with register_fake.",
             errors[0],
+            Unrehearsable,
         ) from errors[0]
 
     def _real_runs(self, hints: Sequence[int], errors: list[Exception]) -> Iterator[Rule]:

@@ -52,5 +52,5 @@ def is_uninitialized(state: dict[str, Any]) -> bool:
     return "_initialize_hook" in state
 
 
-def has_call_hooks(module: nn.Module) -> bool:
-    return any(vars(module)[name] for name in CALL_HOOKS)
+def call_hooks(module: nn.Module) -> list[Any]:
+    return [hook for name in CALL_HOOKS for hook in vars(module)[name].values() if callable(hook)]

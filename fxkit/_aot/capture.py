@@ -1,0 +1,219 @@
+"""Trace a model's training step into one joint graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxkit._aot.graphs import AotGraphs, Calling, flatten_inputs, state_of
+from fxkit._aot.split import split
+from fxkit._errors import FxkitError, TraceError, user_line
+from fxkit._interpreter import Interpreter
+from fxkit._isolation import forked_generators, muted
+from fxkit._lower.lower import checked_args
+from fxkit._marks import is_plain_call
+from fxkit._ops.rule import layout_of
+from fxkit._ops.tree import SINGLE, Scene, Tree, Unsupported, flatten_result
+from fxkit._snapshot import Snapshot
+from fxkit._torch.dispatch import FakeTensor
+
+_FIX = "Make that code a box, with fxkit.wrap or a Registry, or pass fxkit.trace(model, args)."
+
+
+def aot_graphs(
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any] | None = None,
+    *,
+    loss_index: int = 0,
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    dynamic_shapes: Any = None,
+) -> AotGraphs:
+    """The forward and backward graphs of a model, made of ATen operators and boxes.
+
+    Nothing is computed twice: what backward needs, forward returns.
+
+    Args:
+        model: A module or a function.
+        args: An example of its positional arguments.
+        kwargs: An example of its keyword arguments.
+        loss_index: Which of its flattened results is the scalar to differentiate.
+        decompositions: Functions to trace in place of operators.
+        dynamic_shapes: The sizes that may vary, as ``torch.export.export`` takes them.
+
+    Example:
+        >>> swish = fxkit.wrap(lambda x: x * x.sigmoid(), name="docs::gate")
+        >>> graphs = fxkit.aot_graphs(lambda x: swish(x).sum(), (torch.ones(2, requires_grad=True),))
+        >>> [node.target.name() for node in graphs.backward.graph.nodes if fxkit.box_of(node)]
+        ['docs::gate_backward...']
+    """
+    from fxkit._torch import aot
+
+    if not callable(model):
+        raise FxkitError(f"aot_graphs takes a module or a function, not a {type(model).__name__}.")
+    args, kwargs = checked_args(args), kwargs or {}
+    module = model if isinstance(model, nn.Module) else nn.Module()
+    state = state_of(module)
+    tree, _, names = flatten_inputs(model, args, kwargs)
+    step = _Step(model, module, list(state), tree, loss_index)
+    with _explained(), _leaving_no_trace(module, args, kwargs):
+        forward = model.forward if isinstance(model, nn.Module) else model
+        mode, args, kwargs = aot.fake_inputs(forward, args, kwargs, dynamic_shapes)
+        tensors = [*state.values(), *flatten_inputs(model, args, kwargs)[1]]
+        fakes = [_fake(mode, tensor, is_input=i >= len(state)) for i, tensor in enumerate(tensors)]
+        joint = aot.joint_graph(step, mode, fakes, decompositions and dict(decompositions))
+
+    inputs = fakes[len(state) :]
+    calling = Calling(
+        model=model,
+        module=module,
+        state={name: _traits(tensor) for name, tensor in state.items()},
+        modes=[one.training for one in module.modules()],
+        inputs=tree,
+        layouts=[(one.dtype, one.device, one.ndim, layout_of(one)[0]) for one in inputs],
+        sizes_fit=aot.size_check(mode, inputs),
+        result=step.result,
+        result_count=len(joint.outputs) - len(step.rebound),
+        written=[*step.rebound, *joint.written],
+        gradients=list(joint.gradients),
+    )
+    parameters = dict(module.named_parameters())
+    roles = ["parameter" if name in parameters else "buffer" for name in state]
+    labels = list(zip([*state, *names], [*roles, *["input"] * len(names)], strict=True))
+    return AotGraphs(*split(joint, labels, step.loss, aot.is_backward), calling)
+
+
+def _traits(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
+
+
+def _fake(mode: Any, tensor: Tensor, *, is_input: bool) -> Tensor:
+    """Each input is its own dense tensor, whatever the example shares or skips."""
+    if not isinstance(tensor, FakeTensor):
+        tensor = mode.from_tensor(tensor, static_shapes=True)
+    if not is_input:
+        return tensor
+    with mode:
+        return torch.empty_like(tensor).requires_grad_(tensor.requires_grad)
+
+
+class _Step:
+    """The model as a function from tensors to tensors, of which only the loss has a gradient."""
+
+    def __init__(
+        self, model: Any, module: nn.Module, names: list[str], inputs: Tree, loss_index: int
+    ) -> None:
+        self._holder = _Holder(model, module)
+        self._names, self._inputs, self._loss_index = names, inputs, loss_index
+        self.result: Tree = SINGLE
+        self.loss = 0
+        #: The buffers that the model replaced. Their new values follow its results.
+        self.rebound: list[int] = []
+
+    def __call__(self, *tensors: Tensor) -> tuple[Any, ...]:
+        state = {f"module.{name}": one for name, one in zip(self._names, tensors, strict=False)}
+        call = self._inputs.build(Scene(tensors[len(state) :]))
+        # It leaves in ``state`` whatever the model has assigned to its buffers.
+        result = torch.func.functional_call(self._holder, state, call)
+        try:
+            self.result, leaves = flatten_result(result)
+        except Unsupported as error:
+            raise TraceError(f"The model returns {error}. Return tensors, or pytrees of them.") from None
+        self.loss = self._find_loss(leaves)
+        self.rebound = [index for index, new in enumerate(state.values()) if new is not tensors[index]]
+        new_values = list(state.values())
+        for index in self.rebound:
+            if getattr(new_values[index], "shape", None) != tensors[index].shape:
+                raise TraceError(f"The model gives its buffer {self._names[index]} another shape.")
+        outputs = [*leaves, *(new_values[index] for index in self.rebound)]
+        return tuple(
+            value.detach() if isinstance(value, Tensor) and value.requires_grad and at != self.loss else value
+            for at, value in enumerate(outputs)
+        )
+
+    def _find_loss(self, leaves: list[Any]) -> int:
+        index = self._loss_index
+        found = ", ".join(str(tuple(getattr(leaf, "shape", ()))) for leaf in leaves)
+        if type(index) is not int or not -len(leaves) <= index < len(leaves):
+            problem = f"loss_index={index!r} is none of the model's {len(leaves)} results"
+        elif not isinstance(leaves[index], Tensor) or leaves[index].numel() != 1:
+            problem = f"The result at loss_index={index} is no scalar"
+        elif not leaves[index].requires_grad:
+            raise FxkitError(
+                f"The result at loss_index={index} has no gradient: no parameter or input that "
+                "requires one leads to it. If a box cuts autograd, give it register_backward."
+            )
+        else:
+            return index % len(leaves)
+        raise FxkitError(
+            f"{problem}. The results have the shapes {found}. Return a loss, such as y.sum(), "
+            "and point loss_index to it."
+        )
+
+
+class _Holder(nn.Module):
+    def __init__(self, model: Any, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        vars(self)["model"] = model
+
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        model: Any = self.model
+        if isinstance(model, fx.GraphModule) and is_plain_call(model):
+            return Interpreter(model).call(args, kwargs)  # It hands the tags on.
+        return model(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _explained() -> Any:
+    try:
+        yield
+    except FxkitError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise TraceError(
+            f"AOTAutograd cannot trace the model: {type(error).__name__}: {reason}\n"
+            f"{user_line(error)}\nIf that code needs real values: {_FIX[0].lower()}{_FIX[1:]}"
+        ) from error
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(module: nn.Module, *inputs: Any) -> Any:
+    """Refuse what happens only while tracing, and would be missing from every step."""
+    snapshot = Snapshot(values=False)
+    for thing in module, *inputs:
+        snapshot.add(thing)
+    try:
+        with forked_generators() as generators, muted() as printed:
+            yield
+            changed = [place.label for place in snapshot.changes() if _matters(place)]
+            if printed.tell():
+                line = printed.getvalue().strip().partition("\n")[0]
+                raise TraceError(f"The model prints {line!r}, which its graphs would not. {_FIX}")
+            if generators.python_moved():
+                raise TraceError(f"The model draws from Python's or NumPy's generator. {_FIX}")
+            if changed:
+                raise TraceError(
+                    f"The model changes {changed[0]}, which its graphs would not. Keep such state "
+                    "in a buffer, or in a box with effects=True."
+                )
+    finally:
+        snapshot.restore()
+
+
+def _matters(place: Any) -> bool:
+    """Layers of PyTorch's own cache what they compute from their weights, on every call."""
+    owner = place.owner
+    if owner is not None and type(owner).__module__.startswith("torch.nn"):
+        return False
+    keys = place.changed_keys() if hasattr(place, "changed_keys") else None
+    if keys is None:
+        return True
+    place.label += f".{keys[0]}" if keys else ""
+    now = place.read()
+    return any(type(now.get(key)) not in (int, float, str, bool) or now[key] != place.saved.get(key) for key in keys)

@@ -1,0 +1,146 @@
+"""The pass: choose the nodes, plan each from an example or from what it carries, then rewrite."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxkit._errors import FxkitError, LoweringError, did_you_mean, user_line
+from fxkit._graph_module import copy_graphs, graph_modules
+from fxkit._interpreter import Interpreter
+from fxkit._isolation import forked_generators, muted
+from fxkit._lower.planning import Lowering, Planner, is_selected
+from fxkit._lower.rewriting import Rewriter
+from fxkit._ops.surroundings import Surroundings
+from fxkit._snapshot import preserved
+from fxkit._tags import OPAQUE, check_tag, tags
+from fxkit._thread import thread_state
+from fxkit._torch.modules import call_hooks
+
+
+def lower(
+    module: fx.GraphModule,
+    args: Sequence[Any] | None = None,
+    kwargs: dict[str, Any] | None = None,
+    *,
+    tag: str = OPAQUE,
+) -> fx.GraphModule:
+    """A new module in which every tensor call with the tag is one operator.
+
+    The operators survive AOTAutograd, Inductor and export, in forward and in backward. A leaf's
+    parameters and buffers become its operator's arguments. They are shared with ``module``, which
+    is left as it was.
+
+    Args:
+        module: A graph from any tracer.
+        args: An example, needed only where tracing and annotations leave a type open.
+        kwargs: The example's keyword arguments.
+        tag: The default also covers ``torch.fx.wrap`` and leaves from outside ``torch.nn``.
+
+    Example:
+        >>> traced = fxkit.trace(nn.Sequential(nn.Linear(2, 2), nn.Tanh()), leaves=nn.Tanh)
+        >>> lowered = fxkit.lower(traced, (torch.ones(2),))
+        >>> [fxkit.box_of(node) for node in lowered.graph.nodes if node.op == "call_function"]
+        [<Box fxkit_torch_nn_modules_activation::Tanh>]
+    """
+    if not isinstance(module, fx.GraphModule):
+        raise LoweringError(
+            f"lower takes an fx.GraphModule, not a {type(module).__name__}. "
+            "Trace first: lower(fxkit.trace(model, args, leaves=...))."
+        )
+    check_tag(tag)
+    result = copy_graphs(module)
+    owners = _owners(result, tag)
+    selected = [node for owner in owners for node in owner.graph.nodes if is_selected(node, tag)]
+    if not selected and tag != OPAQUE:
+        known = {one for owner in owners for node in owner.graph.nodes for one in tags(node)}
+        if tag not in known:
+            raise LoweringError(f"No node has the tag {tag!r}.{did_you_mean(tag, known)}")
+
+    planner = Planner()
+    plans: dict[fx.Node, Lowering | None] = {}
+    if args is not None or kwargs is not None:
+        _plan_on_example(result, checked_args(args), kwargs or {}, set(selected), planner, plans)
+    for node in selected:
+        if node not in plans:
+            plans[node] = planner.from_node(node)
+    for owner in owners:
+        rewriter = Rewriter(owner)
+        for node in list(owner.graph.nodes):
+            if lowering := plans.get(node):
+                rewriter.replace(node, lowering)
+        owner.recompile()
+    return _without_recurrent_layers(result)
+
+
+def checked_args(args: Any) -> tuple[Any, ...]:
+    if args is not None and not isinstance(args, tuple | list):
+        raise FxkitError(
+            f"args is a tuple of the model's arguments, not a {type(args).__name__}. "
+            "For one argument, write (x,)."
+        )
+    return tuple(args or ())
+
+
+def _owners(module: fx.GraphModule, tag: str) -> list[fx.GraphModule]:
+    """The module and its subgraphs, but for those that become one operator as a whole."""
+    owners = list(graph_modules(module))
+    whole = {
+        id(inner)
+        for owner in owners
+        for node in owner.graph.find_nodes(op="call_module", sort=False)
+        if is_selected(node, tag)
+        for inner in owner.get_submodule(str(node.target)).modules()
+    }
+    return [owner for owner in owners if id(owner) not in whole]
+
+
+def _plan_on_example(
+    module: fx.GraphModule,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    selected: set[fx.Node],
+    planner: Planner,
+    plans: dict[fx.Node, Lowering | None],
+) -> None:
+    class Planning(Interpreter):
+        def run_node(self, node: fx.Node) -> Any:
+            if node in selected and node not in plans:
+                finish = planner.from_values(node, self.env.__getitem__)
+                plans[node] = finish(result := super().run_node(node))
+                return result
+            return super().run_node(node)
+
+    code = [node.target for owner in graph_modules(module) for node in owner.graph.nodes]
+    code += [part for one in module.modules() for part in (type(one).forward, *call_hooks(one))]
+    with contextlib.ExitStack() as stack:
+        stack.callback(Surroundings(code).restore)
+        for context in preserved(module, args, kwargs), forked_generators(), muted():
+            stack.enter_context(context)  # type: ignore[arg-type]
+        stack.enter_context(thread_state(rehearsing=True))
+        try:
+            Planning(module).call(args, kwargs)
+        except FxkitError:
+            raise
+        except Exception as error:
+            raise LoweringError(
+                f"The module fails on the example given to lower: {type(error).__name__}: {error}\n"
+                f"{user_line(error)}"
+            ) from error
+
+
+def _without_recurrent_layers(module: fx.GraphModule) -> fx.GraphModule:
+    """Dynamo refuses to look at a recurrent layer even to fetch a weight, so leave only those."""
+    before = {id(one) for one in module.modules()}
+    if not any(isinstance(one, nn.RNNBase) for one in module.modules()):
+        return module
+    module = copy_graphs(module)
+    for one in module.modules():
+        if isinstance(one, nn.RNNBase) and id(one) not in before:
+            one.__class__ = torch.nn.Module  # type: ignore[assignment]
+            vars(one).pop("_flat_weight_refs", None)
+    return module
