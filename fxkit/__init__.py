@@ -8,3 +8,5 @@ from fxkit._marks import box_of
 from fxkit._registry import Registry
 from fxkit._tags import tag_scope, tags
 from fxkit._wrap import wrap
+from fxkit._archive import load, save
+from fxkit._tracers import AssertTracer, AutowrapTracer, ExampleTracer, LeafTracer, TaggingTracer, Tracer, trace

@@ -78,6 +78,11 @@ class GraphModule(fx.GraphModule):
         result.graph = copy_graph(self.graph)
         return result
 
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        from fxkit._draw import mimebundle  # Drawing stands on everything else.
+
+        return mimebundle(self)
+
     def __copy__(self) -> GraphModule:
         return copy_graphs(self)
 

@@ -6,10 +6,11 @@ import fnmatch
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
 from typing import Any, TypeAlias
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from fxkit._errors import FxkitError, did_you_mean
 
@@ -58,6 +59,18 @@ class Selection:
     @property
     def selects_all(self) -> bool:
         return "**" in self.globs
+
+    def is_called_by(self, node: fx.Node) -> bool:
+        """Whether the node calls one of the selected functions, or a box of it."""
+        if node.op == "call_method":
+            return getattr(torch.Tensor, str(node.target), None) in self.functions
+        called = node.target, getattr(node.target, "body", None)
+        return any(one is target for one in self.functions for target in called)
+
+    def is_run_by(self, frame: FrameType) -> bool:
+        return any(
+            getattr(inspect.unwrap(one), "__code__", None) is frame.f_code for one in self.functions
+        )
 
     def modules(self, root: nn.Module) -> set[int]:
         """The ids of the selected modules. A glob or an instance must be found in ``root``."""

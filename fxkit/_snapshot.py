@@ -11,7 +11,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -49,6 +49,11 @@ class Place:
 
     def restore(self) -> None:
         self.write(self.saved)
+
+    def as_it_is_now(self) -> Place:
+        place = copy.copy(self)
+        place.saved = self.read()
+        return place
 
 
 class Entries(Place):
@@ -213,23 +218,40 @@ def _same(first: Any, second: Any) -> bool:
 class Snapshot:
     """Everything mutable that can be reached from some objects, as it is now."""
 
-    def __init__(self, *, values: bool) -> None:
+    def __init__(self, *, values: bool, skipping: Container[nn.Module] = ()) -> None:
         self.places: list[Place] = []
-        self._keeps_values = values
+        self._keeps_values, self._skipping = values, skipping
         self._values: list[Values] = []
         #: The many empty dicts of hooks are checked in one go.
         self._empty: list[Any] = []
-        self._empty_owners: list[tuple[str, nn.Module | None]] = []
+        self._empty_owners: list[tuple[str, Any, nn.Module | None]] = []
         self._seen: dict[int, Any] = {}
+        self._roots: list[Place | tuple[Any, str]] = []
 
     def __contains__(self, value: Any) -> bool:
-        return id(value) in self._seen
+        if id(value) in self._seen:
+            return True
+        return isinstance(value, dict | set) and any(value is one for one in self._empty)
 
-    def add(self, value: Any, label: str = "", owner: nn.Module | None = None) -> None:
-        self._walk([(value, label, owner)])
+    def add(self, value: Any, label: str = "") -> None:
+        self._roots.append((value, label))
+        self._walk([(value, label, None)])
 
-    def add_place(self, place: Entries, label: str) -> None:
+    def add_place(self, place: Place, label: str) -> None:
+        if isinstance(place, Cell):
+            self._seen[id(place.holder)] = place.holder
+        self._roots.append(place)
         self._walk(self._note(place, label, None))
+
+    def again(self) -> Snapshot:
+        """A new snapshot from the same starting points, without the values of tensors."""
+        later = Snapshot(values=False)
+        for root in self._roots:
+            if isinstance(root, Place):
+                later.add_place(root.as_it_is_now(), root.label)
+            else:
+                later.add(*root)
+        return later
 
     def add_tensor(self, tensor: Tensor) -> None:
         self._seen[id(tensor)] = tensor
@@ -244,7 +266,8 @@ class Snapshot:
                 continue
             seen[id(value)] = value
             if isinstance(value, nn.Module):
-                pending += self._note(Entries(vars(value)), type(value).__name__, value)
+                if value not in self._skipping:
+                    pending += self._note(Entries(vars(value)), type(value).__name__, value)
             elif isinstance(value, Tensor):
                 self.add_tensor(value)
             else:
@@ -283,20 +306,21 @@ class Snapshot:
                 continue
             if kind in (collections.OrderedDict, dict, set) and not item:
                 self._empty.append(item)
-                self._empty_owners.append((key, owner))
+                self._empty_owners.append((label, key, owner))
             else:
-                found.append((item, f"{label}.{key}".strip("."), owner))
+                is_named = isinstance(key, str) and not isinstance(place, Variable | Cell)
+                found.append((item, f"{label}.{key}" if is_named else label, owner))
         return found
 
     def changes(self) -> list[Place]:
         """The places that hold something else by now. The values of tensors do not count."""
         changed = [place for place in self.places if place.has_changed()]
         if any(self._empty):
-            for holder, (key, owner) in zip(self._empty, self._empty_owners, strict=True):
+            for holder, (label, key, owner) in zip(self._empty, self._empty_owners, strict=True):
                 if holder:
                     place = Entries(holder) if isinstance(holder, dict) else Items(holder)
                     place.saved, place.owner = type(place.saved)(), owner
-                    place.label = f"{type(owner).__name__}.{key}" if owner is not None else key
+                    place.label = label if key in ("", label) else f"{label}.{key}"
                     changed.append(place)
         return changed
 

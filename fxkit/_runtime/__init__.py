@@ -11,7 +11,7 @@ from fxkit._runtime.autograd import (
 from fxkit._runtime.guards import check_assert, guard, holds
 from fxkit._runtime.modes import enter_mode, leave_mode
 from fxkit._runtime.objects import augmented, build, keep, member, rebind, refill, store
-from fxkit._runtime.paths import choose, modes_are, pick
+from fxkit._runtime.paths import choose, guard_modes, modes_are, pick
 from fxkit._runtime.printing import print_text
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "end_backward_hooks",
     "enter_mode",
     "guard",
+    "guard_modes",
     "holds",
     "keep",
     "leave_mode",

@@ -34,7 +34,6 @@ def describe(value: Any, exact: bool = True, inside: tuple[int, ...] = ()) -> st
         return f"<{type(value).__name__}>"
     inside = (*inside, id(value))
     items, attributes = items_of(value), attributes_of(value)
-    exact = exact or bool(attributes)
     if isinstance(items, dict):
         parts = [f"{key!r}: {describe(item, exact, inside)}" for key, item in items.items()]
     else:
@@ -52,6 +51,8 @@ def look_at(value: Any, aspect: str) -> Any:
         return describe(value)
     if aspect == "structure":
         return describe(value, exact=False)
+    if aspect == "presence":
+        return value is not None
     if aspect == "len":
         return len(value)
     if aspect == "extras":  # fx.Interpreter passes a list for both *args and **kwargs.
@@ -78,16 +79,24 @@ def holds(value: Any, aspect: str, expected: Any) -> Any:
 
 
 @has_effect
-def guard(value: Any, aspect: str, expected: Any, where: str, modes: Entered | None = None) -> None:
+def guard(
+    value: Any,
+    aspect: str,
+    expected: Any,
+    where: str,
+    modes: Entered | None = None,
+    fix: str = _FIX,
+) -> None:
     """Raise ``GuardError`` unless that aspect of the value is what the example had."""
     if isinstance(value, fx.Proxy):
-        value.tracer.create_proxy("call_function", guard, (value, aspect, expected, where), {})
+        options = {} if fix == _FIX else {"fix": fix}
+        value.tracer.create_proxy("call_function", guard, (value, aspect, expected, where), options)
     elif _is_captured(ok := holds(value, aspect, expected)):
-        _check_later(ok, f"{_summary(aspect, expected)}.\n{where}\n{_FIX}", False)
+        _check_later(ok, f"{_summary(aspect, expected)}.\n{where}\n{fix}", False)
     elif not ok:
         leave_all(modes)
         found = not expected if aspect == "bool" else look_at(value, aspect)
-        raise GuardError(f"{_summary(aspect, expected)} and is now {found}.\n{where}\n{_FIX}")
+        raise GuardError(f"{_summary(aspect, expected)} and is now {found}.\n{where}\n{fix}")
 
 
 @has_effect

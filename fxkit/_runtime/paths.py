@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxkit._errors import GuardError
 from fxkit._runtime.nodes import has_effect, stays_a_node
 from fxkit._torch.tracing import is_in_dispatch_mode
 
@@ -47,6 +48,18 @@ def choose(condition: bool, first: Any, second: Any) -> Any:
 
 
 @stays_a_node
-def modes_are(expected: str, *flags: bool) -> bool:
-    """Whether modules are in these modes, given as one letter each: ``t`` trains, ``e`` does not."""
-    return expected == "".join(["t" if flag else "e" for flag in flags])
+def modes_are(patterns: list[str], *flags: bool) -> bool:
+    """Whether the training flags match a pattern, which has a ``t`` or an ``f`` for each."""
+    return "".join(["t" if flag else "f" for flag in flags]) in patterns
+
+
+@has_effect
+@stays_a_node
+def guard_modes(patterns: list[str], where: str, *flags: bool) -> None:
+    """Raise ``GuardError`` unless the model was traced in the modes that it is in now."""
+    if not modes_are(patterns, *flags):
+        raise GuardError(
+            f"The model branches on `training` or on the grad mode, and was not traced in the "
+            f"modes that it has now.\n{where}\nPut the model in these modes, and trace it again "
+            "with an example that works in them."
+        )

@@ -80,6 +80,14 @@ def is_known_to_hold(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
+def constant_sym_node(value: float) -> Any:
+    import sympy
+    from torch.fx.experimental.sym_node import SymNode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return SymNode(sympy.sympify(value), ShapeEnv(), type(value), value, constant=value)
+
+
 class DispatchWatcher(TorchDispatchMode):
     """A dispatch mode that is cheap to step out of, and sets no flag that other threads see."""
 
@@ -160,6 +168,12 @@ def fx_tracing_flag() -> Iterator[None]:
     scope = getattr(_symbolic_trace, "_is_fx_tracing_context", None)
     with scope(True) if scope else contextlib.nullcontext():
         yield
+
+
+def is_compiled(thing: Any) -> bool:
+    """Whether ``torch.compile`` made this function or module."""
+    names = ("_torchdynamo_orig_callable", "_compiled_call_impl", "dynamo_ctx")
+    return any(map(getattr(thing, "__dict__", {}).get, names))
 
 
 def is_proxyable(value: Any) -> bool:

@@ -1,0 +1,236 @@
+"""Turn the model's values into the arguments of nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterator
+from types import CellType, FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxkit import _runtime
+from fxkit._runtime.guards import describe
+from fxkit._runtime.objects import LITERALS, attributes_of, is_structure, items_of
+from fxkit._snapshot import Cell
+from fxkit._torch.tracing import HigherOrderOperator, OpOverload
+
+if TYPE_CHECKING:
+    from fxkit._tracers.run import Run
+
+_PLAIN = frozenset({*LITERALS, fx.Node, OpOverload}) - {range}
+_LISTS = (list, fx.immutable_collections.immutable_list)
+_DICTS = (dict, fx.immutable_collections.immutable_dict)
+
+
+class Tracked:
+    """An object that exists when the graph runs too, with what it holds there by now."""
+
+    def __init__(self, value: Any, node: Any) -> None:
+        self.value, self.node = value, node
+        self.items, self.attributes = items_of(value), attributes_of(value)
+
+    def has_changed(self) -> bool:
+        now = attributes_of(self.value)
+        return self.has_other_items() or not _same(now.values(), self.attributes.values())
+
+    def has_other_items(self) -> bool:
+        now = items_of(self.value)
+        if isinstance(now, dict):
+            return list(now) != list(self.items) or not _same(now.values(), self.items.values())
+        return now is not None and not _same(now, self.items)
+
+
+def _same(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def parts_of(value: Any) -> list[Any]:
+    """What a structure, a closure or a partial function holds."""
+    if isinstance(value, FunctionType):
+        cells = [Cell(cell).saved.get("") for cell in value.__closure__ or ()]
+        return [*cells, value.__defaults__, value.__kwdefaults__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__self__]
+    if type(value) is slice:
+        return [value.start, value.stop, value.step]
+    if not is_structure(value):
+        return []
+    items = items_of(value) or []
+    return [*(items.values() if isinstance(items, dict) else items), *attributes_of(value).values()]
+
+
+class Arguments:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.tracked: dict[int, Tracked] = {}
+        self._wants_references = False
+        self._being_built: set[int] = set()
+
+    def contents(self, value: Any) -> Iterator[Any]:
+        """The value and everything inside it, without going into modules."""
+        pending, seen = [value], {}
+        while pending:
+            one = pending.pop()
+            if type(one) not in _PLAIN and id(one) not in seen:
+                seen[id(one)] = one
+                yield one
+                if not self._run.is_traced(one):
+                    pending += parts_of(one)
+
+    @contextlib.contextmanager
+    def by_reference(self) -> Iterator[None]:
+        """Pass the caller's own lists and dicts, to code that may change or return them."""
+        before, self._wants_references = self._wants_references, True
+        try:
+            yield
+        finally:
+            self._wants_references = before
+
+    def convert(self, value: Any) -> Any:
+        kind, run = type(value), self._run
+        if kind in _PLAIN:
+            return value
+        convert = run.tracer.create_arg
+        if kind is tuple:
+            return tuple([convert(item) for item in value])
+        if isinstance(value, Tensor) or run.is_traced(value):
+            return run.node_of(value)
+        if id(value) in self.tracked and (self._wants_references or kind not in (list, dict)):
+            self._write_back(value)
+            return self.tracked[id(value)].node
+        if kind in _LISTS:
+            return [convert(item) for item in value]
+        if kind in _DICTS:
+            return {self._key(key): convert(item) for key, item in value.items()}
+        if kind is slice:
+            return slice(convert(value.start), convert(value.stop), convert(value.step))
+        return self._convert_object(value)
+
+    def _key(self, key: Any) -> Any:
+        key = self._run.plain_key(key)
+        if not all(isinstance(one, LITERALS) for one in (key if type(key) is tuple else [key])):
+            raise self._run.refusal(
+                f"A graph cannot hold a dict with a {type(key).__name__} as a key."
+            )
+        return key
+
+    def _convert_object(self, value: Any) -> Any:
+        run, names = self._run, self._run.capture.names
+        if hasattr(type(value), "__fx_create_arg__"):
+            return value.__fx_create_arg__(run.tracer)
+        if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+            return value.item()  # Its repr is no code that a graph can run.
+        if type(value) is torch.Size:
+            sizes = [run.tracer.create_arg(size) for size in value]
+            return run.helper(torch.Size, sizes) if self._wants_references else tuple(sizes)
+        if isinstance(value, (*LITERALS, HigherOrderOperator)):
+            return value
+        if isinstance(value, nn.Module):
+            return run.attribute(names.target_of(value))
+        existed = value in run.capture.snapshot
+        if isinstance(value, torch.Generator) and not existed:
+            raise run.refusal("A graph cannot replay a generator that the model makes itself.")
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if not existed or run.holds_traced(value):
+            if isinstance(value, functools.partial):
+                function, args, keywords = run.tracer.create_arg(tuple(parts_of(value)))
+                return run.helper(functools.partial, function, *args, **keywords)
+            if isinstance(value, MethodType) and is_structure(value.__self__):
+                return run.helper(getattr, run.tracer.create_arg(value.__self__), value.__name__)
+            if is_structure(value):
+                return self._build(value)
+        is_method = isinstance(value, MethodType)
+        key = (id(value.__self__), id(value.__func__)) if is_method else None
+        return run.attribute(names.constant(value, key))
+
+    def _function(self, function: FunctionType) -> fx.Node:
+        """A closure over traced values is made anew on each call, from a copy without them."""
+        run = self._run
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        values = {name: Cell(cell).saved.get("") for name, cell in cells.items()}
+        traced = {name: value for name, value in values.items() if run.holds_traced(value)}
+        defaults = function.__defaults__, function.__kwdefaults__
+        fixed = [
+            describe(value) if isinstance(value, LITERALS) else id(value)
+            for name, value in values.items()
+            if name not in traced
+        ]
+        if not traced and not run.holds_traced(defaults):
+            key = function.__code__, *fixed, describe(defaults)
+            return run.attribute(run.capture.names.constant(function, key))
+        closure = tuple(CellType() if name in traced else cell for name, cell in cells.items())
+        template = FunctionType(function.__code__, function.__globals__, None, None, closure)
+        name = run.capture.names.constant(template, (function.__code__, *fixed, *traced))
+        return run.helper(
+            _runtime.rebind, run.attribute(name), *run.tracer.create_arg((traced, *defaults))
+        )
+
+    def _build(self, value: Any) -> fx.Node:
+        run, kind = self._run, type(value)
+        if id(value) in self._being_built:
+            raise run.refusal(f"A graph cannot make a {kind.__name__} that contains itself.")
+        self._being_built.add(id(value))
+        items, attributes = items_of(value), attributes_of(value)
+        if isinstance(value, tuple) and hasattr(kind, "_fields") and not attributes:
+            node = run.helper(kind, *run.tracer.create_arg(items))
+        elif (fields := self._constructor_arguments(value)) is not None:
+            node = run.helper(kind, **run.tracer.create_arg(fields))
+        else:
+            contents = run.tracer.create_arg((items, attributes))
+            node = run.helper(
+                _runtime.build, run.attribute(run.capture.names.constant(kind)), *contents
+            )
+        self._being_built.remove(id(value))
+        self.tracked[id(value)] = Tracked(value, node)
+        return node
+
+    def _constructor_arguments(self, value: Any) -> dict[str, Any] | None:
+        """The fields of a dataclass, if its constructor makes the very same of them again."""
+        if not dataclasses.is_dataclass(value):
+            return None
+        attributes = attributes_of(value)
+        fields = {field.name: attributes.get(field.name) for field in dataclasses.fields(value)}
+        if not all(field.init for field in dataclasses.fields(value)):
+            return None
+        if hasattr(value, "__post_init__") and not self._run.has_values:
+            return None
+        try:
+            again = type(value)(**fields)  # type: ignore[operator]
+        except Exception:  # It has a constructor of its own, so it is built without one.
+            return None
+        is_same = describe(again) == describe(value) and _same(parts_of(again), parts_of(value))
+        return fields if is_same else None
+
+    def write_back_all(self) -> None:
+        for tracked in list(self.tracked.values()):
+            self._write_back_one(tracked)
+
+    def _write_back(self, value: Any) -> None:
+        for one in list(self.contents(value)):
+            if id(one) in self.tracked:
+                self._write_back_one(self.tracked[id(one)])
+
+    def _write_back_one(self, tracked: Tracked) -> None:
+        """Replay on the graph's object what traced code has done to this one."""
+        tracked = self.tracked[id(tracked.value)]
+        now, absent = Tracked(tracked.value, tracked.node), object()
+        items = now.items if tracked.has_other_items() else None
+        changed = {
+            name: value
+            for name, value in now.attributes.items()
+            if tracked.attributes.get(name, absent) is not value
+        }
+        deleted = [name for name in tracked.attributes if name not in now.attributes]
+        if items is not None or changed or deleted:
+            self.tracked[id(now.value)] = now
+            with self.by_reference():
+                contents = self._run.tracer.create_arg((items, changed, deleted))
+            self._run.effect(_runtime.refill, now.node, *contents)

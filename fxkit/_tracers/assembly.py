@@ -1,0 +1,222 @@
+"""Finish the graphs, and build the module that holds what they name."""
+
+from __future__ import annotations
+
+import functools
+import keyword
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from fxkit import _runtime
+from fxkit._graph_module import ROOT, GraphModule, Subgraph, copy_attributes, subgraph_of
+from fxkit._graph_state import copy_graph
+from fxkit._torch.tracing import CALL_HOOKS, MEMBERS, STATE_HOOKS, STATE_METHODS
+from fxkit._tracers.capture import Capture
+from fxkit._tracers.contexts import materialise
+from fxkit._tracers.notes import AUGMENTED, CONTEXTS, EFFECT, HELPER, drop_unused_helpers
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_AUGMENTED_NAMES = {target: name for name, target in AUGMENTED.items()}
+
+
+def assemble(capture: Capture, graph: fx.Graph) -> nn.Module:
+    """The module that ``graph`` belongs on: the model's state and leaves in new containers."""
+    graphs, subgraphs = [graph], {}
+    for one in graphs:
+        _finish(capture, one)
+        for node in one.find_nodes(op="get_attr", sort=False):
+            if node.target in capture.subgraphs and node.target not in subgraphs:
+                subgraphs[node.target] = capture.subgraphs[node.target]
+                graphs.append(subgraphs[node.target])
+    root = _Root(capture, graphs).build()
+    for one in graphs:
+        _respell(capture, root, one)
+    for name, subgraph in sorted(subgraphs.items()):
+        root._modules[name] = subgraph_of(root, subgraph, name)
+    return root
+
+
+def _finish(capture: Capture, graph: fx.Graph) -> None:
+    nodes = drop_unused_helpers(list(graph.nodes))
+    has_contexts = False
+    for node in nodes:
+        meta = node.meta
+        has_contexts = has_contexts or bool(meta.get(CONTEXTS))
+        if (
+            meta.pop(EFFECT, False)
+            and not node.users
+            and (node.op != "call_function" or not node.is_impure())
+        ):
+            with capture.inserting_before(node.next, meta.get(CONTEXTS, ())) as add:
+                add(_runtime.keep, node)
+        if node.op == "call_function" and node.target in _AUGMENTED_NAMES:
+            _keep_left_operand(capture, node)
+    if has_contexts:
+        materialise(capture, graph)
+    for node in graph.nodes:
+        node.meta.pop(HELPER, None)
+        node.meta.pop(CONTEXTS, None)
+
+
+def _keep_left_operand(capture: Capture, node: fx.Node) -> None:
+    """FX writes ``a += b; c = a``, which gives ``a`` a new value if it is a number."""
+    left = node.args[0]
+    if not isinstance(left, fx.Node) or (not capture.has_values and max(left.users) is not node):
+        node.args = (_AUGMENTED_NAMES[node.target], *node.args)
+        node.target = _runtime.augmented
+
+
+class _Root:
+    """Copies the tree of modules, down to the leaves."""
+
+    def __init__(self, capture: Capture, graphs: list[fx.Graph]) -> None:
+        self._capture, names = capture, capture.names
+        self._by_path = {path or ROOT: module for module, path in names.modules.items()}
+        self._targets = {
+            op: [node for graph in graphs for node in graph.find_nodes(op=op, sort=False)]
+            for op in ("call_module", "get_attr")
+        }
+        self._leaves = {self._by_path.get(node.target) for node in self._targets["call_module"]}
+        #: The modules that are arguments of calls, and so need their classes and attributes.
+        self._passed = {
+            self._by_path.get(node.target)
+            for node in self._targets["get_attr"]
+            if any(user.target is not _runtime.store for user in node.users)
+        }
+        self._read = {node.target for nodes in self._targets.values() for node in nodes}
+        self._copies: dict[int, Any] = {}
+
+    def build(self) -> nn.Module:
+        capture = self._capture
+        root = self._copy(capture.model, False)
+        for name, value in capture.names.constants.items():
+            if name in self._read and type(value) is Tensor:
+                root.register_buffer(name, value, persistent=False)
+            elif name in self._read:
+                vars(root)[name] = value
+        for name, value in vars(capture.names.root).items():  # What other tracers have set there.
+            if name in self._read and not hasattr(root, name) and name not in capture.subgraphs:
+                vars(root)[name] = root if name == ROOT else value
+        for name, child in root._modules.items():
+            if isinstance(child, Subgraph):
+                self._move_subgraph(root, name, child)
+        return root
+
+    def _move_subgraph(self, root: nn.Module, name: str, subgraph: Subgraph) -> None:
+        """A subgraph of a module that was traced again finds its targets in the new root."""
+        old = vars(subgraph)[ROOT]
+        root._modules[name] = subgraph_of(root, copy_graph(subgraph.graph), name)
+        for target in (node.target for node in subgraph.graph.find_nodes(op="get_attr")):
+            if target in vars(old) and not hasattr(root, target):
+                vars(root)[target] = vars(old)[target]
+
+    def _copy(self, module: nn.Module, is_passed: bool) -> nn.Module:
+        capture, kind = self._capture, type(module)
+        if id(module) in self._copies:
+            return self._copies[id(module)]  # type: ignore[no-any-return]
+        is_stock = kind.__module__.startswith(("torch.nn", "torch.ao.nn", "torch.jit"))
+        is_untouched = (
+            is_stock
+            and not isinstance(module, _CONTAINERS)
+            and capture.opened.isdisjoint(module.modules())
+        )
+        if module is not capture.model and (
+            module in self._leaves or is_untouched or isinstance(module, Subgraph)
+        ):
+            return module
+        is_passed = is_passed or module in self._passed
+        if isinstance(module, fx.GraphModule):
+            is_passed = False
+        children = {
+            id(child): self._copy(child, is_passed)
+            for child in module._modules.values()
+            if child is not None
+        }
+        if is_passed or kind in _CONTAINERS or _has_own_ways(module):
+            copy = object.__new__(kind)
+            copy_attributes(module, copy, {**children, id(module): copy})
+            for name in () if is_passed else CALL_HOOKS:
+                vars(copy)[name].clear()
+        else:
+            copy = nn.Module()
+            vars(copy).update({name: vars(module)[name].copy() for name in MEMBERS})
+            copy._modules.update(
+                {name: children.get(id(child)) for name, child in module._modules.items()}
+            )
+            vars(copy)["training"] = vars(module)["training"]
+        self._copies[id(module)] = copy
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and capture.names.member(module, name) in self._read:
+                vars(copy).pop(name, None)
+                copy._buffers[name] = value
+                copy._non_persistent_buffers_set.add(name)
+        return copy
+
+
+def _has_own_ways(module: nn.Module) -> bool:
+    """Whether ``train``, ``state_dict`` or ``load_state_dict`` need the module's own class."""
+    return not isinstance(module, fx.GraphModule) and (
+        _overrides(type(module)) or any(vars(module)[name] for name in STATE_HOOKS)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _overrides(kind: type) -> bool:
+    return any(
+        getattr(kind, name) is not getattr(nn.Module, name) for name in ("train", *STATE_METHODS)
+    )
+
+
+@functools.cache
+def _taken_names() -> frozenset[str]:
+    """What a ``GraphModule`` has that a module has not, such as ``graph``, ``code`` and ``meta``."""
+    return frozenset(dir(GraphModule(nn.Module(), fx.Graph()))) - frozenset(dir(nn.Module()))
+
+
+def _respell(capture: Capture, root: nn.Module, graph: fx.Graph) -> None:
+    """Reach members whose names generated code cannot spell, and those that it assigns to."""
+    stored = {
+        node.args[1]
+        for node in graph.find_nodes(op="call_function", target=_runtime.store, sort=False)
+        if getattr(node.args[0], "target", None) == ROOT
+    }
+    for op in ("call_module", "get_attr"):
+        for node in graph.find_nodes(op=op, sort=False):
+            parts = str(node.target).split(".")
+            if (
+                parts[0] in _taken_names()
+                or node.target in stored
+                or any(map(_is_unspellable, parts))
+            ):
+                _respell_one(capture, root, node, parts)
+
+
+def _is_unspellable(name: str) -> bool:
+    return (
+        keyword.iskeyword(name)
+        or (not name.isidentifier() and repr(name)[1:-1] != name)
+        or '"' in name
+    )
+
+
+def _respell_one(capture: Capture, root: nn.Module, node: fx.Node, parts: list[str]) -> None:
+    owner, path = root, []
+    for depth, name in enumerate(parts):
+        value = getattr(owner, name)
+        needs_alias = _is_unspellable(name) or not depth
+        if not isinstance(value, nn.Module) and needs_alias:
+            vars(root)[ROOT] = root
+            with capture.inserting_before(node) as add:
+                holder = add(".".join(path) or ROOT)
+            del holder.meta[HELPER], holder.meta[CONTEXTS]
+            node.op, node.target, node.args = "call_function", _runtime.member, (holder, name)
+            return
+        if _is_unspellable(name) or (not depth and name in _taken_names()):
+            name = "".join(letter if letter.isalnum() else "_" for letter in name) + "_"
+            while getattr(owner, name, value) is not value:
+                name += "_"
+            vars(owner)[name] = value
+        owner = value
+        path.append(name)
+    node.target = ".".join(path)

@@ -1,0 +1,195 @@
+"""What all the runs of one ``trace`` call share."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import inspect
+import traceback
+from collections.abc import Callable, Hashable, Iterator
+from types import CodeType, FrameType, FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+from torch import fx, nn
+
+from fxkit._errors import TraceError, format_line
+from fxkit._snapshot import Cell, Snapshot
+from fxkit._torch.tracing import autowrapped_ids, force_recompile, fx_wrapped_names, is_compiled
+from fxkit._tracers import bytecode, call_sites, interception
+from fxkit._tracers.names import Names
+from fxkit._tracers.notes import CONTEXTS, HELPER
+from fxkit._tracers.pairing import exact_keys
+from fxkit._tracers.reach import Reach, names_in
+from fxkit._tracers.state import Flags
+
+if TYPE_CHECKING:
+    from fxkit._tracers.base import BaseTracer
+
+
+class Capture:
+    def __init__(self, tracer: BaseTracer, root: Any, *, has_values: bool) -> None:
+        self.tracer, self.has_values = tracer, has_values
+        self.model, self.function = _model_and_function(root, tracer.traced_func_name)
+        #: Whether the model is called as a module, with its hooks.
+        self.calls_model = root is self.model and tracer.traced_func_name == "forward"
+        self.names = Names(self.model)
+        self.flags = Flags(self)
+        self.snapshot = Snapshot(values=has_values)
+        self.snapshot.add(self.model)
+        self.snapshot.add(self.function, "the function")
+        self.reach = Reach(self.snapshot, self._prepare)
+        self.subgraphs: dict[str, fx.Graph] = {}
+        #: The modules that were traced through.
+        self.opened: set[nn.Module] = set()
+        #: Hooks that must stay calls, by their code, each with whether it returns something.
+        self.whole_hooks: dict[Hashable, bool] = {}
+        #: The boxed modules that the tracer is tracing through right now.
+        self.opening: list[nn.Module] = []
+        self.runs: list[Any] = []
+        self._by_path = {path: module for module, path in self.names.modules.items()}
+        self._lines: dict[tuple[int, int], tuple[str, CodeType]] = {}
+        self._subgraph_names: dict[Any, str] = {}
+        self._in_leaf: dict[nn.Module, bool] = {self.model: False}
+
+    def prepare(self) -> None:
+        """Install the patches that depend on the model."""
+        for namespace, name in fx_wrapped_names():
+            function = namespace.get(name, getattr(builtins, name, None))
+            if function is not None and (name in namespace or not self.has_values):
+                interception.hear_global(namespace, name, function, is_for_all=True)
+        for kind in {base for kind in set(map(type, self.names.modules)) for base in kind.__mro__}:
+            if "__call__" in vars(kind) and not kind.__module__.startswith(("torch.", "fxkit.")):
+                interception.hear_own_call(kind)
+        if isinstance(self.function, MethodType) and self.function.__self__ is self.model:
+            self.reach.module(self.model, frozenset({self.function.__name__}))
+        self.reach.callable(self.function)
+
+    def _prepare(self, function: FunctionType) -> None:
+        interception.swap_code(function, call_sites.rerouted)
+        namespace, wanted = function.__globals__, autowrapped_ids(self.tracer)
+        for name in names_in(function.__code__).intersection(namespace):
+            if id(value := namespace[name]) in wanted and not call_sites.is_rerouted(value):
+                interception.hear_global(namespace, name, value, is_for_all=False)
+
+    def has_compiled_parts(self) -> bool:
+        parts = [self.function, *self.reach.functions, *self.names.modules]
+        return any(map(is_compiled, parts))
+
+    def module_at(self, target: str) -> nn.Module:
+        module: nn.Module = (
+            self._by_path[target]
+            if target in self._by_path
+            else self.names.root.get_submodule(target)
+        )
+        return module
+
+    def release(self) -> None:
+        """Traced values that the model's caches keep must not keep the model alive in turn."""
+        for run in self.runs:
+            vars(run).clear()
+
+    def line_of(self, frame: FrameType) -> str:
+        key = id(frame.f_code), frame.f_lasti
+        if key not in self._lines:
+            self._lines[key] = format_line(frame, frame.f_lineno), frame.f_code
+        return self._lines[key][0]
+
+    def first_line(self) -> str:
+        """Where the traced function is defined."""
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        if code is None:
+            return f"  In {self.function!r}"
+        summary = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
+        return traceback.format_list([summary])[0].rstrip()
+
+    def is_in_leaf(self, module: nn.Module) -> bool:
+        """Whether the module is a leaf or lies in one, and so runs when the graph does."""
+        if module not in self._in_leaf:
+            path = self.names.modules[module]
+            parent = self.model.get_submodule(path.rpartition(".")[0])
+            is_callable = type(module).forward is not nn.Module.forward
+            self._in_leaf[module] = self.is_in_leaf(parent) or (
+                is_callable and self.tracer.is_leaf_module(module, path)
+            )
+        return self._in_leaf[module]
+
+    def add_subgraph(self, kind: str, graph: fx.Graph) -> str:
+        key = tuple(exact_keys(list(graph.nodes)))
+        if key not in self._subgraph_names:
+            name = self._subgraph_names[key] = self.names.fresh(f"{kind}_")
+            self.subgraphs[name] = vars(self.names.root)[name] = graph
+        return self._subgraph_names[key]
+
+    @contextlib.contextmanager
+    def inserting_before(
+        self, node: fx.Node, contexts: tuple[Any, ...] = ()
+    ) -> Iterator[Callable[..., fx.Node]]:
+        """Gives a function that adds a call, or for a string a ``get_attr``, through the tracer."""
+
+        def add(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+            op = "get_attr" if isinstance(target, str) else "call_function"
+            added = self.tracer.create_node(op, target, args, kwargs)
+            added.meta[CONTEXTS] = contexts
+            if op == "get_attr":
+                added.meta[HELPER] = True
+            return added
+
+        before, self.tracer.graph = self.tracer.graph, node.graph
+        try:
+            with node.graph.inserting_before(node):
+                yield add
+        finally:
+            self.tracer.graph = before
+
+
+def _model_and_function(root: Any, method: str) -> tuple[nn.Module, Callable[..., Any]]:
+    if isinstance(root, type) or not callable(root):
+        what = f"the class {root.__name__}" if isinstance(root, type) else repr(root)
+        raise TraceError(f"Only a module or a function can be traced, and this is {what}.")
+    if isinstance(root, nn.Module):
+        force_recompile(root)
+        _check_initialised(root)
+        return root, getattr(root, method)
+    if isinstance(owner := getattr(root, "__self__", None), nn.Module):
+        _check_initialised(owner)
+        return owner, root
+    model = nn.Module()
+    for name, module in _modules_named_by(root):
+        if not hasattr(model, name) and module not in model.children():
+            model.add_module(name, module)
+    _check_initialised(model)
+    return model, root
+
+
+def _modules_named_by(function: Any) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that a function closes over, so that they can be the graph's submodules."""
+    found: list[tuple[str, Any]] = []
+    if isinstance(function, functools.partial):
+        found += [(f"argument_{index}", one) for index, one in enumerate(function.args)]
+        found += function.keywords.items()
+        function = function.func
+    if isinstance(function := inspect.unwrap(function), FunctionType):
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        found += [(name, Cell(cell).saved.get("")) for name, cell in cells]
+        found += [(name, function.__globals__.get(name)) for name in _globals(function.__code__)]
+    return ((name, value) for name, value in found if isinstance(value, nn.Module))
+
+
+def _globals(code: CodeType) -> Iterator[str]:
+    yield from (one.argval for one in bytecode.instructions(code) if one.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _globals(inner)
+
+
+def _check_initialised(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if (
+            isinstance(module, nn.modules.lazy.LazyModuleMixin)
+            and module.has_uninitialized_params()
+        ):
+            raise TraceError(
+                f"{name or 'The model'} is a lazy module that has no weights yet. "
+                "Call the model once before you trace it."
+            )

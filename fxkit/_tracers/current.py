@@ -1,0 +1,55 @@
+"""The run of a model that this thread is in, and the user's place in it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from types import FrameType
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from fxkit._errors import TraceError, is_user_file
+from fxkit._thread import this_thread
+
+if TYPE_CHECKING:
+    from fxkit._tracers.run import Run
+
+KEEP_WHOLE = "Keep that code as one node: pass its function in wrap= or its module in leaves=."
+NEEDS_EXAMPLE = (
+    "Trace with an example, as in fxkit.trace(model, args), or keep that code as one node: "
+    "pass its function in wrap= or its module in leaves=."
+)
+_LAYERS = tuple(os.path.join(torch.nn.__path__[0], part, "") for part in ("modules", "utils"))
+_PLUMBING = torch.nn.modules.module.__file__
+
+
+class StartAgain(BaseException):
+    """The run has learnt something that it should have known from its start."""
+
+
+class _Active(threading.local):
+    #: It stays set inside a leaf or a box, where nothing is recorded.
+    run: Run | None = None
+    #: The training flags that this thread sees, in place of those that other threads see.
+    flags: dict[nn.Module, bool | None] = {}
+
+
+active = _Active()
+
+
+def recording() -> Run | None:
+    """The run that wants to hear what this thread does right now."""
+    run = active.run
+    return run if run is not None and this_thread.tracer is run.tracer else None
+
+
+def is_model_code(frame: FrameType) -> bool:
+    """Whether the frame is the user's, or that of a stock layer which is traced through."""
+    name = frame.f_code.co_filename
+    return is_user_file(name) or (name.startswith(_LAYERS) and name != _PLUMBING)
+
+
+def refusal(what: str, where: str, fix: str = KEEP_WHOLE) -> TraceError:
+    return TraceError("\n".join(part for part in (what, where, fix) if part))

@@ -1,0 +1,209 @@
+"""Find the tensors in the model's arguments, and in what leaves and boxes return or change."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from fxkit import _runtime
+from fxkit._runtime.guards import describe
+from fxkit._runtime.objects import LITERALS, attributes_of, build, is_structure, items_of, refill
+from fxkit._tracers.arguments import Tracked
+from fxkit._tracers.example.facts import DATA, Facts, Memory, notes_on
+from fxkit._tracers.example.numbers import TRACED
+from fxkit._tracers.example.tensors import alias
+from fxkit._tracers.signature import Signature, Slot
+
+if TYPE_CHECKING:
+    from fxkit._tracers.example.run import ExampleRun
+
+
+class Example(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def _is_constant(value: Any) -> bool:
+    return isinstance(value, LITERALS) or (type(value) is tuple and all(map(_is_constant, value)))
+
+
+class Objects:
+    def __init__(self, run: ExampleRun) -> None:
+        self._run = run
+        self._copies: dict[int, Any] = {}
+
+    def _step(self, target: Any, parent: fx.Node, key: Any, value: Any) -> fx.Node:
+        run = self._run
+        if not _is_constant(key):
+            raise run.refusal(f"A graph cannot take a dict with a {type(key).__name__} as a key.")
+        with run.tracer.noting(
+            target, **notes_on(value) if isinstance(value, Tensor | int | float) else {}
+        ):
+            node = run.helper(target, parent, key)
+        known = run.facts[parent]
+        run.facts[node] = Facts(known.own, known.rank_from, known.memory)
+        return node
+
+    def _map(
+        self, value: Any, node: fx.Node, visit: Any, wanted: Any
+    ) -> tuple[Any, dict[str, Any]]:
+        """The items and attributes, with each that is wanted put through ``visit`` with its node."""
+
+        def one(target: Any, key: Any, item: Any) -> Any:
+            return visit(item, self._step(target, node, key, item)) if wanted(key, item) else item
+
+        items = items_of(value)
+        if isinstance(items, dict):
+            items = {key: one(operator.getitem, key, item) for key, item in items.items()}
+        elif items is not None and not isinstance(value, set):
+            items = [one(operator.getitem, key, item) for key, item in enumerate(items)]
+        attributes = attributes_of(value)
+        return items, {name: one(getattr, name, item) for name, item in attributes.items()}
+
+    # The model's arguments.
+
+    def add_inputs(
+        self, signature: Signature, example: Example
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Add the placeholders and their guards, and return private copies of the arguments."""
+        run, given = self._run, signature.bind(*example)
+        nodes = []
+        for slot in signature.slots:
+            value = given.get(slot.name, slot.default_args[0] if slot.default_args else ())
+            with run.tracer.noting(slot.target, **notes_on(value)):
+                nodes.append(
+                    run.tracer.create_proxy("placeholder", slot.target, slot.default_args, {}).node
+                )
+        for slot, node in zip(signature.slots, nodes, strict=True):
+            run.facts[node] = Facts(DATA, memory=Memory(is_outside=True))
+            self._guard_kind(slot, node, given)
+            if slot.name in given:
+                given[slot.name] = self._input(given[slot.name], node)
+                if slot.is_variadic:
+                    run.arguments.tracked.pop(id(given[slot.name]), None)
+        return signature.call(given, len(example.args))
+
+    def _guard_kind(self, slot: Slot, node: fx.Node, given: dict[str, Any]) -> None:
+        where = f"  For the argument `{slot.target}` of\n{self._run.capture.first_line()}"
+        if slot.is_variadic:
+            extras = given.get(slot.name)
+            self._run.add(
+                _runtime.guard, node, "extras", describe(extras) if extras else "nothing", where
+            )
+        else:
+            value = given[slot.name] if slot.name in given else slot.default_args[0]
+            self._run.add(_runtime.guard, node, "kind", describe(value), where)
+
+    def _input(self, value: Any, node: fx.Node) -> Any:
+        run = self._run
+        if isinstance(value, Tensor):
+            return self._input_tensor(value, node)
+        if _is_constant(value):
+            return value
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if not is_structure(value):
+            return self._input_object(value, node)
+        self._copies[id(value)] = value  # What refers back to it is not followed.
+        contents = self._map(value, node, self._input, lambda _, item: not _is_constant(item))
+        result = self._copies[id(value)] = build(type(value), *contents)
+        if not isinstance(result, tuple):
+            run.arguments.tracked[id(result)] = Tracked(result, node)
+        return result
+
+    def _input_tensor(self, tensor: Tensor, node: fx.Node) -> Tensor:
+        """Each place gets an object of its own, even if the example has one tensor in several."""
+        copy = tensor.data if type(tensor) in (Tensor, torch.nn.Parameter) else tensor.detach()
+        if tensor.requires_grad:
+            copy.requires_grad_()
+            with torch.enable_grad():
+                copy = copy if tensor.is_leaf else copy.clone()
+        vars(copy).update(vars(tensor))
+        self._run.facts[node] = Facts(DATA, frozenset([node]), Memory(is_outside=True))
+        self._run.tensors.nodes[copy] = node
+        return copy
+
+    def _input_object(self, value: Any, node: fx.Node) -> Any:
+        run = self._run
+        if isinstance(value, torch.Generator):
+            run.arguments.tracked[id(value)] = Tracked(value, node)
+        elif type(value).__module__ == "numpy" and value.shape:
+            raise run.refusal(
+                "An example holds a NumPy array, which no graph can follow.", "Pass a tensor."
+            )
+        elif type(value).__module__ == "numpy":
+            run.guard(node, "value", value.item())
+        else:
+            run.guard(node, "identity", run.constant(value).node)
+        return value
+
+    # Results.
+
+    def bind(self, value: Any, node: fx.Node, written: Any = None) -> Any:
+        """What the model is to see of a node's value. ``written`` is the tensor that it updated."""
+        run = self._run
+        if isinstance(value, Tensor):
+            if value is not written and run.tensors.is_known(value):
+                value = alias(value)
+            run.tensors.nodes[value] = node
+            return value
+        if type(value) in (int, float):
+            return run.arithmetic.number(value, node) if run.facts[node].depends_on else value
+        if type(value) is torch.Size:
+            run.facts[node].rank_from = None
+            return run.arithmetic.shape(value, node)
+        if type(value) in TRACED:
+            return self.bind(value.value, node)
+        if id(value) in run.arguments.tracked or not is_structure(value):
+            return value
+        if value in run.capture.snapshot and not isinstance(value, tuple | list | dict):
+            return value
+        is_plain = isinstance(value, tuple) or type(value) in (list, dict)
+        if not is_plain:
+            run.arguments.tracked[id(value)] = Tracked(value, node)
+        items, attributes = self._map(value, node, self.bind, self._is_wanted)
+        if is_plain:
+            return build(type(value), items, attributes)
+        refill(value, items, attributes, [])
+        run.arguments.tracked[id(value)] = Tracked(value, node)
+        return value
+
+    @staticmethod
+    def _is_wanted(key: Any, item: Any) -> bool:
+        return type(item) in (int, float) or not isinstance(item, LITERALS)
+
+    def see_changes(self, before: list[Tracked]) -> None:
+        """A leaf or a box may have changed the objects that it was given, such as a cache."""
+        run = self._run
+        for old in before:
+            tracked = run.arguments.tracked.get(id(old.value))
+            if old.has_changed() and tracked is None:
+                raise run.refusal(
+                    f"A leaf or a box changes a {type(old.value).__name__} that it is given.",
+                    "Return the new value instead, or trace through that code.",
+                )
+            if old.has_changed() and tracked is not None:
+                self._read_again(old, tracked.node)
+
+    def _read_again(self, old: Tracked, node: fx.Node) -> None:
+        run, value = self._run, old.value
+        kept = {id(one) for one in (*old.attributes.values(), *_values(old.items))}
+        run.facts[node] = Facts(DATA, None)
+        run.guard(node, "structure", describe(value, exact=False), once=False)
+        contents = self._map(
+            value,
+            node,
+            self.bind,
+            lambda key, item: (
+                self._is_wanted(key, item) and (id(item) not in kept or type(item) in (int, float))
+            ),
+        )
+        refill(value, *contents, [])
+        run.arguments.tracked[id(value)] = Tracked(value, node)
+
+
+def _values(items: Any) -> Any:
+    return items.values() if isinstance(items, dict) else items or ()

@@ -1,0 +1,95 @@
+"""The tracer that takes examples."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fxkit._errors import FxkitError
+from fxkit._tracers.base import BaseTracer
+from fxkit._tracers.capture import Capture
+from fxkit._tracers.example.objects import Example
+from fxkit._tracers.example.run import ExampleRun
+from fxkit._tracers.signature import Signature
+from fxkit._tracers.variants import MakeRun
+
+
+class ExampleTracer(BaseTracer):
+    """Traces by running the model on ``args`` and ``kwargs``, so that ordinary Python works.
+
+    Sizes stay dynamic. What the example fixes becomes a guard, and each of ``more_examples``, a
+    list of ``(args, kwargs)``, adds the path that it takes. A trace stops when one graph passes
+    ``max_nodes``. With no example the tracer is symbolic.
+
+    Example:
+        >>> def clip(x):
+        ...     return x / x.norm() if x.norm() > 1 else x
+        >>> small, large = torch.full((4,), 0.1), torch.full((4,), 9.0)
+        >>> tracer = fxkit.ExampleTracer(args=(small,), more_examples=[((large,), {})])
+        >>> graph = tracer.trace(clip)
+        >>> fx.GraphModule(tracer.root, graph)(torch.tensor([3.0, 4.0]))
+        tensor([0.6000, 0.8000])
+    """
+
+    def __init__(
+        self,
+        *,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        more_examples: Sequence[tuple[Sequence[Any], Mapping[str, Any]]] = (),
+        max_nodes: int = 100_000,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        if type(max_nodes) is not int or max_nodes < 1:
+            raise FxkitError(f"max_nodes= takes a positive int, not {max_nodes!r}.")
+        self.max_nodes = max_nodes
+        self._examples = [] if args is None and kwargs is None else [_checked(args, kwargs)]
+        if not isinstance(more_examples, list | tuple) or not all(map(_is_pair, more_examples)):
+            raise FxkitError(
+                "more_examples= takes a list of (args, kwargs) pairs, as in [((x,), {})]."
+            )
+        self._examples += [_checked(*pair) for pair in more_examples]
+
+    def _has_examples(self) -> bool:
+        return bool(self._examples)
+
+    def _calls(self, capture: Capture, concrete_args: Any) -> list[MakeRun]:
+        if not self._examples:
+            return super()._calls(capture, concrete_args)
+        if concrete_args:
+            raise FxkitError(
+                "With an example, put constants in args or kwargs, not in concrete_args."
+            )
+        keywords = [name for example in self._examples for name in example.kwargs]
+        signature = Signature(capture.function, keywords)
+        for example in self._examples:
+            signature.bind(*example)
+            capture.snapshot.add(example, "an argument")
+        first = self._examples[0]
+        codegen = signature.codegen(first.kwargs, len(first.args))
+        return [
+            functools.partial(ExampleRun, capture, signature, codegen, example, self.max_nodes)
+            for example in self._examples
+        ]
+
+
+def _is_pair(example: Any) -> bool:
+    return (
+        isinstance(example, tuple | list)
+        and len(example) == 2
+        and isinstance(example[0], tuple | list | None)
+        and isinstance(example[1], Mapping | None)
+    )
+
+
+def _checked(args: Any, kwargs: Any) -> Example:
+    if not isinstance(args, tuple | list | None):
+        raise FxkitError(
+            f"args is the tuple of the positional arguments, but it is a {type(args).__name__}. "
+            "Write (x,) for one argument, and pass keyword arguments as kwargs=."
+        )
+    if not isinstance(kwargs, Mapping | None):
+        raise FxkitError(f"kwargs is a dict of keyword arguments, not a {type(kwargs).__name__}.")
+    return Example(tuple(args or ()), dict(kwargs or {}))

@@ -1,0 +1,188 @@
+"""Make one graph of two, given a condition that tells which of them applies.
+
+Nodes that are paired up are shared. Each stretch between them becomes a node that picks one of
+two subgraphs. Any pairing gives a correct graph, and a good pairing gives a small one.
+"""
+
+from __future__ import annotations
+
+import operator
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from torch import fx
+
+from fxkit import _runtime
+from fxkit._graph_state import copy_node
+from fxkit._sketch import sketch
+from fxkit._tracers.contexts import CHECKPOINT
+from fxkit._tracers.notes import CONTEXTS, SKETCH, constant_key, frozen, leaves_of
+from fxkit._tracers.subgraphs import copy_value_notes, free_variables, outline
+
+if TYPE_CHECKING:
+    from fxkit._tracers.capture import Capture
+
+Pairs = list[tuple[int, int]]
+
+
+@dataclass
+class _Fork:
+    """A stretch in which the two graphs differ."""
+
+    sides: tuple[list[fx.Node], list[fx.Node]]
+    #: The node that picks. It gets its arguments last, when all results are known.
+    pick: fx.Node
+    results: list[tuple[Any, Any]] = field(default_factory=list)
+    items: dict[Any, fx.Node] = field(default_factory=dict)
+
+
+class Join:
+    """Turns the first graph into the joint one. ``twins`` maps nodes of the second to the first."""
+
+    def __init__(self, capture: Capture, condition: fx.Node, twins: dict[fx.Node, fx.Node]) -> None:
+        self._capture, self._condition, self._twins = capture, condition, twins
+        # Such a condition may be a tensor, which `choose` cannot take under a compiler.
+        self._picks_once = condition.target is _runtime.holds
+        self._forks: list[_Fork] = []
+        self._fork_of: dict[fx.Node, int] = {}
+        self._forks_before: dict[fx.Node, int] = {}
+        self._exported: dict[fx.Node, fx.Node] = {}
+        self._chosen: dict[Any, fx.Node] = {}
+
+    def __call__(self, first: list[fx.Node], second: list[fx.Node], pairs: Pairs) -> None:
+        """Both lists end in their outputs, which are the last pair."""
+        done = 0, 0
+        for left, right in pairs:
+            sides = first[done[0] : left], second[done[1] : right]
+            if any(node.op != "get_attr" for side in sides for node in side) or (
+                self._picks_once and not self._forks
+            ):
+                self._fork(*sides, first[left])
+            else:
+                self._read_both(*sides, first[left])
+            self._share(first[left], second[right])
+            done = left + 1, right + 1
+        for fork in reversed(self._forks):
+            self._finish(fork)
+        for fork in reversed(self._forks):
+            for node in reversed(fork.sides[0]):
+                node.graph.erase_node(node)
+
+    def _read_both(self, first: list[fx.Node], second: list[fx.Node], following: fx.Node) -> None:
+        """Reading an attribute that is not needed does no harm."""
+        for node in second:
+            with following.graph.inserting_before(following):
+                self._twins[node] = copy_node(node, following.graph, (), {})
+        for node in first + second:
+            self._forks_before[self._twins.get(node, node)] = len(self._forks)
+
+    def _fork(self, first: list[fx.Node], second: list[fx.Node], following: fx.Node) -> None:
+        shared: Any = (
+            os.path.commonprefix([node.meta.get(CONTEXTS, ()) for node in first + second]) or ()
+        )
+        while shared and shared[-1][0] != CHECKPOINT:
+            shared = shared[:-1]  # A guard that fails in a path can leave only the path's modes.
+        with self._capture.inserting_before(following, shared) as add:
+            fork = _Fork((first, second), add(_runtime.pick))
+        self._fork_of |= dict.fromkeys(first + second, len(self._forks))
+        self._forks.append(fork)
+
+    def _share(self, node: fx.Node, twin: fx.Node) -> None:
+        self._twins[twin] = node
+        self._forks_before[node] = len(self._forks)
+        node.args = self._unify(node.args, twin.args, node)
+        node.kwargs = self._unify(node.kwargs, twin.kwargs, node)
+
+    def _unify(self, first: Any, second: Any, user: fx.Node) -> Any:
+        if isinstance(first, fx.Node) or isinstance(second, fx.Node):
+            is_shared = isinstance(second, fx.Node) and self._twins.get(second) is first
+            return first if is_shared and first is not None else self._either(first, second, user)
+        if type(first) is type(second):
+            if isinstance(first, tuple | list) and len(first) == len(second):
+                items = [self._unify(*pair, user) for pair in zip(first, second, strict=True)]
+                return items if isinstance(first, list) else tuple(items)
+            if isinstance(first, dict) and list(first) == list(second):
+                return {key: self._unify(first[key], second[key], user) for key in first}
+            if isinstance(first, slice):
+                parts = [(one.start, one.stop, one.step) for one in (first, second)]
+                return slice(*self._unify(*parts, user))
+            if not isinstance(first, tuple | list | dict) and repr(first) == repr(second):
+                return first
+        return self._either(first, second, user)
+
+    def _either(self, first: Any, second: Any, user: fx.Node) -> fx.Node:
+        """A node whose value is ``first`` where the condition holds, and else ``second``."""
+        nodes = [one for one in leaves_of((first, second)) if isinstance(one, fx.Node)]
+        last = max((self._fork_of.get(node, -1) for node in nodes), default=-1)
+        if self._picks_once:
+            last = len(self._forks) - 1
+        if last >= 0 and all(
+            self._forks_before.get(self._twins.get(node, node), 0) <= last for node in nodes
+        ):
+            return self._result(self._forks[last], first, second)
+        if first is True and second is False and not self._picks_once:
+            return self._condition
+        key = _key((first, second)), user.meta.get(CONTEXTS)
+        if key not in self._chosen:
+            values = fx.map_arg((first, second), self._outside)
+            with self._capture.inserting_before(user, user.meta.get(CONTEXTS, ())) as add:
+                self._chosen[key] = _note(first, add(_runtime.choose, self._condition, *values))
+        return self._chosen[key]
+
+    def _result(self, fork: _Fork, first: Any, second: Any) -> fx.Node:
+        key = _key((first, second))
+        if key not in fork.items:
+            previous = [fork.pick, *fork.items.values()][-1]
+            with self._capture.inserting_before(previous.next, fork.pick.meta[CONTEXTS]) as add:
+                item = add(operator.getitem, fork.pick, len(fork.results))
+            fork.items[key] = _note(second if first is None else first, item)
+            fork.results.append((first, second))
+            for side in (first, second):
+                if isinstance(side, fx.Node):
+                    self._exported.setdefault(side, item)
+        return fork.items[key]
+
+    def _outside(self, node: fx.Node) -> fx.Node:
+        """The node of the joint graph that has this one's value, whenever this one runs."""
+        if node not in self._fork_of:
+            return self._twins.get(node, node)
+        if node not in self._exported:
+            is_first = node.graph is self._condition.graph
+            fork = self._forks[self._fork_of[node]]
+            self._result(fork, *((node, None) if is_first else (None, node)))
+        return self._exported[node]
+
+    def _finish(self, fork: _Fork) -> None:
+        if not (fork.results or any(fork.sides)):
+            fork.pick.graph.erase_node(fork.pick)
+            return
+        results = [[pair[side] for pair in fork.results] for side in (0, 1)]
+        passed_as = [
+            {node: self._outside(node) for node in free_variables(nodes, returned)}
+            for nodes, returned in zip(fork.sides, results, strict=True)
+        ]
+        operands = list(dict.fromkeys([*passed_as[0].values(), *passed_as[1].values()]))
+        contexts = fork.pick.meta[CONTEXTS]
+        with self._capture.inserting_before(fork.pick, contexts) as add:
+            paths = [
+                add(
+                    self._capture.add_subgraph(
+                        "path", outline(*side[:2], operands, side[2], len(contexts))
+                    )
+                )
+                for side in zip(fork.sides, passed_as, results, strict=True)
+            ]
+        fork.pick.args = (self._condition, *paths, *operands)
+
+
+def _key(value: Any) -> Any:
+    return frozen(value, lambda one: one if isinstance(one, fx.Node) else constant_key(one))
+
+
+def _note(value: Any, node: fx.Node) -> fx.Node:
+    if isinstance(value, fx.Node):
+        return copy_value_notes(value, node)
+    if not any(isinstance(one, fx.Node) for one in leaves_of(value)):
+        node.meta[SKETCH] = sketch(value)
+    return node

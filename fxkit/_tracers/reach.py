@@ -1,0 +1,157 @@
+"""Find the Python functions that a piece of the model may call, before it runs."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sysconfig
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import nn
+
+from fxkit._errors import is_user_file
+from fxkit._snapshot import Cell, Snapshot, Variable
+
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_ENTRIES = frozenset({"__init__", "__post_init__", "__call__", "forward"})
+
+
+def _is_installed(filename: str) -> bool:
+    return "site-packages" in filename or "dist-packages" in filename
+
+
+def is_model_function(function: FunctionType) -> bool:
+    filename = function.__code__.co_filename
+    return is_user_file(filename) and (_is_installed(filename) or not filename.startswith(_STDLIB))
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that the code, and the functions inside it, name."""
+    inner = [names_in(one) for one in code.co_consts if isinstance(one, CodeType)]
+    return frozenset(code.co_names).union(*inner)
+
+
+def _functions_in(value: Any) -> Iterator[FunctionType]:
+    if isinstance(value, FunctionType):
+        yield value
+    elif isinstance(value, MethodType | staticmethod | classmethod):
+        yield from _functions_in(value.__func__)
+    elif isinstance(value, functools.partial):
+        yield from _functions_in(value.func)
+    elif isinstance(value, property):
+        yield from _functions_in(value.fget)
+
+
+class Reach:
+    """Follows names from function to function. It is a guess: a miss costs only a guard.
+
+    The variables that those functions name are added to the snapshot on the way.
+    """
+
+    def __init__(self, snapshot: Snapshot, prepare: Callable[[FunctionType], None]) -> None:
+        self._snapshot, self._prepare = snapshot, prepare
+        self.functions: set[FunctionType] = set()
+        self._methods: dict[tuple[type, frozenset[str]], frozenset[str]] = {}
+        self._variables: set[tuple[int, str]] = set()
+
+    def module(self, module: nn.Module, entries: frozenset[str] = frozenset({"forward"})) -> None:
+        names = self._class(type(module), entries)
+        for name in names.intersection(vars(module)):
+            self.callable(vars(module)[name])
+        for name in names.intersection(module._modules):
+            child = module._modules[name]
+            if child is not None and type(child).__module__.partition(".")[0] != "torch":
+                self._class(type(child), names - {"forward"})
+
+    def callable(self, value: Any, names: frozenset[str] = frozenset()) -> None:
+        if isinstance(value, type):
+            if not issubclass(value, nn.Module):
+                self._class(value, names | _ENTRIES)
+        elif isinstance(value, MethodType):
+            self._class(type(value.__self__), frozenset({value.__name__}))
+        elif callable(value) and not isinstance(value, FunctionType | nn.Module):
+            self._class(type(value), frozenset({"__call__"}))
+        for function in _functions_in(value):
+            self._function(function)
+
+    def _class(self, kind: type, entries: frozenset[str]) -> frozenset[str]:
+        """Visit the methods that the entries lead to, and return all that those name."""
+        if (kind, entries) in self._methods:
+            return self._methods[kind, entries]
+        self._methods[kind, entries] = entries
+        bases = [base for base in kind.__mro__ if base is not object and base is not nn.Module]
+        names, pending = set(entries), list(entries)
+        while pending:
+            name = pending.pop()
+            for base in (base for base in bases if name in vars(base)):
+                functions = list(_functions_in(vars(base)[name]))
+                for function in functions:
+                    self._function(function)
+                    found = self._names_through_decorators(function) - names
+                    names |= found
+                    pending += found
+                if not functions and self._is_own(base):
+                    self._variable(base, name, f"{base.__name__}.{name}")
+        self._methods[kind, entries] = frozenset(names)
+        return self._methods[kind, entries]
+
+    @staticmethod
+    def _names_through_decorators(function: Any) -> frozenset[str]:
+        names: frozenset[str] = frozenset()
+        while isinstance(function, FunctionType):
+            names |= names_in(function.__code__)
+            function = vars(function).get("__wrapped__")
+        return names
+
+    def _is_own(self, kind: type) -> bool:
+        methods = (one for one in vars(kind).values() if isinstance(one, FunctionType))
+        return all(
+            is_model_function(one) and not _is_installed(one.__code__.co_filename)
+            for one in methods
+        )
+
+    def _function(self, function: FunctionType) -> None:
+        if function in self.functions:
+            return
+        self.functions.add(function)
+        self.callable(vars(function).get("__wrapped__"))
+        if not is_model_function(function):
+            return
+        names, namespace = names_in(function.__code__), function.__globals__
+        # A library's globals are caches and registries, which must not be put back.
+        is_own = not _is_installed(function.__code__.co_filename)
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            place = Cell(cell)
+            if cell not in self._snapshot:
+                self._snapshot.add_place(place, name)
+            self._follow(place.saved.get(""), names)
+        if is_own:
+            self._snapshot.add((function.__defaults__, vars(function)), function.__name__)
+        for name in names.intersection(namespace):
+            if is_own:
+                self._variable(namespace, name, name)
+            self._follow(namespace[name], names)
+        self._prepare(function)
+
+    def _follow(self, value: Any, names: frozenset[str]) -> None:
+        if isinstance(value, ModuleType):
+            filename = vars(value).get("__file__") or _STDLIB
+            if is_user_file(filename) and (_is_installed(filename) or _STDLIB not in filename):
+                for name in names.intersection(vars(value)):
+                    if not _is_installed(filename):
+                        self._variable(vars(value), name, name)
+                    self.callable(vars(value)[name], names)
+        elif isinstance(value, type) or callable(value):
+            self.callable(value, names)
+
+    def _variable(self, namespace: Any, name: str, label: str) -> None:
+        place = Variable(namespace, name)
+        is_data = not callable(place.saved[name]) and not name.startswith("__")
+        if is_data and (id(namespace), name) not in self._variables:
+            self._variables.add((id(namespace), name))
+            self._snapshot.add_place(place, label)

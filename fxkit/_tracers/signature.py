@@ -1,0 +1,156 @@
+"""The placeholders of a graph, which is called as the model is."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fxkit._errors import TraceError
+from fxkit._runtime.objects import LITERALS
+
+Parameter = inspect.Parameter
+#: The default of a parameter whose own default cannot be written in generated code.
+OMITTED = ...
+
+
+class Slot(NamedTuple):
+    name: str
+    kind: Any
+    default: Any
+    annotation: Any
+
+    @property
+    def target(self) -> str:
+        stars = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+        return stars.get(self.kind, "") + self.name
+
+    @property
+    def is_variadic(self) -> bool:
+        return self.target.startswith("*")
+
+    @property
+    def default_args(self) -> tuple[Any, ...]:
+        """The ``args`` of its placeholder."""
+        if self.default is Parameter.empty:
+            return ()
+        return (self.default if _is_literal(self.default) else OMITTED,)
+
+
+def _is_literal(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_literal, value))
+    return isinstance(value, LITERALS)
+
+
+class Signature:
+    """The model's parameters, and one more for each keyword that went into its ``**kwargs``."""
+
+    def __init__(self, function: Callable[..., Any], keywords: Iterable[str] = ()) -> None:
+        try:
+            self._signature = inspect.signature(function)
+        except ValueError:  # A built-in function.
+            self._signature = inspect.signature(lambda *args, **kwargs: None)
+        slots = [
+            Slot(one.name, one.kind, one.default, one.annotation)
+            for one in self._signature.parameters.values()
+        ]
+        self.keywords = list(dict.fromkeys(keywords))
+        self._extra = [
+            name
+            for name in self.keywords
+            if name not in self._signature.parameters and name.isidentifier()
+        ]
+        slots += [
+            Slot(name, Parameter.KEYWORD_ONLY, OMITTED, Parameter.empty) for name in self._extra
+        ]
+        self.slots = sorted(slots, key=lambda slot: slot.target.count("*"))
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The values that a call gives, by the names of their slots."""
+        try:
+            given = dict(self._signature.bind(*args, **kwargs).arguments)
+        except TypeError as error:
+            raise TraceError(
+                f"The example does not fit the model's signature {self._signature}: {error}. "
+                "args is a tuple of the positional arguments, and kwargs a dict of the others."
+            ) from None
+        for slot in self.slots:
+            if slot.kind is Parameter.VAR_KEYWORD:
+                rest = given.get(slot.name, {})
+                given |= {name: rest.pop(name) for name in self._extra if name in rest}
+        return given
+
+    def call(self, values: dict[str, Any], positional: int) -> tuple[list[Any], dict[str, Any]]:
+        """The way back from ``bind``, with the first ``positional`` values passed by position."""
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        for slot in (slot for slot in self.slots if slot.name in values):
+            value = values[slot.name]
+            if slot.kind is Parameter.VAR_POSITIONAL:
+                args += value
+            elif slot.kind is Parameter.VAR_KEYWORD:
+                kwargs |= value
+            elif slot.kind is not Parameter.KEYWORD_ONLY and len(args) < positional:
+                args.append(value)
+            else:
+                kwargs[slot.name] = value
+        return args, kwargs
+
+    def codegen(self, example_keywords: Iterable[str], positional: int) -> fx.graph.CodeGen:
+        keyword_only = sum(slot.kind is Parameter.KEYWORD_ONLY for slot in self.slots)
+        keywords = list(example_keywords)
+        in_order = [slot.name for slot in self.slots][positional : positional + len(keywords)]
+        if not keyword_only and keywords == in_order:
+            return fx.graph.CodeGen()
+        slots = [(slot.target, slot.default_args) for slot in self.slots]
+        return KeywordCodeGen(slots, keyword_only, keywords, positional)
+
+
+class KeywordCodeGen(fx.graph.CodeGen):
+    """FX's own code knows no keyword-only parameters, and its interpreter no keywords at all."""
+
+    def __init__(
+        self,
+        slots: list[tuple[str, tuple[Any, ...]]],
+        keyword_only: int,
+        keywords: list[str],
+        positional: int,
+    ) -> None:
+        super().__init__()
+        named = [slot for slot in slots if not slot[0].startswith("*")]
+        self.named, self.first_keyword_only = named, len(named) - keyword_only
+        self.keywords, self.positional = keywords, positional
+        self.has_star = any(target.count("*") == 1 for target, _ in slots)
+
+    def gen_fn_def(
+        self, free_vars: list[str], maybe_return_annotation: str, *, expanded_def: bool = False
+    ) -> str:
+        def name(text: str) -> str:
+            return text.partition(" ")[0]
+
+        names = {target for target, _ in self.named[self.first_keyword_only :]}
+        keyword_only = [one for one in free_vars if name(one) in names]
+        if keyword_only:
+            plain = [one for one in free_vars if one[0] != "*" and name(one) not in names]
+            star = [one for one in free_vars if one[0] == "*" and one[1] != "*"] or ["*"]
+            free_vars = plain + star + keyword_only + [one for one in free_vars if one[:2] == "**"]
+        return super().gen_fn_def(free_vars, maybe_return_annotation, expanded_def=expanded_def)
+
+    def process_inputs(self, *args: Any) -> Any:
+        """Export hands the interpreter the keyword arguments by position, in the caller's order."""
+        given: dict[str, Any] = {}
+        if torch.compiler.is_exporting() and len(args) == self.positional + len(self.keywords):
+            given = dict(zip(self.keywords, args[self.positional :], strict=True))
+            args = args[: self.positional]
+        elif not self.has_star:
+            return args
+        leading = args[: self.first_keyword_only]
+        rest = [
+            given[name] if name in given else default[0]
+            for name, default in self.named[len(leading) :]
+        ]
+        return (*leading, *rest, *args[len(leading) :])
