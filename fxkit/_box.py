@@ -86,6 +86,8 @@ class Box(Definition, Generic[P, R]):
         return self._route(args, kwargs)  # type: ignore[no-any-return]
 
     def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if this_thread.dissolves is not None and this_thread.dissolves(self):
+            return self.body(*args, **kwargs)
         if this_thread.tracer is not None:
             return this_thread.tracer.call_box(self, args, kwargs)
         if is_capturing():

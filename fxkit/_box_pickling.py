@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import importlib
 import io
@@ -18,6 +19,7 @@ from fxkit._ops.plan import digest
 from fxkit._ops.tree import ATOMS
 
 _PROCESS = uuid.uuid4().hex
+_may_import = contextvars.ContextVar("may_import", default=True)
 _serials = itertools.count()
 #: Every box of this process, oldest first.
 _boxes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -48,8 +50,7 @@ def find_box(
     """The very box, else the latest of its name that this process has made, else a new one."""
     if origin[0] == _PROCESS and (box := _boxes.get(origin[1])):
         return box
-    load_module = Unpickler.current.module if Unpickler.current else importlib.import_module
-    load_module(owner)
+    _require(owner)
     alike = [box for box in _boxes.values() if (box.name, _fingerprint(box)) == (name, fingerprint)]
     if alike and (recipe is None or fingerprint is None or alike[-1].is_mark):
         return alike[-1]
@@ -58,8 +59,7 @@ def find_box(
             f"Box {name} is made of local functions or classes, so it cannot be rebuilt from a "
             "file. Create it before loading, as the program that saved it did."
         )
-    unpickler = type(Unpickler.current or pickle.Unpickler(io.BytesIO()))(io.BytesIO(recipe))
-    (make, *arguments), options, registered = unpickler.load()
+    (make, *arguments), options, registered = _Unpickler(io.BytesIO(recipe)).load()
     box = make(*arguments, options)
     box.backward, box.fake, box.onnx, box.kernels = registered
     return box
@@ -75,27 +75,33 @@ def _fingerprint(box: Any) -> str | None:
     return digest(code_text(box.body.__code__), [v for v in cells if type(v) in ATOMS])
 
 
-class Unpickler(pickle.Unpickler):
-    """Loads only what comes from fxkit, PyTorch and modules that are already imported."""
+def load_without_importing(data: bytes) -> Any:
+    """Unpickle what comes from fxkit, PyTorch and modules that are already imported."""
+    token = _may_import.set(False)
+    try:
+        return _Unpickler(io.BytesIO(data)).load()
+    finally:
+        _may_import.reset(token)
 
-    current: Unpickler | None = None
 
-    @staticmethod
-    def module(name: str) -> Any:
-        if name not in sys.modules and name.partition(".")[0] not in ("fxkit", "torch"):
-            raise FxkitError(
-                f"The file needs a box or class from the module {name!r}, and loading imports "
-                f"nothing. Run `import {name}` first."
-            )
-        return importlib.import_module(name)
+def _require(module: str) -> None:
+    is_ours = module.partition(".")[0] in ("fxkit", "torch")
+    if module not in sys.modules and not is_ours and not _may_import.get():
+        raise FxkitError(
+            f"The file needs a box or class from the module {module!r}, and loading imports "
+            f"nothing. Run `import {module}` first."
+        )
+    if module not in sys.modules:
+        importlib.import_module(module)
 
+
+class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        self.module(module)
+        _require(module)
         try:
-            found = super().find_class(module, name)
+            return super().find_class(module, name)
         except AttributeError:
             raise FxkitError(
                 f"The file needs {name} from the module {module!r}, which has no such name. "
                 "Define it as the program that saved the file did."
             ) from None
-        return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 
@@ -23,6 +23,8 @@ class _Thread(threading.local):
     registry: Any = None
     #: Code runs only to be looked at, so a box with effects gives made-up results instead.
     rehearsing: bool = False
+    #: Says which boxes run their bodies even under capture, while ``dissolve`` is at work.
+    dissolves: Callable[[Any], bool] | None = None
     #: Where this thread's printing goes, if not to ``sys.stdout``.
     printed: io.StringIO | None = None
 

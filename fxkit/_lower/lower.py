@@ -19,7 +19,7 @@ from fxkit._ops.surroundings import Surroundings
 from fxkit._snapshot import preserved
 from fxkit._tags import OPAQUE, check_tag, tags
 from fxkit._thread import thread_state
-from fxkit._torch.modules import call_hooks
+from fxkit._torch.modules import call_hooks, derived_attributes
 
 
 def lower(
@@ -142,5 +142,6 @@ def _without_recurrent_layers(module: fx.GraphModule) -> fx.GraphModule:
     for one in module.modules():
         if isinstance(one, nn.RNNBase) and id(one) not in before:
             one.__class__ = torch.nn.Module  # type: ignore[assignment]
-            vars(one).pop("_flat_weight_refs", None)
+            for name in derived_attributes(vars(one), hooks=False):
+                del vars(one)[name]
     return module

@@ -24,6 +24,7 @@ from fxkit._ops.rule import Rule
 from fxkit._ops.signature import FlatCall, Signature, flatten_call, shared_signature
 from fxkit._ops.state import CallFlattener
 from fxkit._ops.tree import Traced, Unsupported, flatten_result, number_kind
+from fxkit._sketch import Sketch, sketch
 from fxkit._tags import OPAQUE, tags
 from fxkit._torch import dispatch, shapes
 
@@ -35,6 +36,8 @@ class Lowering(NamedTuple):
     call: FlatCall
     #: Arguments that are nodes but were taken for a constant or for one form of container.
     assumed: dict[fx.Node, Any]
+    #: What the operands were like, if their shapes are known. ``dissolve`` traces with such.
+    sketches: tuple[Sketch, ...] | None
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,7 @@ class Planner:
             call = flatten_call(box, (*module, *args), dict(kwargs), flattener)  # type: ignore[misc, arg-type]
             signature = shared_signature(box, call.form)
             rule = self._rule(signature, call) if has_shapes else None
+        sketches = tuple(map(sketch, call.operands)) if has_shapes else None
         values = {one: value_of(one) for one in node.all_input_nodes if one.op != "get_attr"}
         assumed = {one: value for one, value in values.items() if not _is_operand(value)}
 
@@ -107,7 +111,7 @@ class Planner:
                 return None
             # The plan outlives the example, whose tensors it should not keep.
             operands = [None if isinstance(one, Tensor) else one for one in call.operands]
-            return Lowering(plan, call._replace(operands=operands), assumed)
+            return Lowering(plan, call._replace(operands=operands), assumed, sketches)
 
         return finish
 

@@ -35,7 +35,7 @@ class Rewriter:
         return {id(member): name for name, member in members if name}
 
     def replace(self, node: fx.Node, lowering: Lowering) -> None:
-        plan, call, assumed = lowering
+        plan, call, assumed, sketches = lowering
         op = define(plan).op
         inputs = node.all_input_nodes
         with self._graph.inserting_before(node):
@@ -46,6 +46,7 @@ class Rewriter:
             operands = tuple(self._operand(value, path, plan.signature.box) for value, path in pairs)
             new = self._graph.create_node("call_function", op, operands, name=f"{node.name}_")
             new.meta = {k: v for k, v in node.meta.items() if k not in ("is_wrapped", "fxkit_box")}
+            new.meta["fxkit_operands"] = sketches
             is_flat = len(plan.outputs) > 1 and plan.result == Container(
                 tuple, tuple(map(Slot, range(len(plan.outputs))))
             )

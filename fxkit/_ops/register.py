@@ -141,6 +141,10 @@ def _library(namespace: str) -> torch.library.Library:
     return torch.library.Library(namespace, "FRAGMENT")
 
 
+def _is_dissolving(plan: Plan) -> bool:
+    return this_thread.dissolves is not None and this_thread.dissolves(plan.signature.box)
+
+
 def _composite(plan: Plan) -> Operator:
     registration = _Registration(plan, plan.overload(), plan.arguments(), plan.returns())
     signature = plan.signature
@@ -150,6 +154,8 @@ def _composite(plan: Plan) -> Operator:
         return as_returned([leaves[index] for index in plan.returned])
 
     def call(*operands: Any, **_: bool) -> Any:
+        if _is_dissolving(plan):
+            return body(*operands)
         if is_capturing() and not dispatch.in_functorch():
             return returned(call_captured(signature, operands, plan.returned))
         if signature.box.effects and this_thread.rehearsing:
@@ -184,6 +190,8 @@ def _functional(plan: Plan) -> Operator:
     @registration.kernel("Autograd")
     def autograd(keys: Any, *operands: Any, **_: bool) -> Any:
         if is_capturing():
+            if _is_dissolving(plan):
+                return body(*operands)
             return as_returned(_captured(operator, operands))
         box = signature.box
         # A backend may have its own kernel for an operator with a plain schema.

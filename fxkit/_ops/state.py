@@ -10,7 +10,6 @@ import collections
 import functools
 import operator
 import types
-import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +68,7 @@ class Rebound(Tree):
 
 @dataclass(unsafe_hash=True)
 class Made(Tree):
-    """A bound method, a partial or a weak reference."""
+    """A bound method, a partial or a set."""
 
     make: Any
     args: tuple[Tree, ...]
@@ -101,7 +100,7 @@ class Replica(Tree):
     buffers: Entries
     children: Entries
     settings: Entries
-    #: Attributes that PyTorch's own hooks compute before each call, as ``weight_norm`` does.
+    #: Attributes that PyTorch computes before each call, as ``weight_norm`` does.
     derived: tuple[str, ...]
     where: str = field(compare=False, repr=False)
 
@@ -117,6 +116,8 @@ class Replica(Tree):
             state[name] = collections.OrderedDict()
         for name, tree in self.settings:
             state[name] = tree.build(scene)
+        if self.derived:
+            private.list_recurrent_weights(state)
         before = state.copy(), buffers.copy(), state[private.PARAMETERS].copy()
         scene.checks.append(functools.partial(self._settle, state, *before))
         return module
@@ -274,7 +275,7 @@ class CallFlattener(Flattener):
         if self._live:
             return LiveModule(Constant(module), parameters, members(private.CHILDREN))
         buffers, children = members(private.BUFFERS), members(private.CHILDREN)
-        derived = private.derived_attributes(state) if called else ()
+        derived = private.derived_attributes(state, hooks=called)
         settings = entries(private.settings(state, hooks=called, without=derived))
         if self._follow_modes:
             outer, self._in_state = self._in_state, True
@@ -312,8 +313,6 @@ class CallFlattener(Flattener):
             kwargs: Any = part("keywords")
             named = tuple(zip(value.keywords, kwargs.children, strict=True))
             return Made(functools.partial, (part("func"), *args.children), named)
-        if isinstance(value, weakref.ref) and id(value()) in self._state_slots:
-            return Made(weakref.ref, (self._state_slots[id(value())],))
         if isinstance(value, list | dict) and len(value) > _LARGE and not _holds_tensors(value):
             return None
         if isinstance(value, set):

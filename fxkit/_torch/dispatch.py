@@ -155,6 +155,11 @@ def outside_capture() -> Iterator[None]:
         yield
 
 
+def without_modes() -> contextlib.AbstractContextManager[Any]:
+    """For bookkeeping on real tensors, which no tracer or fake mode should see."""
+    return _disable_current_modes() if is_capturing() or _mode_count() else contextlib.nullcontext()
+
+
 @functools.cache
 def _autocast_keys() -> Any:
     keys = [key for name, key in _Key.__members__.items() if name.startswith("Autocast")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+import weakref
 from collections.abc import Collection
 from typing import Any
 
@@ -38,13 +39,27 @@ def settings(state: dict[str, Any], *, hooks: bool, without: Collection[str]) ->
     return found
 
 
-def derived_attributes(state: dict[str, Any]) -> tuple[str, ...]:
-    """The attributes that ``weight_norm``, ``spectral_norm`` and pruning set before each call."""
-    return tuple(
+def derived_attributes(state: dict[str, Any], *, hooks: bool) -> tuple[str, ...]:
+    """The attributes that PyTorch computes from a module's members before each call.
+
+    They are the weight lists of recurrent layers, and what ``weight_norm``, ``spectral_norm`` and
+    pruning set in their hooks.
+    """
+    lists = ("_flat_weights", "_flat_weight_refs") if "_flat_weights_names" in state else ()
+    from_hooks = (
         getattr(hook, "_tensor_name", None) or hook.name
         for hook in state["_forward_pre_hooks"].values()
-        if type(hook).__module__.startswith("torch.nn.utils")
+        if hooks and type(hook).__module__.startswith("torch.nn.utils")
     )
+    return (*lists, *from_hooks)
+
+
+def list_recurrent_weights(state: dict[str, Any]) -> None:
+    """Fill in a recurrent layer's lists. It fetches the weights that are no parameters itself."""
+    if "_flat_weights_names" in state:
+        weights = [state[PARAMETERS].get(name) for name in state["_flat_weights_names"]]
+        state["_flat_weights"] = weights
+        state["_flat_weight_refs"] = [weakref.ref(nn if w is None else w) for w in weights]
 
 
 def is_uninitialized(state: dict[str, Any]) -> bool:
