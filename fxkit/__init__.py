@@ -10,3 +10,4 @@ from fxkit._tags import tag_scope, tags
 from fxkit._wrap import wrap
 from fxkit._archive import load, save
 from fxkit._tracers import AssertTracer, AutowrapTracer, ExampleTracer, LeafTracer, TaggingTracer, Tracer, trace
+from fxkit._dissolve import dissolve

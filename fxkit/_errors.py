@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Iterable
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import fx
@@ -97,3 +98,13 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the closest choices, or nothing when none is close."""
     close = difflib.get_close_matches(word, list(choices), n=3, cutoff=0.5)
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def checked_args(args: object) -> tuple[Any, ...]:
+    """An ``args=`` parameter as a tuple. A bare tensor would be unpacked into its rows."""
+    if args is not None and not isinstance(args, tuple | list):
+        raise FxkitError(
+            f"args is a tuple of the model's arguments, not a {type(args).__name__}. "
+            "For one argument, write (x,)."
+        )
+    return tuple(args or ())

@@ -11,10 +11,9 @@ from torch import Tensor, fx, nn
 
 from fxkit._aot.graphs import AotGraphs, Calling, flatten_inputs, state_of
 from fxkit._aot.split import split
-from fxkit._errors import FxkitError, TraceError, user_line
+from fxkit._errors import FxkitError, TraceError, checked_args, user_line
 from fxkit._interpreter import Interpreter
 from fxkit._isolation import forked_generators, muted
-from fxkit._lower.lower import checked_args
 from fxkit._marks import is_plain_call
 from fxkit._ops.rule import layout_of
 from fxkit._ops.tree import SINGLE, Scene, Tree, Unsupported, flatten_result

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxkit._errors import FxkitError, LoweringError, did_you_mean, user_line
+from fxkit._errors import FxkitError, LoweringError, checked_args, did_you_mean, user_line
 from fxkit._graph_module import copy_graphs, graph_modules
 from fxkit._interpreter import Interpreter
 from fxkit._isolation import forked_generators, muted
@@ -75,15 +75,6 @@ def lower(
                 rewriter.replace(node, lowering)
         owner.recompile()
     return _without_recurrent_layers(result)
-
-
-def checked_args(args: Any) -> tuple[Any, ...]:
-    if args is not None and not isinstance(args, tuple | list):
-        raise FxkitError(
-            f"args is a tuple of the model's arguments, not a {type(args).__name__}. "
-            "For one argument, write (x,)."
-        )
-    return tuple(args or ())
 
 
 def _owners(module: fx.GraphModule, tag: str) -> list[fx.GraphModule]:

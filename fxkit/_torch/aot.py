@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -112,3 +113,35 @@ def joint_graph(
 
 def is_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def watched_backend(see: Callable[[fx.GraphModule, bool], object], inductor: bool) -> Any:
+    """A ``torch.compile`` backend that shows ``see`` each graph, and whether it is a backward one."""
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    def run_as_it_is(is_backward: bool, module: fx.GraphModule, inputs: Any) -> Any:
+        see(module, is_backward)
+        return make_boxed_func(module)
+
+    def generate_code(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        see(module, bool(kwargs.get("is_backward")))
+        return compile_fx_inner(module, *args, **kwargs)
+
+    def backend(module: fx.GraphModule, inputs: Any) -> Any:
+        with torch._functorch.config.patch(enable_autograd_cache=False):  # A hit shows no graph.
+            if inductor:
+                return compile_fx(module, inputs, inner_compile=generate_code)
+            forward, backward = (functools.partial(run_as_it_is, one) for one in (False, True))
+            return aot_autograd(fw_compiler=forward, bw_compiler=backward)(module, inputs)
+
+    return backend
+
+
+def eager_randomness() -> contextlib.AbstractContextManager[Any]:
+    """Have Inductor draw the numbers that eager draws."""
+    from torch._inductor import config
+
+    patch: contextlib.AbstractContextManager[Any] = config.patch(fallback_random=True)
+    return patch

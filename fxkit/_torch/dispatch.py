@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from torch.utils._pytree import is_structseq_class, tree_flatten, tree_leaves, t
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fxkit._errors import is_user_file
 from fxkit._torch.shapes import estimate
 
 __all__ = [
@@ -111,6 +113,13 @@ def in_forward_ad() -> bool:
 fx_is_tracing: Callable[[], bool] = getattr(
     _symbolic_trace, "_get_is_fx_tracing", lambda: vars(_symbolic_trace)["_is_fx_tracing_flag"]
 )
+
+
+def functions_wrapped_by_fx() -> list[Any]:
+    """The user's Python functions that ``torch.fx.wrap`` has been applied to."""
+    found = [scope.get(name) for (_, name), scope in _symbolic_trace._wrapped_fns_to_patch.items()]
+    functions = [one for one in found if isinstance(one, types.FunctionType)]
+    return [one for one in functions if is_user_file(one.__code__.co_filename)]
 
 
 def is_aten_tracer(tracer: object) -> bool:
