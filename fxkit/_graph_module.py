@@ -39,6 +39,12 @@ class GraphModule(fx.GraphModule):
                     return members[name]
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, fx.Graph):  # The model may have a child that is called `graph`.
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def train(self, mode: bool = True) -> Any:
         super().train(mode)
         if root := self._own_root():
@@ -54,6 +60,19 @@ class GraphModule(fx.GraphModule):
 
     def _load_from_state_dict(self, *args: Any) -> None:
         [*self._own_root(), super()][0]._load_from_state_dict(*args)
+
+    def delete_all_unused_submodules(self) -> None:
+        """What a subgraph uses counts as used."""
+        graph = fx.Graph()
+        for module in (self, *[one for one in self.children() if isinstance(one, Subgraph)]):
+            for node in module.graph.nodes:
+                if node.op in ("get_attr", "call_module"):
+                    graph.create_node(node.op, node.target)
+        own, vars(self)["_graph"] = self.graph, graph
+        try:
+            super().delete_all_unused_submodules()
+        finally:
+            vars(self)["_graph"] = own
 
     def recompile(self) -> fx.graph.PythonCode:
         code = super().recompile()
@@ -74,6 +93,9 @@ class GraphModule(fx.GraphModule):
     def __deepcopy__(self, memo: dict[int, Any]) -> GraphModule:
         result = memo[id(self)] = _blank(_kind(self), type(self).__name__)
         state = {name: value for name, value in vars(self).items() if name != "_graph"}
+        for value in vars(state.get(ROOT, self)).values():
+            if isinstance(value, torch.jit.ScriptFunction):  # It cannot be copied, and need not be.
+                memo[id(value)] = value
         vars(result).update(copy.deepcopy(state, memo))
         result.graph = copy_graph(self.graph)
         return result

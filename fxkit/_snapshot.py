@@ -302,7 +302,7 @@ class Snapshot:
         found = []
         for key, item in place.saved.items() if isinstance(place, Entries) else ():
             kind = type(item)
-            if kind in _ATOMS:
+            if kind in _ATOMS or (isinstance(item, nn.Module) and _shares_members(item, owner)):
                 continue
             if kind in (collections.OrderedDict, dict, set) and not item:
                 self._empty.append(item)
@@ -330,6 +330,11 @@ class Snapshot:
         with torch.no_grad():
             for values in self._values:
                 values.restore()
+
+
+def _shares_members(module: nn.Module, owner: Any) -> bool:
+    """Whether it is a graph module's stand-in for the model, and so no module of its own."""
+    return owner is not None and vars(module).get("_modules") is vars(owner).get("_modules")
 
 
 def _is_pickled(value: Any) -> bool:

@@ -14,7 +14,9 @@ from fxkit._runtime.objects import LITERALS, attributes_of, is_structure, items_
 from fxkit._runtime.printing import fill
 from fxkit._torch.tracing import is_in_dispatch_mode, is_known_to_hold
 
-_NUMBERS = {torch.SymInt: "int", torch.SymFloat: "float", int: "int", float: "float"}
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+#: An object that contains itself is described down to here.
+_DEEPEST = 8
 _ASPECTS = {"bool": "the condition", "len": "the length", "ndim": "the number of dimensions"}
 _FIX = (
     "Trace with an input like this one in more_examples=[(args, kwargs)], or keep the code whole "
@@ -22,24 +24,25 @@ _FIX = (
 )
 
 
-def describe(value: Any, exact: bool = True, inside: tuple[int, ...] = ()) -> str:
+def describe(value: Any, exact: bool = True, depth: int = 0) -> str:
     """The kind of a value: its structure and its constants, with numbers only if ``exact``."""
     if isinstance(value, Tensor):
         return "Tensor"
-    if not exact and type(value) in _NUMBERS:
-        return _NUMBERS[type(value)]
-    if value is None or isinstance(value, (*LITERALS, torch.SymInt, torch.SymFloat)):
-        return repr(value)
-    if not is_structure(value) or id(value) in inside:
-        return f"<{type(value).__name__}>"
-    inside = (*inside, id(value))
-    items, attributes = items_of(value), attributes_of(value)
-    if isinstance(items, dict):
-        parts = [f"{key!r}: {describe(item, exact, inside)}" for key, item in items.items()]
-    else:
-        parts = [describe(item, exact, inside) for item in items or ()]
-    parts += [f"{name}={describe(item, exact, inside)}" for name, item in attributes.items()]
+    if value is None:
+        return "None"
+    if not exact and isinstance(value, _NUMBERS) and not isinstance(value, bool):
+        return "int" if isinstance(value, int | torch.SymInt) else "float"
+    if isinstance(value, LITERALS) or isinstance(value, _NUMBERS):
+        return f"{value!r}"
     name = type(value).__name__.removeprefix("immutable_")
+    if not is_structure(value) or depth > _DEEPEST:
+        return f"<{name}>"
+    items, depth = items_of(value), depth + 1
+    if isinstance(items, dict):
+        parts = [f"{key!r}: {describe(item, exact, depth)}" for key, item in items.items()]
+    else:
+        parts = [describe(item, exact, depth) for item in items or ()]
+    parts += [f"{key}={describe(item, exact, depth)}" for key, item in attributes_of(value).items()]
     return f"{name}({', '.join(sorted(parts) if name == 'set' else parts)})"
 
 

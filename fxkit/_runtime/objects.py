@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import BackwardHook
 
 from fxkit._runtime.nodes import has_effect, stays_a_node
 
@@ -38,7 +39,7 @@ def is_structure(value: Any) -> bool:
     """Whether the value is fully described by its class, its items and its attributes."""
     if isinstance(value, list | tuple | dict):
         return True
-    if isinstance(value, (*LITERALS, Tensor, nn.Module)) or type(value) is object:
+    if isinstance(value, (*LITERALS, Tensor, nn.Module, BackwardHook)) or type(value) is object:
         return False
     return builtin_base(type(value)) is not None
 
@@ -51,7 +52,8 @@ def items_of(value: Any) -> Any:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    if type(value) in (list, tuple, dict, torch.Size):
+    kind = type(value)
+    if kind is list or kind is tuple or kind is dict or kind is torch.Size:
         return {}
     found = dict(getattr(value, "__dict__", {}))
     for kind in type(value).__mro__ if hasattr(value, "__slots__") else ():
@@ -137,5 +139,5 @@ def augmented(name: str, left: Any, right: Any) -> Any:
 
 @has_effect
 @stays_a_node
-def keep(value: Any) -> None:
-    """Uses the result of an in-place call, which dead-code elimination would delete otherwise."""
+def keep(*values: Any) -> None:
+    """Uses what FX would take for unused: the result of an in-place call, a subgraph's modules."""

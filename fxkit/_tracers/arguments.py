@@ -70,7 +70,7 @@ class Arguments:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.tracked: dict[int, Tracked] = {}
-        self._wants_references = False
+        self._wants_references = self._tracks_containers = False
         self._being_built: set[int] = set()
 
     def contents(self, value: Any) -> Iterator[Any]:
@@ -85,13 +85,18 @@ class Arguments:
                     pending += parts_of(one)
 
     @contextlib.contextmanager
-    def by_reference(self) -> Iterator[None]:
-        """Pass the caller's own lists and dicts, to code that may change or return them."""
-        before, self._wants_references = self._wants_references, True
+    def by_reference(self, may_change: bool = False) -> Iterator[None]:
+        """Pass the caller's own lists and dicts. If the callee may change any, each gets a node."""
+        before = self._wants_references, self._tracks_containers
+        self._wants_references, self._tracks_containers = True, may_change
         try:
             yield
         finally:
-            self._wants_references = before
+            self._wants_references, self._tracks_containers = before
+
+    def of_call(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        convert = self._run.tracer.create_arg
+        return convert(args), {name: convert(value) for name, value in kwargs.items()}
 
     def convert(self, value: Any) -> Any:
         kind, run = type(value), self._run
@@ -105,6 +110,8 @@ class Arguments:
         if id(value) in self.tracked and (self._wants_references or kind not in (list, dict)):
             self._write_back(value)
             return self.tracked[id(value)].node
+        if self._tracks_containers and kind in (list, dict):
+            return self._convert_object(value)
         if kind in _LISTS:
             return [convert(item) for item in value]
         if kind in _DICTS:
@@ -181,16 +188,28 @@ class Arguments:
         items, attributes = items_of(value), attributes_of(value)
         if isinstance(value, tuple) and hasattr(kind, "_fields") and not attributes:
             node = run.helper(kind, *run.tracer.create_arg(items))
+        elif kind in (list, dict):
+            node = run.helper(kind, self._contents_as_arguments(items, {})[0])
         elif (fields := self._constructor_arguments(value)) is not None:
             node = run.helper(kind, **run.tracer.create_arg(fields))
         else:
-            contents = run.tracer.create_arg((items, attributes))
+            with self.by_reference(may_change=True):
+                contents = self._contents_as_arguments(items, attributes)
             node = run.helper(
                 _runtime.build, run.attribute(run.capture.names.constant(kind)), *contents
             )
         self._being_built.remove(id(value))
+        run.note_value(node, value)
         self.tracked[id(value)] = Tracked(value, node)
         return node
+
+    def _contents_as_arguments(self, items: Any, attributes: dict[str, Any]) -> tuple[Any, Any]:
+        convert = self._run.tracer.create_arg
+        if isinstance(items, dict):
+            items = {self._key(key): convert(item) for key, item in items.items()}
+        elif items is not None:
+            items = [convert(item) for item in items]
+        return items, {name: convert(value) for name, value in attributes.items()}
 
     def _constructor_arguments(self, value: Any) -> dict[str, Any] | None:
         """The fields of a dataclass, if its constructor makes the very same of them again."""
@@ -231,6 +250,6 @@ class Arguments:
         deleted = [name for name in tracked.attributes if name not in now.attributes]
         if items is not None or changed or deleted:
             self.tracked[id(now.value)] = now
-            with self.by_reference():
-                contents = self._run.tracer.create_arg((items, changed, deleted))
-            self._run.effect(_runtime.refill, now.node, *contents)
+            with self.by_reference(may_change=True):
+                contents = self._contents_as_arguments(items, changed)
+            self._run.effect(_runtime.refill, now.node, *contents, deleted)

@@ -10,7 +10,6 @@ from torch import Tensor, fx, nn
 
 from fxkit import _runtime
 from fxkit._graph_module import ROOT, GraphModule, Subgraph, copy_attributes, subgraph_of
-from fxkit._graph_state import copy_graph
 from fxkit._torch.tracing import CALL_HOOKS, MEMBERS, STATE_HOOKS, STATE_METHODS
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.contexts import materialise
@@ -32,9 +31,30 @@ def assemble(capture: Capture, graph: fx.Graph) -> nn.Module:
     root = _Root(capture, graphs).build()
     for one in graphs:
         _respell(capture, root, one)
+    _name_what_subgraphs_use(capture, graph, graphs[1:])
     for name, subgraph in sorted(subgraphs.items()):
         root._modules[name] = subgraph_of(root, subgraph, name)
     return root
+
+
+def _name_what_subgraphs_use(capture: Capture, graph: fx.Graph, subgraphs: list[fx.Graph]) -> None:
+    """``fx.Transformer`` keeps only the modules and parameters that the outermost graph names."""
+
+    def targets(one: fx.Graph) -> list[str]:
+        return [str(node.target) for node in one.nodes if node.op in ("get_attr", "call_module")]
+
+    named = (
+        {*targets(graph), *capture.subgraphs, *capture.names.constants, ROOT} if subgraphs else ()
+    )
+    missing = [target for one in subgraphs for target in targets(one) if target not in named]
+    if missing:
+        with capture.inserting_before(graph.output_node()) as add:
+            members = [
+                add(name) for name in dict.fromkeys(one.partition(".")[0] for one in missing)
+            ]
+            for node in (*members, add(_runtime.keep, *members)):
+                node.meta.pop(HELPER, None)
+                del node.meta[CONTEXTS]
 
 
 def _finish(capture: Capture, graph: fx.Graph) -> None:
@@ -98,18 +118,7 @@ class _Root:
         for name, value in vars(capture.names.root).items():  # What other tracers have set there.
             if name in self._read and not hasattr(root, name) and name not in capture.subgraphs:
                 vars(root)[name] = root if name == ROOT else value
-        for name, child in root._modules.items():
-            if isinstance(child, Subgraph):
-                self._move_subgraph(root, name, child)
         return root
-
-    def _move_subgraph(self, root: nn.Module, name: str, subgraph: Subgraph) -> None:
-        """A subgraph of a module that was traced again finds its targets in the new root."""
-        old = vars(subgraph)[ROOT]
-        root._modules[name] = subgraph_of(root, copy_graph(subgraph.graph), name)
-        for target in (node.target for node in subgraph.graph.find_nodes(op="get_attr")):
-            if target in vars(old) and not hasattr(root, target):
-                vars(root)[target] = vars(old)[target]
 
     def _copy(self, module: nn.Module, is_passed: bool) -> nn.Module:
         capture, kind = self._capture, type(module)
@@ -121,9 +130,7 @@ class _Root:
             and not isinstance(module, _CONTAINERS)
             and capture.opened.isdisjoint(module.modules())
         )
-        if module is not capture.model and (
-            module in self._leaves or is_untouched or isinstance(module, Subgraph)
-        ):
+        if module is not capture.model and (module in self._leaves or is_untouched):
             return module
         is_passed = is_passed or module in self._passed
         if isinstance(module, fx.GraphModule):
@@ -131,7 +138,7 @@ class _Root:
         children = {
             id(child): self._copy(child, is_passed)
             for child in module._modules.values()
-            if child is not None
+            if child is not None and not isinstance(child, Subgraph)
         }
         if is_passed or kind in _CONTAINERS or _has_own_ways(module):
             copy = object.__new__(kind)
@@ -141,10 +148,12 @@ class _Root:
         else:
             copy = nn.Module()
             vars(copy).update({name: vars(module)[name].copy() for name in MEMBERS})
-            copy._modules.update(
-                {name: children.get(id(child)) for name, child in module._modules.items()}
-            )
-            vars(copy)["training"] = vars(module)["training"]
+            vars(copy)["_modules"] = {
+                name: children.get(id(child))
+                for name, child in module._modules.items()
+                if not isinstance(child, Subgraph)
+            }
+            vars(copy)["training"] = module.training
         self._copies[id(module)] = copy
         for name, value in vars(module).items():
             if isinstance(value, Tensor) and capture.names.member(module, name) in self._read:

@@ -49,6 +49,8 @@ class Capture:
         self.runs: list[Any] = []
         self._by_path = {path: module for module, path in self.names.modules.items()}
         self._lines: dict[tuple[int, int], tuple[str, CodeType]] = {}
+        #: The leaves and boxes that change the lists or dicts which they are given.
+        self.changers: set[Any] = set()
         self._subgraph_names: dict[Any, str] = {}
         self._in_leaf: dict[nn.Module, bool] = {self.model: False}
 

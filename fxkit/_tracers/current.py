@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import sysconfig
 import threading
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -21,6 +23,7 @@ NEEDS_EXAMPLE = (
     "Trace with an example, as in fxkit.trace(model, args), or keep that code as one node: "
     "pass its function in wrap= or its module in leaves=."
 )
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
 _LAYERS = tuple(os.path.join(torch.nn.__path__[0], part, "") for part in ("modules", "utils"))
 _PLUMBING = torch.nn.modules.module.__file__
 
@@ -45,10 +48,20 @@ def recording() -> Run | None:
     return run if run is not None and this_thread.tracer is run.tracer else None
 
 
+def is_installed(filename: str) -> bool:
+    return "site-packages" in filename or "dist-packages" in filename
+
+
+@functools.lru_cache(maxsize=4096)
+def is_model_file(filename: str) -> bool:
+    """Whether it belongs to neither fxkit, PyTorch nor Python itself."""
+    return is_user_file(filename) and (is_installed(filename) or not filename.startswith(_STDLIB))
+
+
 def is_model_code(frame: FrameType) -> bool:
     """Whether the frame is the user's, or that of a stock layer which is traced through."""
     name = frame.f_code.co_filename
-    return is_user_file(name) or (name.startswith(_LAYERS) and name != _PLUMBING)
+    return is_model_file(name) or (name.startswith(_LAYERS) and name != _PLUMBING)
 
 
 def refusal(what: str, where: str, fix: str = KEEP_WHOLE) -> TraceError:

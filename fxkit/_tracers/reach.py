@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import functools
-import os
-import sysconfig
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
 
-from fxkit._errors import is_user_file
 from fxkit._snapshot import Cell, Snapshot, Variable
+from fxkit._tracers.current import is_installed, is_model_file
 
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
 _ENTRIES = frozenset({"__init__", "__post_init__", "__call__", "forward"})
 
 
-def _is_installed(filename: str) -> bool:
-    return "site-packages" in filename or "dist-packages" in filename
-
-
 def is_model_function(function: FunctionType) -> bool:
-    filename = function.__code__.co_filename
-    return is_user_file(filename) and (_is_installed(filename) or not filename.startswith(_STDLIB))
+    return is_model_file(function.__code__.co_filename)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -109,8 +101,7 @@ class Reach:
     def _is_own(self, kind: type) -> bool:
         methods = (one for one in vars(kind).values() if isinstance(one, FunctionType))
         return all(
-            is_model_function(one) and not _is_installed(one.__code__.co_filename)
-            for one in methods
+            is_model_function(one) and not is_installed(one.__code__.co_filename) for one in methods
         )
 
     def _function(self, function: FunctionType) -> None:
@@ -122,7 +113,7 @@ class Reach:
             return
         names, namespace = names_in(function.__code__), function.__globals__
         # A library's globals are caches and registries, which must not be put back.
-        is_own = not _is_installed(function.__code__.co_filename)
+        is_own = not is_installed(function.__code__.co_filename)
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
@@ -140,10 +131,10 @@ class Reach:
 
     def _follow(self, value: Any, names: frozenset[str]) -> None:
         if isinstance(value, ModuleType):
-            filename = vars(value).get("__file__") or _STDLIB
-            if is_user_file(filename) and (_is_installed(filename) or _STDLIB not in filename):
+            filename = vars(value).get("__file__")
+            if filename and is_model_file(filename):
                 for name in names.intersection(vars(value)):
-                    if not _is_installed(filename):
+                    if not is_installed(filename):
                         self._variable(vars(value), name, name)
                     self.callable(vars(value)[name], names)
         elif isinstance(value, type) or callable(value):

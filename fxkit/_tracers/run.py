@@ -148,8 +148,8 @@ class Run:
         """Read an attribute now, since it is about to be replaced."""
         raise NotImplementedError
 
-    def stale_values(self, settled: set[Any]) -> dict[fx.Node, fx.Node | None]:
-        """The nodes for what the previous run left behind, with its own if they can stand in."""
+    def equivalents(self, settled: set[Any]) -> dict[fx.Node, fx.Node | None]:
+        """Nodes that have the value of an earlier one, of this run or the previous, or of none."""
         return {}
 
     def create_proxy(self, create: Callable[..., fx.Proxy], *call: Any) -> fx.Proxy:
@@ -159,6 +159,12 @@ class Run:
     def result_of(self, value: Any) -> Any:
         """What the model is to see of the value that the tracer's ``call_module`` returned."""
         return value
+
+    def note_value(self, node: fx.Node, value: Any) -> None:
+        """Say on the node what its value was."""
+
+    def all_effects(self) -> list[fx.Node]:
+        return self.effects
 
     def plain(self, value: Any) -> Any:
         """The value with traced numbers replaced by what they were on the example."""
@@ -214,6 +220,19 @@ class Run:
                 yield
             finally:
                 self.watcher.switch(False)
+
+    @contextlib.contextmanager
+    def recording_into(self, graph: fx.Graph) -> Iterator[None]:
+        before = self.graph, self.contexts
+        self.graph = self.tracer.graph = graph
+        self.contexts = Contexts(self)
+        self.forget_helpers()
+        try:
+            yield
+        finally:
+            self.graph, self.contexts = before
+            self.tracer.graph = self.graph
+            self.forget_helpers()
 
     def mode_of_functions(self) -> TorchFunctionMode:
         return _FunctionMode(self)

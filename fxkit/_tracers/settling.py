@@ -7,6 +7,7 @@ first graph is right for every call. Anything else, such as a counter, is refuse
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -74,7 +75,7 @@ def _check_second_run(first: Run, make_run: Callable[[Mode], Run], changes: list
     if moving:
         third = make_run(first.mode)
         third.previous = second
-        watched = _Watched(moving)
+        watched = _Watched(moving, functools.partial(_keeps_moving, third))
         if line := _blame(third, watched):
             raise refusal(
                 f"The model changes {watched.name} on every call, which a graph cannot replay.",
@@ -87,7 +88,7 @@ def _check_second_run(first: Run, make_run: Callable[[Mode], Run], changes: list
         )
     if not is_same:
         capture.snapshot.restore()
-        watched = _Watched(changes)
+        watched = _Watched(changes, lambda place: True)
         line = _blame(make_run(first.mode), watched)
         raise refusal(
             f"The model's second call computes something else, because the first changed {watched.name}.",
@@ -117,14 +118,14 @@ def _keeps_moving(run: Run, place: Place) -> bool:
 
 def _fingerprint(run: Run, settled: set[Any], numbers: dict[Any, int]) -> Any:
     """A number for each effect and for the output, equal in two runs if they compute the same."""
-    stale = run.stale_values(settled)
+    equal = run.equivalents(settled)
 
     def leaf(value: Any) -> Any:
         return numbers[value] if isinstance(value, fx.Node) else constant_key(value)
 
     for node in run.graph.nodes:
-        if node in stale:
-            source = stale[node]
+        if node in equal:
+            source = equal[node]
             numbers[node] = len(numbers) if source is None else numbers[source]
         else:
             modes = [one for one in node.meta.get(CONTEXTS, ()) if node.op != "get_attr"]
@@ -132,19 +133,22 @@ def _fingerprint(run: Run, settled: set[Any], numbers: dict[Any, int]) -> Any:
             numbers[node] = numbers.setdefault(key, len(numbers))
     dropped = {node for key in settled for node in run.state.stores.get(key, ())}
     return [
-        numbers[node] for node in (*run.effects, run.graph.output_node()) if node not in dropped
+        numbers[node]
+        for node in (*run.all_effects(), run.graph.output_node())
+        if node not in dropped
     ]
 
 
 class _Watched:
     """Tells, each time that it is asked, whether one of some places has changed since."""
 
-    def __init__(self, places: list[Place]) -> None:
+    def __init__(self, places: list[Place], counts: Callable[[Place], bool]) -> None:
+        self._counts = counts
         self._places = [place.as_it_is_now() for place in places]
         self.name = _name(places[0])
 
     def __call__(self) -> bool:
-        changed = [place for place in self._places if place.has_changed()]
+        changed = [place for place in self._places if place.has_changed() and self._counts(place)]
         if changed:
             self.name = _name(changed[0])
             self._places = [place.as_it_is_now() for place in self._places]
@@ -186,8 +190,15 @@ def _blame(run: Run, has_changed: Callable[[], bool]) -> str:
     """The first line of traced code that makes a change. Leaves and boxes repeat their own."""
     last: list[tuple[FrameType, int]] = []
 
+    def look() -> bool:
+        run.around_pauses = None
+        with run.paused():
+            found = has_changed()
+        run.around_pauses = check, look
+        return found
+
     def check() -> None:
-        if has_changed() and last:
+        if look() and last:
             raise _Found
 
     def on_line(frame: FrameType, event: str, _: Any) -> Any:
@@ -200,7 +211,7 @@ def _blame(run: Run, has_changed: Callable[[], bool]) -> str:
             last[:] = [(place, place.f_lineno)]
         return on_line
 
-    run.around_pauses = check, has_changed
+    run.around_pauses = check, look
     before = sys.gettrace()
     sys.settrace(on_line)
     try:

@@ -23,6 +23,8 @@ from fxkit._tracers.current import NEEDS_EXAMPLE
 from fxkit._tracers.functions import is_random, split_call
 from fxkit._tracers.names import value_of
 from fxkit._tracers.notes import constant_key, frozen, leaves_of, writes_in_place
+from fxkit._tracers.reach import is_model_function
+from fxkit._tracers.retracing import interpret_on
 from fxkit._tracers.run import Run
 from fxkit._tracers.scratch import copy_scratch_tensors
 from fxkit._tracers.settling import settled_run
@@ -38,6 +40,7 @@ _METADATA = frozenset(
 _ESCAPES = frozenset(
     "__bool__ __int__ __index__ __float__ __contains__ __array__ __repr__ __format__ numpy".split()
 )
+_RESIZING = ("append", "extend", "insert", "pop", "clear", "update", "setdefault")
 
 
 def symbolic_call(capture: Capture, concrete_args: Any) -> MakeRun:
@@ -51,7 +54,11 @@ def symbolic_call(capture: Capture, concrete_args: Any) -> MakeRun:
     make = functools.partial(SymbolicRun, capture, signature, concrete_args)
     optional = [slot.name for slot in signature.slots if _may_be_none(slot, capture.function)]
     optional = [name for name in optional if name not in (concrete_args or ())]
-    if not optional or isinstance(concrete_args, tuple):
+    if (
+        not optional
+        or isinstance(concrete_args, tuple)
+        or isinstance(capture.model, fx.GraphModule)
+    ):
         return functools.partial(make, [], None)
 
     def steps(absent: str | None) -> list[Any]:
@@ -76,6 +83,18 @@ def _may_be_none(slot: Slot, function: Any) -> bool:
         or type(None) in typing.get_args(annotation)
         or (isinstance(annotation, str) and ("None" in annotation or "Optional" in annotation))
         or (code is not None and slot.name in bytecode.compared_with_none(code))
+    )
+
+
+def _may_resize_containers(callee: Any) -> bool:
+    function = inspect.unwrap(getattr(callee, "__func__", callee)) if callable(callee) else None
+    if not isinstance(function, FunctionType) or not is_model_function(function):
+        return False
+    listing, code = bytecode.instructions(function.__code__), function.__code__
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return any(
+        one.argval in parameters and (then.argval in _RESIZING or last.opname == "STORE_SUBSCR")
+        for one, then, last in zip(listing, listing[1:], listing[2:], strict=False)
     )
 
 
@@ -129,6 +148,8 @@ class SymbolicRun(Run):
         self.graph.set_codegen(self._signature.codegen([], 0))
         if self._concrete_args or (is_plain and (is_variadic or is_overridden)):
             result = self._call_as_fx_does(function)
+        elif self._is_plain_graph():
+            result = interpret_on(self, capture.model, [self._placeholder(slot) for slot in slots])
         else:
             proxies = {slot.name: self._placeholder(slot) for slot in slots}
             values = {slot.name: self._value(slot, proxies[slot.name]) for slot in slots}
@@ -137,6 +158,12 @@ class SymbolicRun(Run):
         self.add_output(result, annotations.get("return"))
         with self.paused():
             self._check_constants()
+
+    def _is_plain_graph(self) -> bool:
+        model, targets = self.capture.model, [slot.target for slot in self._signature.slots]
+        if not (isinstance(model, fx.GraphModule) and self.capture.calls_model) or has_hooks(model):
+            return False
+        return targets == [node.target for node in model.graph.find_nodes(op="placeholder")]
 
     def _call_as_fx_does(self, function: Any) -> Any:
         """FX passes one proxy for ``*args`` or ``**kwargs``, and knows ``concrete_args``."""
@@ -184,6 +211,26 @@ class SymbolicRun(Run):
 
     def call_whole(self, kind: str, target: Any, args: Any, kwargs: Any) -> Any:
         return self.tracer.create_proxy(kind, target, tuple(args), kwargs)
+
+    def create_proxy(self, create: Callable[..., fx.Proxy], *call: Any) -> fx.Proxy:
+        """A list or a dict that a leaf or a box may add to is checked after the call."""
+        kind, target, args, kwargs = call[:4]
+        given = [one for one in (*args, *kwargs.values()) if type(one) in (list, dict)]
+        with self.paused():
+            callee = (
+                self.capture.module_at(target).forward
+                if given and kind == "call_module"
+                else target
+            )
+            if not (given and _may_resize_containers(callee)):
+                return create(*call)
+            with self.arguments.by_reference(may_change=True):
+                nodes = self.arguments.of_call(args, kwargs)
+            proxy = create(kind, target, *nodes, *call[4:])
+            for one in (one for one in given if id(one) in self.arguments.tracked):
+                node = self.arguments.tracked[id(one)].node
+                self.guard(node, "len", len(one), once=False, fix=NEEDS_EXAMPLE)
+            return proxy
 
     def apply_function(self, kind: Any, forward: Any, context: Any, args: Any, kwargs: Any) -> Any:
         return self.call_whole("call_function", _runtime.apply_function, (kind, *args), kwargs)
@@ -251,7 +298,6 @@ class SymbolicRun(Run):
         result = self.call_whole(kind, target, call_args, kwargs)
         if writes_in_place(target, kwargs) and args and isinstance(args[0], Tensor):
             if id(args[0]) not in self._made:
-                self.effects.append(result.node)
                 self.note_effect(result.node)
                 return args[0]  # So `self.count += 1` leaves a tensor in the model.
         return result
@@ -312,6 +358,16 @@ class SymbolicRun(Run):
             node = self.helper("requires_grad_", self.helper("clone", node))
             self._entered[key] = value, node, version(value)
         return node
+
+    def all_effects(self) -> list[fx.Node]:
+        known = set(self.effects)
+        return [
+            node
+            for node in self.graph.nodes
+            if node in known
+            or node.target is _runtime.store
+            or writes_in_place(node.target, node.kwargs)
+        ]
 
     def has_made(self, tensor: Tensor) -> bool:
         return id(tensor) in self._made

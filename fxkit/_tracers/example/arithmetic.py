@@ -158,7 +158,7 @@ class Arithmetic:
             value = value.item() if _is_numpy_scalar(value) else value
             args = run.tracer.create_arg(operands)
         nodes = [one for one in leaves_of(args) if isinstance(one, fx.Node)]
-        if function in _COMPARISONS and any(run.facts[one].own & STALE for one in nodes):
+        if function in _COMPARISONS and len({run.facts[one].own & STALE for one in nodes}) > 1:
             run.tensors.has_checked_cache = True
         if self._fixed.issuperset(nodes) or (
             function in _COMPARISONS and self._is_certain(function, *args)
@@ -204,6 +204,7 @@ class Arithmetic:
         if isinstance(node, fx.Node) and node not in self._fixed:
             self._fixed.add(node)
             run.guard(node, "value", traced.value)
+            run.tensors.has_checked_cache |= not run.facts[node].own & STALE  # It may be a key.
         return traced.value
 
     def read_clock(self, clock: Callable[[], Any]) -> Any:

@@ -20,6 +20,8 @@ SIZES = 2
 STATE = 4
 #: Something that the previous run left behind.
 STALE = 8
+#: Something left behind that depends on the values of the previous input.
+CARRIED = 16
 
 NO_INPUTS: frozenset[fx.Node] = frozenset()
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.utils.hooks import BackwardHook
 
 from fxkit import _runtime
 from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS, attributes_of, build, is_structure, items_of, refill
 from fxkit._tracers.arguments import Tracked
+from fxkit._tracers.current import StartAgain
 from fxkit._tracers.example.facts import DATA, Facts, Memory, notes_on
 from fxkit._tracers.example.numbers import TRACED
 from fxkit._tracers.example.tensors import alias
@@ -142,13 +145,16 @@ class Objects:
 
     # Results.
 
-    def bind(self, value: Any, node: fx.Node, written: Any = None) -> Any:
+    def bind(
+        self, value: Any, node: fx.Node, written: Any = None, inside_object: bool = False
+    ) -> Any:
         """What the model is to see of a node's value. ``written`` is the tensor that it updated."""
         run = self._run
         if isinstance(value, Tensor):
             if value is not written and run.tensors.is_known(value):
                 value = alias(value)
             run.tensors.nodes[value] = node
+            run.tensors.latest.append(value)
             return value
         if type(value) in (int, float):
             return run.arithmetic.number(value, node) if run.facts[node].depends_on else value
@@ -157,14 +163,17 @@ class Objects:
             return run.arithmetic.shape(value, node)
         if type(value) in TRACED:
             return self.bind(value.value, node)
-        if id(value) in run.arguments.tracked or not is_structure(value):
+        if id(value) in run.arguments.tracked or isinstance(value, LITERALS):
             return value
+        if not is_structure(value):
+            return self._foreign_result(value, node)
         if value in run.capture.snapshot and not isinstance(value, tuple | list | dict):
             return value
-        is_plain = isinstance(value, tuple) or type(value) in (list, dict)
+        is_plain = isinstance(value, tuple) or (type(value) in (list, dict) and not inside_object)
         if not is_plain:
             run.arguments.tracked[id(value)] = Tracked(value, node)
-        items, attributes = self._map(value, node, self.bind, self._is_wanted)
+        visit = functools.partial(self.bind, inside_object=inside_object or not is_plain)
+        items, attributes = self._map(value, node, visit, self._is_wanted)
         if is_plain:
             return build(type(value), items, attributes)
         refill(value, items, attributes, [])
@@ -175,18 +184,40 @@ class Objects:
     def _is_wanted(key: Any, item: Any) -> bool:
         return type(item) in (int, float) or not isinstance(item, LITERALS)
 
-    def see_changes(self, before: list[Tracked]) -> None:
+    def see_changes(self, target: Any, before: list[Tracked]) -> None:
         """A leaf or a box may have changed the objects that it was given, such as a cache."""
         run = self._run
-        for old in before:
-            tracked = run.arguments.tracked.get(id(old.value))
-            if old.has_changed() and tracked is None:
+        for old in (one for one in before if one.has_changed()):
+            if tracked := run.arguments.tracked.get(id(old.value)):
+                self._read_again(old, tracked.node)
+            elif target not in run.capture.changers:
+                run.capture.changers.add(target)
+                raise StartAgain
+            elif old.value not in run.capture.snapshot:
                 raise run.refusal(
                     f"A leaf or a box changes a {type(old.value).__name__} that it is given.",
                     "Return the new value instead, or trace through that code.",
                 )
-            if old.has_changed() and tracked is not None:
-                self._read_again(old, tracked.node)
+
+    def _foreign_result(self, value: Any, node: fx.Node) -> Any:
+        """Python could read such an object with no tracer the wiser."""
+        run = self._run
+        if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+            item = run.helper("item", node)
+            run.note_value(item, value.item())
+            if not isinstance(value.item(), int | float) or isinstance(value.item(), bool):
+                run.guard(item, "value", value.item())
+            return self.bind(value.item(), item)
+        if not (
+            callable(value) or isinstance(value, BackwardHook) or value in run.capture.snapshot
+        ):
+            raise run.refusal(
+                f"A call returns a {type(value).__name__}, which no graph can follow.",
+                "Return tensors, or pass the code that uses it in wrap= or leaves= as well.",
+            )
+        if not isinstance(value, torch.nn.Module):
+            run.arguments.tracked[id(value)] = Tracked(value, node)
+        return value
 
     def _read_again(self, old: Tracked, node: fx.Node) -> None:
         run, value = self._run, old.value
@@ -196,7 +227,7 @@ class Objects:
         contents = self._map(
             value,
             node,
-            self.bind,
+            functools.partial(self.bind, inside_object=True),
             lambda key, item: (
                 self._is_wanted(key, item) and (id(item) not in kept or type(item) in (int, float))
             ),

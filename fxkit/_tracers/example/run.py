@@ -25,7 +25,7 @@ from fxkit._tracers.arguments import Tracked
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.current import KEEP_WHOLE, refusal
 from fxkit._tracers.example.arithmetic import Arithmetic
-from fxkit._tracers.example.facts import DATA, NO_INPUTS, STALE, STATE, Facts, notes_on
+from fxkit._tracers.example.facts import CARRIED, DATA, NO_INPUTS, STATE, Facts, notes_on
 from fxkit._tracers.example.numbers import TRACED, plain
 from fxkit._tracers.example.objects import Example, Objects
 from fxkit._tracers.example.reading import Reading
@@ -157,7 +157,7 @@ class ExampleRun(Run):
             whole, self._whole = self._whole, None
             if kind == "call_module" or (whole and whole[0] is target):
                 return self._create_whole(create, call, whole[1] if whole else None)
-            nodes = self.tracer.create_arg((args, kwargs))
+            nodes = self.arguments.of_call(args, kwargs)
             args, kwargs = plain(args), plain(kwargs)
             result = _callee(kind, target)(*args, **kwargs)
             with self.tracer.noting(target, **notes_on(result)):
@@ -167,6 +167,9 @@ class ExampleRun(Run):
 
     def _see_result(self, node: fx.Node, target: Any, args: Any, kwargs: Any, result: Any) -> Any:
         name = target if isinstance(target, str) else getattr(target, "__name__", "")
+        if not node.all_input_nodes and isinstance(result, LITERALS):
+            self.graph.erase_node(node)  # Such as `torch._assert` on a condition that is guarded.
+            return result
         facts = self._derive(node, DATA if is_random(name) else 0, name in _RESHAPES)
         if name.startswith("squeeze"):
             facts.rank_from = None
@@ -177,6 +180,8 @@ class ExampleRun(Run):
         first = node.args[0] if node.args else None
         if isinstance(first, fx.Node) and isinstance(args[0], Tensor):
             self._share_memory(facts, self.facts[first], args[0], result)
+            if result is args[0] and not is_write:
+                self.tensors.unchanged[node] = first
         if result is None and not is_write:
             self._see_nothing(node, name)
         elif isinstance(result, LITERALS) and type(result) not in (int, float):
@@ -216,10 +221,8 @@ class ExampleRun(Run):
     def _see_nothing(self, node: fx.Node, name: str) -> None:
         if node.target is getattr:
             self.guard(node, "presence", False)
-        elif node.all_input_nodes:
-            self.note_effect(node)
         else:
-            node.meta[HELPER] = True
+            self.note_effect(node)
 
     def _see_constant(self, node: fx.Node, name: str, result: Any) -> None:
         if result is None:
@@ -245,8 +248,8 @@ class ExampleRun(Run):
 
     def _create_whole(self, create: Callable[..., fx.Proxy], call: Any, compute: Any) -> fx.Proxy:
         kind, target, args, kwargs, *options = call
-        with self.arguments.by_reference():
-            nodes = self.tracer.create_arg((args, kwargs))
+        with self.arguments.by_reference(may_change=target in self.capture.changers):
+            nodes = self.arguments.of_call(args, kwargs)
         args, kwargs = plain(args), plain(kwargs)
         given = list(self.arguments.contents((*args, *kwargs.values())))
         versions = [(one, version(one)) for one in given if isinstance(one, Tensor)]
@@ -267,7 +270,7 @@ class ExampleRun(Run):
             facts.rank_from = None
             if not isinstance(result, Tensor):
                 self.guard(node, "structure", describe(result, exact=False))
-        self.objects.see_changes(objects)
+        self.objects.see_changes(target, objects)
         is_dirty = target is _runtime.apply_function and any(result is one for one in written)
         vars(proxy)["value"] = self.objects.bind(result, node, result if is_dirty else None)
         return proxy
@@ -324,6 +327,9 @@ class ExampleRun(Run):
             )
         return type(value) in TRACED and value.run is self and self.arithmetic.is_data(value)
 
+    def note_value(self, node: fx.Node, value: Any) -> None:
+        node.meta.update(notes_on(plain(value)))
+
     def plain(self, value: Any) -> Any:
         return plain(value)
 
@@ -336,8 +342,8 @@ class ExampleRun(Run):
     def pin(self, tensor: Tensor) -> None:
         self.tensors.nodes[tensor] = self.node_of(tensor)
 
-    def stale_values(self, settled: set[Any]) -> dict[fx.Node, fx.Node | None]:
-        return self.tensors.stale_values(settled)
+    def equivalents(self, settled: set[Any]) -> dict[fx.Node, fx.Node | None]:
+        return self.tensors.equivalents(settled)
 
     def rank_of(self, node: fx.Node) -> int:
         if "tensor_meta" in node.meta:
@@ -361,11 +367,8 @@ class ExampleRun(Run):
         self, node: fx.Node, aspect: str, expected: Any, *, once: bool = True, **options: Any
     ) -> fx.Node:
         guard = super().guard(node, aspect, expected, once=once, **options)
-        depends_on = self.facts[node].depends_on
-        if depends_on & STALE:
-            self.tensors.has_checked_cache = True
-            if depends_on & DATA:
-                self.effects.append(guard)
+        if self.facts[node].depends_on & CARRIED and aspect in ("bool", "value"):
+            self.effects.append(guard)
         return guard
 
     def take_assert(self, node: fx.Node, frame: FrameType, outcome: bool) -> bool | None:

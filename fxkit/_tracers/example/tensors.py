@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import weakref
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxkit._torch.tracing import is_functorch_wrapper, storage_id
-from fxkit._tracers.example.facts import DATA, SIZES, STALE, STATE, Facts, Memory, notes_on
+from fxkit._tracers.example.facts import CARRIED, DATA, SIZES, STALE, STATE, Facts, Memory, notes_on
 from fxkit._tracers.names import value_of
 
 if TYPE_CHECKING:
@@ -55,7 +56,11 @@ class Tensors:
         self.constants = ByTensor[bool]()
         #: Made inside a leaf or a box.
         self.hidden = ByTensor[bool]()
+        #: Kept alive a little longer, so that `nn.Parameter(x + 1)` can be traced back.
+        self.latest = collections.deque[Tensor](maxlen=8)
         self._outside = ByTensor[Memory]()
+        #: Calls that returned their argument, as a cast does that has nothing to do.
+        self.unchanged: dict[fx.Node, fx.Node | None] = {}
         self._stale: dict[fx.Node, tuple[Any, fx.Node]] = {}
         #: Whether the model has compared something that it kept with the present input.
         self.has_checked_cache = False
@@ -135,16 +140,16 @@ class Tensors:
         run: Any = self._run
         depends_on = run.previous.facts[source].depends_on
         is_attribute = key is not None and key in run.capture.names.tensors.values()
-        own = STALE | (STATE if is_attribute else depends_on)
+        own = STALE | (STATE if is_attribute else depends_on | CARRIED * bool(depends_on & DATA))
         run.facts[node] = Facts(own, memory=Memory(is_outside=True))
         self._stale[node] = key, source
         return node
 
-    def stale_values(self, settled: set[Any]) -> dict[fx.Node, fx.Node | None]:
+    def equivalents(self, settled: set[Any]) -> dict[fx.Node, fx.Node | None]:
         """A cache may stand in for its computation, unless it holds what only one input gives."""
         run: Any = self._run
         ruled_out = DATA if self.has_checked_cache else DATA | SIZES
-        return {
+        return self.unchanged | {
             node: None if run.previous.facts[source].depends_on & ruled_out else source
             for node, (key, source) in self._stale.items()
             if key is None or key in settled
