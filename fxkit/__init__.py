@@ -9,5 +9,13 @@ from fxkit._registry import Registry
 from fxkit._tags import tag_scope, tags
 from fxkit._wrap import wrap
 from fxkit._archive import load, save
-from fxkit._tracers import AssertTracer, AutowrapTracer, ExampleTracer, LeafTracer, TaggingTracer, Tracer, trace
+from fxkit._tracers import (
+    AssertTracer,
+    AutowrapTracer,
+    ExampleTracer,
+    LeafTracer,
+    TaggingTracer,
+    Tracer,
+    trace,
+)
 from fxkit._dissolve import dissolve

@@ -259,7 +259,9 @@ def _stock_tracer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) is Tensor:
             continue
-        for leaf in dispatch.tree_leaves(value) if isinstance(value, list | tuple | dict) else (value,):
+        for leaf in (
+            dispatch.tree_leaves(value) if isinstance(value, list | tuple | dict) else (value,)
+        ):
             if isinstance(leaf, fx.Proxy):
                 return leaf.tracer
     if not fx_is_tracing() or this_thread.rehearsing:

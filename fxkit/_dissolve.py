@@ -90,7 +90,9 @@ def _chooser(boxes: Any, present: list[Any]) -> Chosen:
 
 
 def _untraceable(box: Definition, why: str, cause: BaseException | None = None) -> LoweringError:
-    return box.error(f"cannot be dissolved: {why} Name the other boxes in boxes= to keep it.", cause)
+    return box.error(
+        f"cannot be dissolved: {why} Name the other boxes in boxes= to keep it.", cause
+    )
 
 
 def _check(node: fx.Node, box: Definition) -> None:
@@ -190,7 +192,9 @@ def _traced_body(node: fx.Node, operator: Operator) -> fx.GraphModule:
             return trace(function)
         args = tuple(examples[index] for index in varying)
         # The switches are the modules' modes, so follow both.
-        modes = [tuple(mode if type(one) is bool else one for one in args) for mode in (True, False)]
+        modes = [
+            tuple(mode if type(one) is bool else one for one in args) for mode in (True, False)
+        ]
         has_modes = any(type(one) is bool for one in args)
         return trace(function, args, more_examples=[(one, {}) for one in modes if has_modes])
     except FxkitError as error:

@@ -20,7 +20,9 @@ class Interpreter(fx.Interpreter):
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         bound = inspect.signature(self.module.forward).bind(*args, **kwargs)
         bound.apply_defaults()
-        names = {node: str(node.target).strip("*") for node in self.graph.find_nodes(op="placeholder")}
+        names = {
+            node: str(node.target).strip("*") for node in self.graph.find_nodes(op="placeholder")
+        }
         if hasattr(self.module, "_in_spec") or not set(names.values()) <= bound.arguments.keys():
             return self.run(*bound.arguments.values())
         return self.run(initial_env={node: bound.arguments[name] for node, name in names.items()})

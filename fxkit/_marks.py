@@ -79,7 +79,9 @@ def function_box(target: Any, options: dict[str, Any]) -> Box[..., Any]:
         body = rebound(body, {})  # A registry may swap the code of the original.
     plain = inspect.unwrap(body) if isinstance(body, types.FunctionType) else body
     if inspect.isgeneratorfunction(plain) or inspect.iscoroutinefunction(plain):
-        raise FxkitError(f"{target.__name__} cannot be a box: it must return its result, not yield it.")
+        raise FxkitError(
+            f"{target.__name__} cannot be a box: it must return its result, not yield it."
+        )
     box = Box(body, target, options)
     box.recipe = function_box, target
     return box
@@ -165,13 +167,17 @@ def _box_of_mark(mark: Any) -> Box[..., Any] | None:
 def _box_of_node(node: fx.Node) -> Box[..., Any] | None:
     if node.op == "call_module":
         owner = node.graph.owning_module
-        found = node.meta.get("fxkit_box") or (owner and box_of(owner.get_submodule(str(node.target))))
+        found = node.meta.get("fxkit_box") or (
+            owner and box_of(owner.get_submodule(str(node.target)))
+        )
         return found or None
     # Higher-order operators, such as the one that orders effects, take theirs as an argument.
     wrapped = (one for one in node.args[:2] if operator_of(one))
     target = getattr(node.target, "__func__", node.target)
     candidates = (target, *wrapped) if node.op == "call_function" else ()
-    return next(filter(None, (box_of(one) for one in candidates if not isinstance(one, type))), None)
+    return next(
+        filter(None, (box_of(one) for one in candidates if not isinstance(one, type))), None
+    )
 
 
 def is_plain_call(module: nn.Module) -> bool:

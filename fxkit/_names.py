@@ -45,12 +45,16 @@ def checked_name(name: object) -> str:
             "with two Python identifiers of ASCII letters, digits and underscores."
         )
     if namespace in _PYTORCHS:
-        raise FxkitError(f"The namespace of {name!r} is taken. Use your own, as in 'mylib::{short}'.")
+        raise FxkitError(
+            f"The namespace of {name!r} is taken. Use your own, as in 'mylib::{short}'."
+        )
     for one in f"{name}", f"{name}_backward":
         if is_defined(one, "default"):
             op = getattr(getattr(torch.ops, namespace), one.partition("::")[2]).default
             if op not in OPERATORS:
-                raise FxkitError(f"Another library defines the operator {one}. Choose another name.")
+                raise FxkitError(
+                    f"Another library defines the operator {one}. Choose another name."
+                )
     return f"{name}"
 
 

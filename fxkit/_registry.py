@@ -215,7 +215,9 @@ def _members(target: Any) -> list[Any]:
             and not name.startswith("_")
         ]
         if not members:
-            raise FxkitError(f"The module {target.__name__} has no public function written in Python.")
+            raise FxkitError(
+                f"The module {target.__name__} has no public function written in Python."
+            )
         return members
     if isinstance(target, types.FunctionType | Box) or is_module_target(target):
         return [target]

@@ -18,7 +18,7 @@ from fxkit._marks import is_plain_call
 from fxkit._ops.rule import layout_of
 from fxkit._ops.tree import SINGLE, Scene, Tree, Unsupported, flatten_result
 from fxkit._snapshot import Snapshot
-from fxkit._torch.dispatch import FakeTensor
+from fxkit._torch.dispatch import FakeTensor, storage_id, tree_leaves, tree_map_only
 
 _FIX = "Make that code a box, with fxkit.wrap or a Registry, or pass fxkit.trace(model, args)."
 
@@ -58,7 +58,7 @@ def aot_graphs(
     module = model if isinstance(model, nn.Module) else nn.Module()
     state = state_of(module)
     tree, _, names = flatten_inputs(model, args, kwargs)
-    step = _Step(model, module, list(state), tree, loss_index)
+    step = _Step(model, module, state, tree, loss_index)
     with _explained(), _leaving_no_trace(module, args, kwargs):
         forward = model.forward if isinstance(model, nn.Module) else model
         mode, args, kwargs = aot.fake_inputs(forward, args, kwargs, dynamic_shapes)
@@ -66,6 +66,7 @@ def aot_graphs(
         fakes = [_fake(mode, tensor, is_input=i >= len(state)) for i, tensor in enumerate(tensors)]
         joint = aot.joint_graph(step, mode, fakes, decompositions and dict(decompositions))
 
+    _refuse_frozen_state(joint.module, state)
     inputs = fakes[len(state) :]
     calling = Calling(
         model=model,
@@ -104,10 +105,11 @@ class _Step:
     """The model as a function from tensors to tensors, of which only the loss has a gradient."""
 
     def __init__(
-        self, model: Any, module: nn.Module, names: list[str], inputs: Tree, loss_index: int
+        self, model: Any, module: nn.Module, state: dict[str, Tensor], inputs: Tree, loss_index: int
     ) -> None:
         self._holder = _Holder(model, module)
-        self._names, self._inputs, self._loss_index = names, inputs, loss_index
+        self._state, self._names = state, list(state)
+        self._inputs, self._loss_index = inputs, loss_index
         self.result: Tree = SINGLE
         self.loss = 0
         #: The buffers that the model replaced. Their new values follow its results.
@@ -117,20 +119,27 @@ class _Step:
         state = {f"module.{name}": one for name, one in zip(self._names, tensors, strict=False)}
         call = self._inputs.build(Scene(tensors[len(state) :]))
         # It leaves in ``state`` whatever the model has assigned to its buffers.
-        result = torch.func.functional_call(self._holder, state, call)
+        with _Swapping(dict(zip(map(id, self._state.values()), tensors, strict=False))):
+            result = torch.func.functional_call(self._holder, state, call)
         try:
             self.result, leaves = flatten_result(result)
         except Unsupported as error:
-            raise TraceError(f"The model returns {error}. Return tensors, or pytrees of them.") from None
+            raise TraceError(
+                f"The model returns {error}. Return tensors, or pytrees of them."
+            ) from None
         self.loss = self._find_loss(leaves)
-        self.rebound = [index for index, new in enumerate(state.values()) if new is not tensors[index]]
+        self.rebound = [
+            index for index, new in enumerate(state.values()) if new is not tensors[index]
+        ]
         new_values = list(state.values())
         for index in self.rebound:
             if getattr(new_values[index], "shape", None) != tensors[index].shape:
                 raise TraceError(f"The model gives its buffer {self._names[index]} another shape.")
         outputs = [*leaves, *(new_values[index] for index in self.rebound)]
         return tuple(
-            value.detach() if isinstance(value, Tensor) and value.requires_grad and at != self.loss else value
+            value.detach()
+            if isinstance(value, Tensor) and value.requires_grad and at != self.loss
+            else value
             for at, value in enumerate(outputs)
         )
 
@@ -152,6 +161,33 @@ class _Step:
             f"{problem}. The results have the shapes {found}. Return a loss, such as y.sum(), "
             "and point loss_index to it."
         )
+
+
+class _Swapping(torch.overrides.TorchFunctionMode):
+    """Gives the traced parameter to code that reaches the real one, as a closure does."""
+
+    def __init__(self, traced: dict[int, Tensor]) -> None:
+        super().__init__()
+        self._traced = traced
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(id(leaf) in self._traced for leaf in tree_leaves((args, kwargs))):
+            args, kwargs = tree_map_only(
+                Tensor, lambda t: self._traced.get(id(t), t), (args, kwargs)
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def _refuse_frozen_state(joint: fx.GraphModule, state: dict[str, Tensor]) -> None:
+    names = {storage_id(tensor): name for name, tensor in state.items()}
+    for node in joint.graph.find_nodes(op="get_attr"):
+        constant = getattr(joint, node.target)
+        if isinstance(constant, Tensor) and storage_id(constant) in names:
+            raise TraceError(
+                f"The model reaches {names[storage_id(constant)]} through a view or a reference "
+                "that it keeps, so the graphs would take it for a constant. Read it from its "
+                "module on every call."
+            )
 
 
 class _Holder(nn.Module):
@@ -215,4 +251,7 @@ def _matters(place: Any) -> bool:
         return True
     place.label += f".{keys[0]}" if keys else ""
     now = place.read()
-    return any(type(now.get(key)) not in (int, float, str, bool) or now[key] != place.saved.get(key) for key in keys)
+    return any(
+        type(now.get(key)) not in (int, float, str, bool) or now[key] != place.saved.get(key)
+        for key in keys
+    )

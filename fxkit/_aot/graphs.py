@@ -48,7 +48,11 @@ def flatten_inputs(
             "of those."
         ) from None
     keywords = Dictionary(dict, tuple(map(Constant, named)), tuple(named.values()))
-    return Container(tuple, (Container(tuple, positional), keywords)), flattener.leaves, flattener.names
+    return (
+        Container(tuple, (Container(tuple, positional), keywords)),
+        flattener.leaves,
+        flattener.names,
+    )
 
 
 @dataclass
@@ -69,7 +73,9 @@ class Calling:
     #: The inputs whose gradients backward returns.
     gradients: list[int]
 
-    def tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Tensor], list[Tensor]]:
+    def tensors(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[list[Tensor], list[Tensor]]:
         """The model's state and input, as they are and as the graphs want them."""
         state = state_of(self.module)
         tree, given, _ = flatten_inputs(self.model, args, kwargs)
@@ -80,12 +86,18 @@ class Calling:
             raise _stale("the model was in the other of train() and eval()")
         if tree != self.inputs:
             raise _stale("the arguments had another structure, or other constants")
-        if [(one.dtype, one.device, one.ndim) for one in given] != [one[:3] for one in self.layouts]:
+        if [(one.dtype, one.device, one.ndim) for one in given] != [
+            one[:3] for one in self.layouts
+        ]:
             raise _stale("the arguments had other dtypes, devices or ranks")
-        dense = [with_order(one, layout[3]) for one, layout in zip(given, self.layouts, strict=True)]
+        dense = [
+            with_order(one, layout[3]) for one, layout in zip(given, self.layouts, strict=True)
+        ]
         dense = [one.clone() if one.storage_offset() else one for one in dense]
         if not self.sizes_fit(dense):
-            raise _stale("the arguments had other sizes", ", with dynamic_shapes= for those that vary")
+            raise _stale(
+                "the arguments had other sizes", ", with dynamic_shapes= for those that vary"
+            )
         return [*state.values(), *given], [*state.values(), *dense]
 
 

@@ -23,7 +23,7 @@ from fxkit._ops.rehearsal import Unrehearsable, needs_of, rehearse
 from fxkit._ops.rule import Rule
 from fxkit._ops.signature import FlatCall, Signature, flatten_call, shared_signature
 from fxkit._ops.state import CallFlattener
-from fxkit._ops.tree import Traced, Unsupported, flatten_result, number_kind
+from fxkit._ops.tree import Assemble, Traced, Unsupported, flatten_result, number_kind
 from fxkit._sketch import Sketch, sketch
 from fxkit._tags import OPAQUE, tags
 from fxkit._torch import dispatch, shapes
@@ -71,7 +71,9 @@ def is_selected(node: fx.Node, tag: str) -> bool:
         is_stock = type(leaf).__module__.startswith(("torch.nn", "torch.ao.nn"))
         return not is_stock and not isinstance(leaf, fx.GraphModule)
     home = getattr(node.target, "__module__", None) or ""
-    return bool(node.meta.get("is_wrapped")) and not home.startswith(("math", "builtins", "torch.fx"))
+    return bool(node.meta.get("is_wrapped")) and not home.startswith(
+        ("math", "builtins", "torch.fx")
+    )
 
 
 def _is_plumbing(target: Any) -> bool:
@@ -93,9 +95,14 @@ class Planner:
         """Look at the arguments, before the call changes them. The answer takes the result."""
         if not self._is_whole(node) and not _has_tensor(node, value_of):
             return lambda result: None
+
+        def traced(one: fx.Node) -> Any:
+            value = value_of(one)
+            return Traced(value, one, varies=one.op != "get_attr" or type(value) is bool)
+
         with _at(node):
             box, module = self._box(node)
-            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: Traced(value_of(n), n))
+            args, kwargs = fx.map_arg((node.args, node.kwargs), traced)
             flattener = CallFlattener(live=box.effects, follow_modes=True)
             call = flatten_call(box, (*module, *args), dict(kwargs), flattener)  # type: ignore[misc, arg-type]
             signature = shared_signature(box, call.form)
@@ -118,10 +125,10 @@ class Planner:
     def from_node(self, node: fx.Node) -> Lowering | None:
         """Plan from what an example tracer noted, or else from annotations."""
         inputs = [one for one in node.all_input_nodes if one.op != "get_attr"]
-        if all("fxkit_sketch" in one.meta for one in inputs) and (inputs or "fxkit_sketch" in node.meta):
+        if all(map(_is_sketched, inputs)) and (inputs or "fxkit_sketch" in node.meta):
             self._fakes = self._fakes or shapes.Sandbox().mode
             with self._fakes, torch.inference_mode(False):
-                values = {one: one.meta["fxkit_sketch"].make() for one in inputs}
+                values = {one: _from_sketch(one) for one in inputs}
                 result = node.meta["fxkit_sketch"].make() if "fxkit_sketch" in node.meta else _OPEN
             return self.from_values(node, lambda one: _or_attribute(values, one))(result)
 
@@ -184,11 +191,16 @@ class Planner:
     def _stand_in(self, node: fx.Node, given: fx.Node, hints: dict[str | int, Any]) -> Any:
         places: list[Any] = [*enumerate(node.args), *node.kwargs.items()]
         declared = [hints.get(key) for key, value in places if value is given]
-        found = [self._annotated.get(given, _OPEN), *map(_example_of, [given.type or _OPEN, *declared])]
+        found = [
+            self._annotated.get(given, _OPEN),
+            *map(_example_of, [given.type or _OPEN, *declared]),
+        ]
         return next((value for value in found if value is not _OPEN and value is not None), _OPEN)
 
 
-def _plan(signature: Signature, call: FlatCall, rule: Rule | None, result: Any, node: fx.Node) -> Plan:
+def _plan(
+    signature: Signature, call: FlatCall, rule: Rule | None, result: Any, node: fx.Node
+) -> Plan:
     if rule is not None:
         plan = functional_plan(signature, rule, ())
         # A module's mode, or a switch that is an input, can turn on writes and views later.
@@ -218,6 +230,23 @@ def _example_of(annotation: Any) -> Any:
     parts = [_example_of(part) for part in typing.get_args(annotation)]
     is_closed = parts and all(part is not _OPEN for part in parts)
     return tuple(parts) if typing.get_origin(annotation) is tuple and is_closed else _OPEN
+
+
+def _is_sketched(node: fx.Node) -> bool:
+    if node.op == "get_attr" or "fxkit_sketch" in node.meta:
+        return True
+    builds = isinstance(node.target, type | Assemble) or _is_plumbing(node.target)
+    return builds and all(map(_is_sketched, node.all_input_nodes))
+
+
+def _from_sketch(node: fx.Node) -> Any:
+    """A fake value for a node. One that only builds an object has no sketch, and is called."""
+    if node.op == "get_attr":
+        return _or_attribute({}, node)
+    if "fxkit_sketch" in node.meta:
+        return node.meta["fxkit_sketch"].make()
+    args, kwargs = fx.map_arg((node.args, node.kwargs), _from_sketch)  # type: ignore[misc]
+    return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def _or_attribute(values: dict[fx.Node, Any], node: fx.Node) -> Any:
@@ -251,5 +280,7 @@ def _at(node: fx.Node) -> typing.Iterator[None]:
         yield
     except LoweringError as error:
         line = "\n".join((node.stack_trace or "").rstrip().splitlines()[-2:])
-        error.args = (f"{error}\nThis is the node {node.name}" + (f", from\n{line}" if line else "."),)
+        error.args = (
+            f"{error}\nThis is the node {node.name}" + (f", from\n{line}" if line else "."),
+        )
         raise

@@ -11,7 +11,17 @@ from torch import Tensor, fx, nn
 
 from fxkit._lower.planning import Lowering, attribute
 from fxkit._ops import define
-from fxkit._ops.tree import SINGLE, Assemble, Constant, Container, Dictionary, Path, Slot, Tree, walk
+from fxkit._ops.tree import (
+    SINGLE,
+    Assemble,
+    Constant,
+    Container,
+    Dictionary,
+    Path,
+    Slot,
+    Tree,
+    walk,
+)
 from fxkit._runtime import guard
 from fxkit._runtime.guards import describe
 from fxkit._torch.modules import MEMBERS
@@ -43,19 +53,21 @@ class Rewriter:
                 if given not in self._replaced:
                     self._guard(given, value, node.stack_trace or f"  node {node.name}")
             pairs = zip(call.operands, call.paths, strict=True)
-            operands = tuple(self._operand(value, path, plan.signature.box) for value, path in pairs)
+            operands = tuple(
+                self._operand(value, path, plan.signature.box) for value, path in pairs
+            )
             new = self._graph.create_node("call_function", op, operands, name=f"{node.name}_")
             new.meta = {k: v for k, v in node.meta.items() if k not in ("is_wrapped", "fxkit_box")}
             new.meta["fxkit_operands"] = sketches
             is_flat = len(plan.outputs) > 1 and plan.result == Container(
                 tuple, tuple(map(Slot, range(len(plan.outputs))))
             )
-            if is_flat or plan.result in (SINGLE, Constant(None)):
+            if (is_flat or plan.result in (SINGLE, Constant(None))) and not plan.is_padded:
                 self._forward(node, new)
             else:
                 for key in _ABOUT_THE_VALUE:
                     new.meta.pop(key, None)
-                self._distribute(node, plan.result, _Leaves(self._graph, new, len(plan.outputs)))
+                self._distribute(node, plan.result, _Leaves(self._graph, new, len(plan.returns())))
         new.name, node.name = node.name, new.name
         for unused in (one for one in inputs if one.op == "get_attr" and not one.users):
             self._graph.erase_node(unused)
@@ -96,7 +108,9 @@ class Rewriter:
             return self._from_node(self._replaced.get(handle, handle), steps)
         if isinstance(handle, fx.Node) and not steps:
             return handle
-        target = str(getattr(handle, "target", handle)) if isinstance(handle, str | fx.Node) else None
+        target = (
+            str(getattr(handle, "target", handle)) if isinstance(handle, str | fx.Node) else None
+        )
         start = attribute(self._owner, target) if target else box.body if handle is None else handle
         return self._from_state(start, target, steps)
 
@@ -120,7 +134,9 @@ class Rewriter:
         for get, key in [(lambda same, _: same, None), *steps]:
             parent, value = value, get(value, key)
             is_member = get is operator.getitem and len(pending) == 1 and pending[0][1] in MEMBERS
-            if target and (is_member or (isinstance(parent, nn.Module) and key not in (*MEMBERS, None))):
+            if target and (
+                is_member or (isinstance(parent, nn.Module) and key not in (*MEMBERS, None))
+            ):
                 target, pending = f"{target}.{key}", []
             elif key is not None:
                 pending.append((get, key))

@@ -48,5 +48,7 @@ class CompiledBody:
         # Nothing has run yet. An error of the body's own is raised by this call.
         result = function(*args, **kwargs)
         self._call = _call
-        warnings.warn(f"Box {self._name} cannot be compiled and runs as it is: {reason}", stacklevel=2)
+        warnings.warn(
+            f"Box {self._name} cannot be compiled and runs as it is: {reason}", stacklevel=2
+        )
         return result

@@ -45,7 +45,9 @@ class _Call:
         if self.runs_again:
             self.generators, self.autocast = RandomState(), current_autocast()
             copies = gradients.with_own_buffers(signature, operands)
-            self.old_buffers = {i: copies[i] for i in signature.tensors if copies[i] is not operands[i]}
+            self.old_buffers = {
+                i: copies[i] for i in signature.tensors if copies[i] is not operands[i]
+            }
 
     def forward(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         signature = self.signature
@@ -65,9 +67,13 @@ class _Call:
         signature = self.signature
         if not self.runs_again:
             state = [index for index in self.needs if signature.form.is_state[index]]
-            return gradients.from_registered(signature, operands, self.result, grads, outputs, state)
+            return gradients.from_registered(
+                signature, operands, self.result, grads, outputs, state
+            )
         if signature.box.effects:
-            raise signature.box.error("has effects, so its body cannot run again for its gradients.")
+            raise signature.box.error(
+                "has effects, so its body cannot run again for its gradients."
+            )
         for index, old in self.old_buffers.items():
             operands[index] = old.clone()
 
@@ -120,7 +126,9 @@ class _OwnGradient(torch.autograd.Function):
         tensors = [value if isinstance(value, Tensor) else None for value in values]
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
-        ctx.floating = [(one.shape, one.dtype, one.device) if _is_floating(one) else None for one in output]
+        ctx.floating = [
+            (one.shape, one.dtype, one.device) if _is_floating(one) else None for one in output
+        ]
         ctx.set_materialize_grads(not call.runs_again)
 
     @staticmethod

@@ -114,7 +114,9 @@ def _merged_leaf(position: int, seen: Sequence[Leaf], needs: Sequence[int]) -> L
     )
 
 
-def generalised(rule: Rule, hints: Sequence[int], probe: Callable[[list[int]], Rule | None]) -> Rule:
+def generalised(
+    rule: Rule, hints: Sequence[int], probe: Callable[[list[int]], Rule | None]
+) -> Rule:
     """Turn a rule for the example's sizes into formulas, by probing at other sizes.
 
     A variable that the body will not let change, or that no formula explains, stays fixed.
@@ -125,7 +127,9 @@ def generalised(rule: Rule, hints: Sequence[int], probe: Callable[[list[int]], R
         alike = found is not None and (found.result, found.written) == (rule.result, rule.written)
         if found is None or not alike:
             return None
-        ranks_agree = [len(one.sizes) for one in found.leaves] == [len(a.sizes) for a in rule.leaves]
+        ranks_agree = [len(one.sizes) for one in found.leaves] == [
+            len(a.sizes) for a in rule.leaves
+        ]
         return (point, found) if ranks_agree else None
 
     def moved(steps: dict[int, int]) -> list[int]:

@@ -75,7 +75,11 @@ class _Watcher(dispatch.TorchDispatchMode):
         is_view = func.is_view and func is not aten.lift_fresh.default
         for index, one in enumerate(result if many else (result,)):
             if isinstance(one, Tensor) and is_view:
-                self.views[id(one)] = one, args[0], (func, args[1:], kwargs, index if many else None)
+                self.views[id(one)] = (
+                    one,
+                    args[0],
+                    (func, args[1:], kwargs, index if many else None),
+                )
             elif isinstance(one, Tensor) and torch.Tag.inplace_view in func.tags:
                 self.views.pop(id(one), None)
             elif isinstance(one, Tensor):
@@ -101,7 +105,9 @@ def _draws(func: Any, named: dict[str, Any]) -> bool:
     # Attention and recurrent layers carry the tag whether or not they drop anything.
     arguments = {one.name: one for one in dispatch.schema_of(func).arguments}
     switches = arguments.keys() & {"dropout_p", "dropout", "train", "training"}
-    return all(named.get(name, arguments[name].default_value) not in (0, False) for name in switches)
+    return all(
+        named.get(name, arguments[name].default_value) not in (0, False) for name in switches
+    )
 
 
 @contextlib.contextmanager
@@ -148,7 +154,10 @@ def observe(
                 raise box.error("changes the shape or memory of a tensor that it is given.")
             written = tuple(sorted(watcher.written))
             values += [operands[index] for index in written]
-            graph = _AutogradGraph(signature, watcher, sources)
+            # Backward is cheap on fakes, but would add conditions on symbolic sizes.
+            sizes = [size for index in signature.tensors for size in inputs[index].shape]
+            is_cheap = dispatch.fake_mode() is not None and all(type(n) is int for n in sizes)
+            graph = _AutogradGraph(signature, watcher, sources, always_confirm=is_cheap)
             leaves = [_leaf(value, formula, graph.reach(value)) for value in values]
 
     for position, value in enumerate(values[: len(values) - len(written)]):
@@ -222,14 +231,17 @@ def _with_aliasing(
 class _AutogradGraph:
     """Finds which operands a result's gradient reaches."""
 
-    def __init__(self, signature: Signature, watcher: _Watcher, sources: dict[Any, int]) -> None:
+    def __init__(
+        self, signature: Signature, watcher: _Watcher, sources: dict[Any, int], always_confirm: bool
+    ) -> None:
+        self._always_confirm = always_confirm
         self._box, self._watcher, self._sources = signature.box, watcher, sources
         self.saved: set[int] = set()
 
     def reach(self, value: Any) -> frozenset[int]:
         if not isinstance(value, Tensor) or not value.requires_grad:
             return frozenset()
-        reached, has_custom_backward = {}, False
+        reached, confirm = {}, self._always_confirm
         pending, seen = [torch.autograd.graph.get_gradient_edge(value).node], set()
         while pending:
             node = pending.pop()
@@ -240,11 +252,11 @@ class _AutogradGraph:
                 reached[self._sources[node]] = node
                 continue
             self._check_leaf(getattr(node, "variable", None))
-            has_custom_backward |= dispatch.is_custom_backward(node)
+            confirm |= dispatch.is_custom_backward(node)
             kept = map(storage_id, dispatch.saved_by(node))
             self.saved |= {self._watcher.storages[s] for s in kept if s in self._watcher.storages}
             pending += [following for following, _ in node.next_functions]
-        return frozenset(self._confirmed(value, reached) if has_custom_backward else reached)
+        return frozenset(self._confirmed(value, reached) if confirm and reached else reached)
 
     def _check_leaf(self, leaf: Any) -> None:
         if isinstance(leaf, Tensor) and storage_id(leaf) not in self._watcher.known:
@@ -255,7 +267,7 @@ class _AutogradGraph:
 
     @staticmethod
     def _confirmed(value: Tensor, reached: dict[int, Any]) -> list[int]:
-        """A hand-written backward may return ``None``, which only running it shows."""
+        """A backward may return ``None``, which only running it shows."""
         edges = [torch.autograd.graph.GradientEdge(node, 0) for node in reached.values()]
         try:
             grads = torch.autograd.grad(

@@ -54,12 +54,3 @@ def autocasting(autocast: Autocast) -> Iterator[None]:
             # The cache would keep casts of tensors that are made anew for each call.
             stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
         yield
-
-
-def as_returned(values: Sequence[Any]) -> Any:
-    """Values as the dispatcher wants them: ``None``, one alone, or a tuple."""
-    return tuple(values) if len(values) > 1 else values[0] if values else None
-
-
-def as_list(returned: Any) -> list[Any]:
-    return list(returned) if isinstance(returned, tuple) else [] if returned is None else [returned]

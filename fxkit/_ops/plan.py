@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import torch
 
 from fxkit._ops.rule import Autocast, Leaf, Order, Purity, Rule, Unknown
 from fxkit._ops.signature import Signature, schema_names
@@ -94,7 +96,20 @@ class Plan:
         return [f"{kind} {name}" for kind, name in zip(form.kinds, names, strict=True)]
 
     def returns(self) -> list[str]:
-        return [_RETURN_TYPES[self.outputs[index].kind] for index in self.returned]
+        kinds = [_RETURN_TYPES[self.outputs[index].kind] for index in self.returned]
+        return kinds + ["Tensor"] * self.is_padded
+
+    @functools.cached_property
+    def is_padded(self) -> bool:
+        """Compilers drop and repeat a node that is only a number, so an empty tensor follows it."""
+        return [self.outputs[index].kind != "Tensor" for index in self.returned] == [True]
+
+    def packed(self, values: Sequence[Any]) -> Any:
+        """The values as the operator returns them."""
+        return (*values, torch.empty(0, device="cpu")) if self.is_padded else as_returned(values)
+
+    def unpacked(self, returned: Any) -> list[Any]:
+        return as_list(returned)[: len(self.returned)]
 
 
 def functional_plan(
@@ -160,8 +175,12 @@ class GradientPlan:
         if self.style == "taped":
             before, after = ["Tensor residual", *before], ["bool intact"]
         elif self.wants_output:
-            count = self.forward.returns().count("Tensor")
-            after = ["Tensor output"] if count == 1 else [f"Tensor output_{i}" for i in range(count)]
+            count = [
+                output.kind for output in self.forward.outputs[: self.forward.result_count]
+            ].count("Tensor")
+            after = (
+                ["Tensor output"] if count == 1 else [f"Tensor output_{i}" for i in range(count)]
+            )
         taken = tuple(argument.split()[1] for argument in (*before, *after))
         return [*before, *self.forward.arguments(taken), *after]
 
@@ -176,3 +195,12 @@ def schema(overload: str, arguments: list[str], returns: list[str]) -> str:
         arguments = [*arguments, "*", f"bool {overload}=True"]
     returned = returns[0] if len(returns) == 1 else f"({', '.join(returns)})"
     return f"({', '.join(arguments)}) -> {returned}"
+
+
+def as_returned(values: Sequence[Any]) -> Any:
+    """Values as the dispatcher wants them: ``None``, one alone, or a tuple."""
+    return tuple(values) if len(values) > 1 else values[0] if values else None
+
+
+def as_list(returned: Any) -> list[Any]:
+    return list(returned) if isinstance(returned, tuple) else [] if returned is None else [returned]

@@ -69,7 +69,9 @@ class Promises:
         self.made, self._expected = [], {}
 
     def check(self, box: Definition, operands: Sequence[Any], results: Sequence[Any]) -> None:
-        key = tuple([(one.shape, one.dtype) if isinstance(one, Tensor) else one for one in operands])
+        key = tuple(
+            [(one.shape, one.dtype) if isinstance(one, Tensor) else one for one in operands]
+        )
         found = [(one.shape, one.dtype) if isinstance(one, Tensor) else one for one in results]
         if (expected := self._expected.get(key)) is None:
             if len(self._expected) > _REMEMBERED:

@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from fxkit._ops import backward, fakes, forward
 from fxkit._ops.eager import call_eagerly
-from fxkit._ops.operator import OPERATORS, Operator, as_list, as_returned
-from fxkit._ops.plan import GradientPlan, Plan, functional_plan, schema
+from fxkit._ops.operator import OPERATORS, Operator
+from fxkit._ops.plan import GradientPlan, Plan, as_list, as_returned, functional_plan, schema
 from fxkit._ops.rehearsal import needs_of, rehearse
 from fxkit._ops.rule import Purity, current_autocast
 from fxkit._ops.signature import Signature
@@ -25,6 +25,7 @@ from fxkit._thread import this_thread
 from fxkit._torch import dispatch, shapes
 from fxkit._torch.dispatch import hidden_from_dynamo, is_capturing
 
+Kernel = Callable[[Sequence[Any]], list[Any]]
 _lock = threading.RLock()
 #: The key at which a kernel runs before ``torch.func`` has touched the call.
 _BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
@@ -34,11 +35,12 @@ def call_captured(
     signature: Signature, operands: Sequence[Any], numbers: Collection[int] = ()
 ) -> Any:
     """Call a box under capture: one functional operator, then its writes and its views."""
+    operands = [dispatch.as_traced(one) if isinstance(one, Tensor) else one for one in operands]
     autocast = current_autocast()
     rule, seen = rehearse(signature, operands, needs_of(signature, operands), autocast)
     plan = functional_plan(signature, rule, autocast, numbers)
     forward.refuse_overlap(plan, operands)
-    returned = as_list(define(plan).op(*operands))
+    returned = plan.unpacked(define(plan).op(*operands))
     values = dict(zip(plan.returned, returned, strict=True))
     for position, index in enumerate(plan.written, plan.result_count):
         operand = operands[index]
@@ -129,10 +131,10 @@ class _Registration:
         )
 
     def below_autograd(
-        self, real: Callable[[Sequence[Any]], list[Any]], fake: Callable[[Sequence[Any]], list[Any]]
+        self, real: Kernel, fake: Kernel, pack: Callable[[list[Any]], Any] = as_returned
     ) -> None:
-        self.kernel("CompositeExplicitAutograd")(lambda *args, **_: as_returned(real(args)))
-        on_fakes = hidden_from_dynamo(lambda *args, **_: as_returned(fake(args)))
+        self.kernel("CompositeExplicitAutograd")(lambda *args, **_: pack(real(args)))
+        on_fakes = hidden_from_dynamo(lambda *args, **_: pack(fake(args)))
         torch.library.register_fake(self.operator.op, on_fakes, lib=self._library)
 
 
@@ -151,7 +153,7 @@ def _composite(plan: Plan) -> Operator:
 
     def returned(result: Any) -> Any:
         leaves = forward.result_leaves(plan, result)
-        return as_returned([leaves[index] for index in plan.returned])
+        return plan.packed([leaves[index] for index in plan.returned])
 
     def call(*operands: Any, **_: bool) -> Any:
         if _is_dissolving(plan):
@@ -185,29 +187,32 @@ def _functional(plan: Plan) -> Operator:
     run = functools.partial(call_eagerly, signature)
 
     def differentiable(*operands: Any, **_: bool) -> Any:
-        return as_returned(forward.laid_out(plan, forward.run_functional(operator, operands, run)))
+        return plan.packed(forward.laid_out(plan, forward.run_functional(operator, operands, run)))
 
     @registration.kernel("Autograd")
     def autograd(keys: Any, *operands: Any, **_: bool) -> Any:
         if is_capturing():
             if _is_dissolving(plan):
                 return body(*operands)
-            return as_returned(_captured(operator, operands))
+            return plan.packed(_captured(operator, operands))
         box = signature.box
         # A backend may have its own kernel for an operator with a plain schema.
         is_replaceable = box.backward is not None or box.recompute
         if dispatch.in_forward_ad() or (
-            torch.is_grad_enabled() and (not is_replaceable or dispatch.any_requires_grad(*operands))
+            torch.is_grad_enabled()
+            and (not is_replaceable or dispatch.any_requires_grad(*operands))
         ):
             return differentiable(*operands)
         return operator.op.redispatch(keys & dispatch.AFTER_AUTOGRAD, *operands)
 
     def body(*operands: Any) -> Any:
         values = forward.run_functional(Operator(plan, operator.op), operands, signature.run_body)
-        return as_returned(forward.laid_out(plan, values))
+        return plan.packed(forward.laid_out(plan, values))
 
     registration.kernel(_BEFORE_TRANSFORMS)(differentiable)
-    registration.below_autograd(forward.Kernel(operator), functools.partial(fakes.forward, operator))
+    registration.below_autograd(
+        forward.Kernel(operator), functools.partial(fakes.forward, operator), plan.packed
+    )
     operator.body = body
     return operator
 
@@ -234,7 +239,7 @@ def _captured(operator: Operator, operands: Sequence[Any]) -> list[Any]:
 
 def _training_overload(plain: Operator, gradient: GradientPlan) -> Operator:
     plan, overload = plain.plan, f"train_{gradient.overload()}"
-    returns = [*plan.returns(), "Tensor"]
+    returns = [*plan.returns()[: len(plan.returned)], "Tensor"]
     registration = _Registration(plan, overload, plan.arguments(), returns, gradient)
 
     @registration.kernel("Autograd")

@@ -241,7 +241,9 @@ class _Rehearsal:
             purity = Purity.EFFECTS if self.box.effects or not leaves else Purity.OPAQUE
             facts = rule.with_leaves(leaves, purity=purity)
         leaves = [
-            replace(own, view=self._portable(seen), is_disguised=seen.is_disguised, reach=seen.reach)
+            replace(
+                own, view=self._portable(seen), is_disguised=seen.is_disguised, reach=seen.reach
+            )
             for own, seen in zip(rule.leaves[:count], facts.leaves, strict=False)
         ]
         for index, seen in zip(facts.written, facts.leaves[count:], strict=True):

@@ -15,7 +15,17 @@ from torch import Tensor
 from fxkit._ops.compiled import CompiledBody
 from fxkit._ops.definition import Definition, Function
 from fxkit._ops.state import Body, CallFlattener, Entries
-from fxkit._ops.tree import Constant, Path, Scene, Slot, Traced, Tree, Unsupported, number_kind, walk
+from fxkit._ops.tree import (
+    Constant,
+    Path,
+    Scene,
+    Slot,
+    Traced,
+    Tree,
+    Unsupported,
+    number_kind,
+    walk,
+)
 from fxkit._torch.shapes import hint
 
 _Parameter = inspect.Parameter
@@ -254,7 +264,9 @@ def _expected_kind(parameter: _Parameter) -> str | None:
     text = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
     if kind := _ANNOTATED.get(text.rpartition(".")[2]):
         return None if parameter.default is None else kind
-    return "Tensor" if parameter.default is parameter.empty else _SCALARS.get(type(parameter.default))
+    return (
+        "Tensor" if parameter.default is parameter.empty else _SCALARS.get(type(parameter.default))
+    )
 
 
 def parameters_of(box: Definition) -> inspect.Signature | None:

@@ -200,6 +200,7 @@ class CallFlattener(Flattener):
         self._in_state = False
         self._modules: dict[int, int] = {}
         self._state_slots: dict[int, Tree] = {}
+        self._varying: set[int] = set()
         self._open: set[int] = set()
 
     def operand(self, value: Any, path: Path, where: str) -> Tree:
@@ -208,12 +209,13 @@ class CallFlattener(Flattener):
         return self.slot(value, path)
 
     def flatten(self, value: Any, path: Path, where: str) -> Tree:
-        if type(value) in ATOMS:
-            return Constant(value)
         if type(value) is Traced:
+            if value.varies:
+                self._varying.add(id(value.handle))
             value, path = value.value, (value.handle,)
-            if type(value) in NUMBER_KINDS:
-                return self.operand(value, path, where)
+        if type(value) in ATOMS:
+            varies = type(value) in NUMBER_KINDS and id(path[0]) in self._varying
+            return self.operand(value, path, where) if varies else Constant(value)
         if isinstance(value, Tensor):
             if not self._in_state:
                 return self.operand(value, path, where)
@@ -279,7 +281,9 @@ class CallFlattener(Flattener):
         settings = entries(private.settings(state, hooks=called, without=derived))
         if self._follow_modes:
             outer, self._in_state = self._in_state, True
-            mode = self.operand(module.training, (*path, (getattr, "training")), f"{where}.training")
+            mode = self.operand(
+                module.training, (*path, (getattr, "training")), f"{where}.training"
+            )
             self._in_state = outer
             settings = tuple((key, mode if key == "training" else tree) for key, tree in settings)
         return Replica(type(module), parameters, buffers, children, settings, derived, where)
@@ -359,7 +363,9 @@ def _holds_tensors(value: Any, *, trainable: bool = False, depth: int = 3) -> bo
         return False
     parts: Any
     if isinstance(value, types.FunctionType):
-        parts = [held for _, held in surroundings(value) if not isinstance(held, types.FunctionType)]
+        parts = [
+            held for _, held in surroundings(value) if not isinstance(held, types.FunctionType)
+        ]
     elif isinstance(value, types.MethodType):
         parts = value.__self__, value.__func__
     elif isinstance(value, functools.partial):
@@ -380,5 +386,3 @@ def _is_plain_object(value: Any) -> bool:
         return True
     from_a_library = kind.__module__.partition(".")[0] in ("torch", "fxkit")
     return hasattr(value, "__dict__") and kind.__new__ is object.__new__ and not from_a_library
-
-

@@ -14,8 +14,8 @@ from fxkit._errors import FxkitError
 from fxkit._ops import backward, gradients, learn
 from fxkit._ops.eager import write_without_gradient
 from fxkit._ops.observe import no_trace_left
-from fxkit._ops.operator import Operator, as_list
-from fxkit._ops.plan import GradientPlan, Plan
+from fxkit._ops.operator import Operator
+from fxkit._ops.plan import GradientPlan, Plan, as_list
 from fxkit._ops.rehearsal import Rehearsed, rehearse
 from fxkit._ops.rule import Purity, Rule, Unknown, empty
 from fxkit._torch import dispatch, shapes

@@ -227,6 +227,8 @@ class Traced:
 
     value: Any
     handle: Any
+    #: The numbers in it are only examples too.
+    varies: bool = False
 
     def __call__(self) -> None:
         raise NotImplementedError("It is callable only so that a partial can hold it.")

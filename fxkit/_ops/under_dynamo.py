@@ -84,7 +84,7 @@ def _add_node(frame: dynamo.Frame) -> None:
     autocast = current_autocast()
     rule = rehearse(signature, operands, needs_of(signature, operands), autocast, examples).rule
     plan = entry_plan(signature, rule, autocast)
-    returned = dict(zip(plan.returned, frame.call(define(plan).op, variables), strict=True))
+    returned = dict(zip(plan.returned, frame.call(define(plan).op, variables), strict=False))
     leaves = [
         returned[index] if index in returned else frame.variable_for(rule.leaves[index].sizes[0])
         for index in range(plan.result_count)

@@ -59,16 +59,6 @@ _mode_count = _C._len_torch_dispatch_stack
 _is_included = _C._dispatch_tls_is_dispatch_key_included
 _is_excluded = _C._dispatch_tls_is_dispatch_key_excluded
 _PRE_DISPATCH, _AUTOGRAD = _Key.PreDispatch, _Key.AutogradFunctionality
-_AUTOGRAD_KEYS = functools.reduce(
-    lambda keys, key: keys | _C.DispatchKeySet(key),
-    (_Key.AutogradOther, _Key.AutogradNestedTensor, _Key.ADInplaceOrView),
-    _C.DispatchKeySet(_AUTOGRAD),
-)
-_MODE_PLUMBING = functools.reduce(
-    lambda keys, key: keys | _C.DispatchKeySet(key),
-    (_Key.PythonTLSSnapshot, _Key.FuncTorchDynamicLayerFrontMode, _Key.Conjugate, _Key.Negative),
-    _C.DispatchKeySet(_Key.ZeroTensor),
-)
 
 
 def is_capturing() -> bool:
@@ -87,6 +77,17 @@ def is_capturing() -> bool:
 def fake_mode() -> FakeTensorMode | None:
     mode: FakeTensorMode | None = _C._get_dispatch_mode(_MODE_KEYS.FAKE)
     return mode
+
+
+def as_traced(tensor: Tensor) -> Tensor:
+    """What export traces in place of a real parameter, which a closure may still hold."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
+
+    mode, tracing = fake_mode(), get_proxy_mode()
+    if mode is None or tracing is None or not has_values(tensor):
+        return tensor
+    fake = mode.fake_tensor_converter._get_memo(tensor)
+    return fake if fake is not None and has_proxy_slot(fake, tracing.tracer) else tensor
 
 
 def forbid_recomputing_last_call() -> None:
@@ -139,7 +140,9 @@ def autograd_is_hidden() -> bool:
 
 def autograd_restored() -> contextlib.AbstractContextManager[None]:
     """Let autograd and ``torch.func`` work inside a kernel."""
-    excluded = _C._dispatch_tls_local_exclude_set() - _AUTOGRAD_KEYS - _MODE_PLUMBING
+    excluded = _C._dispatch_tls_local_exclude_set() & _keys(
+        "Autocast", "Functionalize", "PreDispatch"
+    )
     guard: contextlib.AbstractContextManager[None]
     guard = _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
     return guard
@@ -155,7 +158,7 @@ def outside_capture() -> Iterator[None]:
         stack.enter_context(torch._dispatch.python.no_python_dispatcher())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(_C._DisableAutocast())
-        excluded = _C._dispatch_tls_local_exclude_set() & _autocast_keys()
+        excluded = _C._dispatch_tls_local_exclude_set() & _keys("Autocast")
         stack.enter_context(_C._ForceDispatchKeyGuard(included, excluded))
         stack.enter_context(_C._EnableTorchFunction())
         # PyTorch skips the hooks on saved tensors while this flag is set.
@@ -170,8 +173,8 @@ def without_modes() -> contextlib.AbstractContextManager[Any]:
 
 
 @functools.cache
-def _autocast_keys() -> Any:
-    keys = [key for name, key in _Key.__members__.items() if name.startswith("Autocast")]
+def _keys(*prefixes: str) -> Any:
+    keys = [key for name, key in _Key.__members__.items() if name.startswith(prefixes)]
     return functools.reduce(lambda a, b: a | b, map(_C.DispatchKeySet, keys))
 
 

@@ -111,12 +111,15 @@ class Frame:
         if kind is slice:
             return slice(*map(self.python, variable.items))
         if issubclass(kind, tuple | list):
-            items = [self.python(item) for item in _contents(variable).unpack_var_sequence(self._tx)]
+            items = [
+                self.python(item) for item in _contents(variable).unpack_var_sequence(self._tx)
+            ]
             if kind is torch.Size and not all(type(item) is int for item in items):
                 return tuple(items)
             return kind(*items) if hasattr(kind, "_fields") else kind(items)
         if kind in (dict, collections.OrderedDict) or (
-            issubclass(kind, dict) and type(variable).__name__.endswith("DictVariable")
+            issubclass(kind, dict)
+            and type(variable).__name__.endswith("DictVariable")
             and not hasattr(variable, "value")
         ):
             return (dict if kind is not collections.OrderedDict else kind)(self._items(variable))
@@ -195,7 +198,9 @@ class Frame:
         if not isinstance(value, torch.Tensor):
             return variables.ConstantVariable.create(value)
         if handle is None or any(get not in (getattr, operator.getitem) for get, _ in steps):
-            return variables.VariableTracker.build(self._tx, value, self.source_for(value)).realize()
+            return variables.VariableTracker.build(
+                self._tx, value, self.source_for(value)
+            ).realize()
         for get, key in steps:
             if get is getattr:
                 handle = AttrSource(handle, key)
@@ -217,7 +222,9 @@ class Frame:
     def call(self, op: Any, arguments: Sequence[Variable]) -> list[Variable]:
         """Add a node to the graph, and return a variable for each of its results."""
         proxies = tuple(argument.as_proxy() for argument in arguments)
-        result = wrap_fx_proxy(self._tx, self._tx.output.create_proxy("call_function", op, proxies, {}))
+        result = wrap_fx_proxy(
+            self._tx, self._tx.output.create_proxy("call_function", op, proxies, {})
+        )
         count = len(op._schema.returns)
         return list(result.items) if count > 1 else [result][:count]
 
@@ -231,7 +238,9 @@ class Frame:
 
     def guard(self, source: Source, holds: Callable[[Any], bool], description: str) -> None:
         def create(builder: Any, guard: Any) -> None:
-            builder.get_guard_manager(guard).add_lambda_guard(holds, [description], guard.user_stack)
+            builder.get_guard_manager(guard).add_lambda_guard(
+                holds, [description], guard.user_stack
+            )
 
         install_guard(source.make_guard(create))
 
