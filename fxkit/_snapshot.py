@@ -302,9 +302,12 @@ class Snapshot:
         found = []
         for key, item in place.saved.items() if isinstance(place, Entries) else ():
             kind = type(item)
-            if kind in _ATOMS or (isinstance(item, nn.Module) and _shares_members(item, owner)):
+            if kind in _ATOMS:
                 continue
-            if kind in (collections.OrderedDict, dict, set) and not item:
+            if isinstance(item, nn.Module) and _shares_members(item, owner):
+                constants = vars(item).keys() - vars(owner).keys()
+                found += [(vars(item)[name], f"{label}.{name}", owner) for name in constants]
+            elif kind in (collections.OrderedDict, dict, set) and not item:
                 self._empty.append(item)
                 self._empty_owners.append((label, key, owner))
             else:

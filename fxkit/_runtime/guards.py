@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from fxkit._errors import GuardError
-from fxkit._runtime.modes import Entered, leave_all
+from fxkit._runtime.modes import Entered, callers_grad_mode, leave_all
 from fxkit._runtime.nodes import define_effect, has_effect, stays_a_node
 from fxkit._runtime.objects import LITERALS, attributes_of, is_structure, items_of
 from fxkit._runtime.printing import fill
-from fxkit._torch.tracing import is_in_dispatch_mode, is_known_to_hold
+from fxkit._torch.tracing import constant_under_dynamo, is_in_dispatch_mode, is_known_to_hold
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 #: An object that contains itself is described down to here.
@@ -34,7 +36,7 @@ def describe(value: Any, exact: bool = True, depth: int = 0) -> str:
         return "int" if isinstance(value, int | torch.SymInt) else "float"
     if isinstance(value, LITERALS) or isinstance(value, _NUMBERS):
         return f"{value!r}"
-    name = type(value).__name__.removeprefix("immutable_")
+    name = _name_of(type(value))
     if not is_structure(value) or depth > _DEEPEST:
         return f"<{name}>"
     items, depth = items_of(value), depth + 1
@@ -44,6 +46,16 @@ def describe(value: Any, exact: bool = True, depth: int = 0) -> str:
         parts = [describe(item, exact, depth) for item in items or ()]
     parts += [f"{key}={describe(item, exact, depth)}" for key, item in attributes_of(value).items()]
     return f"{name}({', '.join(sorted(parts) if name == 'set' else parts)})"
+
+
+@constant_under_dynamo
+def _name_of(kind: type) -> str:
+    """The interpreter's immutable containers count as plain ones."""
+    if kind is list or kind is immutable_list:
+        return "list"
+    if kind is dict or kind is immutable_dict:
+        return "dict"
+    return "tuple" if kind is tuple else kind.__name__
 
 
 def look_at(value: Any, aspect: str) -> Any:
@@ -95,7 +107,7 @@ def guard(
         options = {} if fix == _FIX else {"fix": fix}
         value.tracer.create_proxy("call_function", guard, (value, aspect, expected, where), options)
     elif _is_captured(ok := holds(value, aspect, expected)):
-        _check_later(ok, f"{_summary(aspect, expected)}.\n{where}\n{fix}", False)
+        _check_later(ok, f"{_summary(aspect, expected)}.\n{where}\n{fix}", False, modes)
     elif not ok:
         leave_all(modes)
         found = not expected if aspect == "bool" else look_at(value, aspect)
@@ -108,7 +120,7 @@ def check_assert(condition: Any, message: str, *values: Any, modes: Entered | No
     """An ``assert`` statement. ``values`` fill the braces of its message."""
     ok = holds(condition, "bool", True)
     if _is_captured(ok):
-        _check_later(ok, message, True)
+        _check_later(ok, message, True, modes)
     elif not ok:
         leave_all(modes)
         raise AssertionError(fill(message, values))
@@ -129,12 +141,14 @@ def _is_captured(ok: Any) -> bool:
     return type(ok) is not Tensor or torch.compiler.is_exporting() or is_in_dispatch_mode()
 
 
-def _check_later(ok: Any, message: str, is_assert: bool) -> None:
+def _check_later(ok: Any, message: str, is_assert: bool, modes: Entered | None) -> None:
     if not isinstance(ok, Tensor):
         if is_known_to_hold(ok):
             return
         ok = torch.scalar_tensor(ok, dtype=torch.bool)
-    check_op(ok, message, is_assert)
+    # An exported program that raises inside `no_grad` would leave it switched on.
+    with torch.set_grad_enabled(callers_grad_mode(modes)) if modes else contextlib.nullcontext():
+        check_op(ok, message, is_assert)
 
 
 def _check(ok: Tensor, message: str, is_assert: bool) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from types import TracebackType
 from typing import Any
 
+import torch
+
 from fxkit._runtime.nodes import has_effect
 from fxkit._torch.tracing import switch_back, switch_mode
 
@@ -28,6 +30,14 @@ def leave_mode(entered: Entered) -> None:
     if entered.is_open:
         entered.is_open = False
         switch_back(entered.kind, entered.before)
+
+
+def callers_grad_mode(entered: Entered | None) -> bool:
+    enabled = torch.is_grad_enabled()
+    while entered is not None:
+        enabled = entered.before if entered.kind == "grad" else enabled
+        entered = entered.outer
+    return enabled
 
 
 def leave_all(entered: Entered | None) -> None:

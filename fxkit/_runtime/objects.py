@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import BackwardHook
 
 from fxkit._runtime.nodes import has_effect, stays_a_node
+from fxkit._torch.tracing import constant_under_dynamo
 
 #: Values that generated code can spell out.
 LITERALS = (
@@ -24,15 +25,37 @@ _HEAP_TYPE = 1 << 9
 _BASES = (collections.OrderedDict, dict, list, tuple, set, types.SimpleNamespace, object)
 
 
-def builtin_base(kind: type) -> Any:
-    """The built-in type that holds all of an instance's data, or ``None`` if C code hides some."""
+@constant_under_dynamo
+def _base_index(kind: type) -> int:
     for base in kind.__mro__:
         if base in _BASES:
-            return base
+            return _BASES.index(base)
         if not base.__flags__ & _HEAP_TYPE or isinstance(vars(base).get("__new__"), type(len)):
-            is_named_result = issubclass(kind, tuple)
-            return tuple if is_named_result else dict if kind is collections.defaultdict else None
-    return None
+            is_open = issubclass(kind, tuple) or kind is collections.defaultdict
+            return _BASES.index(tuple if issubclass(kind, tuple) else dict) if is_open else -1
+    return -1
+
+
+def builtin_base(kind: type) -> Any:
+    """The built-in type that holds all of an instance's data, or ``None`` if C code hides some."""
+    index = _base_index(kind)
+    return None if index < 0 else _BASES[index]
+
+
+@constant_under_dynamo
+def _slot_names(kind: type) -> tuple[str, ...]:
+    return tuple(
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, slot in vars(base).items()
+        if isinstance(slot, types.MemberDescriptorType)
+    )
+
+
+@constant_under_dynamo
+def _has_dict(kind: type) -> bool:
+    return kind.__dictoffset__ != 0
 
 
 def is_structure(value: Any) -> bool:
@@ -55,11 +78,10 @@ def attributes_of(value: Any) -> dict[str, Any]:
     kind = type(value)
     if kind is list or kind is tuple or kind is dict or kind is torch.Size:
         return {}
-    found = dict(getattr(value, "__dict__", {}))
-    for kind in type(value).__mro__ if hasattr(value, "__slots__") else ():
-        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
-            if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
-                found[name] = getattr(value, name)
+    found = dict(vars(value).items()) if _has_dict(kind) else {}
+    for name in _slot_names(kind):
+        if hasattr(value, name):
+            found[name] = getattr(value, name)
     if isinstance(value, collections.defaultdict):
         found["default_factory"] = value.default_factory
     return found
@@ -85,7 +107,7 @@ def build(kind: Any, items: Any, attributes: dict[str, Any]) -> Any:
 def refill(value: Any, items: Any, changed: dict[str, Any], deleted: list[str]) -> None:
     """Change an object of the caller's as the model did."""
     if items is not None:
-        builtin_base(type(value)).clear(value)
+        value.clear()
         _set_items(value, items)
     for name in deleted:
         object.__delattr__(value, name)
@@ -95,7 +117,7 @@ def refill(value: Any, items: Any, changed: dict[str, Any], deleted: list[str]) 
 
 def _set_items(value: Any, items: Any) -> None:
     if isinstance(value, dict):
-        base = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+        base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
         for key, item in items.items():
             base.__setitem__(value, key, item)
     elif isinstance(value, set):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -14,6 +14,8 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.nn.modules import module as _module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import BackwardHook
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
@@ -44,8 +46,10 @@ STATE_METHODS = ("get_extra_state", "_save_to_state_dict", "_load_from_state_dic
 
 def switch_mode(kind: str, *settings: Any) -> Any:
     """Enter a mode, in a way that Dynamo and export record, and return what undoes it."""
-    if kind == "autocast":
+    if kind == "autocast" and torch.compiler.is_dynamo_compiling():
         return torch.amp.autocast_mode._enter_autocast(*settings)
+    if kind == "autocast":
+        return torch.autocast(*settings).__enter__()
     if kind == "inference":
         return torch.autograd.grad_mode._enter_inference_mode(*settings)
     before = torch.is_grad_enabled()
@@ -54,8 +58,10 @@ def switch_mode(kind: str, *settings: Any) -> Any:
 
 
 def switch_back(kind: str, before: Any) -> None:
-    if kind == "autocast":
+    if kind == "autocast" and torch.compiler.is_dynamo_compiling():
         torch.amp.autocast_mode._exit_autocast(before)
+    elif kind == "autocast":
+        before.__exit__(None, None, None)
     elif kind == "inference":
         torch.autograd.grad_mode._exit_inference_mode(before)
     else:
@@ -86,6 +92,12 @@ def constant_sym_node(value: float) -> Any:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     return SymNode(sympy.sympify(value), ShapeEnv(), type(value), value, constant=value)
+
+
+def constant_under_dynamo(function: F) -> F:
+    """``torch.compiler.assume_constant_result``, without importing Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 class DispatchWatcher(TorchDispatchMode):

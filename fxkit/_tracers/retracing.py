@@ -116,9 +116,11 @@ def _step_of_runtime(run: Run, module: Any, node: fx.Node, args: Any, kwargs: An
             return interpret(run, args[1] if args[0] else args[2], *args[3:])
         paths = [_path(run, path) for path in args[1:3]]
         return run.call_whole("call_function", target, (args[0], *paths, *args[3:]), {})
-    if target in (_runtime.store, _runtime.member) and args[0] is vars(module).get(ROOT):
+    if target is _runtime.store and args[0] is vars(module).get(ROOT):
         owners = (one for one in run.capture.names.modules if one._modules is args[0]._modules)
-        return target(next(owners), *args[1:])
+        return setattr(next(owners), *args[1:])
+    if target is _runtime.member and isinstance(args[0], torch.nn.Module):
+        return getattr(*args)
     if target in _RUN_AGAIN or (target is _runtime.choose and type(args[0]) is bool):
         return target(*args)
     return None if target is _runtime.keep else NotImplemented

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from fxkit import _runtime
@@ -144,7 +144,7 @@ class Run:
         """Whether it may depend on the values of the inputs, or on chance."""
         raise NotImplementedError
 
-    def pin(self, tensor: Tensor) -> None:
+    def pin(self, tensor: Any) -> None:
         """Read an attribute now, since it is about to be replaced."""
         raise NotImplementedError
 

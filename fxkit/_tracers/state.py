@@ -35,7 +35,11 @@ class Flags:
         self._capture = capture
         modules = capture.names.modules
         #: The modules whose ``train`` may do more than to set flags.
-        self.with_own_train = [one for one in modules if type(one).train is not nn.Module.train]
+        self.with_own_train = [
+            one
+            for one in modules
+            if type(one).train is not nn.Module.train and not isinstance(one, fx.GraphModule)
+        ]
         self._after_train: dict[bool, dict[nn.Module, bool]] = {}
 
     def of(self, mode: Mode) -> dict[nn.Module, bool]:
@@ -114,7 +118,9 @@ class State:
         self._deferred.pop((module, name), None)
         if name == "training":
             self._written_flags.add(module)
-        elif isinstance(old, Tensor):
+        elif isinstance(old, Tensor) or (
+            isinstance(old, fx.Proxy) and self._was_a_tensor(module, name)
+        ):
             if old is value:
                 return
             self._run.pin(old)
@@ -123,6 +129,9 @@ class State:
             self._store(module, name, value)
         elif not isinstance(value, LITERALS) and is_structure(value):
             self._deferred[module, name] = value  # The model may go on to fill it.
+
+    def _was_a_tensor(self, module: nn.Module, name: str) -> bool:
+        return (module, name) in self._run.capture.names.tensors.values()
 
     def _store(self, module: nn.Module, name: str, value: Any) -> None:
         run = self._run

@@ -338,11 +338,7 @@ class SymbolicRun(Run):
 
     def node_of(self, value: Any) -> Any:
         if isinstance(value, fx.Proxy):
-            if value.node.graph is not self.graph:
-                raise self.refusal(
-                    "The model uses a value that it kept from an earlier call.", NEEDS_EXAMPLE
-                )
-            return value.node
+            return value.node if value.node.graph is self.graph else self._left_behind(value)
         names, key = self.capture.names, id(value)
         if key in self._pinned:
             return self._pinned[key]
@@ -358,6 +354,18 @@ class SymbolicRun(Run):
             node = self.helper("requires_grad_", self.helper("clone", node))
             self._entered[key] = value, node, version(value)
         return node
+
+    def _left_behind(self, proxy: fx.Proxy) -> fx.Node:
+        """The previous run's value is only good as the new value of a buffer or its like."""
+        names = self.capture.names
+        for key in self.previous.state.stores if self.previous else ():
+            if value_of(*key) is proxy and key in names.tensors.values():
+                self._pinned[id(proxy)] = self.attribute(names.member(*key), is_shared=False)
+        if id(proxy) not in self._pinned:
+            raise self.refusal(
+                "The model uses a value that it kept from an earlier call.", NEEDS_EXAMPLE
+            )
+        return self._pinned[id(proxy)]
 
     def all_effects(self) -> list[fx.Node]:
         known = set(self.effects)
