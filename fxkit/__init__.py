@@ -6,6 +6,9 @@ from fxkit._errors import FxkitError, GuardError, LoweringError, TraceError
 from fxkit._lower import lower
 from fxkit._marks import box_of
 from fxkit._registry import Registry
+from fxkit._onnx import to_onnx
+from fxkit._stitch import Link, Piece, Stitched, stitch
+from fxkit._draw import draw
 from fxkit._tags import tag_scope, tags
 from fxkit._wrap import wrap
 from fxkit._archive import load, save

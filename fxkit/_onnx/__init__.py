@@ -1,0 +1,59 @@
+"""ONNX in which a box is one node. Only ``to_onnx`` itself is imported with fxkit."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fxkit._errors import FxkitError
+
+if TYPE_CHECKING:
+    from torch.onnx import ONNXProgram
+
+#: The key, in a node's ``metadata_props``, of the name of the box that the node came from.
+BOX_KEY = "fxkit.box"
+
+
+def to_onnx(
+    model: Callable[..., Any] | torch.export.ExportedProgram,
+    args: Sequence[Any],
+    path: str | os.PathLike[str] | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> ONNXProgram:
+    """Export a model to ONNX with each box as one node, and write it to ``path`` if one is given.
+
+    A box's node calls an ONNX function that holds its body. ``register_onnx``, or the ``symbolic``
+    of an ``autograd.Function``, gives the nodes instead. Prints, effects and guards are left out,
+    with a warning that names each line. A failed export leaves ``path`` as it was.
+
+    Args:
+        model: A module, a function, a traced or lowered module, or an ``ExportedProgram``.
+        args: The positional arguments of an example call.
+        path: Where to write the file.
+        kwargs: The keyword arguments of the example call.
+        options: Passed to ``torch.onnx.export``: ``opset_version``, ``dynamic_shapes``, ...
+
+    Example:
+        >>> @fxkit.wrap
+        ... def swish(x):
+        ...     return x * x.sigmoid()
+        >>> program = fxkit.to_onnx(lambda x: swish(x).relu(), (torch.randn(3),))
+        >>> [node.op_type for node in program.model.graph]
+        ['swish', 'Relu']
+    """
+    require_extra()
+    from fxkit._onnx.export import export
+
+    return export(model, args, kwargs, path, options)
+
+
+def require_extra() -> None:
+    for package in ("onnx", "onnxscript"):
+        if importlib.util.find_spec(package) is None:
+            raise FxkitError(f"ONNX export needs {package}: pip install 'fxkit[onnx]'")

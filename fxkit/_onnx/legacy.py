@@ -1,0 +1,164 @@
+"""Call a ``symbolic`` under the TorchScript exporter, the only source of a real graph context."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from fxkit._errors import FxkitError
+from fxkit._torch.onnx import outside_jit_trace
+
+if TYPE_CHECKING:
+    from fxkit._box import Box
+
+#: Takes a graph context and a value for each tensor argument, and gives the result's values.
+FlatSymbolic = Callable[..., Any]
+
+
+def call_with_symbolic(box: Box[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a box under ``torch.jit.trace`` so that the exporter puts its symbolic in its place."""
+    if not torch.onnx.is_in_onnx_export():
+        return box.run(*args, **kwargs)
+    with outside_jit_trace(), torch.no_grad():
+        result = box.run(*args, **kwargs)
+    call = SymbolicCall.of_box(box, args, kwargs)
+    outputs = apply_symbolic(call.name, call.emit, call.tensors, call.result_tensors(result))
+    return with_tensors(result, outputs)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def with_tensors(tree: Any, replacements: Sequence[Any]) -> Any:
+    """A copy of ``tree`` whose tensors are the replacements, in order."""
+    remaining = iter(replacements)
+    return pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), tree)
+
+
+class SymbolicCall:
+    """One call of something that has a symbolic, as a function of its tensors alone."""
+
+    def __init__(
+        self,
+        name: str,
+        forward: Callable[..., Any],
+        symbolic: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.name = name
+        self._forward, self._symbolic, self._arguments = forward, symbolic, (args, kwargs)
+        self.tensors = tensors_in(self._arguments)
+
+    @classmethod
+    def of_box(
+        cls, box: Box[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> SymbolicCall:
+        written: Any = box.onnx
+
+        def symbolic(g: Any, /, *args: Any, **kwargs: Any) -> Any:
+            args, kwargs = _spelled_out(box.body, written, args, kwargs)
+            if box.is_module:
+                return written(args[0], g, *args[1:], **kwargs)
+            return written(g, *args, **kwargs)
+
+        return cls(box.name, box.run, symbolic, args, kwargs)
+
+    def run(self, *tensors: torch.Tensor) -> Any:
+        args, kwargs = with_tensors(self._arguments, tensors)
+        return self._forward(*args, **kwargs)
+
+    def emit(self, g: Any, *values: Any) -> Any:
+        args, kwargs = with_tensors(self._arguments, values)
+        return self._symbolic(g, *args, **kwargs)
+
+    def result_tensors(self, result: Any) -> list[torch.Tensor]:
+        for leaf in pytree.tree_leaves(result):
+            if not isinstance(leaf, torch.Tensor | None):
+                raise FxkitError(
+                    f"{self.name} returns a {type(leaf).__name__}, but its symbolic can only stand "
+                    "for tensors. Return a tensor instead."
+                )
+        return tensors_in(result)
+
+
+def _spelled_out(
+    body: Callable[..., Any],
+    symbolic: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments by position, as ``parse_args`` needs, with the defaults if they are wanted."""
+    # A built-in has no signature, and a symbolic need not name the arguments that have defaults.
+    with contextlib.suppress(TypeError, ValueError):
+        bound = inspect.signature(body).bind(*args, **kwargs)
+        args, kwargs = bound.args, bound.kwargs
+        bound.apply_defaults()
+        inspect.signature(symbolic).bind("g", *bound.args, **bound.kwargs)
+        args, kwargs = bound.args, bound.kwargs
+    return args, kwargs
+
+
+def apply_symbolic(
+    name: str,
+    emit: FlatSymbolic,
+    inputs: Sequence[torch.Tensor],
+    examples: Sequence[torch.Tensor],
+    see: Callable[[list[Any]], None] = lambda values: None,
+) -> tuple[torch.Tensor, ...]:
+    """Trace one call that gives ``examples`` now, and ``emit``'s nodes in the exported graph."""
+
+    class Symbolic(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: torch.Tensor) -> Any:
+            with outside_jit_trace():
+                return tuple(example.detach().clone() for example in examples)
+
+        @staticmethod
+        def symbolic(g: Any, *values: Any) -> Any:
+            _accept_tensors(g)
+            results = [v for v in pytree.tree_leaves(emit(g, *values)) if v is not None]
+            if len(results) != len(examples) or not all(
+                isinstance(v, torch.Value) for v in results
+            ):
+                raise FxkitError(
+                    f"{name} returns {len(examples)} tensor(s), so its symbolic must return as many "
+                    f"values of the graph, not {results}. g.op(..., outputs=n) gives several."
+                )
+            results = [_typed_like(g, *pair, name) for pair in zip(results, examples, strict=True)]
+            see(results)
+            return results[0] if len(results) == 1 else tuple(results)
+
+    return Symbolic.apply(*inputs)  # type: ignore[no-any-return]
+
+
+def _accept_tensors(g: Any) -> None:
+    """Let ``g.op`` take a module's weight as an input. By itself it takes only single numbers."""
+    op = g.op
+
+    def op_with_constants(kind: str, *inputs: Any, **attributes: Any) -> Any:
+        values = [op("Constant", value_t=x.detach()) if torch.is_tensor(x) else x for x in inputs]
+        return op(kind, *values, **pytree.tree_map_only(torch.Tensor, torch.detach, attributes))
+
+    g.op = op_with_constants
+
+
+def _typed_like(g: Any, value: Any, example: torch.Tensor, name: str) -> Any:
+    """The value with the dtype and the rank of the forward's result, but none of its sizes."""
+    sizes = value.type().varyingSizes()
+    if sizes is not None and len(sizes) != example.ndim:
+        raise FxkitError(
+            f"{name} returns a tensor with {example.ndim} dimension(s), but its symbolic gives one "
+            f"with {len(sizes)}. Make the two agree."
+        )
+    if value.type().dtype() not in (None, example.dtype):
+        value = g.op("CastLike", value, example.new_zeros(()))
+    if sizes is None:
+        value.setType(value.type().with_sizes([None] * example.ndim))
+    return value.setType(value.type().with_dtype(example.dtype))
