@@ -39,3 +39,7 @@ __all__ = [
     "run_checkpointed",
     "store",
 ]
+
+# Generated code and pickles name them by this package, whichever file they are in.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

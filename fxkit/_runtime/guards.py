@@ -107,11 +107,11 @@ def guard(
         options = {} if fix == _FIX else {"fix": fix}
         value.tracer.create_proxy("call_function", guard, (value, aspect, expected, where), options)
     elif _is_captured(ok := holds(value, aspect, expected)):
-        _check_later(ok, f"{_summary(aspect, expected)}.\n{where}\n{fix}", False, modes)
+        _check_later(ok, f"{_summary(aspect, expected)}.\n  {where}\n{fix}", False, modes)
     elif not ok:
         leave_all(modes)
         found = not expected if aspect == "bool" else look_at(value, aspect)
-        raise GuardError(f"{_summary(aspect, expected)} and is now {found}.\n{where}\n{fix}")
+        raise GuardError(f"{_summary(aspect, expected)} and is now {found}.\n  {where}\n{fix}")
 
 
 @has_effect

@@ -60,6 +60,6 @@ def guard_modes(patterns: list[str], where: str, *flags: bool) -> None:
     if not modes_are(patterns, *flags):
         raise GuardError(
             f"The model branches on `training` or on the grad mode, and was not traced in the "
-            f"modes that it has now.\n{where}\nPut the model in these modes, and trace it again "
+            f"modes that it has now.\n  {where}\nPut the model in these modes, and trace it again "
             "with an example that works in them."
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -131,6 +132,18 @@ class DispatchWatcher(TorchDispatchMode):
         return was_on
 
 
+def take_off_function_mode(mode: Any) -> bool:
+    """Pop a ``TorchFunctionMode`` if it is the innermost one, and return whether it was."""
+    depth = torch._C._len_torch_function_stack()
+    if depth and torch._C._get_function_stack_at(depth - 1) is mode:
+        torch._C._pop_torch_function_stack()
+        return True
+    return False
+
+
+put_on_function_mode = torch._C._push_on_torch_function_stack
+
+
 # Tensors.
 
 
@@ -153,6 +166,20 @@ def is_mutating_operator(target: Any) -> bool:
 
 
 # FX.
+
+
+def append_node(
+    graph: fx.Graph, op: str, target: Any, args: Any, kwargs: Any, name: str | None, annotation: Any
+) -> fx.Node:
+    """``graph.create_node`` without its search of the arguments, which takes half of its time."""
+    if name is None:
+        name = _node_name(target if isinstance(target, str) else target.__name__)
+    node = graph.create_node(op, target, None, None, name, annotation)
+    node._update_args_kwargs(args, kwargs)
+    return node
+
+
+_node_name = functools.lru_cache(maxsize=4096)(fx.Graph()._target_to_str)
 
 
 def codegen_of(graph: fx.Graph) -> fx.graph.CodeGen:

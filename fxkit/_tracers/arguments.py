@@ -17,7 +17,7 @@ from fxkit import _runtime
 from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS, attributes_of, is_structure, items_of
 from fxkit._snapshot import Cell
-from fxkit._torch.tracing import HigherOrderOperator, OpOverload
+from fxkit._torch.tracing import HigherOrderOperator, OpOverload, is_proxyable
 
 if TYPE_CHECKING:
     from fxkit._tracers.run import Run
@@ -96,7 +96,9 @@ class Arguments:
 
     def of_call(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         convert = self._run.tracer.create_arg
-        return convert(args), {name: convert(value) for name, value in kwargs.items()}
+        return tuple([convert(arg) for arg in args]), {
+            name: convert(value) for name, value in kwargs.items()
+        }
 
     def convert(self, value: Any) -> Any:
         kind, run = type(value), self._run
@@ -130,6 +132,8 @@ class Arguments:
 
     def _convert_object(self, value: Any) -> Any:
         run, names = self._run, self._run.capture.names
+        if is_proxyable(value):
+            return run.attribute(names.constant(value))
         if hasattr(type(value), "__fx_create_arg__"):
             return value.__fx_create_arg__(run.tracer)
         if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():

@@ -14,6 +14,7 @@ from fxkit import _runtime
 from fxkit._runtime.printing import escape
 from fxkit._tracers import bytecode
 from fxkit._tracers.base import BaseTracer
+from fxkit._tracers.current import brief
 from fxkit._tracers.run import Run
 
 
@@ -62,7 +63,9 @@ class AssertTracer(BaseTracer):
             message, values = (
                 _message(run, frame) if test.message is None else (escape(test.message), [])
             )
-            run.add(_runtime.check_assert, condition, message or escape(run.where()), *values)
+            run.add(
+                _runtime.check_assert, condition, message or escape(brief(run.where())), *values
+            )
         else:
             self._passed = statement, condition
         return test.outcome

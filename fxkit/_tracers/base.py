@@ -14,13 +14,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.traceback import has_preserved_node_meta
 
 from fxkit._box import Box
 from fxkit._errors import FxkitError, TraceError, did_you_mean, is_user_file
 from fxkit._marks import box_of
 from fxkit._registry import Registry
 from fxkit._tags import as_annotation, tags
-from fxkit._torch.tracing import fx_tracing_flag, is_proxyable
+from fxkit._torch.tracing import append_node, fx_tracing_flag
 from fxkit._tracers import interception, proxies
 from fxkit._tracers.assembly import assemble
 from fxkit._tracers.capture import Capture
@@ -72,6 +73,8 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         self._annotation: dict[str, Any] = {}
         self._notes: tuple[Any, dict[str, Any]] = (None, {})
         self._source: fx.Node | None = None
+        #: The target of the node that is about to be made, and the `meta` on its value.
+        self.coming_value: tuple[Any, dict[str, Any]] | None = None
         self._own_code = {
             id(value.__code__)
             for kind in type(self).__mro__
@@ -187,7 +190,9 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
     def call_box(self, box: Box, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = self._run
         assert run is not None
-        if self.opens(box) or (box.is_module and args[0] in run.capture.opening):
+        if self.opens(box) or (
+            box.is_module and args[0] in run.capture.opening and box_of(args[0]) is box
+        ):
             with run.paused():
                 run.capture.reach.callable(box.body)
             return box.body(*args, **kwargs)
@@ -199,6 +204,29 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return self.keeps_whole(m) or super().is_leaf_module(m, module_qualified_name)
 
+    def call_module(
+        self,
+        m: nn.Module,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Like FX's, but an error that the model catches leaves the stack of modules right."""
+        path, scope = self.path_of_module(m), self.scope
+        calls = self.num_calls[path] = self.num_calls.get(path, 0) + 1
+        key, outer = (
+            f"{path}@{calls - 1}" if calls > 1 else path,
+            (scope.module_path, scope.module_type),
+        )
+        self.module_stack[key] = scope.module_path, scope.module_type = path, type(m)
+        try:
+            if self.is_leaf_module(m, path):
+                return self.create_proxy("call_module", path, args, kwargs)
+            return forward(*args, **kwargs)
+        finally:
+            scope.module_path, scope.module_type = outer
+            del self.module_stack[key]
+
     def path_of_module(self, mod: nn.Module) -> str:
         if self._capture is None or mod in self._capture.names.modules:
             return super().path_of_module(mod)
@@ -208,7 +236,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         return proxies.Proxy(node, self)
 
     def create_arg(self, a: Any) -> Any:
-        if self._run is None or is_proxyable(a):
+        if self._run is None:
             return super().create_arg(a)
         return self._run.arguments.convert(a)
 
@@ -222,10 +250,11 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         type_expr: Any = None,
         proxy_factory_fn: Any = None,
     ) -> fx.Proxy:
-        call = kind, target, args, kwargs, name, type_expr, proxy_factory_fn
-        if self._run is None:
-            return super().create_proxy(*call)
-        return self._run.create_proxy(super().create_proxy, *call)
+        if self._run is None or proxy_factory_fn is not None:
+            return super().create_proxy(
+                kind, target, args, kwargs, name, type_expr, proxy_factory_fn
+            )
+        return self._run.create_proxy(kind, target, args, kwargs, name, type_expr)
 
     def create_node(
         self,
@@ -238,8 +267,16 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
     ) -> fx.Node:
         if target is operator.pow and isinstance(args[0], int | float) and args[0] < 0:
             target = pow  # FX would write `-2 ** x`.
-        node = super().create_node(kind, target, args, kwargs, name, type_expr)
+        if self.record_stack_traces or self.check_mutable_operations or has_preserved_node_meta():
+            node = super().create_node(kind, target, args, kwargs, name, type_expr)
+        else:
+            node = append_node(self.graph, kind, target, args, kwargs, name, type_expr)
+            self.node_name_to_scope[node.name] = self.scope.module_path, self.scope.module_type
+            if self.module_stack:
+                node.meta["nn_module_stack"] = self.module_stack.copy()
         meta, custom = node.meta, self._annotation
+        if self.coming_value is not None and self.coming_value[0] is target:
+            meta.update(self.coming_value[1])
         if self._notes[0] is target:
             meta.update(self._notes[1])
         if kind == "call_module" and self._capture is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sysconfig
 import threading
 from types import FrameType
@@ -58,10 +59,21 @@ def is_model_file(filename: str) -> bool:
     return is_user_file(filename) and (is_installed(filename) or not filename.startswith(_STDLIB))
 
 
+@functools.lru_cache(maxsize=4096)
+def holds_model_code(filename: str) -> bool:
+    """Whether the file is the user's, or that of a stock layer which may be traced through."""
+    return is_model_file(filename) or (filename.startswith(_LAYERS) and filename != _PLUMBING)
+
+
 def is_model_code(frame: FrameType) -> bool:
-    """Whether the frame is the user's, or that of a stock layer which is traced through."""
-    name = frame.f_code.co_filename
-    return is_model_file(name) or (name.startswith(_LAYERS) and name != _PLUMBING)
+    return holds_model_code(frame.f_code.co_filename)
+
+
+@functools.lru_cache(maxsize=1024)
+def brief(where: str) -> str:
+    """A line of a traceback as ``file.py:12: source``, which keeps generated code readable."""
+    found = re.match(r'\s*File "(.*)", line (\d+), in .*\n?(.*)', where)
+    return f"{os.path.basename(found[1])}:{found[2]}: {found[3].strip()}" if found else where
 
 
 def refusal(what: str, where: str, fix: str = KEEP_WHOLE) -> TraceError:

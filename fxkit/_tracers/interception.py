@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -46,6 +47,9 @@ _late = _LatePatches()
 
 def _install(patches: Patches) -> None:
     patches.callback(_late.undo)
+    if gc.isenabled():  # Nodes are no garbage, but many of them set off full collections.
+        gc.disable()
+        patches.callback(gc.enable)
     _hear_modules(patches)
     _hear_modes(patches)
     _hear_checkpoints(patches)

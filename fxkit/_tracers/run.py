@@ -18,12 +18,17 @@ from fxkit._errors import FxkitError, TraceError, user_line
 from fxkit._isolation import muted
 from fxkit._marks import box_of
 from fxkit._thread import this_thread, thread_state
-from fxkit._torch.tracing import DispatchWatcher, autowrapped_ids
+from fxkit._torch.tracing import (
+    DispatchWatcher,
+    autowrapped_ids,
+    put_on_function_mode,
+    take_off_function_mode,
+)
 from fxkit._tracers import hooks
 from fxkit._tracers.arguments import Arguments
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.contexts import Contexts
-from fxkit._tracers.current import KEEP_WHOLE, active, is_model_code, refusal
+from fxkit._tracers.current import KEEP_WHOLE, active, brief, is_model_code, refusal
 from fxkit._tracers.notes import CONTEXTS, EFFECT, HELPER
 from fxkit._tracers.retracing import interpret
 from fxkit._tracers.state import Mode, State
@@ -35,21 +40,30 @@ _AUTOCAST = "Trace the model with autocast as it is now."
 class _Pause:
     """Inside it code runs as in eager mode, unrecorded."""
 
+    __slots__ = ("_had_mode", "_run", "_tracer", "_was_watching")
+
     def __init__(self, run: Run) -> None:
         self._run = run
 
     def __enter__(self) -> None:
-        self._tracer = this_thread.tracer
-        if self._tracer is not None and self._run.around_pauses:
-            self._run.around_pauses[0]()
-        this_thread.tracer = None
-        self._was_watching = self._run.watcher.switch(False)
+        run = self._run
+        if run.around_pauses:
+            run.around_pauses[0]()
+        self._tracer, this_thread.tracer = this_thread.tracer, None
+        self._was_watching = run.watcher.switch(False)
+        self._had_mode = take_off_function_mode(run.function_mode)
 
     def __exit__(self, *error: object) -> None:
-        if self._tracer is not None and self._run.around_pauses:
-            self._run.around_pauses[1]()
-        self._run.watcher.switch(self._was_watching)
+        run = self._run
+        if run.around_pauses:
+            run.around_pauses[1]()
+        if self._had_mode:
+            put_on_function_mode(run.function_mode)
+        run.watcher.switch(self._was_watching)
         this_thread.tracer = self._tracer
+
+
+_PAUSED_ALREADY = contextlib.nullcontext()
 
 
 class _FunctionMode(TorchFunctionMode):
@@ -85,6 +99,7 @@ class Run:
         self.around_pauses: tuple[Callable[[], object], Callable[[], object]] | None = None
         self.contexts, self.state = Contexts(self), State(self)
         self.arguments, self.text = Arguments(self), Text(self)
+        self.function_mode = _FunctionMode(self)
         self.watcher = DispatchWatcher(self.see_operator)
         #: The nodes that change something which outlives the call.
         self.effects: list[fx.Node] = []
@@ -152,9 +167,10 @@ class Run:
         """Nodes that have the value of an earlier one, of this run or the previous, or of none."""
         return {}
 
-    def create_proxy(self, create: Callable[..., fx.Proxy], *call: Any) -> fx.Proxy:
-        with self.paused():
-            return create(*call)
+    def create_proxy(
+        self, kind: str, target: Any, args: Any, kwargs: Any, *naming: Any
+    ) -> fx.Proxy:
+        raise NotImplementedError
 
     def result_of(self, value: Any) -> Any:
         """What the model is to see of the value that the tracer's ``call_module`` returned."""
@@ -213,7 +229,7 @@ class Run:
     def _recording(self) -> Iterator[None]:
         with (
             thread_state(tracer=self.tracer, printed=self.text, rehearsing=True),
-            self.mode_of_functions(),
+            self.function_mode,
         ):
             self.watcher.switch(True)
             try:
@@ -234,17 +250,14 @@ class Run:
             self.tracer.graph = self.graph
             self.forget_helpers()
 
-    def mode_of_functions(self) -> TorchFunctionMode:
-        return _FunctionMode(self)
-
-    def paused(self) -> _Pause:
-        return _Pause(self)
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return _PAUSED_ALREADY if this_thread.tracer is None else _Pause(self)
 
     def call_root(self, args: Any, kwargs: Any) -> Any:
         capture = self.capture
-        capture.opened.add(capture.model)
         if capture.calls_model:
             return capture.model(*args, **kwargs)
+        capture.opened.add(capture.model)
         return capture.function(*args, **kwargs)
 
     def add_output(self, result: Any, annotation: Any = None) -> None:
@@ -278,9 +291,10 @@ class Run:
 
     def open_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Trace through a module and its hooks."""
-        with self.paused():
-            self.capture.opened.add(module)
-            self.capture.reach.module(module)
+        if module not in self.capture.opened:
+            with self.paused():
+                self.capture.opened.add(module)
+                self.capture.reach.module(module)
         forward: Callable[..., Any] = module.forward
         if isinstance(module, fx.GraphModule) and not box_of(module):
             forward = functools.partial(interpret, self, module)
@@ -347,7 +361,7 @@ class Run:
         self, node: fx.Node, aspect: str, expected: Any, *, once: bool = True, **options: Any
     ) -> fx.Node:
         if not once or (node, aspect) not in self._guards:
-            guard = self.add(_runtime.guard, node, aspect, expected, self.where(), **options)
+            guard = self.add(_runtime.guard, node, aspect, expected, brief(self.where()), **options)
             self._guards[node, aspect] = guard
         return self._guards[node, aspect]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -212,25 +213,22 @@ class SymbolicRun(Run):
     def call_whole(self, kind: str, target: Any, args: Any, kwargs: Any) -> Any:
         return self.tracer.create_proxy(kind, target, tuple(args), kwargs)
 
-    def create_proxy(self, create: Callable[..., fx.Proxy], *call: Any) -> fx.Proxy:
+    def create_proxy(
+        self, kind: str, target: Any, args: Any, kwargs: Any, *naming: Any
+    ) -> fx.Proxy:
         """A list or a dict that a leaf or a box may add to is checked after the call."""
-        kind, target, args, kwargs = call[:4]
         given = [one for one in (*args, *kwargs.values()) if type(one) in (list, dict)]
         with self.paused():
-            callee = (
-                self.capture.module_at(target).forward
-                if given and kind == "call_module"
-                else target
+            may_change = bool(given) and _may_resize_containers(
+                self.capture.module_at(target).forward if kind == "call_module" else target
             )
-            if not (given and _may_resize_containers(callee)):
-                return create(*call)
-            with self.arguments.by_reference(may_change=True):
+            with self.arguments.by_reference(True) if may_change else contextlib.nullcontext():
                 nodes = self.arguments.of_call(args, kwargs)
-            proxy = create(kind, target, *nodes, *call[4:])
-            for one in (one for one in given if id(one) in self.arguments.tracked):
-                node = self.arguments.tracked[id(one)].node
-                self.guard(node, "len", len(one), once=False, fix=NEEDS_EXAMPLE)
-            return proxy
+            node = self.tracer.create_node(kind, target, *nodes, *naming)
+            for one in given if may_change else ():
+                if tracked := self.arguments.tracked.get(id(one)):
+                    self.guard(tracked.node, "len", len(one), once=False, fix=NEEDS_EXAMPLE)
+            return self.tracer.proxy(node)
 
     def apply_function(self, kind: Any, forward: Any, context: Any, args: Any, kwargs: Any) -> Any:
         return self.call_whole("call_function", _runtime.apply_function, (kind, *args), kwargs)

@@ -10,7 +10,7 @@ from torch import fx
 
 from fxkit import _runtime
 from fxkit._errors import TraceError
-from fxkit._tracers.current import refusal
+from fxkit._tracers.current import brief, refusal
 from fxkit._tracers.joining import Join
 from fxkit._tracers.notes import CONTEXTS, HELPER, drop_unused_helpers
 from fxkit._tracers.pairing import exact_keys, pair_ends, pair_throughout
@@ -80,7 +80,7 @@ def _merge_modes(capture: Capture, variants: list[_Variant], asked: dict[Any, st
         return graph
 
     start = next(node for node in graph.nodes if node.op != "placeholder")
-    where = next(iter(asked.values())) + "".join(failures[:1])
+    where = brief(next(iter(asked.values()))) + "".join(failures[:1])
     known = [pattern for _, some in groups.values() for pattern in some]
     with capture.inserting_before(start) as add:
         flags = [

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fxkit._tracers.example.facts import DATA, SIZES, STALE, Facts, notes_on
+from fxkit._tracers.example.facts import DATA, SIZES, STALE, Facts
 from fxkit._tracers.example.numbers import TRACED, Traced, TracedFloat, TracedInt, TracedSize, plain
 from fxkit._tracers.example.tensors import stale_value
-from fxkit._tracers.notes import constant_key, frozen, leaves_of
+from fxkit._tracers.notes import HELPER, constant_key, frozen, leaves_of
 
 if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun
@@ -97,8 +97,10 @@ class Arithmetic:
 
     def _add(self, target: Any, args: tuple[Any, ...], value: Any, extra: int = 0) -> fx.Node:
         run = self._run
-        with run.paused(), run.tracer.noting(target, **notes_on(value)):
-            node = run.helper(target, *args)
+        kind = "call_method" if isinstance(target, str) else "call_function"
+        with run.paused():
+            node = run.add_with_value(value, kind, target, args, {})
+        node.meta[HELPER] = True
         for one in node.all_input_nodes:
             extra |= run.facts[one].depends_on
         run.facts[node] = Facts(extra)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from fxkit._sketch import TensorSketch, sketch
+from fxkit._torch.tracing import without_torch_function
 from fxkit._tracers.notes import SKETCH
 
 # What a value may depend on. One that depends on nothing is a constant, and needs no guards.
@@ -60,19 +62,40 @@ class Facts:
 
 def notes_on(value: Any) -> dict[str, Any]:
     """The ``meta`` that says what a node's value was on the example."""
+    if type(value) in (int, bool, torch.Size):
+        return _notes_on_size(value)
+    if type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
+        return _notes_on_tensor(
+            value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+        )
     found = sketch(value)
-    if not isinstance(found, TensorSketch):
-        return {SKETCH: found}
-    return {SKETCH: found, "tensor_meta": _tensor_meta(value, found)}
+    return _notes_on_tensor(*found) if isinstance(found, TensorSketch) else {SKETCH: found}
 
 
-def _tensor_meta(tensor: Tensor, found: TensorSketch) -> TensorMetadata:
+@functools.lru_cache(maxsize=1024, typed=True)
+def _notes_on_size(value: Any) -> dict[str, Any]:
+    return {SKETCH: sketch(value)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _notes_on_tensor(
+    shape: tuple[int, ...],
+    stride: tuple[int, ...] | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    requires_grad: bool,
+) -> dict[str, Any]:
     memory_format = None
-    for candidate in _FORMATS if found.stride is not None else ():
-        if tensor.is_contiguous(memory_format=candidate):
-            memory_format = candidate
-            break
-    return TensorMetadata(
-        *(torch.Size(found.shape), found.dtype, found.requires_grad, found.stride or ()),
-        *(memory_format, tensor.is_quantized, {}),
+    if stride is not None:
+        with without_torch_function():
+            like = torch.empty_strided(shape, stride, device="meta")
+            fits = (one for one in _FORMATS if like.is_contiguous(memory_format=one))
+            memory_format = next(fits, None)
+    is_quantized = str(dtype).startswith("torch.q")
+    meta = TensorMetadata(
+        torch.Size(shape), dtype, requires_grad, stride or (), memory_format, is_quantized, {}
     )
+    return {
+        SKETCH: TensorSketch(tuple(shape), stride, dtype, device, requires_grad),
+        "tensor_meta": meta,
+    }

@@ -22,6 +22,8 @@ from fxkit._tracers.current import recording
 if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun
 
+_SIMPLE = frozenset({torch.Tensor, int, float, bool, str, type(None)})
+
 
 def current() -> ExampleRun | None:
     run: Any = recording()
@@ -33,11 +35,13 @@ def plain(value: Any) -> Any:
     kind = type(value)
     if kind in TRACED:
         return value.value
-    if isinstance(value, fx.Proxy):
-        return plain(vars(value)["value"]) if "value" in vars(value) else value
     if kind in (tuple, list, torch.Size):
+        if _SIMPLE.issuperset(map(type, value)):
+            return value
         items = [plain(item) for item in value]
         return value if all(map(operator.is_, items, value)) else kind(items)
+    if isinstance(value, fx.Proxy):
+        return plain(vars(value)["value"]) if "value" in vars(value) else value
     if kind is dict:
         entries = {key: plain(item) for key, item in value.items()}
         return value if all(map(operator.is_, entries.values(), value.values())) else entries

@@ -14,7 +14,7 @@ from fxkit import _runtime
 from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS, attributes_of, build, is_structure, items_of, refill
 from fxkit._tracers.arguments import Tracked
-from fxkit._tracers.current import StartAgain
+from fxkit._tracers.current import StartAgain, brief
 from fxkit._tracers.example.facts import DATA, Facts, Memory, notes_on
 from fxkit._tracers.example.numbers import TRACED
 from fxkit._tracers.example.tensors import alias
@@ -36,6 +36,7 @@ def _is_constant(value: Any) -> bool:
 class Objects:
     def __init__(self, run: ExampleRun) -> None:
         self._run = run
+        self._definition = brief(run.capture.first_line()).partition(": ")[0]
         self._copies: dict[int, Any] = {}
 
     def _step(self, target: Any, parent: fx.Node, key: Any, value: Any) -> fx.Node:
@@ -90,7 +91,7 @@ class Objects:
         return signature.call(given, len(example.args))
 
     def _guard_kind(self, slot: Slot, node: fx.Node, given: dict[str, Any]) -> None:
-        where = f"  For the argument `{slot.target}` of\n{self._run.capture.first_line()}"
+        where = f"argument `{slot.target}` in {self._definition}"
         if slot.is_variadic:
             extras = given.get(slot.name)
             self._run.add(

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import itertools
 import operator
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -19,11 +22,11 @@ from fxkit._errors import TraceError
 from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS, is_structure
 from fxkit._thread import thread_state
-from fxkit._torch.tracing import storage_id, version
+from fxkit._torch.tracing import storage_id, version, without_torch_function
 from fxkit._tracers import bytecode
 from fxkit._tracers.arguments import Tracked
 from fxkit._tracers.capture import Capture
-from fxkit._tracers.current import KEEP_WHOLE, refusal
+from fxkit._tracers.current import KEEP_WHOLE, holds_model_code, refusal
 from fxkit._tracers.example.arithmetic import Arithmetic
 from fxkit._tracers.example.facts import CARRIED, DATA, NO_INPUTS, STATE, Facts, notes_on
 from fxkit._tracers.example.numbers import TRACED, plain
@@ -74,18 +77,19 @@ class ExampleRun(Run):
         self.arithmetic, self.reading = Arithmetic(self), Reading(self)
         #: The target of the call that is about to be recorded without being looked into.
         self._whole: tuple[Any, Callable[..., Any] | None] | None = None
-        self._is_hidden = False
+        self._count = itertools.count(1)
         self._loop_frames: dict[FrameType, int] = {}
-        self._traces: dict[Any, str] = {}
+        self._outer_trace: tuple[FrameType | None, str] = None, ""
 
     def call_model(self) -> None:
+        self._outer_trace = sys._getframe(), ""
         with self.paused():
             args, kwargs = self.objects.add_inputs(self._signature, self._example)
         try:
             self.add_output(self.call_root(args, kwargs))
         finally:
             self.reading.forget()
-            self._loop_frames.clear()
+            self._loop_frames, self._outer_trace = {}, (None, "")
 
     # Calls.
 
@@ -145,25 +149,39 @@ class ExampleRun(Run):
             return type(value)(map(self.result_of, value))
         return value
 
-    def create_proxy(self, create: Callable[..., fx.Proxy], *call: Any) -> fx.Proxy:
+    def create_proxy(
+        self, kind: str, target: Any, args: Any, kwargs: Any, *naming: Any
+    ) -> fx.Proxy:
         """Make the call as well, so that an override of the tracer changes both alike."""
-        kind, target, args, kwargs, *options = call
         with self.paused():
-            if kind in ("placeholder", "get_attr"):
-                proxy = create(*call)
-                if kind == "get_attr":
-                    vars(proxy)["value"] = operator.attrgetter(target)(self.tracer.root)
-                return proxy
             whole, self._whole = self._whole, None
             if kind == "call_module" or (whole and whole[0] is target):
-                return self._create_whole(create, call, whole[1] if whole else None)
-            nodes = self.arguments.of_call(args, kwargs)
-            args, kwargs = plain(args), plain(kwargs)
-            result = _callee(kind, target)(*args, **kwargs)
-            with self.tracer.noting(target, **notes_on(result)):
-                proxy = create(kind, target, *nodes, *options)
-            vars(proxy)["value"] = self._see_result(proxy.node, target, args, kwargs, result)
+                node, value = self._call_unseen(
+                    kind, target, args, kwargs, naming, whole and whole[1]
+                )
+            elif kind in ("placeholder", "get_attr"):
+                node = self.tracer.create_node(
+                    kind, target, *self.arguments.of_call(args, kwargs), *naming
+                )
+                value = (
+                    operator.attrgetter(target)(self.tracer.root) if kind == "get_attr" else None
+                )
+            else:
+                nodes = self.arguments.of_call(args, kwargs)
+                args, kwargs = plain(args), kwargs and plain(kwargs)
+                result = _callee(kind, target)(*args, **kwargs)
+                node = self.add_with_value(result, kind, target, *nodes, *naming)
+                value = self._see_result(node, target, args, kwargs, result)
+            proxy = self.tracer.proxy(node)
+            vars(proxy)["value"] = value
             return proxy
+
+    def add_with_value(self, value: Any, kind: str, target: Any, *rest: Any) -> fx.Node:
+        """Add a node that has its ``meta`` by the time that ``tags_for`` sees it."""
+        self.tracer.coming_value = target, notes_on(value)
+        node = self.tracer.create_node(kind, target, *rest)
+        self.tracer.coming_value = None
+        return node
 
     def _see_result(self, node: fx.Node, target: Any, args: Any, kwargs: Any, result: Any) -> Any:
         name = target if isinstance(target, str) else getattr(target, "__name__", "")
@@ -246,23 +264,27 @@ class ExampleRun(Run):
             if not has_sections:
                 self.guard(node, "len", len(result))
 
-    def _create_whole(self, create: Callable[..., fx.Proxy], call: Any, compute: Any) -> fx.Proxy:
-        kind, target, args, kwargs, *options = call
-        with self.arguments.by_reference(may_change=target in self.capture.changers):
+    def _call_unseen(
+        self, kind: str, target: Any, args: Any, kwargs: Any, naming: Any, compute: Any
+    ) -> tuple[fx.Node, Any]:
+        """Call a leaf or a box, of which only the arguments and the result can be seen."""
+        given, objects = [*args, *kwargs.values()], []
+        if all(type(one) is Tensor for one in given):
             nodes = self.arguments.of_call(args, kwargs)
-        args, kwargs = plain(args), plain(kwargs)
-        given = list(self.arguments.contents((*args, *kwargs.values())))
+        else:
+            with self.arguments.by_reference(may_change=target in self.capture.changers):
+                nodes = self.arguments.of_call(args, kwargs)
+            args, kwargs = plain(args), plain(kwargs)
+            given = list(self.arguments.contents((*args, *kwargs.values())))
+            objects = [Tracked(one, None) for one in given if is_structure(one)]
         versions = [(one, version(one)) for one in given if isinstance(one, Tensor)]
-        objects = [
-            Tracked(one, None) for one in given if is_structure(one) and not isinstance(one, tuple)
-        ]
         module = self.capture.module_at(target) if kind == "call_module" else None
-        result = self._evaluate(module or compute or _callee(kind, target), args, kwargs)
-        with self.tracer.noting(target, **notes_on(result)):
-            proxy = create(kind, target, *nodes, *options)
+        is_stock = module is not None and _is_stock(module)
+        callee = module if module is not None else compute or _callee(kind, target)
+        result = self._evaluate(callee, args, kwargs, is_stock)
+        node = self.add_with_value(result, kind, target, *nodes, *naming)
 
-        node, is_stock = proxy.node, module is not None and _is_stock(module)
-        facts = self._derive(node, STATE if is_stock and not _may_be_random(module) else DATA)
+        facts = self._derive(node, STATE if is_stock and not _is_random(type(module)) else DATA)
         written = [tensor for tensor, before in versions if version(tensor) != before]
         if written or not is_stock:
             self._see_write(node, [self.node_of(tensor) for tensor in written], facts.own)
@@ -272,28 +294,26 @@ class ExampleRun(Run):
                 self.guard(node, "structure", describe(result, exact=False))
         self.objects.see_changes(target, objects)
         is_dirty = target is _runtime.apply_function and any(result is one for one in written)
-        vars(proxy)["value"] = self.objects.bind(result, node, result if is_dirty else None)
-        return proxy
+        return node, self.objects.bind(result, node, result if is_dirty else None)
 
-    def _evaluate(self, callee: Any, args: Any, kwargs: Any) -> Any:
-        before, self._is_hidden = self._is_hidden, True
+    def _evaluate(self, callee: Any, args: Any, kwargs: Any, is_stock: bool) -> Any:
         try:
-            return (callee.run if isinstance(callee, Box) else callee)(*args, **kwargs)
+            if is_stock:
+                return callee(*args, **kwargs)
+            with self.function_mode:  # It notes the tensors that are made in there.
+                return (callee.run if isinstance(callee, Box) else callee)(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError) as error:
             self.note_failure(error)
             raise
-        finally:
-            self._is_hidden = before
 
     def see_unrecorded(self, result: Any) -> Any:
-        if self._is_hidden:
-            for one in result if type(result) in (tuple, list) else (result,):
-                if isinstance(one, Tensor):
-                    self.tensors.hidden[one] = True
+        for one in result if type(result) in (tuple, list) else (result,):
+            if isinstance(one, Tensor):
+                self.tensors.hidden[one] = True
         return result
 
     def see_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        with self.paused(), torch._C.DisableTorchFunction():
+        with self.paused(), without_torch_function():
             tensors = [one for one in leaves_of((args, kwargs)) if isinstance(one, Tensor)]
             name = operator.__name__.partition(".")[0]
             if name == "lift_fresh" or all(self.tensors.is_unused_constant(one) for one in tensors):
@@ -381,24 +401,38 @@ class ExampleRun(Run):
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
         """Record again, from inside a pause."""
-        with thread_state(tracer=self.tracer), self.mode_of_functions():
+        with thread_state(tracer=self.tracer), self.function_mode:
             yield
 
     # Source lines, and the limit on nodes.
 
     def see_node(self, node: fx.Node) -> None:
         super().see_node(node)
-        frames = list(self.frames())
-        if frames and "stack_trace" not in node.meta:
-            key = tuple([(id(frame.f_code), frame.f_lasti) for frame in frames])
-            if key not in self._traces:
-                self._traces[key] = "\n".join(map(self.capture.line_of, reversed(frames))) + "\n"
-            node.meta["stack_trace"] = self._traces[key]
-        count = len(self.graph.nodes)
+        if trace := self._stack_trace():
+            node.meta.setdefault("stack_trace", trace)
+        count = next(self._count)
         if count >= 0.9 * self._max_nodes and not self._loop_frames:
-            self._loop_frames = {frame: frame.f_lasti for frame in frames}
+            self._loop_frames = {frame: frame.f_lasti for frame in self.frames()}
         if count > self._max_nodes:
-            raise self._too_many_nodes(frames)
+            raise self._too_many_nodes(list(self.frames()))
+
+    def _stack_trace(self) -> str:
+        """Only the frames inside the current module are walked. Those around it stand still."""
+        frame: FrameType | None = sys._getframe(2)
+        (last, outer), text = self._outer_trace, ""
+        while frame is not last and frame is not None:
+            if holds_model_code(frame.f_code.co_filename) and not self.tracer.owns(frame):
+                text = f"{self.capture.line_of(frame)}\n{text}"
+            frame = frame.f_back
+        return outer + text
+
+    def open_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        before = self._outer_trace
+        self._outer_trace = sys._getframe(), self._stack_trace()
+        try:
+            return super().open_module(module, *args, **kwargs)
+        finally:
+            self._outer_trace = before
 
     def _too_many_nodes(self, frames: list[FrameType]) -> TraceError:
         """The loop is in the innermost frame that has lasted through the latest nodes."""
@@ -439,8 +473,9 @@ def _is_stock(module: nn.Module) -> bool:
     )
 
 
-def _may_be_random(module: Any) -> bool:
+@functools.lru_cache(maxsize=256)
+def _is_random(kind: type) -> bool:
     return any(
-        word in type(module).__name__
+        word in kind.__name__
         for word in ("Drop", "RReLU", "Attention", "Transformer", "Fractional")
     )
