@@ -113,7 +113,8 @@ def _record(archive: zipfile.ZipFile, label: str) -> dict[str, bytes]:
     names = [name for name in archive.namelist() if name.endswith(f"/{_RECORD}")]
     if not names:
         raise FxkitError(
-            f"{label} is not from fxkit.save. If torch.export.save wrote it, use torch.export.load."
+            f"{label} is truncated, or not from fxkit.save. "
+            "If torch.export.save wrote it, use torch.export.load."
         )
     record = json.loads(archive.read(names[0]))
     if record["format_version"] > FORMAT_VERSION:

@@ -114,10 +114,11 @@ class Box(Definition, Generic[P, R]):
         from fxkit._marks import is_whole_call
 
         root = getattr(tracer, "root", None)
-        if args and args[0] is root:  # No node can name the root.
+        if args and (args[0] is root or isinstance(args[0], type)):  # No node can name these.
             if self.is_module:
                 return self.body(*args, **kwargs)
-            proxy = tracer.create_proxy("call_function", self.__get__(root), args[1:], kwargs)
+            bound = types.MethodType(self, args[0])
+            proxy = tracer.create_proxy("call_function", bound, args[1:], kwargs)
         elif self.is_module and root is not None and is_whole_call(self, args[0], tracer):
             proxy = tracer.create_proxy("call_module", tracer.scope.module_path, args[1:], kwargs)
             proxy.node.meta["fxkit_box"] = self
@@ -135,7 +136,7 @@ class Box(Definition, Generic[P, R]):
         if instance is None or not isinstance(self.body, types.FunctionType | Box):
             return self
         if torch.compiler.is_dynamo_compiling():
-            return functools.partial(self, instance)
+            return functools.partial(self, instance)  # type: ignore[arg-type]
         return types.MethodType(self, instance)
 
     def register_backward(self, function: F) -> F:

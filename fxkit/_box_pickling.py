@@ -32,7 +32,7 @@ def remember(box: Any) -> None:
 
 def reduce(box: Any) -> str | tuple[Any, ...]:
     parts = box.__qualname__.split(".")
-    module = sys.modules.get(box.__module__)
+    module: Any = sys.modules.get(box.__module__)
     if functools.reduce(lambda owner, name: getattr(owner, name, None), parts, module) is box:
         return str(box.__qualname__)
     registered = box.backward, box.fake, box.onnx, box.kernels

@@ -133,7 +133,7 @@ def _examples(node: fx.Node, fill: Any) -> list[Any] | None:
 
 def _dissolve_program(program: ExportedProgram, chosen: Chosen) -> ExportedProgram:
     try:
-        result = program.run_decompositions({})
+        result: ExportedProgram = program.run_decompositions({})
     except FxkitError:
         raise
     except Exception as error:

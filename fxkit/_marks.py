@@ -67,8 +67,7 @@ class Apply:
 
 
 def call_own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    state = vars(module)
-    return state.get(OWN_FORWARD, state.get("forward"))(*args, **kwargs)
+    return vars(module).get(OWN_FORWARD, module.forward)(*args, **kwargs)
 
 
 def function_box(target: Any, options: dict[str, Any]) -> Box[..., Any]:
@@ -195,5 +194,4 @@ def is_whole_call(box: Box[..., Any], module: nn.Module, tracer: Any) -> bool:
 
 def whole_call_box(module: nn.Module, inner: Box[..., Any] | None) -> Box[..., Any]:
     """A box around a module's hooks and its ``forward``, which may be a box too."""
-    options = {name: value for name, value in (inner.options if inner else {}).items()}
-    return module_box(type(module), call_module, options)
+    return module_box(type(module), call_module, inner.options if inner else {})

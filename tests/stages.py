@@ -48,6 +48,12 @@ STAGES = {
 }
 
 
+def compiled(function, seen=None, **options):
+    """``function`` through AOTAutograd, with its graphs appended to ``seen``."""
+    see = (lambda graph: None) if seen is None else seen.append
+    return torch.compile(function, backend=aot_backend(see), fullgraph=True, **options)
+
+
 def verdict(build, stage):
     torch.compiler.reset()
     return judge(build, STAGES[stage])

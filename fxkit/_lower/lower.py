@@ -111,7 +111,7 @@ def _plan_on_example(
     with contextlib.ExitStack() as stack:
         stack.callback(Surroundings(code).restore)
         for context in preserved(module, args, kwargs), forked_generators(), muted():
-            stack.enter_context(context)  # type: ignore[arg-type]
+            stack.enter_context(context)
         stack.enter_context(thread_state(rehearsing=True))
         try:
             Planning(module).call(args, kwargs)

@@ -104,7 +104,7 @@ class Planner:
             box, module = self._box(node)
             args, kwargs = fx.map_arg((node.args, node.kwargs), traced)
             flattener = CallFlattener(live=box.effects, follow_modes=True)
-            call = flatten_call(box, (*module, *args), dict(kwargs), flattener)  # type: ignore[misc, arg-type]
+            call = flatten_call(box, (*module, *args), dict(kwargs), flattener)
             signature = shared_signature(box, call.form)
             rule = self._rule(signature, call) if has_shapes else None
         sketches = tuple(map(sketch, call.operands)) if has_shapes else None
@@ -114,7 +114,8 @@ class Planner:
         def finish(result: Any) -> Lowering | None:
             with _at(node):
                 plan = _plan(signature, call, rule, result, node)
-            if not self._is_whole(node) and all(one.kind != "Tensor" for one in plan.outputs):
+            gives_tensors = any(one.kind == "Tensor" for one in plan.outputs)
+            if not (self._is_whole(node) or gives_tensors or (rule and rule.written)):
                 return None
             # The plan outlives the example, whose tensors it should not keep.
             operands = [None if isinstance(one, Tensor) else one for one in call.operands]
@@ -245,7 +246,7 @@ def _from_sketch(node: fx.Node) -> Any:
         return _or_attribute({}, node)
     if "fxkit_sketch" in node.meta:
         return node.meta["fxkit_sketch"].make()
-    args, kwargs = fx.map_arg((node.args, node.kwargs), _from_sketch)  # type: ignore[misc]
+    args, kwargs = fx.map_arg((node.args, node.kwargs), _from_sketch)
     return node.target(*args, **kwargs)  # type: ignore[operator]
 
 

@@ -137,7 +137,7 @@ def from_body(
         return {}
     values, grads = zip(*pairs, strict=True)
     wanted = [inputs[index] for index in needs]
-    found = torch.autograd.grad(values, wanted, grads, allow_unused=True, create_graph=create_graph)  # type: ignore[arg-type]
+    found = torch.autograd.grad(values, wanted, grads, allow_unused=True, create_graph=create_graph)
     return dict(zip(needs, found, strict=True))
 
 

@@ -41,7 +41,7 @@ class _Watcher(dispatch.TorchDispatchMode):
     """Sees writes, views and randomness as the body's operators go by."""
 
     def __init__(self, signature: Signature, operands: Sequence[Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._box = signature.box
         self.storages = {storage_id(operands[i]): i for i in signature.tensors}
         self.known = set(self.storages)
@@ -199,7 +199,8 @@ def _aliasing(
         del bases[id(value)]  # Of two that are the same tensor, the first is the base.
     if shares_an_operand := storage_id(value) in watcher.storages:
         bases = {id(one): (True, i) for i, one in enumerate(operands)}
-    tensor, steps = value, []
+    tensor = value
+    steps: list[Any] = []
     while True:
         if dispatch.has_gradient_hooks(tensor) and (shares_an_operand or steps):
             return None, shares_an_operand
@@ -242,7 +243,8 @@ class _AutogradGraph:
         if not isinstance(value, Tensor) or not value.requires_grad:
             return frozenset()
         reached, confirm = {}, self._always_confirm
-        pending, seen = [torch.autograd.graph.get_gradient_edge(value).node], set()
+        pending: list[Any] = [torch.autograd.graph.get_gradient_edge(value).node]
+        seen = set()
         while pending:
             node = pending.pop()
             if node is None or node in seen:

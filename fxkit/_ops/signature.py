@@ -200,7 +200,9 @@ def flatten_call(
     """Take a call apart. Spelling does not matter: keyword or not, default or not."""
     flattener = flattener or CallFlattener(live=box.effects)
     module, args = (args[0], args[1:]) if box.is_module else (None, args)
-    positional, named = _canonical(box, args, kwargs)
+    positional, named = _canonical(
+        box, args, kwargs, module.value if type(module) is Traced else module
+    )
     natural = module is None
 
     def argument(name: str, parameter: _Parameter | None, given: Any) -> Tree:
@@ -293,7 +295,7 @@ Argument = tuple[str, _Parameter | None, Any]
 
 
 def _canonical(
-    box: Definition, args: Sequence[Any], kwargs: dict[str, Any]
+    box: Definition, args: Sequence[Any], kwargs: dict[str, Any], module: Any
 ) -> tuple[list[Argument], list[Argument]]:
     """Positional and keyword arguments, with the names and parameters that they belong to."""
     signature = parameters_of(box)
@@ -308,11 +310,24 @@ def _canonical(
         args, kwargs = bound.args, bound.kwargs
     named = {name: one for name, one in parameters.items() if "VAR" not in one.kind.name}
     leading = [one for one in named.values() if one.kind is not one.KEYWORD_ONLY]
+    names = [one.name for one in leading]
+    if not leading and len(args) > 0:  # A decorator hides them, but errors should still name them.
+        function = type(module).forward if box.body is call_module else box.body
+        names = _names_behind_decorators(function)[box.is_module :]
     positional: list[Argument] = [
-        (leading[i].name, leading[i], value) if i < len(leading) else (f"args[{i}]", None, value)
+        (
+            names[i] if i < len(names) else f"args[{i}]",
+            leading[i] if i < len(leading) else None,
+            value,
+        )
         for i, value in enumerate(args)
     ]
     return positional, [(name, named.get(name), value) for name, value in kwargs.items()]
+
+
+def _names_behind_decorators(function: Any) -> list[str]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return list(code.co_varnames[: code.co_argcount]) if code else []
 
 
 def _is_own_default(given: Any, parameter: _Parameter) -> bool:

@@ -381,7 +381,7 @@ def _holds_tensors(value: Any, *, trainable: bool = False, depth: int = 3) -> bo
 
 def _is_plain_object(value: Any) -> bool:
     """Whether a copy of its attributes is a copy of the object. Engines such as FSDP are not."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is types.SimpleNamespace:
         return True
     from_a_library = kind.__module__.partition(".")[0] in ("torch", "fxkit")

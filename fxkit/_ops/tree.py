@@ -12,6 +12,7 @@ import enum
 import functools
 import numbers
 import operator
+import pkgutil
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -104,6 +105,18 @@ class Constant(Tree):
 
     def __repr__(self) -> str:
         return _describe(self.value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle cannot name a module, nor, before protocol 4, a memory format.
+        if isinstance(self.value, types.ModuleType):
+            return named_constant, (self.value.__name__,)
+        if isinstance(self.value, torch.memory_format):
+            return named_constant, (str(self.value),)
+        return Constant, (self.value,)
+
+
+def named_constant(name: str) -> Constant:
+    return Constant(pkgutil.resolve_name(name))
 
 
 def same_constant(first: Any, second: Any) -> bool:

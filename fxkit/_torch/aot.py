@@ -98,9 +98,9 @@ def joint_graph(
                 joint.tangents[node] = output.idx if is_plain else None  # type: ignore[attr-defined]
             case other:
                 raise NotImplementedError(f"inputs that share memory, or ordered effects: {other}")
-    output = traced.graph.output_node()
-    values = torch.utils._pytree.tree_leaves(output.args[0])
-    for value, description in zip(values, output.meta["desc"], strict=True):
+    last = traced.graph.output_node()
+    values = torch.utils._pytree.tree_leaves(last.args[0])
+    for value, description in zip(values, last.meta["desc"], strict=True):
         match description:
             case descriptors.PlainAOTOutput():
                 joint.outputs.append(value)
@@ -117,8 +117,8 @@ def is_backward(node: fx.Node) -> bool:
 
 def watched_backend(see: Callable[[fx.GraphModule, bool], object], inductor: bool) -> Any:
     """A ``torch.compile`` backend that shows ``see`` each graph, and whether it is a backward one."""
-    from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     def run_as_it_is(is_backward: bool, module: fx.GraphModule, inputs: Any) -> Any:

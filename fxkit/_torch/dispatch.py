@@ -7,10 +7,12 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import no_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -84,7 +86,8 @@ def as_traced(tensor: Tensor) -> Tensor:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
 
     mode, tracing = fake_mode(), get_proxy_mode()
-    if mode is None or tracing is None or not has_values(tensor):
+    is_functional = _C._get_dispatch_mode(_MODE_KEYS.FUNCTIONAL) is not None
+    if mode is None or tracing is None or is_functional or not has_values(tensor):
         return tensor
     fake = mode.fake_tensor_converter._get_memo(tensor)
     return fake if fake is not None and has_proxy_slot(fake, tracing.tracer) else tensor
@@ -140,11 +143,10 @@ def autograd_is_hidden() -> bool:
 
 def autograd_restored() -> contextlib.AbstractContextManager[None]:
     """Let autograd and ``torch.func`` work inside a kernel."""
-    excluded = _C._dispatch_tls_local_exclude_set() & _keys(
-        "Autocast", "Functionalize", "PreDispatch"
+    excluded = _C._dispatch_tls_local_exclude_set() & _autocast_keys().add(_PRE_DISPATCH)
+    guard: contextlib.AbstractContextManager[None] = _C._ForceDispatchKeyGuard(
+        _C._dispatch_tls_local_include_set(), excluded
     )
-    guard: contextlib.AbstractContextManager[None]
-    guard = _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
     return guard
 
 
@@ -155,11 +157,9 @@ def outside_capture() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_disable_current_modes())
         stack.enter_context(_function_modes_popped())
-        stack.enter_context(torch._dispatch.python.no_python_dispatcher())
+        stack.enter_context(no_python_dispatcher())
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(_C._DisableAutocast())
-        excluded = _C._dispatch_tls_local_exclude_set() & _keys("Autocast")
-        stack.enter_context(_C._ForceDispatchKeyGuard(included, excluded))
+        stack.enter_context(_C._ForceDispatchKeyGuard(included, _autocast_keys()))
         stack.enter_context(_C._EnableTorchFunction())
         # PyTorch skips the hooks on saved tensors while this flag is set.
         hooks_off = _C._autograd._saved_tensors_hooks_set_tracing
@@ -173,9 +173,10 @@ def without_modes() -> contextlib.AbstractContextManager[Any]:
 
 
 @functools.cache
-def _keys(*prefixes: str) -> Any:
-    keys = [key for name, key in _Key.__members__.items() if name.startswith(prefixes)]
-    return functools.reduce(lambda a, b: a | b, map(_C.DispatchKeySet, keys))
+def _autocast_keys() -> Any:
+    """Not all of them have a name in Python, but they are just what a new thread excludes."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_C._dispatch_tls_local_exclude_set).result()
 
 
 @contextlib.contextmanager

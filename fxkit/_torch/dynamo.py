@@ -103,8 +103,9 @@ class Frame:
         if isinstance(variable, variables.UserMethodVariable):
             return types.MethodType(variable.fn, self.python(variable.obj))
         if isinstance(variable, variables.FunctoolsPartialVariable):
+            args = [self.python(value) for value in variable.args]
             keywords = {name: self.python(value) for name, value in variable.keywords.items()}
-            return functools.partial(*map(self.python, (variable.func, *variable.args)), **keywords)
+            return functools.partial(self.python(variable.func), *args, **keywords)
         return self._object(variable, variable.python_type())
 
     def _object(self, variable: Variable, kind: Any) -> Any:
@@ -222,7 +223,7 @@ class Frame:
     def call(self, op: Any, arguments: Sequence[Variable]) -> list[Variable]:
         """Add a node to the graph, and return a variable for each of its results."""
         proxies = tuple(argument.as_proxy() for argument in arguments)
-        result = wrap_fx_proxy(
+        result: Variable = wrap_fx_proxy(
             self._tx, self._tx.output.create_proxy("call_function", op, proxies, {})
         )
         count = len(op._schema.returns)

@@ -17,7 +17,7 @@ CALL_HOOKS = tuple(
     name for name, value in _BLANK.items() if isinstance(value, dict) and "ward_" in name
 )
 #: The rest of a blank module's bookkeeping, which a call only reads.
-NO_HOOKS = {
+NO_HOOKS: dict[str, Any] = {
     name: types.MappingProxyType({}) if isinstance(value, dict) else value
     for name, value in _BLANK.items()
     if name not in (*MEMBERS, *CALL_HOOKS, "training")

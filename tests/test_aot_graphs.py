@@ -1,0 +1,136 @@
+import copy
+
+import boxes
+import pytest
+import torch
+from common import Calls
+from graphs import custom_ops, ops
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import fxkit
+
+
+class Loss(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        results = torch.utils._pytree.tree_leaves(self.model(x))
+        return sum(one.float().sin().sum() for one in results if one is not None)
+
+
+def eager_step(model, *args, **kwargs):
+    model.zero_grad()
+    output = model(*args, **kwargs)
+    torch.utils._pytree.tree_leaves(output)[0].backward()
+    return output, {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", boxes.CASES)
+def test_a_step_equals_eager_for_each_box_of_the_corpus(name, capsys):
+    case = boxes.CASES[name]()
+    model, x = Loss(case.model), torch.randn(4, 6)
+    reference = copy.deepcopy(model)
+    with fxkit.Registry(*case.wrap, *case.leaves):
+        graphs = fxkit.aot_graphs(model, (x,))
+    assert custom_ops(graphs.forward) and not capsys.readouterr().out
+    for seed in 1, 2:
+        torch.manual_seed(seed)
+        expected, printed = eager_step(reference, x), capsys.readouterr().out
+        torch.manual_seed(seed)
+        assert_close(graphs.step(x), expected)
+        assert_close(model.state_dict(), reference.state_dict())
+        assert capsys.readouterr().out == printed
+
+
+class Many(nn.Module):
+    """Tied, frozen and unused weights, a rebound buffer, a checkpoint with dropout, a closure."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.unused = (nn.Linear(4, 4) for _ in range(3))
+        self.second.weight = self.first.weight
+        self.first.bias.requires_grad_(False)
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, x, *, scale=1.0):
+        self.steps = self.steps + 1
+        y = checkpoint(lambda h: nn.functional.dropout(self.first(h)), x, use_reentrant=False)
+        y = self.second(y) * scale * self.steps + torch.tensor([1.0, 2, 3, 4])
+        return {"loss": y.sum(), "logits": y, "none": None}
+
+
+def test_state_of_every_kind_and_keyword_arguments():
+    model, x = Many(), torch.randn(3, 4)
+    reference, graphs = copy.deepcopy(model), fxkit.aot_graphs(model, (x,), {"scale": 2.0})
+    assert model.steps == 0
+    for seed in 1, 2:
+        torch.manual_seed(seed)
+        expected = eager_step(reference, x, scale=2.0)
+        torch.manual_seed(seed)
+        assert_close(graphs.step(x, scale=2.0), expected)
+    assert model.steps == 2 and all(p.grad is None for p in model.parameters())
+    assert sorted(ops(graphs.joint)) == sorted(ops(graphs.forward) + ops(graphs.backward))
+
+
+def test_a_parameter_that_a_closure_holds_gets_its_gradient():
+    model = nn.Sequential(nn.Linear(4, 4))
+    bias, x = model[0].bias, torch.randn(4)
+    box = fxkit.wrap(lambda y: y * bias)
+    model.append(Calls(lambda y: (box(y) * bias).sum()))
+    assert_close(fxkit.aot_graphs(model, (x,)).step(x), eager_step(model, x))
+
+
+def test_dynamic_shapes_and_decompositions():
+    model = nn.Sequential(fxkit.wrap(nn.Linear(4, 4)), nn.SiLU(), Calls(torch.mean))
+    graphs = fxkit.aot_graphs(
+        model,
+        (torch.randn(3, 4),),
+        dynamic_shapes=({0: torch.export.Dim("rows")},),
+        decompositions={torch.ops.aten.silu.default: lambda x: x * x.sigmoid()},
+    )
+    assert "aten::silu" not in ops(graphs.forward)
+    for x in torch.randn(9, 4), torch.randn(4, 5).t():
+        assert_close(graphs.step(x), eager_step(model, x))
+
+
+def test_a_step_refuses_what_was_not_traced():
+    model, x = Many(), torch.randn(3, 4)
+    graphs = fxkit.aot_graphs(model, (x,), {"scale": 2.0})
+    for args, scale, reason in (
+        (torch.randn(5, 4), 2.0, "dynamic_shapes"),
+        (x.double(), 2.0, "dtypes"),
+        (x, 3.0, "constants"),
+    ):
+        with pytest.raises(fxkit.GuardError, match=reason):
+            graphs.step(args, scale=scale)
+    model.eval()
+    with pytest.raises(fxkit.GuardError, match="eval"):
+        graphs.step(x, scale=2.0)
+
+
+class Counts(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x).sum() * self.calls
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.sum() if x.sum() > 0 else -x.sum(), r"(?s)test_aot_graphs\.py.*fxkit\.wrap"),
+        (lambda x: (print("step"), x.sum())[1], "prints 'step'"),
+        (lambda x: x.detach().sum(), "no gradient"),
+        (Counts(4, 4), r"Counts\.calls"),
+    ],
+)
+def test_what_the_graphs_cannot_hold_is_refused(function, message):
+    with pytest.raises(fxkit.FxkitError, match=message):
+        fxkit.aot_graphs(nn.Sequential(nn.Linear(4, 4), Calls(function)), (torch.randn(4),))
+    assert getattr(function, "calls", 0) == 0

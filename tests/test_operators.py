@@ -1,0 +1,273 @@
+"""The operators themselves: schemas, shapes, order, transforms and ``compile=True``."""
+
+import copy
+import gc
+import warnings
+import weakref
+
+import numba
+import numpy as np
+import pytest
+import torch
+from common import Calls, gradient, python
+from graphs import custom_ops
+from stages import compiled
+from torch import nn
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+
+import fxkit
+
+
+def schemas(graphs):
+    nodes = [node for graph in graphs for node in graph.graph.nodes if fxkit.box_of(node)]
+    return [str(node.target._schema) for node in nodes]
+
+
+def test_recompute_gives_the_schemas_that_one_would_write():
+    @fxkit.wrap(name="plain::norm", recompute=True)
+    def norm(x, weight, eps=1e-6):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * weight
+
+    seen, weight = [], nn.Parameter(torch.ones(3))
+    compiled(norm, seen)(torch.randn(2, 3), weight).sum().backward()
+    assert schemas(seen) == [
+        "plain::norm(Tensor x, Tensor weight, float eps) -> Tensor",
+        "plain::norm_backward(Tensor grad, Tensor x, Tensor weight, float eps) -> (Tensor, Tensor)",
+    ]
+
+
+def test_a_backend_can_supply_both_operators():
+    square = fxkit.wrap(lambda x: x * x, name="plain::square", recompute=True)
+    function, x = compiled(square), torch.randn(3)
+    gradient(function, x)
+    library = torch.library.Library("plain", "FRAGMENT")
+    library.impl("square", lambda x: torch.full_like(x, 5), "CPU")
+    library.impl("square_backward", lambda grad, x: torch.full_like(x, 7), "CPU")
+    assert function(x).tolist() == [5] * 3 and gradient(function, x).tolist() == [7] * 3
+
+
+def test_a_body_that_pytorch_can_see_into_never_runs_on_values_at_capture():
+    ran_for_real = []
+
+    class Spy:  # Out of the reach of what undoes a rehearsal.
+        see = staticmethod(lambda x: ran_for_real.append(type(x) is torch.Tensor))
+
+    box = fxkit.wrap(lambda x: (Spy.see(x), x.sin())[1])
+    torch.export.export(Calls(box), (torch.ones(3),))
+    assert ran_for_real and not any(ran_for_real)
+
+
+@numba.njit
+def running_maximum(values):
+    out = values.copy()
+    for index in range(1, len(out)):
+        out[index] = max(out[index], out[index - 1])
+    return out
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda a: running_maximum(a.ravel()),
+        lambda a: np.fft.rfft(a, axis=0).real,
+        lambda a: np.pad(a, 2),
+        lambda a: a @ a.T,
+    ],
+    ids=["product", "half", "offset", "square"],
+)
+def test_a_learned_shape_stays_dynamic(body):
+    box = fxkit.wrap(lambda x: torch.from_numpy(np.ascontiguousarray(body(x.numpy()))))
+    seen = []
+    function = compiled(lambda x: box(x) + 1, seen, dynamic=True)
+    for shape in (4, 5), (9, 3), (30, 7):
+        x = torch.randn(shape)
+        assert_close(function(x), box(x) + 1)
+    assert len(seen) == 1
+
+
+def test_a_branch_on_a_size_compiles_again():
+    box = fxkit.wrap(lambda x: x[:4] * 2 if x.shape[0] > 10 else x * 3)
+    function = compiled(lambda x: box(x).mean(), dynamic=True)
+    for x in torch.randn(3), torch.randn(20), torch.randn(5):
+        assert_close(function(x), box(x).mean())
+
+
+def test_a_setting_that_changes_compiles_again():
+    layer = fxkit.wrap(nn.AvgPool1d(2))
+    model, x = compiled(nn.Sequential(layer, nn.Flatten(0))), torch.randn(2, 12)
+    for size in 2, 3:
+        layer.kernel_size = layer.stride = (size,)
+        assert_close(model(x), layer(x).flatten())
+
+
+def test_equal_modules_share_one_operator_and_one_compilation():
+    layers, seen = [fxkit.wrap(nn.Linear(3, 3)) for _ in range(3)], []
+    x = torch.randn(2, 3, requires_grad=True)
+    assert_close(compiled(nn.Sequential(*layers), seen)(x), nn.Sequential(*layers)(x))
+    assert len({node.target for node in seen[0].graph.nodes if fxkit.box_of(node)}) == 1
+
+
+def test_twin_calls_of_a_hidden_generator_are_neither_merged_nor_repeated():
+    generator = np.random.default_rng(0)
+    noise = fxkit.wrap(lambda x: torch.from_numpy(generator.random(x.numpy().shape, np.float32)))
+
+    def step(x):
+        first, second = noise(x.detach()), noise(x.detach())
+        return x * first, first, second
+
+    x = torch.ones(64, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=0.1):
+        y, first, second = compiled(step)(x)
+    assert not torch.equal(first, second)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], first)
+
+
+def test_a_print_is_not_repeated_in_backward(capsys):
+    say = fxkit.wrap(lambda x: print("forward"))
+    gradient(torch.compile(lambda x: (say(x), x.sin())[1], fullgraph=True), torch.ones(3))
+    assert capsys.readouterr().out == "forward\n"
+
+
+def test_backward_twice_and_with_offloaded_tensors():
+    box, x = fxkit.wrap(lambda x: x.sin().exp()), torch.randn(3, requires_grad=True)
+    expected = gradient(box, x)
+    y = torch.compile(box, backend="aot_eager")(x).sum()
+    for _ in range(2):
+        assert_close(torch.autograd.grad(y, x, retain_graph=True)[0], expected)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        assert_close(gradient(compiled(box), x), expected)
+
+
+def cube():
+    box = fxkit.wrap(lambda x: x**3)
+    box.register_backward(lambda grad, x: 5 * grad * x**2)  # Not the body's, so that it shows.
+    return box
+
+
+def dual(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+@pytest.mark.parametrize("route", ["wrapped", "lowered"])
+def test_a_registered_backward_holds_under_every_transform(route):
+    box, x = cube(), torch.randn(3)
+    function = box if route == "wrapped" else fxkit.lower(fxkit.trace(Calls(box)), (x,))
+
+    def total(y):
+        return function(y).sum()
+
+    assert_close(torch.func.grad(total)(x), 5 * x**2)
+    assert_close(torch.func.vmap(torch.func.grad(total))(x[:, None]), 5 * x[:, None] ** 2)
+    assert_close(torch.func.jvp(function, (x,), (x.cos(),))[1], 5 * x**2 * x.cos())
+    assert_close(torch.func.hessian(total)(x), torch.diag(10 * x))
+    assert_close(torch.autograd.functional.hessian(total, x), torch.diag(10 * x))
+
+
+def test_forward_mode_without_torch_func():
+    x, box = torch.randn(3), fxkit.wrap(lambda x: x.sin() * x)
+    lowered = fxkit.lower(fxkit.trace(Calls(box)), (x,))
+    assert_close(dual(lowered, x), dual(box, x))
+    with torch.no_grad():
+        assert_close(dual(lowered, x), dual(box, x))
+
+
+@pytest.mark.parametrize("route", ["wrapped", "lowered"])
+def test_compiled_in_inference_mode(route):
+    layer = fxkit.wrap(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Flatten(0)))
+    model, x = nn.Sequential(layer), torch.randn(4, 3)
+    reference = copy.deepcopy(model)
+    source = model if route == "wrapped" else fxkit.lower(fxkit.trace(model), (x,))
+    with torch.inference_mode():
+        assert_close(compiled(Calls(source))(x), reference(x))
+    assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_threads_share_an_operator():
+    from concurrent.futures import ThreadPoolExecutor
+
+    models = [nn.Sequential(nn.Linear(3, 3)) for _ in range(4)]
+    x = torch.randn(2, 3)
+    lowered = [fxkit.lower(fxkit.trace(model, leaves=nn.Linear), (x,)) for model in models]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda index: gradient(lowered[index % 4], x), range(200)))
+    assert_close(found, [gradient(models[index % 4], x) for index in range(200)])
+
+
+def test_an_earlier_graph_keeps_its_body_when_the_name_is_used_again():
+    x, modules = torch.ones(2), []
+    for factor in 2, 3:
+        box = fxkit.wrap(lambda x, factor=factor: x * factor, name="again::scale")
+        modules.append(fxkit.lower(fxkit.trace(Calls(box)), (x,)))
+    assert [module(x)[0].item() for module in modules] == [2, 3]
+
+
+def test_a_kernel_registered_after_lowering_is_used():
+    x = torch.randn(3)
+    lowered = fxkit.lower(fxkit.trace(nn.Sequential(nn.Softsign()), leaves=nn.Softsign), (x,))
+    (box,) = filter(None, map(fxkit.box_of, lowered.graph.nodes))
+    box.register_kernel("cpu")(lambda module, x: torch.zeros_like(x))
+    assert not lowered(x).any()
+    assert_close(gradient(lowered, x), gradient(nn.Softsign(), x))
+
+
+def test_a_model_that_is_traced_lowered_and_deleted_is_freed():
+    model = nn.Sequential(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)))
+    x = torch.randn(2, 3)
+    lowered = fxkit.lower(fxkit.trace(model, (x,), leaves="0"))
+    lowered(x).sum().backward()
+    watched = [weakref.ref(one) for one in (model[0], *model.parameters(), *model.buffers())]
+    del model, lowered
+    gc.collect()
+    assert not [one for one in watched if one() is not None]
+
+
+def test_the_tape_is_freed_when_backward_is_never_called():
+    inner = []
+
+    class Spy:
+        see = staticmethod(lambda y: inner.append(weakref.ref(y.untyped_storage())) or y)
+
+    function = compiled(fxkit.wrap(lambda x: Spy.see(x + 1).sin()))
+    y = function(torch.ones(3, requires_grad=True))
+    assert inner[-1]() is not None
+    del y
+    assert inner[-1]() is None
+
+
+def test_compile_fuses_the_inside_once_for_every_size():
+    box = fxkit.wrap(lambda x: x.sin() * x.sigmoid(), compile=True)
+    lowered = fxkit.lower(fxkit.trace(Calls(box)), (torch.ones(3),))
+    function = compiled(box, dynamic=True)
+    for size in 3, 8:
+        x = torch.randn(size)
+        assert_close(gradient(function, x), gradient(box, x))
+    with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as profile:
+        gradient(function, torch.randn(21))
+    assert not {"aten::sin", "aten::cos"} & {event.name for event in profile.events()}
+    assert custom_ops(lowered) == ["anonymous"]
+    assert_close(gradient(lowered, x), gradient(box, x))
+
+
+def test_a_body_that_cannot_be_compiled_says_so_once():
+    box = fxkit.wrap(lambda x: x * 2 if x.sum() > 0 else -x, compile=True, name="inside::branch")
+    function = compiled(box)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for x in torch.ones(2), -torch.ones(2), torch.ones(2):
+            assert_close(gradient(function, x), gradient(box, x))
+    assert sum("inside::branch cannot be compiled" in str(one.message) for one in caught) == 1
+
+
+def test_without_a_cpp_compiler_the_error_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", str(tmp_path / "missing"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    script = """
+        import fxkit, pytest, torch
+        box = fxkit.wrap(lambda x: x.sin() + 1, compile=True)
+        with pytest.raises(fxkit.FxkitError, match="needs a C.. compiler"):
+            torch.compile(box, backend="aot_eager")(torch.ones(3))
+        print("reported")
+    """
+    assert "reported" in python(tmp_path, script)
