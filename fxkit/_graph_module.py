@@ -119,6 +119,30 @@ class Subgraph(GraphModule):
             return fx.Interpreter(self).run(*args)  # It hands the tags on to export.
         return self.forward(*args)
 
+    def for_dynamo(self) -> Subgraph:
+        """``torch.cond`` runs the generated code, so the tags must be written into that."""
+        graph = copy_graph(self.graph)
+        for node in graph.nodes:
+            if node.op.startswith("call_") and node.meta.get("custom"):
+                node.op, node.target = "call_function", _annotated(node.meta["custom"], node, self)
+        twin: Subgraph = _blank(Subgraph, type(self).__name__)
+        vars(twin).update(vars(self))
+        twin.graph = graph
+        return twin
+
+
+def _annotated(annotation: dict[str, Any], node: fx.Node, owner: nn.Module) -> Callable[..., Any]:
+    op, target = node.op, node.target
+    callee: Any = owner.get_submodule(str(target)) if op == "call_module" else target
+
+    def annotated(*args: Any, **kwargs: Any) -> Any:
+        with torch.fx.traceback.annotate(annotation):
+            if op == "call_method":
+                return getattr(args[0], callee)(*args[1:], **kwargs)
+            return callee(*args, **kwargs)
+
+    return annotated
+
 
 def _kind(module: fx.GraphModule) -> type[GraphModule]:
     return Subgraph if isinstance(module, Subgraph) else GraphModule

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.passes.shape_prop import TensorMetadata
 
 from fxkit._torch.tracing import HigherOrderOperator, OpOverload, OpOverloadPacket, codegen_of
 
@@ -65,6 +66,8 @@ def _by_name(value: Any) -> Any:
             value
         )
         return value if pickles_itself else _Imported("torch", f"ops.{value}")
+    if isinstance(value, torch.memory_format):  # The protocol of `torch.save` fails on it.
+        return _Imported("torch", str(value).removeprefix("torch."))
     if isinstance(value, HigherOrderOperator):
         return _Imported("torch", f"ops.{value.namespace}.{value.name()}")
     module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
@@ -75,7 +78,7 @@ def _by_name(value: Any) -> Any:
 
 def _can_pickle(value: Any) -> bool:
     try:
-        pickle.dumps(value)
+        pickle.dumps(value, torch.serialization.DEFAULT_PROTOCOL)
     except _UNPICKLABLE:
         return False
     return True
@@ -87,6 +90,8 @@ def graph_state(graph: fx.Graph) -> Any:
 
     def notes(node: fx.Node) -> dict[str, Any]:
         meta = dict(node.meta)
+        if isinstance(found := meta.get("tensor_meta"), TensorMetadata):
+            meta["tensor_meta"] = found._replace(memory_format=_by_name(found.memory_format))
         if stack := meta.get("nn_module_stack"):
             meta["nn_module_stack"] = {
                 key: (path, kind if can_pickle_type(kind) else kind.__qualname__)

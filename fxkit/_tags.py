@@ -114,5 +114,15 @@ def tag_scope(name: str) -> contextlib.AbstractContextManager[Any]:
             scope: contextlib.AbstractContextManager[Any] = tagging([name])
             return scope
         if not torch.fx.traceback.has_preserved_node_meta():
-            return contextlib.nullcontext()
+            return _annotating(name) if torch.compiler.is_exporting() else contextlib.nullcontext()
     return torch.fx.traceback.annotate({_PREFIX + name: True})
+
+
+@contextlib.contextmanager
+def _annotating(name: str) -> Iterator[None]:
+    """Export reads annotations only where it is asked to."""
+    with (
+        torch.fx.traceback.preserve_node_meta(),
+        torch.fx.traceback.annotate({_PREFIX + name: True}),
+    ):
+        yield

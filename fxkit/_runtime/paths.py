@@ -15,9 +15,7 @@ from fxkit._torch.tracing import is_in_dispatch_mode
 
 @has_effect
 @stays_a_node
-def pick(
-    condition: Any, first: Callable[..., Any], second: Callable[..., Any], *operands: Any
-) -> Any:
+def pick(condition: Any, first: Any, second: Any, *operands: Any) -> Any:
     """Run ``first`` if the condition holds, and else ``second``. Both return a tuple."""
     if torch.compiler.is_dynamo_compiling():
         is_unknown = isinstance(condition, Tensor) or torch.compiler.is_exporting()
@@ -26,6 +24,8 @@ def pick(
         is_unknown = type(condition) is not bool and is_in_dispatch_mode()
     if not is_unknown:
         return (first if condition else second)(*operands)
+    if not torch.compiler.is_dynamo_compiling():
+        first, second = first.for_dynamo(), second.for_dynamo()
     return torch.cond(condition, _unaliased(first, operands), _unaliased(second, operands))
 
 

@@ -36,9 +36,7 @@ class _TracerType(abc.ABCMeta):
     def mro(cls) -> list[type]:
         """``BaseTracer`` takes the place of ``fx.Tracer``, so other people's overrides come first."""
         order = super().mro()
-        base = [
-            kind for kind in order if isinstance(kind, _TracerType) and kind.__module__ == __name__
-        ]
+        base = [kind for kind in order if vars(kind).get("__module__") == __name__]
         rest = [kind for kind in order if kind not in base]
         at = rest.index(fx.Tracer)
         return [*rest[:at], *base, *rest[at:]]

@@ -15,7 +15,13 @@ from torch import fx, nn
 
 from fxkit._errors import TraceError, format_line
 from fxkit._snapshot import Cell, Snapshot
-from fxkit._torch.tracing import autowrapped_ids, force_recompile, fx_wrapped_names, is_compiled
+from fxkit._torch.tracing import (
+    autowrapped_ids,
+    autowrapped_modules,
+    force_recompile,
+    fx_wrapped_names,
+    is_compiled,
+)
 from fxkit._tracers import bytecode, call_sites, interception
 from fxkit._tracers.names import Names
 from fxkit._tracers.notes import CONTEXTS, HELPER
@@ -60,6 +66,10 @@ class Capture:
             function = namespace.get(name, getattr(builtins, name, None))
             if function is not None and (name in namespace or not self.has_values):
                 interception.hear_global(namespace, name, function, is_for_all=True)
+        for module in autowrapped_modules(self.tracer):
+            for name, value in list(vars(module).items()):
+                if callable(value) and name[0] != "_" and not call_sites.is_rerouted(value):
+                    interception.hear_global(vars(module), name, value, is_for_all=False)
         for kind in {base for kind in set(map(type, self.names.modules)) for base in kind.__mro__}:
             if "__call__" in vars(kind) and not kind.__module__.startswith(("torch.", "fxkit.")):
                 interception.hear_own_call(kind)

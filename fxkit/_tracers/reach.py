@@ -122,7 +122,9 @@ class Reach:
                 self._snapshot.add_place(place, name)
             self._follow(place.saved.get(""), names)
         if is_own:
-            self._snapshot.add((function.__defaults__, vars(function)), function.__name__)
+            self._snapshot.add(function.__defaults__, f"a default of {function.__name__}")
+            for name in names.intersection(vars(function)):
+                self._variable(vars(function), name, f"{function.__name__}.{name}")
         for name in names.intersection(namespace):
             if is_own:
                 self._variable(namespace, name, name)

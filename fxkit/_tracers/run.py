@@ -159,7 +159,7 @@ class Run:
         """Whether it may depend on the values of the inputs, or on chance."""
         raise NotImplementedError
 
-    def pin(self, tensor: Any) -> None:
+    def pin(self, tensor: Tensor) -> None:
         """Read an attribute now, since it is about to be replaced."""
         raise NotImplementedError
 
@@ -185,6 +185,10 @@ class Run:
     def plain(self, value: Any) -> Any:
         """The value with traced numbers replaced by what they were on the example."""
         return value
+
+    def passed_attribute(self, tensor: Any, name: str) -> Any:
+        """A dtype or a device that goes nowhere but into calls."""
+        return getattr(tensor, name)
 
     def plain_key(self, key: Any) -> Any:
         return key

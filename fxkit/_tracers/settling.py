@@ -199,7 +199,7 @@ def _blame(run: Run, has_changed: Callable[[], bool]) -> str:
 
     def check() -> None:
         if look() and last:
-            raise _Found
+            raise _Found(format_line(*last[0]))
 
     def on_line(frame: FrameType, event: str, _: Any) -> Any:
         if not (recording() and is_model_code(frame)):
@@ -216,8 +216,8 @@ def _blame(run: Run, has_changed: Callable[[], bool]) -> str:
     sys.settrace(on_line)
     try:
         run.execute()
-    except _Found:
-        return format_line(*last[0])
+    except _Found as found:
+        return str(found)
     finally:
         sys.settrace(before)
     return ""

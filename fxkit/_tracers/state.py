@@ -80,6 +80,7 @@ class State:
         self.asked: dict[Any, str] = {}
         #: The nodes that replay assignments, by module and name.
         self.stores: dict[tuple[nn.Module, str], list[fx.Node]] = {}
+        self._replaced: dict[tuple[nn.Module, str], Tensor] = {}
         self._deferred: dict[tuple[nn.Module, str], Any] = {}
 
     def begin(self) -> dict[nn.Module, bool | None]:
@@ -118,20 +119,22 @@ class State:
         self._deferred.pop((module, name), None)
         if name == "training":
             self._written_flags.add(module)
-        elif isinstance(old, Tensor) or (
-            isinstance(old, fx.Proxy) and self._was_a_tensor(module, name)
-        ):
+        elif isinstance(old, Tensor):
             if old is value:
                 return
             self._run.pin(old)
+            if self._run.is_traced(value):
+                self._replaced.setdefault((module, name), old)
         is_seen_by_graph = name == "training" or self._run.capture.is_in_leaf(module)
         if is_seen_by_graph or self._run.is_traced(value) or isinstance(old, Tensor):
             self._store(module, name, value)
         elif not isinstance(value, LITERALS) and is_structure(value):
             self._deferred[module, name] = value  # The model may go on to fill it.
 
-    def _was_a_tensor(self, module: nn.Module, name: str) -> bool:
-        return (module, name) in self._run.capture.names.tensors.values()
+    def put_tensors_back(self) -> None:
+        """The graph replays the assignments to these, so they call for no second run."""
+        for (module, name), tensor in self._replaced.items():
+            (module._buffers if name in module._buffers else vars(module))[name] = tensor
 
     def _store(self, module: nn.Module, name: str, value: Any) -> None:
         run = self._run

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from fxkit import _runtime
 from fxkit._errors import TraceError
 from fxkit._isolation import RandomState
-from fxkit._torch.tracing import autowrapped_modules, has_hooks, storage_id, version
+from fxkit._torch.tracing import has_hooks, storage_id, version
 from fxkit._tracers import bytecode, call_sites, interception
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.current import NEEDS_EXAMPLE
@@ -47,10 +47,6 @@ _RESIZING = ("append", "extend", "insert", "pop", "clear", "update", "setdefault
 def symbolic_call(capture: Capture, concrete_args: Any) -> MakeRun:
     """A proxy is never ``None``, so an argument that the model tests for it gets a guard."""
     interception.hear_parameters()
-    for module in autowrapped_modules(capture.tracer):
-        for name, value in list(vars(module).items()):
-            if callable(value) and not name.startswith("_") and not call_sites.is_rerouted(value):
-                interception.hear_global(vars(module), name, value, is_for_all=False)
     signature = Signature(capture.function)
     make = functools.partial(SymbolicRun, capture, signature, concrete_args)
     optional = [slot.name for slot in signature.slots if _may_be_none(slot, capture.function)]
@@ -159,6 +155,7 @@ class SymbolicRun(Run):
         self.add_output(result, annotations.get("return"))
         with self.paused():
             self._check_constants()
+            self.state.put_tensors_back()
 
     def _is_plain_graph(self) -> bool:
         model, targets = self.capture.model, [slot.target for slot in self._signature.slots]
@@ -336,7 +333,11 @@ class SymbolicRun(Run):
 
     def node_of(self, value: Any) -> Any:
         if isinstance(value, fx.Proxy):
-            return value.node if value.node.graph is self.graph else self._left_behind(value)
+            if value.node.graph is not self.graph:
+                raise self.refusal(
+                    "The model uses a value that it kept from an earlier call.", NEEDS_EXAMPLE
+                )
+            return value.node
         names, key = self.capture.names, id(value)
         if key in self._pinned:
             return self._pinned[key]
@@ -352,18 +353,6 @@ class SymbolicRun(Run):
             node = self.helper("requires_grad_", self.helper("clone", node))
             self._entered[key] = value, node, version(value)
         return node
-
-    def _left_behind(self, proxy: fx.Proxy) -> fx.Node:
-        """The previous run's value is only good as the new value of a buffer or its like."""
-        names = self.capture.names
-        for key in self.previous.state.stores if self.previous else ():
-            if value_of(*key) is proxy and key in names.tensors.values():
-                self._pinned[id(proxy)] = self.attribute(names.member(*key), is_shared=False)
-        if id(proxy) not in self._pinned:
-            raise self.refusal(
-                "The model uses a value that it kept from an earlier call.", NEEDS_EXAMPLE
-            )
-        return self._pinned[id(proxy)]
 
     def all_effects(self) -> list[fx.Node]:
         known = set(self.effects)

@@ -370,6 +370,10 @@ class ExampleRun(Run):
             return len(node.meta["tensor_meta"].shape)
         return self.arithmetic.lengths[node]
 
+    def passed_attribute(self, tensor: Any, name: str) -> Any:
+        with self.paused():
+            return self.attribute_of(self.node_of(tensor), name, getattr(tensor, name))
+
     def attribute_of(self, tensor: Any, name: Any, value: Any) -> fx.Proxy:
         if (key := (tensor, name)) not in self.arithmetic.computed:
             with self.tracer.noting(getattr, **notes_on(value)):
