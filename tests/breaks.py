@@ -140,6 +140,13 @@ def item_goes_to_numpy(m, x):
 
 
 @case("ok")
+def float_of_a_tensor(m, x):
+    y = m.linear(x)
+    print(f"mean {float(y.mean()):.3f}, best {int(y.argmax())}")
+    return y / float(y.abs().max())
+
+
+@case("ok")
 def list_of_numbers(m, x):
     low, high = torch.stack([x.min(), x.max()]).tolist()
     return m.linear(x).clamp(low - 2, high - 2)
@@ -253,6 +260,16 @@ def torchscript(m, x, scripted=torch.jit.script(_scripted)):  # noqa: B008
 @case("refused")
 def numpy_in_eager_code(m, x):
     return eagerly(lambda y: torch.from_numpy(np.sort(y.detach().numpy())))(m.linear(x))
+
+
+@case("refused")
+def tensor_made_out_of_sight(m, x):
+    return eagerly(lambda y: nn.Parameter(y))(x.detach() + 1) * 2
+
+
+@case("refused")
+def break_in_vmap(m, x):
+    return torch.vmap(lambda row: noisy(m.linear, row))(x)
 
 
 # Modes.

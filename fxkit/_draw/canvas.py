@@ -17,6 +17,7 @@ PLAIN = {"fillcolor": PAPER, "color": LINE}
 BOXED = {"fillcolor": BOX, "color": "#312e81", "fontcolor": PAPER, "penwidth": 1.5}
 END = {"fillcolor": ENDS, "color": ENDS, "fontcolor": PAPER}
 STATE = {"fillcolor": "#f3f4f6", "color": "#e5e7eb", "margin": "0.07,0.03", "height": 0.2}
+GUARD = STATE | {"fillcolor": PAPER, "color": LINE, "style": "rounded,dashed,filled"}
 KEPT = {"fillcolor": "#fef3c7", "color": SAVED, "margin": "0.09,0.04", "height": 0.2}
 
 
@@ -78,7 +79,7 @@ class Canvas:
         return (self.graph if within is None else within).add_subgraph(
             name=f"cluster{next(self._numbers)}",
             label=f"<{label}>",
-            **plain | {"labeljust": "l", "fontsize": 10, "margin": 8} | look,
+            **plain | {"labeljust": "l", "labelloc": "t", "fontsize": 10, "margin": 8} | look,
         )
 
     def explain(self, words: str, colour: str, ink: str = INK) -> None:

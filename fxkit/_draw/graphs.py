@@ -10,10 +10,11 @@ from typing import Any
 from torch import fx
 from torch.export import ExportedProgram
 
-from fxkit._marks import box_of
 from fxkit._draw import canvas as look
 from fxkit._draw.canvas import Canvas, rows, swatch, text
 from fxkit._draw.describe import constants_of, is_unpacking, modules_of, shape_of, title_of
+from fxkit._marks import box_of
+from fxkit._runtime import guard
 from fxkit._tags import tags
 
 
@@ -60,6 +61,8 @@ class GraphDrawing:
         for node in graph.nodes:
             if is_unpacking(node):
                 self.drawn[node] = self.drawn[node.all_input_nodes[0]]
+            elif node.target is guard:
+                self._guard(node)
             elif node.op.startswith("call_"):
                 self.drawn[node] = self._call(node)
                 self._link(node.all_input_nodes, self.drawn[node])
@@ -81,6 +84,16 @@ class GraphDrawing:
             label = rows(text(name, size=9), text(shape_of(node), size=8, colour=look.MUTED))
             within = self._cluster(next(iter(node.users)))
             self.drawn[node] = self._canvas.node(label, look.STATE, within)
+
+    def _guard(self, node: fx.Node) -> None:
+        value, aspect, expected = node.args[:3]
+        if (aspect, expected) == ("kind", "Tensor") or not isinstance(value, fx.Node):
+            return  # Every input has one, and it goes without saying.
+        words = expected if aspect in ("bool", "value") else f"{aspect} is {expected}"
+        label = rows(text(f"guard: {words}", size=9, colour=look.MUTED, longest=32))
+        self.drawn[node] = self._canvas.node(label, look.GUARD, self._cluster(node))
+        if value in self.drawn:
+            self._canvas.edge(self.drawn[value], self.drawn[node], style="dashed", dir="none")
 
     def _subgraph(self, node: fx.Node) -> fx.GraphModule | None:
         if node.op != "get_attr" or self._graph.owning_module is None:

@@ -18,14 +18,20 @@ from fxkit._draw.describe import shape_of
 from fxkit._draw.graphs import GraphDrawing
 
 #: In points: the width of the middle column, and the least distance between two saved tensors.
-_GAP, _STEP = 190, 40
+_GAP, _STEP = 190, 50
+#: Graphviz is slow to lead edges around the nodes of a larger picture, so they pass behind.
+_MOST_NODES_ROUTED = 150
 _POINT = re.compile(r"(-?[\d.]+(?:e[-+]?\d+)?),(-?[\d.]+(?:e[-+]?\d+)?)")
 
 
 def draw_training(graphs: AotGraphs) -> Canvas:
     import pygraphviz
 
-    canvas, forward, backward = Canvas(), graphs.forward.graph, graphs.backward.graph
+    canvas, forward, backward = (
+        Canvas(splines=True, esep="+5"),
+        graphs.forward.graph,
+        graphs.backward.graph,
+    )
     returned: list[Any] = list(forward.output_node().args[0])  # type: ignore[arg-type]
     outputs = [("output", node) for node in returned[: len(returned) - len(graphs.saved)]]
     gradients = zip(graphs.gradient_names, backward.output_node().args[0], strict=True)  # type: ignore[arg-type]
@@ -59,7 +65,7 @@ def draw_training(graphs: AotGraphs) -> Canvas:
             text(title, size=10, longest=24), text(shape_of(made[name]), size=8, colour=look.MUTED)
         )
         saved = canvas.node(label, {**look.KEPT, "pos": f"{width + _GAP / 2},{y}"})
-        canvas.explain("saved for backward", look.KEPT["fillcolor"])
+        canvas.explain("saved for backward", str(look.KEPT["fillcolor"]))
         tail, heads = ends[name]
         _curve(canvas, str(tail), saved, arrow=False)
         for head in heads:
@@ -131,4 +137,6 @@ def _curve(canvas: Canvas, tail: str, head: str, arrow: bool) -> None:
     points = f"{start},{y} {middle},{y} {middle},{other_y} {end},{other_y}"
     position = f"e,{tip},{other_y} {points}" if arrow else points
     style = {"color": f"{look.SAVED}90", "style": "dashed", "dir": "forward" if arrow else "none"}
-    canvas.edge(tail, head, pos=position, **style)
+    if canvas.graph.number_of_nodes() > _MOST_NODES_ROUTED:
+        style["pos"] = position
+    canvas.edge(tail, head, **style)

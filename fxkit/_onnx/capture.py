@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
+import torch.fx.traceback
 from torch import fx, nn
 
 from fxkit._box import Box
-from fxkit._errors import user_line
+from fxkit._errors import is_user_file, user_line
 from fxkit._graph_module import copy_graphs, graph_modules
 from fxkit._isolation import muted
-from fxkit._lower import lower
+from fxkit._lower.lower import lower
 from fxkit._marks import box_of
 from fxkit._onnx.legacy import SymbolicCall, tensors_in
 from fxkit._onnx.symbolics import Fragment, build_fragment, rehearse, stand_in
 from fxkit._ops import operator_of
 from fxkit._patching import Patches
 from fxkit._registry import Registry
+from fxkit._runtime import apply_function
 from fxkit._tags import OPAQUE, tags
 from fxkit._thread import this_thread, thread_state
 from fxkit._torch.onnx import subclasses_of, tensor_tables
+from fxkit._torch.tracing import is_known_to_hold
+
+#: The key, in ``node.meta["custom"]``, of the line that called a box.
+LINE = "fxkit.line"
 
 
 def prepared(model: fx.GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> nn.Module:
@@ -31,6 +40,8 @@ def prepared(model: fx.GraphModule, args: Sequence[Any], kwargs: Mapping[str, An
     model, has_leaves = copy_graphs(model), False
     for owner in graph_modules(model):
         for node in owner.graph.nodes:
+            if node.target is apply_function:
+                _call_as_box(owner, node)
             box, operator = box_of(node), operator_of(node.target)
             if operator is not None and box is not None and box.onnx is not None:
                 node.target = _through_box(operator)
@@ -39,6 +50,13 @@ def prepared(model: fx.GraphModule, args: Sequence[Any], kwargs: Mapping[str, An
             has_leaves |= OPAQUE in tags(node) and operator is None
         owner.recompile()
     return lower(model, tuple(args), dict(kwargs)) if has_leaves else model
+
+
+def _call_as_box(owner: fx.GraphModule, node: fx.Node) -> None:
+    """Inside a path, which Dynamo traces for the export, only a box keeps its symbolic."""
+    source: Any = node.args[0]
+    if source.op == "get_attr" and hasattr(kind := attrgetter(source.target)(owner), "symbolic"):
+        node.target, node.args = Registry(kind)[kind], node.args[1:]
 
 
 def _through_box(operator: Any) -> Callable[..., Any]:
@@ -72,12 +90,45 @@ class Capture:
     def active(self) -> Iterator[None]:
         functions = subclasses_of(torch.autograd.Function)
         registry = Registry(*(kind for kind in functions if hasattr(kind, "symbolic")))
-        with Patches() as patches, registry.for_this_thread(), muted():
+        forwards = {kind: self._diverted(registry[kind], kind.forward) for kind in registry}
+        with Patches() as patches, muted():
+            for kind, forward in forwards.items():
+                patches.set(kind, "forward", staticmethod(forward))
             # A value that is only printed must not fail the export by having no digits yet.
             for kind in (torch.Tensor, torch.SymInt, torch.SymFloat):
                 patches.set(kind, "__format__", _formatting(kind.__format__))
+            for number in (torch.SymBool, torch.SymInt):
+                patches.set(number, "__bool__", self._noting_branches(number.__bool__))
             with thread_state(tracer=self, printed=_Prints(self._omit)):
                 yield
+
+    def _noting_branches(self, original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        """The exporter takes the example's side of a branch on a size, and drops the check."""
+
+        def truth(condition: Any) -> bool:
+            if this_thread.tracer is not self or not is_user_file(
+                sys._getframe(1).f_code.co_filename
+            ):
+                return original(condition)
+            test = condition if isinstance(condition, torch.SymBool) else condition != 0
+            is_settled = is_known_to_hold(test) or is_known_to_hold(torch.sym_not(test))
+            result = original(condition)
+            if not is_settled:
+                self._omit("the other side of a branch on a size", user_line())
+            return result
+
+        return truth
+
+    def _diverted(self, box: Box[..., Any], forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps ``forward``, because ``apply`` is often looked up long before it is called."""
+
+        @functools.wraps(forward)
+        def diverted(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling() and this_thread.tracer is self:
+                return self.call_box(box, _without_context(args), kwargs)
+            return forward(*args, **kwargs)
+
+        return diverted
 
     def call_box(self, box: Box[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if box.onnx is not None:
@@ -86,7 +137,12 @@ class Capture:
                 example = rehearse(call)
             if examples := call.result_tensors(example):
                 return stand_in(self.fragment(call, examples), call, example)
-        with thread_state(tracer=None):
+        # Export notes only the lines of methods named forward. A traced module brings its own.
+        has_line = fx.traceback.get_current_meta().get("stack_trace")
+        with (
+            thread_state(tracer=None),
+            fx.traceback.annotate({} if has_line else {LINE: user_line()}),
+        ):
             return box(*args, **kwargs)
 
     def fragment(self, call: SymbolicCall, examples: Sequence[torch.Tensor]) -> Fragment:
@@ -101,6 +157,10 @@ class Capture:
             for module, index, name, value in self._real_tensors:
                 patches.set_item(tensor_tables(module)[index], name, value)
             yield
+
+
+def _without_context(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return args[1:] if args and isinstance(args[0], torch.autograd.function.FunctionCtx) else args
 
 
 def _formatting(original: Callable[..., str]) -> Callable[..., str]:

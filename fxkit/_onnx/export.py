@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import re
 import threading
@@ -12,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
+import onnx.version_converter
 import onnx_ir as ir
 import torch
 from torch import fx, nn
@@ -23,7 +25,7 @@ from fxkit._files import replacing
 from fxkit._graph_module import graph_modules
 from fxkit._isolation import forked_generators, muted
 from fxkit._onnx.bodies import Body, operand_values
-from fxkit._onnx.capture import Capture, prepared
+from fxkit._onnx.capture import LINE, Capture, prepared
 from fxkit._onnx.functions import PENDING, Site, fill_in
 from fxkit._onnx.legacy import SymbolicCall, tensors_in
 from fxkit._onnx.symbolics import Fragment, fragment_of
@@ -35,6 +37,8 @@ from fxkit._torch import onnx as exporter
 
 #: PyTorch's exporter keeps its state in globals.
 _one_at_a_time = threading.RLock()
+#: The exporter writes no older one by itself.
+_OLDEST_OPSET = 18
 _SAVING = {"export_params": True, "keep_initializers_as_inputs": False, "external_data": False}
 
 
@@ -49,6 +53,8 @@ def export(
         raise FxkitError(f"args is a tuple, not a {type(args).__name__}: to_onnx(model, (x,)).")
     if not callable(model) and not isinstance(model, ExportedProgram):
         raise FxkitError(f"to_onnx takes a module or a function, not a {type(model).__name__}.")
+    if not isinstance(path, str | os.PathLike | None):
+        raise FxkitError("path is a file name. For bytes, use the result's model_proto.")
     if not options.pop("dynamo", True):
         raise FxkitError("Call torch.onnx.export(dynamo=False) itself. It honours register_onnx.")
     saving = {name: options.pop(name, default) for name, default in _SAVING.items()}
@@ -101,13 +107,15 @@ class _Conversion:
         plant = functools.partial(self._plant, capture, sites)
         if not kwargs and args and isinstance(args[-1], dict):
             args = (*args, {})  # Or the exporter would take the last argument for the keywords.
-        options = {"verbose": False, **options, "opset_version": self._opset}
+        options = {"verbose": False, **options, "opset_version": max(self._opset, _OLDEST_OPSET)}
         try:
             with exporter.exporter_hooks(capture.active, self._leave_out, plant):
                 program = torch.onnx.export(model, args, kwargs=kwargs, **options)
         except torch.onnx.OnnxExporterError as error:
             raise _explained(error) from error
         assert program is not None
+        if self._opset < _OLDEST_OPSET:
+            program.model = _converted(program.model, self._opset)
         fill_in(program.model, sites)
         return program
 
@@ -143,12 +151,14 @@ class _Conversion:
         translations = {}
         for owner in graph_modules(program.graph_module):
             for node in list(owner.graph.nodes):
+                operator: Any = operator_of(node.target)
                 if fragment := fragment_of(node):
                     site, inputs = _spliced(fragment, node.args[1])
-                elif (operator := operator_of(node.target)) is None:
+                elif operator is None:
                     continue
                 elif not (results := tensors_in(node.meta.get("val"))) and not node.users:
-                    self._omit(f"the call of {operator.box.name}", _line_of(node))
+                    if not (operator.plan.outputs or operator.box.effects):  # Views stand outside.
+                        self._omit(f"the call of {operator.box.name}", _line_of(node))
                     owner.graph.erase_node(node)
                     continue
                 elif operator.box.onnx is not None:
@@ -183,6 +193,16 @@ class _Conversion:
         return self._bodies[key]
 
 
+def _converted(model: ir.Model, opset: int) -> ir.Model:
+    """The exporter tries this too early, before the axes of a reduction are constants."""
+    try:
+        return ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), opset))
+    except RuntimeError as error:
+        raise FxkitError(
+            f"ONNX cannot convert this to opset {opset}. Ask for {_OLDEST_OPSET} or more.\n{error}"
+        ) from error
+
+
 def _spliced(fragment: Fragment, tensors: Any) -> tuple[Site, list[fx.Node]]:
     site = Site(fragment.name, lambda: fragment.model, spliced=True)
     return site, [tensors[position] for position in fragment.used]
@@ -207,13 +227,16 @@ def _module_of(function: Callable[..., Any]) -> nn.Module:
     def forward(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    forward.__wrapped__ = function  # type: ignore[attr-defined]
+    with contextlib.suppress(ValueError):  # A built-in has none.
+        forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
     module.forward = forward
     return module
 
 
 def _line_of(node: fx.Node) -> str:
     """The user's innermost line in the node's stack trace."""
+    if line := node.meta.get("custom", {}).get(LINE):
+        return str(line)
     frames = re.finditer(
         r'File "(.*)", line \d+.*(\n    \S.*)?', node.meta.get("stack_trace") or ""
     )

@@ -89,8 +89,8 @@ class _Library:
             if self._model.opset_imports.setdefault(domain, version) != version:
                 raise FxkitError(
                     f"{name} came out in opset {version} and the model around it in opset "
-                    f"{self._model.opset_imports[domain]}, because the exporter could not convert "
-                    "one of them. Ask for an opset_version of 18 or more."
+                    f"{self._model.opset_imports[domain]}, of the domain {domain!r}. Ask for "
+                    "one version, with opset_version or custom_opsets."
                 )
 
 

@@ -128,8 +128,8 @@ def apply_symbolic(
                 isinstance(v, torch.Value) for v in results
             ):
                 raise FxkitError(
-                    f"{name} returns {len(examples)} tensor(s), so its symbolic must return as many "
-                    f"values of the graph, not {results}. g.op(..., outputs=n) gives several."
+                    f"{name} returns {len(examples)} tensor(s), so its symbolic must return as "
+                    f"many values of the graph, not {results}. g.op(..., outputs=n) gives several."
                 )
             results = [_typed_like(g, *pair, name) for pair in zip(results, examples, strict=True)]
             see(results)

@@ -18,6 +18,9 @@ from fxkit._runtime import guard, print_text, store
 from fxkit._sketch import TensorSketch
 from fxkit._stitch.result import Piece, Stitched
 
+#: A runtime wants an output even from a piece that has none.
+_DONE = "piece.done"
+
 
 def export_pieces(stitched: Stitched, folder: Path, options: dict[str, Any]) -> list[Path]:
     if fixed := {"input_names", "output_names", "dynamic_shapes", "dynamic_axes"} & set(options):
@@ -25,7 +28,7 @@ def export_pieces(stitched: Stitched, folder: Path, options: dict[str, Any]) -> 
     if stitched._aliased_at is not None:
         raise FxkitError(
             "A piece writes to a tensor that a later one reads through a view, which separate "
-            f"files cannot share.\n{stitched._aliased_at}\nWrite out of place, or use fxkit.to_onnx."
+            f"files cannot share.\n{stitched._aliased_at}\nWrite out of place."
         )
     if folder.exists() and not folder.is_dir():
         raise FxkitError(f"{str(folder)!r} is a file. Give a folder.")
@@ -73,6 +76,7 @@ class _File(nn.Module):
             results = {f"output_{position}": name for position, name in enumerate(stitched.outputs)}
             self.outputs |= {key: name for key, name in results.items() if key != name}
         needed = [*piece.inputs, *(n for n in self.outputs.values() if n not in piece.outputs)]
+        self.outputs = self.outputs or {f"{_DONE}_{stitched.pieces.index(piece)}": _DONE}
         self.inputs = [name for name in dict.fromkeys(needed) if name in self._examples]
         self._state = {}
         for name in (name for name in needed if name not in self._examples):
@@ -97,4 +101,5 @@ class _File(nn.Module):
         piece = self._piece
         results = self.piece(*(values[name] for name in piece.inputs))
         values |= zip(piece.outputs, results, strict=True)
+        values[_DONE] = True
         return tuple(as_tensor(values[name]).clone() for name in self.outputs.values())

@@ -7,7 +7,7 @@ import io
 import itertools
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -55,8 +55,7 @@ _fragments: weakref.WeakValueDictionary[int, Fragment] = weakref.WeakValueDictio
 torch.library.define("fxkit_onnx::symbolic", "(int fragment, Tensor[] inputs) -> Tensor[]")
 
 
-@torch.library.register_fake("fxkit_onnx::symbolic")
-def _(fragment: int, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+def _fake_results(fragment: int, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     def resolve(size: int | _SizeOf | _AnySize) -> Any:
         if isinstance(size, _SizeOf):
             return inputs[size.input].shape[size.dimension]
@@ -66,6 +65,9 @@ def _(fragment: int, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         torch.empty([resolve(size) for size in sizes], dtype=dtype, device=device)
         for sizes, dtype, device in _fragments[fragment].outputs
     ]
+
+
+torch.library.register_fake("fxkit_onnx::symbolic", _fake_results)
 
 
 def fragment_of(node: fx.Node) -> Fragment | None:
@@ -181,7 +183,7 @@ def build_fragment(
 
 
 @contextlib.contextmanager
-def _explaining_failure(name: str) -> Any:
+def _explaining_failure(name: str) -> Iterator[None]:
     try:
         yield
     except FxkitError:

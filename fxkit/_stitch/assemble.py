@@ -112,8 +112,8 @@ class _Whole:
         if stretch.compiled is None:
             graph, takes, returns = pieces.outline(nodes)  # type: ignore[assignment]
         else:
-            args = fx.map_arg(nodes[0].args, self._twins.__getitem__)
-            graph, owner = pieces.compiled_graph(stretch.compiled, args)
+            given = fx.map_arg(nodes[0].args, self._twins.__getitem__)
+            graph, owner = pieces.compiled_graph(stretch.compiled, given)
             takes = [arg for arg in nodes[0].args if isinstance(arg, fx.Node)]
             items = {item.args[1]: item for item in nodes[0].users}
             returns = [items.get(position) for position in range(len(_returned(graph)))]

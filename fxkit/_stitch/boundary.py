@@ -107,7 +107,7 @@ class Boundary:
             items, attributes = items_of(value), attributes_of(value)
             for key in items if isinstance(items, dict) else range(len(items or ())):
                 if not isinstance(items[key], LITERALS):
-                    part = key if str(node.target).startswith("**") else f"{name}[{key!r}]"
+                    part = str(key) if str(node.target).startswith("**") else f"{name}[{key!r}]"
                     items[key] = self._take(items[key], tape.item(node, key), part)
             for key, attribute in attributes.items():
                 if not isinstance(attribute, LITERALS):
@@ -211,7 +211,7 @@ class Boundary:
             self.stored.append(Stored(path, name, is_new))
 
     def _rebuilt(self, value: Any, sources: list[fx.Node]) -> Any:
-        """What stands for a value in the graph. Its tensors and numbers are added to ``sources``."""
+        """What stands for a value in the graph. Its tensors and numbers go into ``sources``."""
         if is_number(value) or isinstance(value, Tensor):
             sources.append(self._tape.argument(value))
             return sources[-1]

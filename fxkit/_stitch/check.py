@@ -55,9 +55,9 @@ def check(
                 warnings.warn(f"The stitch prints what it recorded: {problem}.", stacklevel=5)
                 return
             raise TraceError(
-                f"Cannot stitch: {problem}, so the model depends on something that a graph cannot "
-                "hold, such as Python state that changes. Keep that state in a buffer, or that code "
-                "whole with fxkit.wrap(effects=True)."
+                f"Cannot stitch: {problem}, so the model depends on something that a graph "
+                "cannot hold, such as Python state that changes. Keep that state in a buffer, or "
+                "that code whole with fxkit.wrap(effects=True)."
             )
 
 
@@ -119,9 +119,7 @@ def _kept(value: Any, name: str, snapshot: Snapshot) -> dict[str, Any]:
 
 
 def _parts(value: Any, path: str, inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Tensor):
-        yield path, value
-    elif isinstance(value, LITERALS):
+    if isinstance(value, (Tensor, *LITERALS)):
         yield path, value
     elif is_structure(value) and id(value) not in inside:
         items = items_of(value) or {}

@@ -52,7 +52,8 @@ def outline_checkpoints(
     def region_of(node: fx.Node) -> Region | None:
         return next(iter(node.meta.get("regions", ())[depth:]), None)
 
-    children, numbers = {}, itertools.count()
+    children: dict[str, nn.Module] = {}
+    numbers = itertools.count()
     for region, nodes in [
         (key, list(group)) for key, group in itertools.groupby([*graph.nodes], region_of)
     ]:

@@ -49,7 +49,7 @@ class Call(NamedTuple):
 
 
 class EagerWatcher:
-    """Sees Python's calls with a function mode, and TorchScript's and C++'s with a dispatch mode."""
+    """Sees Python's calls with a function mode, and those of C++ with a dispatch mode."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._tape = recorder, recorder.tape
@@ -75,7 +75,7 @@ class EagerWatcher:
                 tape.guard(args[0], "bool", truth := function(*args))
                 return truth
             if name in _CONVERSIONS:
-                value = function(*args)
+                value, recorder.converts_tensors = function(*args), True
                 tape.guard(tape.add(_CONVERSIONS[name], args), "value", value)
                 return value
             if name == "register_hook":
@@ -134,7 +134,7 @@ class EagerWatcher:
         return self.record(call, run, self._recorder.modes(), is_unsure)
 
     def record(self, call: Call, run: Callable[[], Any], modes: Modes, is_unsure: bool) -> Any:
-        """Add the call to an eager piece. ``is_unsure``: its results' sizes may depend on values."""
+        """Add the call to an eager piece. ``is_unsure``: the sizes it gives may depend on values."""
         tape = self._tape
         stretch = tape.stretch(modes)
         node = tape.add_to(stretch, *call)
@@ -203,7 +203,7 @@ class _Operators(dynamo.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, see: Callable[..., Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._see = see
 
     @classmethod

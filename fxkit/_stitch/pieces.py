@@ -16,6 +16,7 @@ from fxkit._graph_module import GraphModule
 from fxkit._sketch import TreeSketch, sketch
 from fxkit._torch import stitching as dynamo
 
+_ASIDES = r" with argument types| with config\.| \(reason:|\. "
 _NOTES = ("stack_trace", "nn_module_stack", "custom", "fxkit_sketch")
 
 
@@ -67,7 +68,7 @@ def _placeholder_for(graph: fx.Graph, node: fx.Node) -> fx.Node:
 
 
 def compiled_graph(module: fx.GraphModule, args: Sequence[Any]) -> tuple[fx.Graph, nn.Module]:
-    """A copy of Dynamo's graph that takes the nodes among ``args``, and the owner of its attributes."""
+    """A copy of Dynamo's graph that takes the nodes among ``args``, and its attributes' owner."""
     graph, owner = _plain_copy(module)
     for placeholder, arg in zip(graph.find_nodes(op="placeholder"), args, strict=True):
         if not isinstance(arg, fx.Node):
@@ -85,7 +86,7 @@ def compiled_graph(module: fx.GraphModule, args: Sequence[Any]) -> tuple[fx.Grap
 
 def _replace(node: fx.Node, value: Any) -> None:
     for user in list(node.users):
-        user.args, user.kwargs = fx.map_arg(  # type: ignore[assignment]
+        user.args, user.kwargs = fx.map_arg(
             (user.args, user.kwargs), lambda one: value if one is node else one
         )
     node.graph.erase_node(node)
@@ -133,5 +134,6 @@ def break_of(module: fx.GraphModule | None) -> tuple[str | None, str | None, int
     if reason.startswith("generic_jump"):
         reason = "Data-dependent branching on a tensor or a computed number"
     elif explanation:
-        reason = f"{explanation[1].strip()}\n{reason}"
+        summary = re.sub(r"<function (\S+) at 0x\w+>", r"\1", explanation[1])
+        reason = f"{re.split(_ASIDES, summary)[0].strip()}\n{reason}"
     return reason, frames[-1].filename, frames[-1].lineno

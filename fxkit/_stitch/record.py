@@ -32,6 +32,8 @@ class _Attempt(NamedTuple):
     enables_grad: bool = True
     #: The inputs need gradients, so that Dynamo keeps the backward of each Function.
     needs_gradients: bool = False
+    #: Dynamo keeps ``float(x)`` in its graph, since outside it the number can only be guarded.
+    captures_numbers: bool = False
 
 
 class _TryAgain(Exception):
@@ -43,6 +45,8 @@ def record(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Stitche
     model = dynamo.uncompiled(model)
     owner = getattr(model, "__self__", model)
     root = owner if isinstance(owner, nn.Module) else nn.Module()
+    if isinstance(root, torch.jit.ScriptModule):
+        raise FxkitError("Dynamo cannot see into TorchScript. Stitch the module that was scripted.")
     if any(map(nn.parameter.is_lazy, (*root.parameters(), *root.buffers()))):
         raise FxkitError("The model has lazy parameters. Call it once before stitching it.")
 
@@ -76,12 +80,15 @@ def _record_once(example: Example, attempt: _Attempt) -> Stitched:
         recorder = Recorder(tape, attempt.follows_numbers)
         boundary = Boundary(recorder, root, attempt.needs_gradients)
         forward = model.forward if isinstance(model, nn.Module) else model
-        result = _run(recorder, model, *boundary.enter(forward, args, kwargs))
+        with dynamo.capturing_numbers(attempt.captures_numbers and attempt.follows_numbers):
+            result = _run(recorder, model, *boundary.enter(forward, args, kwargs))
         boundary.leave(result, attributes.changes())
 
     reads_grad_mode = bool({"is_grad_enabled", "enable_grad"} & recorder.user_names)
     if not recorder.marks.all_printed():
         raise _TryAgain(attempt._replace(follows_numbers=False))
+    if recorder.converts_tensors and attempt.follows_numbers and not attempt.captures_numbers:
+        raise _TryAgain(attempt._replace(captures_numbers=True))
     if reads_grad_mode and grad and not torch.is_grad_enabled():
         raise _TryAgain(attempt._replace(enables_grad=False))
     can_add_gradients = not attempt.needs_gradients and "requires_grad" not in recorder.user_names

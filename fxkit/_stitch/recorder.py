@@ -22,6 +22,7 @@ from fxkit._stitch.numbers import Number, is_number, leaves, plain
 from fxkit._stitch.printing import Marks
 from fxkit._stitch.tape import Stretch, Tape, refusal
 from fxkit._torch import stitching as dynamo
+from fxkit._torch.dispatch import in_functorch
 
 #: A longer list is guarded as a whole, since each number costs a node.
 _MOST_NUMBERS_FOLLOWED = 1024
@@ -35,7 +36,7 @@ class Recorder:
             model gets plain numbers and text, which are guarded.
     """
 
-    number_class = Number
+    number_class: Any = Number
     mode: Any
 
     def __init__(self, tape: Tape, follows_numbers: bool) -> None:
@@ -49,6 +50,8 @@ class Recorder:
         #: Whether Dynamo dropped the backward of a Function, since no input needed a gradient.
         self.dropped_backward = False
         self.relies_on_strides = False
+        #: Whether ``float()`` or ``int()`` was called on a tensor between two graphs.
+        self.converts_tensors = False
         #: For each reentrant checkpoint that is running, the regions that its inside lies in.
         self.reentrant: list[tuple[Region, ...]] = []
         self.function_wrapper: types.CodeType | None = None
@@ -133,6 +136,8 @@ class Recorder:
             self.tape.regions += (region,)
 
     def modes(self) -> Modes:
+        if in_functorch():
+            raise refusal("a break falls inside a torch.func transform.")
         if dynamo.inside_function_forward() and not self.reentrant:
             raise refusal(
                 "an autograd.Function that was defined during the call would lose its backward.",
@@ -165,6 +170,13 @@ class Recorder:
         kept = sum(dynamo.keeps_backward(node) for graph in graphs for node in graph.nodes)
         called = sum(code is self.function_wrapper for code in codes)
         self.dropped_backward |= called > kept and torch.is_grad_enabled()
+        work = [
+            one for one in module.graph.nodes if one.op != "placeholder" and one.target != "item"
+        ]
+        if len(work) == 1 and not work[0].all_input_nodes:
+            return lambda *_: work[0].args[
+                0
+            ]  # Dynamo has only looked at a number, and made a graph of that.
         return functools.partial(self._run_compiled, module)
 
     def _run_compiled(self, module: fx.GraphModule, *args: Any) -> Any:
@@ -247,7 +259,7 @@ class Recorder:
         with self.step():
             text = function(plain(value), *options)
             if not self._follows_numbers:
-                return self.follow(text, self.tape.add(function, (value, *options)))
+                return str(self.follow(text, self.tape.add(function, (value, *options))))
             field = f"{{:{options[0]}}}" if function is format else "{!r}"
             return self.marks.mark(text, field, self.tape.argument(value))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxkit import _runtime
@@ -62,6 +63,8 @@ class Tape:
         self._attributes: dict[str, fx.Node] = {}
         self._bindings: Any = WeakIdKeyDictionary()
         self._unsure_sizes: Any = WeakIdKeyDictionary()
+        #: The memory of all that was computed. A weak reference keeps its id from being reused.
+        self._storages: dict[int, StorageWeakRef] = {}
         self._open: Stretch | None = None
 
     # Nodes.
@@ -147,26 +150,15 @@ class Tape:
     def _path(self, value: Any) -> str:
         if id(value) not in self._state:
             if value not in self._snapshot:
-                if isinstance(value, Tensor):
-                    self._refuse_hidden_alias(value)
+                if isinstance(value, Tensor) and storage_id(value) in self._storages:
+                    raise refusal("a tensor is made from another in a way that PyTorch hides.")
                 self._snapshot.add(value)
             hint = re.sub(r"\W", "_", getattr(value, "__name__", "constant"))
             name = f"{hint}_{len(self.constants)}"
             while hasattr(self._root, name):
                 name += "_"
             self.constants[name], self._state[id(value)] = value, (name, value)
-        return self._state[id(value)][0]
-
-    def _refuse_hidden_alias(self, tensor: Tensor) -> None:
-        for other in list(self._bindings):
-            if (
-                self.is_computed(other)
-                and other.numel()
-                and storage_id(other) == storage_id(tensor)
-            ):
-                raise refusal(
-                    "a tensor was made from another in a way that PyTorch does not report."
-                )
+        return str(self._state[id(value)][0])
 
     def is_computed(self, value: Any) -> bool:
         """Whether the value belongs to this call alone."""
@@ -182,6 +174,8 @@ class Tape:
     def bind(self, tensor: Tensor, node: fx.Node) -> None:
         self._bindings[tensor] = _Binding(node, version(tensor))
         node.meta["fxkit_sketch"] = sketch(tensor)
+        if tensor.layout is torch.strided and not tensor.is_nested and tensor.numel():
+            self._storages[storage_id(tensor)] = StorageWeakRef(tensor.untyped_storage())
 
     def bind_number(self, number: Number) -> None:
         self._bindings[number.tensor] = _Binding(number.node, version(number.tensor))

@@ -75,7 +75,7 @@ class WholeCalls:
             # Dynamo stays on, and sees the inside as the backward pass runs it: with gradients.
             return self._end_checkpoint(args[1](*args[3:]))
 
-        self._recorder.function_wrapper = watched.__code__
+        self._recorder.function_wrapper = watched.__code__  # type: ignore[attr-defined]
         return watched
 
     @disabled

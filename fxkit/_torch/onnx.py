@@ -60,11 +60,11 @@ def emit_node(domain: str, kind: str, inputs: Sequence[Any], outputs: int) -> An
 @contextlib.contextmanager
 def outside_jit_trace() -> Iterator[None]:
     state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
@@ -86,7 +86,7 @@ def unknown_size(example: int) -> Any:
 
     Python that cannot do without it gets the example, and the export notes that as an assertion.
     """
-    size = torch.library.get_ctx().new_dynamic_size()
+    size: Any = torch.library.get_ctx().new_dynamic_size()
     size.node.shape_env.set_real_tensor_prop_unbacked_vals(size.node.expr, example)
     return size
 
@@ -97,7 +97,7 @@ def is_assertion(node: fx.Node) -> bool:
     return node.target in (aten._assert_async.default, aten._assert_async.msg)
 
 
-def subclasses_of(kind: type) -> list[Any]:
+def subclasses_of(kind: Any) -> list[Any]:
     found = [one for child in kind.__subclasses__() for one in (child, *subclasses_of(child))]
     return list(dict.fromkeys(found))
 

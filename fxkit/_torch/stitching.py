@@ -40,7 +40,7 @@ class Observer(Protocol):
     #: Dynamo compiles as if this mode were not there.
     mode: torch.overrides.TorchFunctionMode
     #: Dynamo takes an instance of this class for the unknown number in its attribute ``tensor``.
-    number_class: type
+    number_class: Any
 
     def backend(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]: ...
 
@@ -64,6 +64,10 @@ def run_dynamo(
         _observe_frames(patches, context, observer)
         _observe_values(patches, observer)
         return context(model)(*args, **kwargs)
+
+
+def capturing_numbers(enabled: bool) -> Any:
+    return torch._dynamo.config.patch({"capture_scalar_outputs": True} if enabled else {})
 
 
 def uncompiled(model: Any) -> Any:
@@ -104,7 +108,7 @@ def _observe_frames(patches: Patches, context: Any, observer: Observer) -> None:
         return earlier_hook(hit) if earlier_hook else hit
 
     patches.set(eval_frame, "_callback_from_stance", our_callback)
-    earlier_hook: Any = frames.set_guard_complete_hook(after_guards)
+    earlier_hook: Any = frames.set_guard_complete_hook(after_guards)  # type: ignore[arg-type]
     patches.callback(frames.set_guard_complete_hook, earlier_hook)
 
 
@@ -179,7 +183,7 @@ def keeps_backward(node: fx.Node) -> bool:
 
 def saved_tensor_hook() -> Any:
     """The hook that packs what autograd saves, as inside a checkpoint that is not reentrant."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks and hooks[0]
 
 
