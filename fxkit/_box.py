@@ -11,21 +11,24 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor, fx
+from torch.compiler import is_dynamo_compiling
 
 from fxkit import _box_pickling
 from fxkit._errors import FxkitError, did_you_mean
 from fxkit._names import checked_name, derived_name, named_thing
 from fxkit._ops import Definition, call_captured, call_eagerly, made_up_result, signature_of
+from fxkit._ops.tree import ATOMS
 from fxkit._tags import OPAQUE, check_tag
 from fxkit._tags import tags as tags_of
 from fxkit._thread import this_thread
 from fxkit._torch import dispatch
-from fxkit._torch.dispatch import fx_is_tracing, is_capturing
+from fxkit._torch.dispatch import fx_is_tracing, fx_state, is_capturing, mode_count
 
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 _FLAGS = ("effects", "compile", "recompute")
+_NEVER_TRACED = frozenset({Tensor, torch.nn.Parameter, *ATOMS})
 OPTIONS = ("name", "tags", *_FLAGS)
 
 
@@ -63,6 +66,7 @@ class Box(Definition, Generic[P, R]):
         self.target, self.options = target, options
         if isinstance(target, type) and issubclass(target, torch.autograd.Function):
             self.onnx = getattr(target, "symbolic", None)
+            self.is_bare = self.onnx is None
         self._take_looks(named_thing(target))
         dispatch.keep_through_dead_code_elimination(self)
         _box_pickling.remember(self)
@@ -79,10 +83,17 @@ class Box(Definition, Generic[P, R]):
         self.__module__ = "fxkit" if is_built_in else module
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             from fxkit._ops import under_dynamo
 
             return under_dynamo.call(self, args, kwargs)  # type: ignore[no-any-return]
+        # An eager call on tensors and numbers must cost next to nothing.
+        if self.is_bare and not (this_thread.is_busy or fx_state.CURRENT_PATCHER or mode_count()):
+            for value in (*args, *kwargs.values()) if kwargs else args:
+                if type(value) not in _NEVER_TRACED:
+                    break
+            else:
+                return self.body(*args, **kwargs) if kwargs else self.body(*args)  # type: ignore[no-any-return]
         return self._route(args, kwargs)  # type: ignore[no-any-return]
 
     def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -135,7 +146,7 @@ class Box(Definition, Generic[P, R]):
         # A built-in or a callable object in a class body does not become a method either.
         if instance is None or not isinstance(self.body, types.FunctionType | Box):
             return self
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return functools.partial(self, instance)  # type: ignore[arg-type]
         return types.MethodType(self, instance)
 
@@ -215,6 +226,7 @@ class Box(Definition, Generic[P, R]):
     def _registering(self, method: str, function: F) -> F:
         if not callable(function):
             raise FxkitError(f"{method} of box {self.name} takes a function, not {function!r}.")
+        self.is_bare &= method == "register_fake"
         for signature in self.signatures:
             signature.start_over(self)
         if self.signatures:

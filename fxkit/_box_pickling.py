@@ -62,6 +62,7 @@ def find_box(
     (make, *arguments), options, registered = _Unpickler(io.BytesIO(recipe)).load()
     box = make(*arguments, options)
     box.backward, box.fake, box.onnx, box.kernels = registered
+    box.is_bare = not (box.backward or box.onnx or box.kernels)
     return box
 
 

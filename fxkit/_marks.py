@@ -20,7 +20,7 @@ from fxkit._torch.modules import call_hooks
 
 #: Where a marked instance keeps a ``forward`` that it had been given before.
 OWN_FORWARD = "_fxkit_forward"
-#: The attribute of a stand-in function that holds its code and its box, or the site that finds its box.
+#: The attribute of a stand-in function that holds its code, and its box or the site that finds one.
 MARK = "__fxkit_mark__"
 
 

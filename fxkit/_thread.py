@@ -17,6 +17,8 @@ class Recorder(Protocol):
 
 
 class _Thread(threading.local):
+    #: Some attribute below has been set. Every call of a box reads this one, and only this one.
+    is_busy = False
     #: The fxkit tracer that is recording. It is ``None`` inside a leaf or a box.
     tracer: Recorder | None = None
     #: The registry that this tracer was given as ``wrap=``.
@@ -35,6 +37,7 @@ this_thread = _Thread()
 @contextlib.contextmanager
 def thread_state(**values: Any) -> Iterator[None]:
     """Set attributes of ``this_thread`` for the length of a block."""
+    values["is_busy"] = True
     before = {name: getattr(this_thread, name) for name in values}
     vars(this_thread).update(values)
     try:

@@ -46,9 +46,10 @@ def aot_graphs(
 
     Example:
         >>> swish = fxkit.wrap(lambda x: x * x.sigmoid(), name="docs::gate")
-        >>> graphs = fxkit.aot_graphs(lambda x: swish(x).sum(), (torch.ones(2, requires_grad=True),))
-        >>> [node.target.name() for node in graphs.backward.graph.nodes if fxkit.box_of(node)]
-        ['docs::gate_backward...']
+        >>> x = torch.ones(2, requires_grad=True)
+        >>> graphs = fxkit.aot_graphs(lambda x: swish(x).sum(), (x,))
+        >>> [node.name for node in graphs.backward.graph.nodes if fxkit.box_of(node)]
+        ['gate_backward']
     """
     from fxkit._torch import aot
 

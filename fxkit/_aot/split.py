@@ -31,24 +31,30 @@ def split(
     def copied(values: Iterable[Any]) -> list[Any]:
         return [env[value] if isinstance(value, fx.Node) else value for value in values]
 
+    def copy(node: fx.Node) -> None:
+        if node.target is aten.detach.default:  # Autograd's business, and it is done.
+            env[node] = env[node.all_input_nodes[0]]
+        else:
+            env[node] = graph.node_copy(node, env.__getitem__)
+
     late = set(joint.tangents)
     body = [node for node in joint.module.graph.nodes if node.op not in ("placeholder", "output")]
     for node in body:
         if is_backward(node) or not late.isdisjoint(node.all_input_nodes):
             late.add(node)
         else:
-            env[node] = graph.node_copy(node, env.__getitem__)
+            copy(node)
     results = copied([*joint.outputs, *joint.written.values()])
     early = set(graph.nodes)
     for tangent, index in joint.tangents.items():
         # Only the loss has a gradient. An input that was written to is like any other result.
         make = aten.ones_like.default if index == loss else aten.zeros_like.default
         like = results[loss] if index == loss else _written(joint, tangent, env)
-        env[tangent] = graph.call_function(make, (like,))
+        env[tangent] = graph.create_node("call_function", make, (like,), name="seed")
         env[tangent].meta["val"] = tangent.meta["val"]
     for node in body:
         if node in late:
-            env[node] = graph.node_copy(node, env.__getitem__)
+            copy(node)
     gradients = copied(joint.gradients.values())
     graph.output((*results, *gradients))
     graph.eliminate_dead_code()

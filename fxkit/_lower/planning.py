@@ -143,7 +143,7 @@ class Planner:
 
     @staticmethod
     def _is_whole(node: fx.Node) -> bool:
-        """Whether it is a box or a leaf, and not a piece of arithmetic that happens to be tagged."""
+        """Whether it is a box or a leaf, and not arithmetic that happens to be tagged."""
         is_marked = OPAQUE in tags(node) or node.meta.get("is_wrapped")
         is_python = isinstance(node.target, types.FunctionType)
         return node.op == "call_module" or box_of(node) is not None or bool(is_marked and is_python)

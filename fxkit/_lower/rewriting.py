@@ -129,7 +129,7 @@ class Rewriter:
         return node
 
     def _from_state(self, value: Any, target: str | None, steps: list[Any]) -> fx.Node:
-        """Read state by its qualified name, so that the graph sees whatever is there when it runs."""
+        """Read state by its qualified name, so that the graph sees what is there when it runs."""
         pending: list[Any] = []
         for get, key in [(lambda same, _: same, None), *steps]:
             parent, value = value, get(value, key)

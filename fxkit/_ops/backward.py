@@ -52,7 +52,7 @@ def run_training(operator: Operator, gradient: GradientPlan, operands: Sequence[
     if box.recompute or box.kernels:
         old_values = {index: operands[index].clone() for index in plan.written}
         saved = _Rerun(RandomState() if plan.draws else None, old_values)
-        values = forward.Kernel(operator)(operands)
+        values = forward.run_kernel(operator, operands)
     else:
         inputs = [one.detach() if isinstance(one, Tensor) else one for one in operands]
         for index in gradient.inputs:

@@ -34,10 +34,10 @@ class CompiledBody:
         if self._call is None:
             # Dynamo caches by code object, and counts recompilations there too.
             code = _call.__code__.replace(co_name=f"box_{self._name.partition('::')[2]}")
-            self._call = torch.compile(types.FunctionType(code, globals()), fullgraph=True)
+            own, backend = types.FunctionType(code, globals()), dynamo.inductor_keeping_buffers
+            self._call = torch.compile(own, backend=backend, fullgraph=True)
         try:
-            with dynamo.nested_compilation():
-                return self._call(function, args, kwargs)
+            return self._call(function, args, kwargs)
         except dynamo.COMPILE_ERRORS as error:
             if dynamo.lacks_a_compiler(error):
                 raise FxkitError(

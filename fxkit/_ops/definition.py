@@ -35,6 +35,8 @@ class Definition:
         self.fake: Function | None = None
         self.onnx: Function | None = None
         self.kernels: dict[str, Function] = {}
+        #: It has no backward, kernel or symbolic, so a call that nobody captures is the body's.
+        self.is_bare = True
         #: The kinds of call that it has been captured with.
         self.signatures: set[Any] = set()
 

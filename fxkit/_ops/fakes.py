@@ -80,7 +80,7 @@ def backward(gradient: GradientPlan, args: Sequence[Any]) -> list[Tensor]:
 
 
 def promise(operator: Operator, rehearsed: Rehearsed) -> None:
-    """Make sure that an operator defined for other operands fits these, and check it from now on."""
+    """Make sure that the operator fits these operands, and check its results from now on."""
     plan, rule = operator.plan, rehearsed.rule
     if rule.result != plan.result:
         raise operator.box.error(

@@ -119,8 +119,8 @@ def _released(plan: Plan, output: Output, value: Tensor, operands: Sequence[Any]
         for index in plan.signature.tensors:
             if dispatch.is_alias_of(value, operands[index]):
                 warnings.warn(
-                    f"Box {plan.signature.box.name} returns {plan.signature.form.names[index]} or a "
-                    "view of it on only some calls, so its operator returns a copy, and a later "
+                    f"Box {plan.signature.box.name} returns {plan.signature.form.names[index]} or "
+                    "a view of it on only some calls, so its operator returns a copy, and a later "
                     "write to one does not reach the other. Return a clone to make eager agree.",
                     stacklevel=1,
                 )
@@ -147,28 +147,21 @@ def _copy(value: Tensor, order: Order) -> Tensor:
     return value.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse)
 
 
-class Kernel:
+def run_kernel(operator: Operator, operands: Sequence[Any]) -> list[Any]:
     """A functional operator below autograd."""
-
-    def __init__(self, operator: Operator) -> None:
-        self._operator = operator
-        box, plan = operator.box, operator.plan
-        # No rehearsal has seen such a body, and a write through NumPy shows only in the values.
-        self._is_unseen = box.fake is not None and plan.purity in (Purity.OPAQUE, Purity.EFFECTS)
-
-    def __call__(self, operands: Sequence[Any]) -> list[Any]:
-        if dispatch.autograd_is_hidden():
-            with dispatch.autograd_restored(), torch.no_grad():
-                return self(operands)
-        plan, before = self._operator.plan, {}
-        if self._is_unseen:
-            before = {index: operands[index].clone() for index in plan.signature.tensors}
-        values = run_functional(self._operator, operands, plan.signature.run_forward)
-        for index, old in before.items():
-            if not same_values(old, operands[index]):
-                raise unplanned_write(plan, index)
-        self._is_unseen = False
-        return released(plan, values, operands)
+    if dispatch.autograd_is_hidden():
+        with dispatch.autograd_restored(), torch.no_grad():
+            return run_kernel(operator, operands)
+    plan, before = operator.plan, {}
+    # No rehearsal has seen such a body, and a write through NumPy shows only in the values.
+    if not operator.has_run and operator.box.fake is not None and plan.purity is not Purity.PURE:
+        before = {index: operands[index].clone() for index in plan.signature.tensors}
+    values = run_functional(operator, operands, plan.signature.run_forward)
+    for index, old in before.items():
+        if not same_values(old, operands[index]):
+            raise unplanned_write(plan, index)
+    operator.has_run = True
+    return released(plan, values, operands)
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:

@@ -35,7 +35,7 @@ def from_registered(
     outputs: Sequence[Any] | None,
     needs: Sequence[int],
 ) -> Gradients:
-    """Call the registered backward. Parameters in ``needs`` that it leaves out come from the body."""
+    """Call the registered backward. What it leaves out of ``needs`` comes from the body."""
     box, form = signature.box, signature.form
     assert box.backward is not None
     extra = {} if outputs is None else {"output": result.build(Scene(outputs))}

@@ -263,8 +263,8 @@ class _AutogradGraph:
     def _check_leaf(self, leaf: Any) -> None:
         if isinstance(leaf, Tensor) and storage_id(leaf) not in self._watcher.known:
             raise self._box.error(
-                f"uses a tensor of shape {tuple(leaf.shape)} that requires a gradient but is hidden "
-                "from its operator, so the gradient would be lost. Pass it as an argument."
+                f"uses a tensor of shape {tuple(leaf.shape)} that requires a gradient but is "
+                "hidden from its operator, so the gradient would be lost. Pass it as an argument."
             )
 
     @staticmethod

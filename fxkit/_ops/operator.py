@@ -24,6 +24,7 @@ class Operator:
     gradient: GradientPlan | None = None
     is_backward: bool = False
     promises: Promises = field(default_factory=Promises)
+    has_run: bool = False
     #: Digests of all that its rehearsals have shown.
     salts: set[str] = field(default_factory=set)
     #: Traceable Python that returns what the operator returns, unless that involves a residual.

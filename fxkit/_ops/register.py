@@ -20,10 +20,10 @@ from fxkit._ops.rehearsal import needs_of, rehearse
 from fxkit._ops.rule import Purity, current_autocast
 from fxkit._ops.signature import Signature
 from fxkit._ops.training import Differentiated, Training, plan_gradient
-from fxkit._ops.tree import Scene
+from fxkit._ops.tree import SINGLE, Scene
 from fxkit._thread import this_thread
 from fxkit._torch import dispatch, shapes
-from fxkit._torch.dispatch import hidden_from_dynamo, is_capturing
+from fxkit._torch.dispatch import fx_state, hidden_from_dynamo, is_capturing, mode_count
 
 Kernel = Callable[[Sequence[Any]], list[Any]]
 _lock = threading.RLock()
@@ -126,21 +126,32 @@ class _Registration:
             fx.node.has_side_effect(op)
 
     def kernel(self, key: str) -> Callable[[Callable[..., Any]], None]:
-        return lambda function: self._library.impl(
-            self._name, hidden_from_dynamo(function), key, with_keyset=key == "Autograd"
-        )
+        return lambda function: self._library.impl(self._name, hidden_from_dynamo(function), key)
 
     def below_autograd(
         self, real: Kernel, fake: Kernel, pack: Callable[[list[Any]], Any] = as_returned
     ) -> None:
-        self.kernel("CompositeExplicitAutograd")(lambda *args, **_: pack(real(args)))
+        self._real = lambda *args, **_: pack(real(args))
+        self.kernel("CompositeExplicitAutograd")(self._real)
         on_fakes = hidden_from_dynamo(lambda *args, **_: pack(fake(args)))
         torch.library.register_fake(self.operator.op, on_fakes, lib=self._library)
+
+    def redispatch(self, args: Sequence[Any]) -> Any:
+        """Go on below autograd, without the dispatcher where it could only come back here."""
+        if not _is_replaceable(self.operator.plan) and dispatch.is_ordinary(args):
+            return self._real(*args)
+        with dispatch.below_autograd():
+            return self.operator.op(*args)
 
 
 @functools.cache
 def _library(namespace: str) -> torch.library.Library:
     return torch.library.Library(namespace, "FRAGMENT")
+
+
+def _is_replaceable(plan: Plan) -> bool:
+    """Whether a backend may have its own kernels, as it may for operators with plain schemas."""
+    return plan.signature.box.backward is not None or plan.signature.box.recompute
 
 
 def _is_dissolving(plan: Plan) -> bool:
@@ -189,21 +200,30 @@ def _functional(plan: Plan) -> Operator:
     def differentiable(*operands: Any, **_: bool) -> Any:
         return plan.packed(forward.laid_out(plan, forward.run_functional(operator, operands, run)))
 
+    is_direct = signature.is_flat and plan.is_plain and plan.result == SINGLE and not plan.is_padded
+    is_direct &= not (signature.box.compile or signature.box.recompute)
+    promises = operator.promises
+
     @registration.kernel("Autograd")
-    def autograd(keys: Any, *operands: Any, **_: bool) -> Any:
+    def autograd(*operands: Any, **_: bool) -> Any:
+        box = signature.box
+        # The commonest call, with autograd on and no compiler around, goes straight to the body.
+        is_bare = is_direct and box.is_bare and not promises.made
+        if is_bare and torch.is_grad_enabled() and not (fx_state.CURRENT_PATCHER or mode_count()):
+            result = box.body(*operands)
+            if type(result) is not Tensor:
+                (result,) = forward.result_leaves(plan, result)
+            return result.contiguous()
         if is_capturing():
             if _is_dissolving(plan):
                 return body(*operands)
             return plan.packed(_captured(operator, operands))
-        box = signature.box
-        # A backend may have its own kernel for an operator with a plain schema.
-        is_replaceable = box.backward is not None or box.recompute
         if dispatch.in_forward_ad() or (
             torch.is_grad_enabled()
-            and (not is_replaceable or dispatch.any_requires_grad(*operands))
+            and (not _is_replaceable(plan) or dispatch.any_requires_grad(*operands))
         ):
             return differentiable(*operands)
-        return operator.op.redispatch(keys & dispatch.AFTER_AUTOGRAD, *operands)
+        return registration.redispatch(operands)
 
     def body(*operands: Any) -> Any:
         values = forward.run_functional(Operator(plan, operator.op), operands, signature.run_body)
@@ -211,7 +231,9 @@ def _functional(plan: Plan) -> Operator:
 
     registration.kernel(_BEFORE_TRANSFORMS)(differentiable)
     registration.below_autograd(
-        forward.Kernel(operator), functools.partial(fakes.forward, operator), plan.packed
+        functools.partial(forward.run_kernel, operator),
+        functools.partial(fakes.forward, operator),
+        plan.packed,
     )
     operator.body = body
     return operator
@@ -243,10 +265,10 @@ def _training_overload(plain: Operator, gradient: GradientPlan) -> Operator:
     registration = _Registration(plan, overload, plan.arguments(), returns, gradient)
 
     @registration.kernel("Autograd")
-    def autograd(keys: Any, *operands: Any, **_: bool) -> Any:
+    def autograd(*operands: Any, **_: bool) -> Any:
         needs = needs_of(plan.signature, operands)
         if not needs:
-            return registration.operator.op.redispatch(keys & dispatch.AFTER_AUTOGRAD, *operands)
+            return registration.redispatch(operands)
         if not set(needs) <= set(gradient.inputs):
             raise plain.box.error(
                 "is in a graph that was captured while fewer of its operands required a gradient. "
@@ -269,10 +291,10 @@ def _backward(plain: Operator, gradient: GradientPlan) -> Operator:
     operator = registration.operator
 
     @registration.kernel("Autograd")
-    def autograd(keys: Any, *args: Any, **_: bool) -> Any:
+    def autograd(*args: Any, **_: bool) -> Any:
         if torch.is_grad_enabled() and dispatch.any_requires_grad(*args):
             return as_returned(_DifferentiableOnce.apply(operator, *args))
-        return operator.op.redispatch(keys & dispatch.AFTER_AUTOGRAD, *args)
+        return registration.redispatch(args)
 
     registration.below_autograd(
         functools.partial(backward.run_backward, plain, gradient),

@@ -90,8 +90,9 @@ class Signature:
         self.form = form
         self.tensors = [index for index, kind in enumerate(form.kinds) if kind == "Tensor"]
         slots = tuple(map(Slot, range(len(form.kinds))))
-        self._is_flat = form.args == slots and form.callee == Body() and not form.kwargs
-        self._is_flat &= form.module is None
+        #: The operands are the body's arguments.
+        self.is_flat = form.args == slots and form.callee == Body() and not form.kwargs
+        self.is_flat &= form.module is None
         self._compiled = CompiledBody(box.name)
         #: Its operators, by plan.
         self.operators: dict[Any, Any] = {}
@@ -119,7 +120,7 @@ class Signature:
         return Bound(form.callee.build(scene), module, args, kwargs, scene)
 
     def run_body(self, operands: Sequence[Any]) -> Any:
-        if self._is_flat:
+        if self.is_flat:
             return self.box.body(*operands)
         call = self.bind(operands)
         result = call.function(*call.module, *call.args, **call.kwargs)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from fxkit._ops.functions import rebound, surroundings
+from fxkit._ops.holding import holds_tensors, is_worth_lifting
 from fxkit._ops.tree import (
     ATOMS,
     NUMBER_KINDS,
@@ -156,7 +157,7 @@ def _can_overwrite(old: Any, new: Any) -> bool:
 
 @dataclass(unsafe_hash=True)
 class LiveModule(Tree):
-    """A module of a box with effects: only parameters are swapped, and writes reach the original."""
+    """A module of a box with effects: only parameters are swapped, and writes reach it."""
 
     original: Constant
     parameters: Entries
@@ -271,7 +272,7 @@ class CallFlattener(Flattener):
             )
 
         def members(name: str) -> Entries:
-            return entries(self.items(state[name]), ((getattr, name),)) if state[name] else ()
+            return entries(state[name], ((getattr, name),)) if state[name] else ()
 
         parameters = members(private.PARAMETERS)
         if self._live:
@@ -291,8 +292,9 @@ class CallFlattener(Flattener):
     def attributes(self, value: Any) -> dict[str, Any]:
         return vars(value) if isinstance(value, nn.Module) else super().attributes(value)
 
-    def items(self, mapping: dict[str, Any]) -> dict[str, Any]:
-        return mapping
+    def is_pending(self, value: Any) -> bool:
+        """Whether a tracer holds changes to an object that the real one will get only later."""
+        return False
 
     def _held(self, value: Any, path: Path, where: str) -> Tree:
         """A piece of state that is neither a tensor nor a module."""
@@ -310,25 +312,26 @@ class CallFlattener(Flattener):
 
         if isinstance(value, types.FunctionType):
             return self._function(value, path)
-        if isinstance(value, types.MethodType) and _holds_tensors(value):
+        if isinstance(value, types.MethodType) and holds_tensors(value):
             return Made(bound_method, (part("__func__"), part("__self__")))
-        if isinstance(value, functools.partial) and _holds_tensors(value):
+        if isinstance(value, functools.partial) and holds_tensors(value):
             args: Any = part("args")
             kwargs: Any = part("keywords")
             named = tuple(zip(value.keywords, kwargs.children, strict=True))
             return Made(functools.partial, (part("func"), *args.children), named)
-        if isinstance(value, list | dict) and len(value) > _LARGE and not _holds_tensors(value):
+        if isinstance(value, list | dict) and len(value) > _LARGE and not holds_tensors(value):
             return None
         if isinstance(value, set):
             return Made(set, (Constant(frozenset(value)),))
         if tree := self.container(value, path, where):
             return tree
-        return self.record(value, path, where) if _holds_tensors(value) else None
+        is_copied = holds_tensors(value) or (self.is_pending(value) and hasattr(value, "__dict__"))
+        return self.record(value, path, where) if is_copied else None
 
     def _function(self, function: types.FunctionType, path: Path) -> Tree | None:
         values: list[tuple[int | str, Tree]] = []
         for key, value in surroundings(function):
-            if not _is_worth_lifting(value, function, live=self._live):
+            if not (self.is_pending(value) or is_worth_lifting(value, function, live=self._live)):
                 continue
             if isinstance(key, int):
                 name = function.__code__.co_freevars[key]
@@ -340,49 +343,3 @@ class CallFlattener(Flattener):
             if not isinstance(tree, Constant) or type(value) is Traced:
                 values.append((key, tree))
         return Rebound(Constant(function), tuple(values)) if values else None
-
-
-def _is_worth_lifting(value: Any, user: types.FunctionType, *, live: bool) -> bool:
-    """Whether a function should see a copy of something around it, made of operands."""
-    if type(value) is Traced:
-        return True
-    if isinstance(value, types.FunctionType):
-        return value.__globals__ is user.__globals__ or value.__closure__ is not None
-    if isinstance(value, Tensor):
-        return value.requires_grad or not live
-    # A list of plain tensors may well be a log, and the body must append to the real one.
-    return _holds_tensors(value, trainable=live or isinstance(value, list | dict))
-
-
-def _holds_tensors(value: Any, *, trainable: bool = False, depth: int = 3) -> bool:
-    if isinstance(value, Tensor):
-        return not trainable or (value.requires_grad and value.is_leaf)
-    if isinstance(value, nn.Module | Traced):
-        return True
-    if not depth or type(value) in ATOMS or isinstance(value, type | types.ModuleType):
-        return False
-    parts: Any
-    if isinstance(value, types.FunctionType):
-        parts = [
-            held for _, held in surroundings(value) if not isinstance(held, types.FunctionType)
-        ]
-    elif isinstance(value, types.MethodType):
-        parts = value.__self__, value.__func__
-    elif isinstance(value, functools.partial):
-        parts = value.func, *value.args, *value.keywords.values()
-    elif isinstance(value, list | tuple | dict):
-        parts = value.values() if isinstance(value, dict) else value
-    elif _is_plain_object(value):
-        parts = vars(value).values()
-    else:
-        return False
-    return any(_holds_tensors(part, trainable=trainable, depth=depth - 1) for part in parts)
-
-
-def _is_plain_object(value: Any) -> bool:
-    """Whether a copy of its attributes is a copy of the object. Engines such as FSDP are not."""
-    kind: Any = type(value)
-    if kind is types.SimpleNamespace:
-        return True
-    from_a_library = kind.__module__.partition(".")[0] in ("torch", "fxkit")
-    return hasattr(value, "__dict__") and kind.__new__ is object.__new__ and not from_a_library

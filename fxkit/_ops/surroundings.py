@@ -29,7 +29,7 @@ def held_by(tree: Any) -> Iterator[Any]:
 
 
 class Surroundings:
-    """The cells, globals, lists, dicts and attributes that some objects lead to, as they are now."""
+    """The cells, globals, containers and attributes that some objects lead to, as they are now."""
 
     def __init__(self, roots: list[Any]) -> None:
         self._seen: dict[int, Any] = {}

@@ -157,13 +157,12 @@ class Differentiated(torch.autograd.Function):
         kept = list(operands)
         for index, new_value in zip(plan.written, values[len(plan.returned) - len(plan.written) :]):  # noqa: B905
             kept[index] = new_value
-        ctx.checked = [index for index in read if index not in plan.written]
+        ctx.checked = sorted({*read, *plan.written})
         extra = values[-1:] if is_taped else []
         if gradient.wants_output:
             extra = [value for value in values if isinstance(value, Tensor)]
         ctx.save_for_backward(*(kept[index] for index in ctx.checked), *extra)
         ctx.kept = [None if index in ctx.checked else one for index, one in enumerate(kept)]
-        ctx.kept = [one.detach() if isinstance(one, Tensor) else one for one in ctx.kept]
         ctx.versions = _versions(ctx.kept)
 
         others = (value for at, value in enumerate(values) if at not in gradient.outputs)

@@ -19,11 +19,23 @@ from fxkit._ops.register import define
 from fxkit._ops.rehearsal import needs_of, rehearse
 from fxkit._ops.rule import current_autocast
 from fxkit._ops.signature import flatten_call, shared_signature
-from fxkit._ops.state import Body, CallFlattener
+from fxkit._ops.state import Body, CallFlattener, Replica, SameModule
 from fxkit._ops.surroundings import Surroundings, held_by
-from fxkit._ops.tree import SINGLE, Assemble, Path, Traced, Tree, Unsupported
+from fxkit._ops.tree import (
+    ATOMS,
+    SINGLE,
+    Assemble,
+    Constant,
+    Path,
+    Slot,
+    Traced,
+    Tree,
+    Unsupported,
+    walk,
+)
 from fxkit._torch import dynamo
 from fxkit._torch.dynamo import comptime
+from fxkit._torch.modules import identities
 
 
 class _CompileError(LoweringError, dynamo.PassedThrough):
@@ -46,17 +58,25 @@ class _Flattener(CallFlattener):
     def __init__(self, frame: dynamo.Frame, box: Definition) -> None:
         super().__init__(live=box.effects)
         self._frame = frame
+        #: The changed objects of which the body gets an up-to-date copy, by ``id``.
+        self.copied: set[int] = set()
+
+    def is_pending(self, value: Any) -> bool:
+        return not self._live and self._frame.is_modified(value)
 
     def attributes(self, value: Any) -> dict[str, Any]:
-        return super().attributes(value) | self._frame.new_attributes(value)
-
-    def items(self, mapping: dict[str, Any]) -> dict[str, Any]:
-        return self._frame.new_contents(mapping) if self._frame.is_modified(mapping) else mapping
+        self.copied.add(id(value))
+        found = super().attributes(value) | self._frame.new_attributes(value)
+        return {name: self._current(attribute) for name, attribute in found.items()}
 
     def container(self, value: Any, path: Path, where: str) -> Tree | None:
-        if isinstance(value, list | dict) and self._frame.is_modified(value):
-            value = self._frame.new_contents(value)
-        return super().container(value, path, where)
+        return super().container(self._current(value), path, where)
+
+    def _current(self, value: Any) -> Any:
+        if not (isinstance(value, list | dict) and self._frame.is_modified(value)):
+            return value
+        self.copied.add(id(value))
+        return self._frame.new_contents(value)
 
 
 def _record(context: Any) -> None:
@@ -70,8 +90,9 @@ def _record(context: Any) -> None:
 def _add_node(frame: dynamo.Frame) -> None:
     box, source = frame.pinned(frame.local("box"))
     args, kwargs = frame.python(frame.local("args")), frame.python(frame.local("kwargs"))
-    flat = flatten_call(box, args, kwargs, _Flattener(frame, box), (source, (getattr, "body")))
-    _refuse_stale_state(frame, box, flat.form)
+    flattener = _Flattener(frame, box)
+    flat = flatten_call(box, args, kwargs, flattener, (source, (getattr, "body")))
+    _refuse_stale_state(frame, box, flat.form, flattener.copied)
     module = args[0].value if box.is_module and isinstance(args[0], Traced) else None
     for value, its_source in frame.objects:
         _guard(frame, box, value, its_source, is_callee=value is module)
@@ -110,14 +131,32 @@ def _guard(frame: dynamo.Frame, box: Definition, value: Any, source: Any, is_cal
             return None
 
     expected = outline(value)
-    description = f"the settings of the {type(value).__name__} that box {box.name} is given"
-    frame.guard(source, lambda thing: outline(thing) == expected, description)
+    # Flattening a module on every step is slow, and needless while nothing in it is replaced.
+    seen = identities(value) if isinstance(value, nn.Module) and _is_shallow(expected) else None
+    settings = [*map(_immutable_settings, value.modules())] if seen else []
+
+    def holds(thing: Any, keep_alive: object = settings) -> bool:
+        is_untouched = seen and isinstance(thing, nn.Module) and identities(thing) == seen
+        return is_untouched or outline(thing) == expected
+
+    frame.guard(source, holds, f"the settings of the {type(value).__name__} in box {box.name}")
 
 
-def _refuse_stale_state(frame: dynamo.Frame, box: Definition, form: Any) -> None:
+def _is_shallow(tree: Tree | None) -> bool:
+    """Whether a module can change only by getting a new attribute or member."""
+    simple = Replica | SameModule | Slot | Constant
+    return all(isinstance(one, simple) or getattr(one, "kind", 0) is tuple for one in walk(tree))
+
+
+def _immutable_settings(module: nn.Module) -> list[Any]:
+    """Holding on to them keeps a new value from being given the ``id`` of an old one."""
+    return [value for value in vars(module).values() if type(value) in (*ATOMS, tuple)]
+
+
+def _refuse_stale_state(frame: dynamo.Frame, box: Definition, form: Any, copied: set[int]) -> None:
     """Dynamo changes Python objects only after the graph has run, too late for the body."""
     for thing in Surroundings([box.body, *held_by(form)]).objects():
-        stale = frame.is_modified(thing)
+        stale = id(thing) not in copied and frame.is_modified(thing)
         if isinstance(thing, types.FunctionType):
             names = global_names(thing.__code__)
             stale = any(frame.assigns_global(thing.__globals__, name) for name in names)

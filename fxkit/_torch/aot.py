@@ -116,7 +116,7 @@ def is_backward(node: fx.Node) -> bool:
 
 
 def watched_backend(see: Callable[[fx.GraphModule, bool], object], inductor: bool) -> Any:
-    """A ``torch.compile`` backend that shows ``see`` each graph, and whether it is a backward one."""
+    """A ``torch.compile`` backend that calls ``see(graph, is_backward)`` for each graph."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.aot_autograd import make_boxed_func
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner

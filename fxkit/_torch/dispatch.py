@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._dispatch.python import no_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -26,6 +27,7 @@ from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxkit._errors import is_user_file
+from fxkit._patching import SharedPatches
 from fxkit._torch.shapes import estimate
 
 __all__ = [
@@ -55,9 +57,10 @@ in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 is_alias_of: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 jit_is_tracing: Callable[[], bool] = _C._is_tracing
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
-AFTER_AUTOGRAD = _C._after_autograd_keyset
 
-_mode_count = _C._len_torch_dispatch_stack
+mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+#: Its ``CURRENT_PATCHER`` is ``None`` unless an ``fx.Tracer``, or ``make_fx``, runs in some thread.
+fx_state: Any = _symbolic_trace
 _is_included = _C._dispatch_tls_is_dispatch_key_included
 _is_excluded = _C._dispatch_tls_is_dispatch_key_excluded
 _PRE_DISPATCH, _AUTOGRAD = _Key.PreDispatch, _Key.AutogradFunctionality
@@ -68,12 +71,22 @@ def is_capturing() -> bool:
 
     ``torch.compiler.is_compiling()`` would also say so for every other thread.
     """
-    if _mode_count():
+    if mode_count():
         get = _C._get_dispatch_mode
         if get(_MODE_KEYS.FAKE) or get(_MODE_KEYS.PROXY) or get(_MODE_KEYS.FUNCTIONAL):
             return True
     # Tracing before dispatch puts no mode on the ordinary stack.
+    if fx_state.CURRENT_PATCHER is None:
+        return False
     return bool(_is_included(_PRE_DISPATCH) and not _is_excluded(_PRE_DISPATCH))
+
+
+def is_ordinary(args: Sequence[Any]) -> bool:
+    """Whether below autograd the dispatcher would go straight to the kernel for real tensors."""
+    for arg in args:
+        if isinstance(arg, Tensor) and (type(arg) not in (Tensor, nn.Parameter) or arg.is_meta):
+            return False
+    return not mode_count()
 
 
 def fake_mode() -> FakeTensorMode | None:
@@ -143,11 +156,19 @@ def autograd_is_hidden() -> bool:
 
 def autograd_restored() -> contextlib.AbstractContextManager[None]:
     """Let autograd and ``torch.func`` work inside a kernel."""
+    if not _is_excluded(_AUTOGRAD):
+        return contextlib.nullcontext()
     excluded = _C._dispatch_tls_local_exclude_set() & _autocast_keys().add(_PRE_DISPATCH)
     guard: contextlib.AbstractContextManager[None] = _C._ForceDispatchKeyGuard(
         _C._dispatch_tls_local_include_set(), excluded
     )
     return guard
+
+
+#: Fake tensors log each operator that fails, and a rehearsal expects some to.
+_quiet_fakes = SharedPatches(
+    lambda patches: patches.set(logging.getLogger(FakeTensor.__module__), "disabled", True)
+)
 
 
 @contextlib.contextmanager
@@ -161,6 +182,7 @@ def outside_capture() -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(_C._ForceDispatchKeyGuard(included, _autocast_keys()))
         stack.enter_context(_C._EnableTorchFunction())
+        stack.enter_context(_quiet_fakes.held())
         # PyTorch skips the hooks on saved tensors while this flag is set.
         hooks_off = _C._autograd._saved_tensors_hooks_set_tracing
         stack.callback(hooks_off, hooks_off(True))
@@ -169,7 +191,7 @@ def outside_capture() -> Iterator[None]:
 
 def without_modes() -> contextlib.AbstractContextManager[Any]:
     """For bookkeeping on real tensors, which no tracer or fake mode should see."""
-    return _disable_current_modes() if is_capturing() or _mode_count() else contextlib.nullcontext()
+    return _disable_current_modes() if is_capturing() or mode_count() else contextlib.nullcontext()
 
 
 @functools.cache

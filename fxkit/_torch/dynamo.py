@@ -47,13 +47,12 @@ def allowed_in_graph(thing: Any) -> Iterator[None]:
             trace_rules._allowed_callable_ids.remove(id(thing))
 
 
-def nested_compilation() -> contextlib.AbstractContextManager[Any]:
-    """Donated buffers would forbid the second backward that ``retain_graph=True`` allows."""
-    patch: contextlib.AbstractContextManager[Any] = _keep_buffers()
-    return patch
+def inductor_keeping_buffers(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """Inductor, without the donated buffers that would forbid ``retain_graph=True``."""
+    from torch._inductor.compile_fx import compile_fx
 
-
-_keep_buffers = functools.partial(torch._functorch.config.patch, donated_buffer=False)
+    with torch._functorch.config.patch(donated_buffer=False):
+        return compile_fx(module, inputs)
 
 
 class Frame:

@@ -69,3 +69,20 @@ def is_uninitialized(state: dict[str, Any]) -> bool:
 
 def call_hooks(module: nn.Module) -> list[Any]:
     return [hook for name in CALL_HOOKS for hook in vars(module)[name].values() if callable(hook)]
+
+
+def identities(module: nn.Module) -> list[Any]:
+    """The identity of everything that a module and its children hold directly, at C speed."""
+    found: list[Any] = []
+    modules = {id(module): module}
+    pending = [module]
+    for one in pending:
+        state = one.__dict__
+        found += (type(one), any(map(state.__getitem__, CALL_HOOKS)), *map(id, state.values()))
+        for name in MEMBERS:
+            if members := state[name]:
+                found += (*members, *map(id, members.values()))
+        for child in state[CHILDREN].values():
+            if child is not None and id(child) not in modules:
+                pending.append(modules.setdefault(id(child), child))
+    return found
