@@ -4,6 +4,7 @@
 """
 
 import collections
+import concurrent.futures
 import copy
 import functools
 import math
@@ -657,3 +658,216 @@ def modules_with_odd_names(self, x):
 @case(state=lambda: {"unlisted": [nn.Linear(4, 4)]})
 def module_in_a_plain_list(self, x):
     return self.unlisted[0](x)
+
+
+# What Python can learn of a traced value without asking it.
+
+
+@case("guarded", inputs=lambda x: [x, x] if len(x) == 3 else [x, x.detach()])
+def branch_on_identity(self, pair):
+    return Attends()(*pair)
+
+
+class Attends(nn.Module):
+    def forward(self, query, key):
+        return query * 2 if query is key else query + key
+
+
+@ok
+def identity_of_a_result(self, x):
+    same = x.contiguous()
+    return x * 2 if same is x else x * 3
+
+
+@ok
+def attribute_on_a_tensor(self, x):
+    hidden = self.linear(x)
+    hidden.gain = 2
+    return hidden * hidden.gain
+
+
+@guarded
+def size_as_an_index_of_a_list(self, x):
+    return x * [1, 2, 3, 4, 5, 6][x.shape[0]] + len("a" * len(x))
+
+
+@guarded
+def size_in_an_array(self, x):
+    return x * torch.from_numpy(np.arange(x.shape[0]))[:, None] + np.zeros(x.shape).sum()
+
+
+@guarded
+def size_times_numpy(self, x):
+    return x * float(np.float32(2) * len(x)) * int(np.ceil(x.shape[0] / 2))
+
+
+@ok
+def sorted_and_mapped_sizes(self, x):
+    rows, columns = (int(size) for size in x.shape)
+    return x * functools.reduce(lambda a, b: a * b, x.shape) + torch.Size([rows, columns])[0]
+
+
+@guarded
+def size_of_a_made_shape(self, x):
+    return x * torch.Size([len(x), 2]).numel() * list(map(int, x.shape))[0]
+
+
+@guarded
+def shape_in_old_formatting(self, x):
+    return x * len("%s %d" % (x.shape, 10 ** x.shape[0]))  # noqa: UP031
+
+
+@guarded
+def value_in_old_formatting(self, x):
+    print("mean %.3f of %d rows" % (x.mean().item(), len(x)))  # noqa: UP031
+    return x + 1
+
+
+@guarded
+def pattern_on_a_shape(self, x):
+    match x.shape:
+        case (3, _):
+            return x * 2
+    return x
+
+
+@ok
+def distribution(self, x):
+    normal = torch.distributions.Normal(self.linear(x), x.exp().detach())
+    return normal.log_prob(normal.rsample()), torch.distributions.Categorical(logits=x).sample()
+
+
+@ok
+def sparse_and_complex(self, x):
+    spectrum = torch.fft.fft(x) * 1j
+    return torch.sparse.mm(x.detach().to_sparse(), self.linear.weight) + spectrum.real + x.T.mT
+
+
+@ok
+def packed_sequence(self, x):
+    lengths = torch.full((len(x),), 4)
+    packed = nn.utils.rnn.pack_padded_sequence(x[..., None], lengths, batch_first=True)
+    return nn.utils.rnn.pad_packed_sequence(packed)[0], nn.utils.rnn.pad_sequence([x, x[1:]])
+
+
+@ok
+def indexing_of_many_kinds(self, x):
+    y = x.clone()
+    y[x > 1] = float("-inf")
+    y[[0, 1], np.array([1, 2])] += 1
+    y[..., -1:] = len(x)
+    return y[None, -len(x) + 1 :: 2].exp(), y[range(2)], y[len(x) - 1], y[True]
+
+
+@ok
+def operators_by_name(self, x):
+    top, _ = torch.ops.aten.max.dim(x, 0)
+    return torch.ops.aten.add(top, len(x)), torch.einsum("ij,kj->ik", [x, x]), x.type(torch.double)
+
+
+@case(state=lambda: {"buffer": torch.tensor(False)})
+def initialised_once_by_a_flag_in_a_buffer(self, x):
+    if not self.buffer:
+        self.linear.bias.data.copy_(x.detach().mean(0))
+        self.buffer.fill_(True)
+    return self.linear(x)
+
+
+@case(state=lambda: {"gain": 1.0})
+def attribute_changed_and_put_back(self, x):
+    self.gain *= 2
+    result = x * self.gain
+    self.gain /= 2
+    return result
+
+
+@case("refused", state=lambda: {"warm": 0})
+def counter_that_stops(self, x):
+    self.warm = min(self.warm + 1, 2)
+    return x * (self.warm == 2)
+
+
+@case("refused", state=lambda: {"steps": iter(range(1, 100))})
+def iterator_as_state(self, x):
+    return x * next(self.steps)
+
+
+@case("refused", state=lambda: {"window": collections.deque([torch.zeros(4)], maxlen=1)})
+def previous_input_in_a_deque(self, x):
+    previous = self.window[0]
+    self.window.append(x.detach()[0])
+    return x + previous
+
+
+@case("refused", state=lambda: {"total": np.zeros(1)})
+def counter_in_numpy(self, x):
+    self.total += 1
+    return x * float(self.total[0])
+
+
+@refused
+def work_in_another_thread(self, x):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.sin, x).result()
+
+
+@refused
+def value_from_another_thread(self, x):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return x * pool.submit(lambda: x.mean().item()).result()
+
+
+@refused
+def randomness_of_the_system(self, x):
+    return x + np.random.default_rng().random()
+
+
+@ok
+def layer_with_weights_made_in_forward(self, x):
+    return nn.Linear(4, 2)(x)
+
+
+@case(state=lambda: {"norm": nn.LayerNorm(4)})
+def functional_call(self, x):
+    state = {"weight": x.mean(0), "bias": self.linear.bias}
+    return torch.func.functional_call(self.norm, state, (x,))
+
+
+@ok
+def hook_for_one_call(self, x):
+    handle = self.linear.register_forward_hook(lambda _, __, output: output * 2)
+    try:
+        return self.linear(x)
+    finally:
+        handle.remove()
+
+
+@ok
+def frozen_for_one_call(self, x):
+    self.linear.requires_grad_(False)
+    frozen = self.linear(x)
+    self.linear.requires_grad_(True)
+    return frozen + self.linear(x) * 2
+
+
+@refused
+def default_dtype_and_device(self, x):
+    with torch.device("cpu"):
+        ones = torch.ones(4)
+    torch.set_default_dtype(torch.float64)
+    try:
+        return x + ones, torch.ones(2) / 3
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+class Celsius(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return torch.add(result, 1) if func is torch.sin else result
+
+
+@ok
+def tensor_subclass(self, x):
+    return torch.sin(x.as_subclass(Celsius)).as_subclass(torch.Tensor)

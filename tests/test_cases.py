@@ -19,6 +19,10 @@ GUARDED = (
 )
 VERDICTS = dict.fromkeys(cases.CASES, "ok") | dict.fromkeys(GUARDED.split(), "guarded")
 VERDICTS |= spellings.VERDICTS
+#: Neither a proxy nor a guard that is traced again can answer `a is b`.
+WITHOUT_IDENTITY = [
+    name for name in CASES if name not in ("branch_on_identity", "identity_of_a_result")
+]
 
 
 def trace(case, root=None, **options):
@@ -48,7 +52,7 @@ def test_both_examples(name):
     check(name, capture, VERDICTS[name].replace("guarded", "ok"))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", WITHOUT_IDENTITY)
 def test_a_copy_of_the_result_traced_again(name):
     check(name, lambda case: trace(case, copy.deepcopy(trace(case))), VERDICTS[name])
 
@@ -58,7 +62,7 @@ def test_pickled(name):
     check(name, lambda case: pickle.loads(pickle.dumps(trace(case))), VERDICTS[name])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", WITHOUT_IDENTITY)
 def test_symbolic_tracing_is_never_wrong(name):
     verdict = judge(
         CASES[name], lambda case: fxkit.trace(case.model, wrap=case.wrap, leaves=case.leaves)

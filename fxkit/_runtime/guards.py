@@ -111,6 +111,7 @@ def guard(
     elif not ok:
         leave_all(modes)
         found = not expected if aspect == "bool" else look_at(value, aspect)
+        found = "this one" if aspect == "identity" else found
         raise GuardError(f"{_summary(aspect, expected)} and is now {found}.\n  {where}\n{fix}")
 
 

@@ -158,6 +158,10 @@ class Arguments:
                 return run.helper(getattr, run.tracer.create_arg(value.__self__), value.__name__)
             if is_structure(value):
                 return self._build(value)
+        if type(value).__name__ == "ndarray" and not existed:
+            return run.attribute(
+                names.constant(value.copy(), (value.dtype, value.shape, value.tobytes()))
+            )
         is_method = isinstance(value, MethodType)
         key = (id(value.__self__), id(value.__func__)) if is_method else None
         return run.attribute(names.constant(value, key))

@@ -85,6 +85,23 @@ def compared_with_none(code: CodeType) -> set[str]:
     }
 
 
+@functools.lru_cache(maxsize=2048)
+def compared_by_identity(code: CodeType) -> frozenset[str]:
+    """The local variables that the code compares with one another, as in ``query is key``."""
+    listing, names = instructions(code), set[str]()
+    for index, one in enumerate(listing):
+        if one.opname == "IS_OP" and listing[index - 1].opname.startswith("LOAD_FAST"):
+            for load in listing[index - 2 : index]:
+                if load.opname.startswith("LOAD_FAST"):
+                    names.update(load.argval if isinstance(load.argval, tuple) else [load.argval])
+    return frozenset(names)
+
+
+@functools.lru_cache(maxsize=2048)
+def matches_sequences(code: CodeType) -> bool:
+    return any(one.opname == "MATCH_SEQUENCE" for one in instructions(code))
+
+
 def loop_line(frame: FrameType, earlier: int) -> int | None:
     """The first line of the innermost loop that holds both the current and an earlier offset."""
     low, high = sorted((earlier, frame.f_lasti))

@@ -23,6 +23,7 @@ from fxkit._torch.tracing import (
     is_compiled,
 )
 from fxkit._tracers import bytecode, call_sites, interception
+from fxkit._tracers.leaf_states import LeafStates
 from fxkit._tracers.names import Names
 from fxkit._tracers.notes import CONTEXTS, HELPER
 from fxkit._tracers.pairing import exact_keys
@@ -57,6 +58,9 @@ class Capture:
         self._lines: dict[tuple[int, int], tuple[str, CodeType]] = {}
         #: The leaves and boxes that change the lists or dicts which they are given.
         self.changers: set[Any] = set()
+        #: Whether the model asks if two of its inputs are the same object.
+        self.compares_inputs = False
+        self.leaf_states = LeafStates(self.names.modules)
         self._subgraph_names: dict[Any, str] = {}
         self._in_leaf: dict[nn.Module, bool] = {self.model: False}
 
@@ -119,12 +123,17 @@ class Capture:
         """Whether the module is a leaf or lies in one, and so runs when the graph does."""
         if module not in self._in_leaf:
             path = self.names.modules[module]
-            parent = self.model.get_submodule(path.rpartition(".")[0])
+            parent = self._by_path.get(path.rpartition(".")[0], self.model)
             is_callable = type(module).forward is not nn.Module.forward
             self._in_leaf[module] = self.is_in_leaf(parent) or (
                 is_callable and self.tracer.is_leaf_module(module, path)
             )
         return self._in_leaf[module]
+
+    def is_altered_leaf(self, module: nn.Module) -> bool:
+        if module._modules and not (module in self.names.modules and self.is_in_leaf(module)):
+            return False
+        return self.leaf_states.is_altered(module) and self.is_in_leaf(module)
 
     def add_subgraph(self, kind: str, graph: fx.Graph) -> str:
         key = tuple(exact_keys(list(graph.nodes)))

@@ -9,8 +9,11 @@ import contextlib
 import functools
 import gc
 import inspect
+import random
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -55,9 +58,13 @@ def _install(patches: Patches) -> None:
     _hear_checkpoints(patches)
     _hear_autograd_functions(patches)
     _hear_torchscript(patches)
+    _hear_imports(patches)
+    _hear(patches, threading.Thread, "start", _refusing("work in another thread"))
+    _hear(patches, ThreadPoolExecutor, "submit", _refusing("work in another thread"))
+    _hear(patches, random, "_urandom", _refusing("the system's random numbers"))
     for flag in (torch.compiler.is_compiling, torch.compiler.is_exporting):
         _redirect(patches, flag, _claims_to_compile)
-    for function in (torch.manual_seed, torch.seed, torch.set_rng_state):
+    for function in (torch.manual_seed, torch.seed, torch.set_rng_state, torch.set_default_dtype):
         _redirect(patches, inspect.unwrap(function), _refusing(f"torch.{function.__name__}()"))
 
 
@@ -212,6 +219,24 @@ def _hear_torchscript(patches: Patches) -> None:
         return run.call_whole("call_method", "__call__", (function, *args), kwargs)
 
     _hear(patches, torch.jit.ScriptFunction, "__call__", call)
+
+
+def _hear_imports(patches: Patches) -> None:
+    """An import is no part of the model, and must not hold on to what is patched for now."""
+
+    def load(run: Any, original: Any, *args: Any) -> Any:
+        with run.paused():
+            return original(*args)
+
+    def repair(known: set[str]) -> None:
+        for name in sys.modules.keys() - known if len(sys.modules) != len(known) else ():
+            namespace = getattr(sys.modules.get(name), "__dict__", {})
+            for key, value in list(namespace.items()):
+                if type(value) is FunctionType and value.__code__.co_filename == __file__:
+                    namespace[key] = vars(value).get("__wrapped__", value)
+
+    patches.callback(repair, set(sys.modules))
+    _hear(patches, sys.modules["_frozen_importlib"], "_find_and_load", load)
 
 
 def _claims_to_compile(run: Any, original: Callable[[], bool]) -> bool:

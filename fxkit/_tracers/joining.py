@@ -139,7 +139,11 @@ class Join:
             fork.items[key] = _note(second if first is None else first, item)
             fork.results.append((first, second))
             for side in (first, second):
-                if isinstance(side, fx.Node):
+                if (
+                    isinstance(side, fx.Node)
+                    and side in self._fork_of
+                    and self._forks[self._fork_of[side]] is fork
+                ):
                     self._exported.setdefault(side, item)
         return fork.items[key]
 

@@ -30,6 +30,12 @@ class Proxy(fx.Proxy):
                 for one in bytecode.consuming(sys._getframe(1))
             ):
                 raise run.refusal(f"The model branches on a tensor's {name}.", NEEDS_EXAMPLE)
+        if (
+            name == "shape"
+            and bytecode.matches_sequences(sys._getframe(1).f_code)
+            and (run := recording())
+        ):
+            raise run.refusal("A `match` statement cannot take a proxy.", NEEDS_EXAMPLE)
         return Attribute(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

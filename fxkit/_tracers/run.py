@@ -29,6 +29,7 @@ from fxkit._tracers.arguments import Arguments
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.contexts import Contexts
 from fxkit._tracers.current import KEEP_WHOLE, active, brief, is_model_code, refusal
+from fxkit._tracers.leaf_states import call_altered
 from fxkit._tracers.notes import CONTEXTS, EFFECT, HELPER
 from fxkit._tracers.retracing import interpret
 from fxkit._tracers.state import Mode, State
@@ -128,6 +129,8 @@ class Run:
     def call_builtin(self, function: Any, args: Any, kwargs: Any) -> Any:
         if function is print:
             return self.text.print(*args, **kwargs)
+        if function is next and args and args[0] in self.capture.snapshot:
+            raise self.refusal("The model advances an iterator that outlives the call.")
         if function is torch.is_grad_enabled:
             return self.state.ask_grad()
         if function is torch.is_autocast_enabled and not self.contexts.fixes("autocast"):
@@ -178,6 +181,10 @@ class Run:
 
     def note_value(self, node: fx.Node, value: Any) -> None:
         """Say on the node what its value was."""
+
+    def may_part_next_time(self) -> bool:
+        """Whether it branched on a buffer, such as a flag that the first call sets."""
+        return False
 
     def all_effects(self) -> list[fx.Node]:
         return self.effects
@@ -291,6 +298,8 @@ class Run:
                 with self.tracer.entering(module):
                     return forward(*args, **kwargs)
         with self.tracer.entering(module):
+            if self.capture.is_altered_leaf(module):
+                return call_altered(self, module, forward, args, kwargs)
             return self.result_of(self.tracer.call_module(module, forward, args, kwargs))
 
     def open_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

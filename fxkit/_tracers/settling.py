@@ -29,15 +29,18 @@ if TYPE_CHECKING:
 _WARM_UP = " If this happens on the first call only, call the model once before you trace it."
 
 
-def settled_run(make_run: Callable[[Mode], Run], mode: Mode, asked: dict[Any, str]) -> Run:
-    """Run the model, and leave it as it was. The flags that it asks about go into ``asked``."""
+def settled_runs(make_run: Callable[[Mode], Run], mode: Mode, asked: dict[Any, str]) -> list[Run]:
+    """Run the model, and leave it as it was. The flags that it asks about go into ``asked``.
+
+    There are two runs if the first may have sent the next down another path.
+    """
     while True:
         with contextlib.suppress(StartAgain):
-            return _settled_run(make_run, mode, asked)
+            return _settled_runs(make_run, mode, asked)
 
 
-def _settled_run(make_run: Callable[[Mode], Run], mode: Mode, asked: dict[Any, str]) -> Run:
-    run = make_run(mode)
+def _settled_runs(make_run: Callable[[Mode], Run], mode: Mode, asked: dict[Any, str]) -> list[Run]:
+    runs = [run := make_run(mode)]
     capture = run.capture
     try:
         with _generators_kept(run) as generators:
@@ -45,12 +48,16 @@ def _settled_run(make_run: Callable[[Mode], Run], mode: Mode, asked: dict[Any, s
             draws = generators.python_moved()
             if (changes := capture.snapshot.changes()) or run.needs_second_look:
                 _check_second_run(run, make_run, changes)
+            elif run.may_part_next_time():
+                runs.append(make_run(mode))
+                runs[-1].execute()
     finally:
         capture.snapshot.restore()
-        asked.update({key: line for key, line in run.state.asked.items() if key not in asked})
+        for one in runs:
+            asked.update({key: line for key, line in one.state.asked.items() if key not in asked})
     if draws:
         _check_python_randomness(make_run(mode))
-    return run
+    return runs
 
 
 @contextlib.contextmanager

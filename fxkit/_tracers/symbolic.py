@@ -28,7 +28,7 @@ from fxkit._tracers.reach import is_model_function
 from fxkit._tracers.retracing import interpret_on
 from fxkit._tracers.run import Run
 from fxkit._tracers.scratch import copy_scratch_tensors
-from fxkit._tracers.settling import settled_run
+from fxkit._tracers.settling import settled_runs
 from fxkit._tracers.signature import OMITTED, Parameter, Signature, Slot
 from fxkit._tracers.state import Mode
 from fxkit._tracers.variants import MakeRun
@@ -60,7 +60,7 @@ def symbolic_call(capture: Capture, concrete_args: Any) -> MakeRun:
 
     def steps(absent: str | None) -> list[Any]:
         mode = Mode(None, torch.is_grad_enabled())
-        return list(settled_run(functools.partial(make, [], absent), mode, {}).graph.nodes)
+        return list(settled_runs(functools.partial(make, [], absent), mode, {})[0].graph.nodes)
 
     def matters(name: str) -> bool:
         try:

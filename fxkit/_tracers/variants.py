@@ -14,7 +14,7 @@ from fxkit._tracers.current import brief, refusal
 from fxkit._tracers.joining import Join
 from fxkit._tracers.notes import CONTEXTS, HELPER, drop_unused_helpers
 from fxkit._tracers.pairing import exact_keys, pair_ends, pair_throughout
-from fxkit._tracers.settling import settled_run
+from fxkit._tracers.settling import settled_runs
 from fxkit._tracers.state import GRAD, Mode
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def trace_variants(capture: Capture, calls: Sequence[MakeRun]) -> fx.Graph:
     asked: dict[Any, str] = {}
 
     def trace(mode: Mode) -> fx.Graph:
-        graphs = [settled_run(call, mode, asked).graph for call in calls]
+        graphs = [run.graph for call in calls for run in settled_runs(call, mode, asked)]
         graph = _merge_calls(capture, graphs, 0)
         drop_unused_helpers(list(graph.nodes))
         return graph

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,8 +14,10 @@ from torch.utils.hooks import BackwardHook
 from fxkit import _runtime
 from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS, attributes_of, build, is_structure, items_of, refill
+from fxkit._torch.tracing import storage_id
+from fxkit._tracers import bytecode
 from fxkit._tracers.arguments import Tracked
-from fxkit._tracers.current import StartAgain, brief
+from fxkit._tracers.current import StartAgain, brief, is_model_file
 from fxkit._tracers.example.facts import DATA, Facts, Memory, notes_on
 from fxkit._tracers.example.numbers import TRACED
 from fxkit._tracers.example.tensors import alias
@@ -37,6 +40,9 @@ class Objects:
     def __init__(self, run: ExampleRun) -> None:
         self._run = run
         self._definition = brief(run.capture.first_line()).partition(": ")[0]
+        #: Whether the example has one tensor in several places.
+        self.has_twins = False
+        self._tensors: list[tuple[Tensor, Tensor]] = []
         self._copies: dict[int, Any] = {}
 
     def _step(self, target: Any, parent: fx.Node, key: Any, value: Any) -> fx.Node:
@@ -120,14 +126,24 @@ class Objects:
 
     def _input_tensor(self, tensor: Tensor, node: fx.Node) -> Tensor:
         """Each place gets an object of its own, even if the example has one tensor in several."""
+        run = self._run
+        for original, earlier in self._tensors if run.capture.compares_inputs else ():
+            run.guard(
+                run.helper(operator.is_, node, run.node_of(earlier)), "bool", original is tensor
+            )
+            if original is tensor:
+                return earlier
+        self.has_twins |= id(tensor) in self._copies
         copy = tensor.data if type(tensor) in (Tensor, torch.nn.Parameter) else tensor.detach()
         if tensor.requires_grad:
             copy.requires_grad_()
             with torch.enable_grad():
                 copy = copy if tensor.is_leaf else copy.clone()
         vars(copy).update(vars(tensor))
-        self._run.facts[node] = Facts(DATA, frozenset([node]), Memory(is_outside=True))
-        self._run.tensors.nodes[copy] = node
+        self._copies.setdefault(id(tensor), copy)
+        self._tensors.append((tensor, copy))
+        run.facts[node] = Facts(DATA, frozenset([node]), Memory(is_outside=True))
+        run.tensors.nodes[copy] = node
         return copy
 
     def _input_object(self, value: Any, node: fx.Node) -> Any:
@@ -144,6 +160,22 @@ class Objects:
             run.guard(node, "identity", run.constant(value).node)
         return value
 
+    def see_call(self, function: Any, args: Any, kwargs: Any) -> None:
+        """Code that asks ``query is key`` must be given the example's tensor as one object."""
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if (
+            self.has_twins
+            and code
+            and is_model_file(code.co_filename)
+            and bytecode.compared_by_identity(code)
+        ):
+            with self._run.paused():
+                given = self._run.arguments.contents((*args, *kwargs.values()))
+                addresses = [storage_id(one) for one in given if isinstance(one, Tensor)]
+            if len(set(addresses)) < len(addresses):
+                self._run.capture.compares_inputs = True
+                raise StartAgain
+
     # Results.
 
     def bind(
@@ -153,6 +185,9 @@ class Objects:
         run = self._run
         if isinstance(value, Tensor):
             if value is not written and run.tensors.is_known(value):
+                if self._is_compared_by_identity(value):
+                    run.guard(node, "identity", run.node_of(value))
+                    return value
                 value = alias(value)
             run.tensors.nodes[value] = node
             run.tensors.latest.append(value)
@@ -180,6 +215,13 @@ class Objects:
         refill(value, items, attributes, [])
         run.arguments.tracked[id(value)] = Tracked(value, node)
         return value
+
+    def _is_compared_by_identity(self, tensor: Tensor) -> bool:
+        return any(
+            frame.f_locals.get(name) is tensor
+            for frame in self._run.frames()
+            for name in bytecode.compared_by_identity(frame.f_code)
+        )
 
     @staticmethod
     def _is_wanted(key: Any, item: Any) -> bool:

@@ -77,6 +77,7 @@ class ExampleRun(Run):
         self.arithmetic, self.reading = Arithmetic(self), Reading(self)
         #: The target of the call that is about to be recorded without being looked into.
         self._whole: tuple[Any, Callable[..., Any] | None] | None = None
+        self._branches_on_state = False
         self._count = itertools.count(1)
         self._loop_frames: dict[FrameType, int] = {}
         self._outer_trace: tuple[FrameType | None, str] = None, ""
@@ -86,6 +87,7 @@ class ExampleRun(Run):
         with self.paused():
             args, kwargs = self.objects.add_inputs(self._signature, self._example)
         try:
+            self.objects.see_call(self.capture.function, args, kwargs)
             self.add_output(self.call_root(args, kwargs))
         finally:
             self.reading.forget()
@@ -189,6 +191,8 @@ class ExampleRun(Run):
             self.graph.erase_node(node)  # Such as `torch._assert` on a condition that is guarded.
             return result
         facts = self._derive(node, DATA if is_random(name) else 0, name in _RESHAPES)
+        if is_random(name):
+            self.effects.append(node)  # It moves the generator on.
         if name.startswith("squeeze"):
             facts.rank_from = None
         written = kwargs.get("out") if kwargs.get("out") is not None else args[0] if args else None
@@ -323,6 +327,7 @@ class ExampleRun(Run):
                         self.tensors.constants[one] = True
                 return result
             if name in ("detach", "alias"):  # `Variable(x)` and `torch.Tensor(x)`.
+                self.tensors.stays_attached = name == "alias"
                 return operator(*args, **kwargs)
             raise self.refusal(f"The model runs {operator} from C++, where no tracer can follow.")
 
@@ -393,7 +398,12 @@ class ExampleRun(Run):
         guard = super().guard(node, aspect, expected, once=once, **options)
         if self.facts[node].depends_on & CARRIED and aspect in ("bool", "value"):
             self.effects.append(guard)
+        if aspect in ("bool", "value") and self.facts[node].depends_on & (DATA | STATE) == STATE:
+            self._branches_on_state = True
         return guard
+
+    def may_part_next_time(self) -> bool:
+        return self._branches_on_state and bool(self.effects)
 
     def take_assert(self, node: fx.Node, frame: FrameType, outcome: bool) -> bool | None:
         with self.resumed():
@@ -431,6 +441,7 @@ class ExampleRun(Run):
         return outer + text
 
     def open_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self.objects.see_call(module.forward, args, kwargs)
         before = self._outer_trace
         self._outer_trace = sys._getframe(), self._stack_trace()
         try:

@@ -58,6 +58,8 @@ class Tensors:
         self.hidden = ByTensor[bool]()
         #: Kept alive a little longer, so that `nn.Parameter(x + 1)` can be traced back.
         self.latest = collections.deque[Tensor](maxlen=8)
+        #: Whether the latest tensor that C++ wrapped anew is an alias, and not detached.
+        self.stays_attached = False
         self._outside = ByTensor[Memory]()
         #: Calls that returned their argument, as a cast does that has nothing to do.
         self.unchanged: dict[fx.Node, fx.Node | None] = {}
@@ -184,10 +186,14 @@ class Tensors:
         return self._state(tensor, run.capture.names.constant(tensor))
 
     def _wrapped(self, tensor: Tensor, source: fx.Node) -> fx.Node:
-        """``nn.Parameter(x)`` and its like."""
-        run = self._run
-        node = run.helper("detach", source)
-        if tensor.requires_grad:
+        """``nn.Parameter(x)``, ``x.as_subclass(kind)`` and their like."""
+        run, kind = self._run, Tensor if isinstance(tensor, nn.Parameter) else type(tensor)
+        is_attached = tensor.grad_fn is not None or (
+            self.stays_attached and not tensor.requires_grad
+        )
+        node = source if is_attached else run.helper("detach", source)
+        node = run.helper("as_subclass", node, run.constant(kind).node)
+        if tensor.requires_grad and not is_attached:
             node = run.helper("requires_grad_", node)
         node.meta.update(notes_on(tensor))
         run.facts[node] = run.facts[source]
