@@ -190,7 +190,7 @@ def test_one_symbolic_gives_a_node_of_another_domain_in_both_exporters(path, exp
         y = g.op("com.microsoft::Gelu", x).setType(x.type())
         return g.op("Mul", y, torch.tensor(scale))
 
-    model = nn.Sequential(Calls(lambda x: gelu(gelu(x), scale=2.0)), nn.Linear(4, 2)).eval()
+    model = nn.Sequential(nn.Linear(4, 4), Calls(lambda x: gelu(gelu(x), scale=2.0))).eval()
     x = torch.randn(2, 4)
     if exporter == "legacy":
         axes = {"input_names": ["input"], "dynamic_axes": {"input": BATCH[0]}}

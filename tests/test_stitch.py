@@ -128,6 +128,19 @@ def test_arguments_of_every_kind_are_followed_or_guarded():
         call(module, gain=3)
 
 
+def test_a_modules_backward_hook_is_refused():
+    model = Talkative()
+    model.norm.register_full_backward_hook(lambda module, grads, _: (grads[0] * 2,))
+    with pytest.raises(fxkit.TraceError, match="backward hook"):
+        fxkit.stitch(model, (torch.randn(8, 4),))
+
+
+def test_state_outside_the_model_is_found_by_the_check():
+    calls = []
+    with pytest.raises(fxkit.TraceError, match="differs from the model"):
+        fxkit.stitch(lambda x: (calls.append(1), x * len(calls))[1], (torch.ones(2),))
+
+
 def test_one_tensor_given_twice_is_guarded():
     x = torch.ones(2)
     module = fxkit.stitch(lambda a, b: a - b, (x, x)).module

@@ -48,7 +48,8 @@ def draw(thing: Drawable, path: str | os.PathLike[str] | None = None) -> str:
     picture = _canvas_of(thing).laid_out()
     svg: bytes = picture.draw(format="svg")
     if path is not None:
-        picture.graph_attr["dpi"] = 144 if suffix == "png" else 72
+        if suffix == "png":  # Sharp on a slide, and at most 11,520 pixels a side.
+            picture.graph_attr.update(dpi=144, size="80,80")
         with replacing(path) as scratch:
             scratch.write_bytes(svg if suffix == "svg" else picture.draw(format=suffix))
     return svg.decode()

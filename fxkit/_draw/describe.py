@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxkit._runtime import pick, run_checkpointed
 from fxkit._sketch import TreeSketch
 
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -80,7 +81,8 @@ def is_unpacking(node: fx.Node) -> bool:
     source = node.args[0]
     if not isinstance(source, fx.Node) or not source.op.startswith("call_") or not node.users:
         return False
-    return any(key in source.meta for key in _VALUE_KEYS) and not _is_tensor(source)
+    is_known = any(key in source.meta for key in _VALUE_KEYS)
+    return (is_known and not _is_tensor(source)) or source.target in (pick, run_checkpointed)
 
 
 def _is_tensor(node: fx.Node) -> bool:

@@ -32,8 +32,8 @@ class GraphDrawing:
 
     Args:
         state: The names to show for the placeholders that are parameters or buffers.
-        hidden: The names of the nodes that are neither inputs nor outputs of the picture.
-        results: The names to show for the outputs, by the name of the node.
+        hidden: The names of the nodes to leave out.
+        results: The outputs to show, each after its name.
     """
 
     def __init__(
@@ -59,6 +59,8 @@ class GraphDrawing:
         self.drawn: dict[fx.Node, str] = {}
         self.outputs: list[str] = []
         for node in graph.nodes:
+            if node.name in hidden and node.op != "output":
+                continue
             if is_unpacking(node):
                 self.drawn[node] = self.drawn[node.all_input_nodes[0]]
             elif node.target is guard:
@@ -68,7 +70,7 @@ class GraphDrawing:
                 self._link(node.all_input_nodes, self.drawn[node])
             elif node.op == "output":
                 self._results(node, results)
-            elif node.name not in hidden:
+            else:
                 self._source(node)
 
     def _source(self, node: fx.Node) -> None:

@@ -5,6 +5,8 @@ Graphviz lays out each side alone, since together it would not keep them apart.
 
 from __future__ import annotations
 
+import collections
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -16,28 +18,72 @@ from fxkit._draw import canvas as look
 from fxkit._draw.canvas import Canvas, rows, text
 from fxkit._draw.describe import shape_of
 from fxkit._draw.graphs import GraphDrawing
+from fxkit._marks import box_of
 
-#: In points: the width of the middle column, and the least distance between two saved tensors.
-_GAP, _STEP = 190, 50
+#: In points: the width of the middle column, a line on a card, and the rest of the card's room.
+_GAP, _LINE, _SPACE = 240, 15, 22
 #: Graphviz is slow to lead edges around the nodes of a larger picture, so they pass behind.
 _MOST_NODES_ROUTED = 150
 _POINT = re.compile(r"(-?[\d.]+(?:e[-+]?\d+)?),(-?[\d.]+(?:e[-+]?\d+)?)")
 
 
 def draw_training(graphs: AotGraphs) -> Canvas:
-    import pygraphviz
+    canvas = Canvas(splines=True, esep="+5")
+    forward, backward = graphs.forward.graph, graphs.backward.graph
+    results = _returned(forward)[: graphs._calling.result_count]
+    outputs = [("output", node) for node in results]
+    hidden = _only_for_updates(forward, results, graphs.saved)
+    left, down = _side(canvas, "forward", forward, "TB", outputs, hidden)
+    names = [f"grad of {name}" for name in graphs.gradient_names]
+    gradients = zip(names, _returned(backward), strict=False)
+    right, up = _side(canvas, "backward", backward, "BT", gradients, graphs.saved)
+    middle = _put_side_by_side(canvas, left, right)
 
-    canvas, forward, backward = (
-        Canvas(splines=True, esep="+5"),
-        graphs.forward.graph,
-        graphs.backward.graph,
-    )
-    returned: list[Any] = list(forward.output_node().args[0])  # type: ignore[arg-type]
-    outputs = [("output", node) for node in returned[: len(returned) - len(graphs.saved)]]
-    gradients = zip(graphs.gradient_names, backward.output_node().args[0], strict=True)  # type: ignore[arg-type]
-    left, down = _side(canvas, "forward", forward, "TB", outputs, ())
-    named = [(f"grad of {name}", node) for name, node in gradients]
-    right, up = _side(canvas, "backward", backward, "BT", named, graphs.saved)
+    # A card has the tensors that go to the same nodes and, where there is room, come from one.
+    made = {node.name: node for node in forward.nodes}
+    cards = collections.defaultdict(list)
+    for node in backward.find_nodes(op="placeholder"):
+        heads = tuple(up[user] for user in node.users if user in up)
+        if heads and node.name in graphs.saved and (source := made[node.name]) in down:
+            cards[heads, _is_large(canvas) or down[source]].append(source)
+    wanted = [
+        (_place(canvas, down[nodes[0]])[1] + _place(canvas, heads[0])[1]) / 2
+        for (heads, _), nodes in cards.items()
+    ]
+    heights = _spread(wanted, [_LINE * len(nodes) + _SPACE for nodes in cards.values()])
+    for ((heads, _), nodes), y in zip(cards.items(), heights, strict=True):
+        card = canvas.node(rows(*map(_saved_line, nodes)), {**look.KEPT, "pos": f"{middle},{y}"})
+        canvas.explain("saved for backward", str(look.KEPT["fillcolor"]))
+        for tail in dict.fromkeys(down[node] for node in nodes):
+            _curve(canvas, tail, card, arrow=False)
+        for head in heads:
+            _curve(canvas, card, head, arrow=True)
+    return canvas
+
+
+def _returned(graph: fx.Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def _only_for_updates(graph: fx.Graph, results: list[Any], saved: list[str]) -> set[str]:
+    """The nodes that only give buffers their new values. Batch norms would fill the page."""
+    shown = {node for node in results if isinstance(node, fx.Node)}
+    for node in reversed(graph.nodes):
+        is_effect = node.op == "call_function" and not node.users
+        if node in shown or node.name in saved or is_effect or box_of(node) is not None:
+            shown.update([node], node.all_input_nodes)
+    return {node.name for node in graph.nodes if node not in shown}
+
+
+def _saved_line(node: fx.Node) -> str:
+    name = node.meta.get("fxkit_input", ("", node.name))[1]
+    shape = text(f"  {shape_of(node)}", size=10, colour=look.MUTED)
+    return text(name, size=10, longest=26) + shape
+
+
+def _put_side_by_side(canvas: Canvas, left: Any, right: Any) -> float:
+    """Make the two layouts the canvas's, and return the place of the middle between them."""
+    import pygraphviz
 
     (width, height), (_, other_height) = _size(left), _size(right)
     top = max(height, other_height)
@@ -47,30 +93,11 @@ def draw_training(graphs: AotGraphs) -> Canvas:
     head = canvas.graph.string().rstrip().removesuffix("}")
     canvas.graph = pygraphviz.AGraph(string=f"{head}{''.join(sides)}}}")
     canvas.graph.has_layout = True
+    return width + _GAP / 2
 
-    made = {node.name: node for node in forward.nodes}
-    taken = {node.name: node for node in backward.nodes}
-    ends = {
-        name: (down.get(made[name]), [up[user] for user in taken[name].users if user in up])
-        for name in graphs.saved
-    }
-    heights = {
-        name: (_place(canvas, tail)[1] + _place(canvas, heads[0])[1]) / 2
-        for name, (tail, heads) in ends.items()
-        if tail and heads
-    }
-    for name, y in _spread(heights):
-        title = made[name].meta.get("fxkit_input", ("", name))[1]
-        label = rows(
-            text(title, size=10, longest=24), text(shape_of(made[name]), size=8, colour=look.MUTED)
-        )
-        saved = canvas.node(label, {**look.KEPT, "pos": f"{width + _GAP / 2},{y}"})
-        canvas.explain("saved for backward", str(look.KEPT["fillcolor"]))
-        tail, heads = ends[name]
-        _curve(canvas, str(tail), saved, arrow=False)
-        for head in heads:
-            _curve(canvas, saved, head, arrow=True)
-    return canvas
+
+def _is_large(canvas: Canvas) -> bool:
+    return bool(canvas.graph.number_of_nodes() > _MOST_NODES_ROUTED)
 
 
 def _side(
@@ -120,13 +147,14 @@ def _place(canvas: Canvas, name: str) -> tuple[float, float, float]:
     return x, y, float(attributes["width"] or 0) * 36
 
 
-def _spread(heights: dict[str, float]) -> list[tuple[str, float]]:
-    """The heights, moved apart where they are too close."""
-    names, spread = sorted(heights, key=heights.__getitem__), list[float]()
-    for name in names:
-        spread.append(max([heights[name], *(y + _STEP for y in spread[-1:])]))
-    shift = (sum(spread) - sum(heights.values())) / max(len(names), 1)
-    return [(name, y - shift) for name, y in zip(names, spread, strict=True)]
+def _spread(wanted: list[float], sizes: list[int]) -> list[float]:
+    """The heights nearest to those wanted at which cards of these sizes do not overlap."""
+    heights, ceiling = list(wanted), -math.inf
+    for index in sorted(range(len(wanted)), key=wanted.__getitem__):
+        heights[index] = max(wanted[index], ceiling + sizes[index] / 2)
+        ceiling = heights[index] + sizes[index] / 2
+    shift = (sum(heights) - sum(wanted)) / max(len(wanted), 1)
+    return [height - shift for height in heights]
 
 
 def _curve(canvas: Canvas, tail: str, head: str, arrow: bool) -> None:
@@ -137,6 +165,6 @@ def _curve(canvas: Canvas, tail: str, head: str, arrow: bool) -> None:
     points = f"{start},{y} {middle},{y} {middle},{other_y} {end},{other_y}"
     position = f"e,{tip},{other_y} {points}" if arrow else points
     style = {"color": f"{look.SAVED}90", "style": "dashed", "dir": "forward" if arrow else "none"}
-    if canvas.graph.number_of_nodes() > _MOST_NODES_ROUTED:
+    if _is_large(canvas):
         style["pos"] = position
     canvas.edge(tail, head, **style)

@@ -40,6 +40,8 @@ def prepared(model: fx.GraphModule, args: Sequence[Any], kwargs: Mapping[str, An
     model, has_leaves = copy_graphs(model), False
     for owner in graph_modules(model):
         for node in owner.graph.nodes:
+            if node.target is getattr and node.args[1] == "data":  # Export loses track of it.
+                node.target, node.args = torch.detach, node.args[:1]
             if node.target is apply_function:
                 _call_as_box(owner, node)
             box, operator = box_of(node), operator_of(node.target)

@@ -118,7 +118,8 @@ def apply_symbolic(
         @staticmethod
         def forward(ctx: Any, *inputs: torch.Tensor) -> Any:
             with outside_jit_trace():
-                return tuple(example.detach().clone() for example in examples)
+                constants = [example.detach() for example in examples]
+            return tuple(constant.clone() for constant in constants)
 
         @staticmethod
         def symbolic(g: Any, *values: Any) -> Any:

@@ -76,13 +76,9 @@ class _Whole:
         self._order = {node: position for position, node in enumerate(tape.graph.nodes)}
 
         # State is read before any of it is stored anew.
-        heads = [
-            node for op in ("placeholder", "get_attr") for node in tape.graph.find_nodes(op=op)
-        ]
-        rest = [node for node in tape.graph.nodes if node.op not in ("placeholder", "get_attr")]
-        for stretch, nodes in itertools.groupby(
-            heads + rest, lambda node: node.meta.get("stretch")
-        ):
+        ranks = {"placeholder": 0, "get_attr": 1}
+        ordered = sorted(tape.graph.nodes, key=lambda node: ranks.get(node.op, 2))
+        for stretch, nodes in itertools.groupby(ordered, lambda node: node.meta.get("stretch")):
             if stretch is None:
                 for node in nodes:
                     self._copy(node)
@@ -148,7 +144,7 @@ class _Whole:
         self, call: fx.Node, place: tuple[int, int], node: fx.Node | None, inner: Any
     ) -> str:
         """Give a result of a piece its name, and a node if anything uses it."""
-        hint = getattr(inner, "name", "value").removeprefix("l_").rstrip("_")
+        hint = getattr(inner, "name", "value")
         name = self._result_name(node) or next(n for n in _variants(hint) if n not in self._taken)
         self._taken.add(name)
         if node is not None:

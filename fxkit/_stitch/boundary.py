@@ -36,7 +36,8 @@ def mode_of(root: nn.Module) -> str:
     """The ``train()`` or ``eval()`` of a model and its parts, in words."""
     others = [name for name, one in root.named_modules() if one.training != root.training]
     mode = "train()" if root.training else "eval()"
-    return f"{mode} but for {', '.join(others)}" if others else mode
+    is_function = type(root) is nn.Module  # What it closes over has modes of its own.
+    return f"{mode} but for {', '.join(others)}" if others and not is_function else mode
 
 
 class Boundary:

@@ -31,6 +31,8 @@ _KINDS = {
 }
 #: Python insists on a plain number from these, so it can only be guarded.
 _CONVERSIONS: dict[str, Any] = {"__int__": int, "__index__": int, "__float__": float}
+#: These give a bool, so they serve a guard and belong to no piece.
+_TESTS = {"equal", "allclose", "is_nonzero", "__contains__"}
 _ESCAPES = {
     *("numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "storage"),
     *("untyped_storage", "__reduce_ex__", "__deepcopy__", "grad_fn"),
@@ -78,6 +80,9 @@ class EagerWatcher:
                 value, recorder.converts_tensors = function(*args), True
                 tape.guard(tape.add(_CONVERSIONS[name], args), "value", value)
                 return value
+            if name in _TESTS:
+                truth = function(*plain(args), **plain(kwargs))
+                return recorder.follow(truth, tape.add(*_spelled(function, name, args, kwargs)))
             if name == "register_hook":
                 return self._register_hook(*args, **kwargs)
             return self._call(function, name, args, kwargs)
@@ -134,7 +139,7 @@ class EagerWatcher:
         return self.record(call, run, self._recorder.modes(), is_unsure)
 
     def record(self, call: Call, run: Callable[[], Any], modes: Modes, is_unsure: bool) -> Any:
-        """Add the call to an eager piece. ``is_unsure``: the sizes it gives may depend on values."""
+        """Add the call to an eager piece. ``is_unsure``: its sizes may depend on values."""
         tape = self._tape
         stretch = tape.stretch(modes)
         node = tape.add_to(stretch, *call)

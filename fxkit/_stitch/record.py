@@ -32,6 +32,7 @@ class _Attempt(NamedTuple):
     enables_grad: bool = True
     #: The inputs need gradients, so that Dynamo keeps the backward of each Function.
     needs_gradients: bool = False
+    may_need_gradients: bool = True
     #: Dynamo keeps ``float(x)`` in its graph, since outside it the number can only be guarded.
     captures_numbers: bool = False
 
@@ -60,7 +61,9 @@ def record(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Stitche
                 attempt = again.attempt
             except Exception:
                 # The model may have choked on a stand-in for a number, or on gradients.
-                if attempt.follows_numbers:
+                if attempt.needs_gradients:
+                    attempt = attempt._replace(needs_gradients=False)
+                elif attempt.follows_numbers:
                     attempt = attempt._replace(follows_numbers=False)
                 elif attempt.enables_grad and not torch.is_grad_enabled():
                     attempt = _Attempt(enables_grad=False)
@@ -91,9 +94,9 @@ def _record_once(example: Example, attempt: _Attempt) -> Stitched:
         raise _TryAgain(attempt._replace(captures_numbers=True))
     if reads_grad_mode and grad and not torch.is_grad_enabled():
         raise _TryAgain(attempt._replace(enables_grad=False))
-    can_add_gradients = not attempt.needs_gradients and "requires_grad" not in recorder.user_names
+    can_add_gradients = attempt.may_need_gradients and "requires_grad" not in recorder.user_names
     if recorder.dropped_backward and can_add_gradients:
-        raise _TryAgain(attempt._replace(needs_gradients=True))
+        raise _TryAgain(attempt._replace(needs_gradients=True, may_need_gradients=False))
 
     snapshot.restore()
     boundary.guard_what_was_read(grad_mode=reads_grad_mode or not grad)
