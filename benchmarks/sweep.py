@@ -80,7 +80,12 @@ def timm_case(names: list[str]) -> tuple[str, Build]:
     name = min(names, key=size)
     native = timm.create_model(name, device="meta").pretrained_cfg.get("input_size", (3, 224, 224))
     make = functools.partial(timm.create_model, name)
-    return name, with_first_fit(make, [(native[0], 64, 64), native])
+    if native[1] > 384:
+        with contextlib.suppress(TypeError):  # Not every model takes a size.
+            timm.create_model(name, img_size=224, device="meta")
+            make = functools.partial(make, img_size=224)
+    sides = (64, 96, 224) if native[1] > 384 else (64,)
+    return name, with_first_fit(make, [*[(native[0], side, side) for side in sides], native])
 
 
 def images(shape: tuple[int, ...]) -> zoo.Inputs:
@@ -98,6 +103,7 @@ def with_first_fit(make: Callable[[], nn.Module], shapes: list[tuple[int, ...]])
     return zoo.entry(lambda: model, images(shapes[-1]))
 
 
+@torch.no_grad()
 def verdict(case: Case) -> judge.Verdict:
     try:
         traced = fxkit.trace(case.model, case.first.args)
@@ -113,7 +119,6 @@ def verdict(case: Case) -> judge.Verdict:
     return judge.Verdict("ok")
 
 
-@torch.no_grad()
 def outputs(model: nn.Module, call: Call) -> dict[str, object]:
     torch.manual_seed(0)
     return {"saved bytes": 0, **dict(judge.leaves(model(*call.args), "output"))}

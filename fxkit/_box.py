@@ -15,10 +15,11 @@ from torch.compiler import is_dynamo_compiling
 
 from fxkit import _box_pickling
 from fxkit._errors import FxkitError, did_you_mean
+from fxkit._marks import is_whole_call
 from fxkit._names import checked_name, derived_name, named_thing
 from fxkit._ops import Definition, call_captured, call_eagerly, made_up_result, signature_of
 from fxkit._ops.tree import ATOMS
-from fxkit._tags import OPAQUE, check_tag
+from fxkit._tags import OPAQUE, as_annotation, check_tag
 from fxkit._tags import tags as tags_of
 from fxkit._thread import this_thread
 from fxkit._torch import dispatch
@@ -63,6 +64,7 @@ class Box(Definition, Generic[P, R]):
         flags = {flag: options.get(flag, False) for flag in _FLAGS}
         super().__init__(body, name, is_module=is_module, **flags)
         self.tags = frozenset([OPAQUE, *_tag_list(options.get("tags", ()))])
+        self.annotation = as_annotation(sorted(self.tags))
         self.target, self.options = target, options
         if isinstance(target, type) and issubclass(target, torch.autograd.Function):
             self.onnx = getattr(target, "symbolic", None)
@@ -122,8 +124,6 @@ class Box(Definition, Generic[P, R]):
 
     def _add_node(self, tracer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One node in the graph of a tracer that knows nothing of boxes."""
-        from fxkit._marks import is_whole_call
-
         root = getattr(tracer, "root", None)
         if args and (args[0] is root or isinstance(args[0], type)):  # No node can name these.
             if self.is_module:

@@ -47,19 +47,21 @@ class GraphModule(fx.GraphModule):
 
     def train(self, mode: bool = True) -> Any:
         super().train(mode)
-        if root := self._own_root():
-            root[0].train(mode)  # The model's class may keep parts of it frozen.
+        if (root := self._own_root()) is not None:
+            root.train(mode)  # The model's class may keep parts of it frozen.
         return self
 
-    def _own_root(self) -> list[nn.Module]:
-        root = vars(self).get(ROOT)
-        return [root] if root is not None and root._modules is self._modules else []
+    def _own_root(self) -> nn.Module | None:
+        root: nn.Module | None = vars(self).get(ROOT)
+        return root if root is not None and root._modules is self._modules else None
 
     def _save_to_state_dict(self, *args: Any) -> None:
-        [*self._own_root(), super()][0]._save_to_state_dict(*args)
+        saver: Any = super() if self._own_root() is None else self._own_root()
+        saver._save_to_state_dict(*args)
 
     def _load_from_state_dict(self, *args: Any) -> None:
-        [*self._own_root(), super()][0]._load_from_state_dict(*args)
+        loader: Any = super() if self._own_root() is None else self._own_root()
+        loader._load_from_state_dict(*args)
 
     def delete_all_unused_submodules(self) -> None:
         """What a subgraph uses counts as used."""
@@ -77,7 +79,7 @@ class GraphModule(fx.GraphModule):
     def recompile(self) -> fx.graph.PythonCode:
         code = super().recompile()
         if self.graph.find_nodes(op="call_function", target=enter_mode, sort=False):
-            type(self).forward = _leaving_modes(type(self).forward)  # type: ignore[method-assign]
+            type(self).forward = _leaving_modes(type(self).forward)
         return code
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,7 +93,8 @@ class GraphModule(fx.GraphModule):
         self.graph = graph_from_state(graph)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> GraphModule:
-        result = memo[id(self)] = _blank(_kind(self), type(self).__name__)
+        result: GraphModule = _blank(_kind(self), type(self).__name__)
+        memo[id(self)] = result
         state = {name: value for name, value in vars(self).items() if name != "_graph"}
         for value in vars(state.get(ROOT, self)).values():
             if isinstance(value, torch.jit.ScriptFunction):  # It cannot be copied, and need not be.

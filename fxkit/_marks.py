@@ -1,22 +1,20 @@
-"""Make a box for any kind of target, and mark modules with theirs."""
+"""Mark a module with its box, and find the box of a module or a node."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import fx, nn
 
-from fxkit._box import Box
-from fxkit._errors import FxkitError
-from fxkit._ops import call_module, operator_of
-from fxkit._ops.functions import rebound
+from fxkit._ops import Definition, operator_of
 from fxkit._torch.modules import call_hooks
+
+if TYPE_CHECKING:
+    from fxkit._box import Box
 
 #: Where a marked instance keeps a ``forward`` that it had been given before.
 OWN_FORWARD = "_fxkit_forward"
@@ -49,62 +47,6 @@ def unmarked(function: Any) -> Any:
     while (mark := mark_on(function)) is not None and not isinstance(function, functools.partial):
         function = mark.body
     return function
-
-
-@dataclass(frozen=True)
-class Apply:
-    """The ``apply`` of an ``autograd.Function``, whatever has been put in its place since."""
-
-    kind: Any
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for base in self.kind.__mro__:
-            found = vars(base).get("apply")
-            if site := mark_on(getattr(found, "__func__", None)):
-                found = site.replaced
-            if found is not None:
-                return found.__get__(None, self.kind)(*args, **kwargs)
-
-
-def call_own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return vars(module).get(OWN_FORWARD, module.forward)(*args, **kwargs)
-
-
-def function_box(target: Any, options: dict[str, Any]) -> Box[..., Any]:
-    if is_function_class(owner := getattr(target, "__self__", None)) and target.__name__ == "apply":
-        target = owner
-    body = Apply(target) if is_function_class(target) else unmarked(target)
-    if isinstance(body, types.FunctionType):
-        body = rebound(body, {})  # A registry may swap the code of the original.
-    plain = inspect.unwrap(body) if isinstance(body, types.FunctionType) else body
-    if inspect.isgeneratorfunction(plain) or inspect.iscoroutinefunction(plain):
-        raise FxkitError(
-            f"{target.__name__} cannot be a box: it must return its result, not yield it."
-        )
-    box = Box(body, target, options)
-    box.recipe = function_box, target
-    return box
-
-
-def module_box(kind: type[nn.Module], body: Any, options: dict[str, Any]) -> Box[..., Any]:
-    """``body`` is ``None`` for the class's ``forward``."""
-    if body is None and kind.forward is nn.Module.forward:
-        raise FxkitError(
-            f"{kind.__name__} has no forward, so it cannot be a box. Box the modules inside it."
-        )
-    box = Box(body or unmarked(kind.forward), kind, options, is_module=True)
-    box.recipe = module_box, kind, body
-    return box
-
-
-def new_box(target: Any, options: dict[str, Any]) -> Box[..., Any]:
-    if not is_module_target(target):
-        return function_box(target, options)
-    if isinstance(target, type):
-        return module_box(target, None, options)
-    state = vars(target)
-    has_own = OWN_FORWARD in state or ("forward" in state and mark_on(state["forward"]) is None)
-    return module_box(type(target), call_own_forward if has_own else None, options)
 
 
 def stand_in(original: Any, mark: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,10 +87,10 @@ def box_of(thing: object) -> Box[..., Any] | None:
     """
     if isinstance(thing, fx.Node):
         return _box_of_node(thing)
-    if isinstance(thing, Box):
-        return thing
     if operator := operator_of(thing):
-        return operator.box if isinstance(operator.box, Box) else None
+        thing = operator.box
+    if isinstance(thing, Definition):
+        return cast("Box[..., Any]", thing)
     if isinstance(thing, nn.Module) and "forward" in vars(thing):
         mark = mark_on(vars(thing)["forward"])
         found = _box_of_mark(mark)
@@ -160,7 +102,7 @@ def box_of(thing: object) -> Box[..., Any] | None:
 
 
 def _box_of_mark(mark: Any) -> Box[..., Any] | None:
-    return mark if mark is None or isinstance(mark, Box) else mark.box()
+    return box_of(mark if mark is None or isinstance(mark, Definition) else mark.box())
 
 
 def _box_of_node(node: fx.Node) -> Box[..., Any] | None:
@@ -190,8 +132,3 @@ def is_whole_call(box: Box[..., Any], module: nn.Module, tracer: Any) -> bool:
     """Whether a ``call_module`` node would do exactly what this call of ``forward`` does."""
     is_current = tracer.submodule_paths.get(module) == tracer.scope.module_path
     return is_current and box_of(module) is box and is_plain_call(module)
-
-
-def whole_call_box(module: nn.Module, inner: Box[..., Any] | None) -> Box[..., Any]:
-    """A box around a module's hooks and its ``forward``, which may be a box too."""
-    return module_box(type(module), call_module, inner.options if inner else {})

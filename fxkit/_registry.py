@@ -13,9 +13,10 @@ from typing_extensions import Self
 
 from fxkit._box import Box, check_options
 from fxkit._errors import FxkitError
-from fxkit._marks import box_of, is_function_class, is_module_target, mark_on, new_box
+from fxkit._marks import box_of, is_function_class, is_module_target, mark_on
 from fxkit._patching import Patches
 from fxkit._sites import intercepted
+from fxkit._targets import new_box
 from fxkit._thread import thread_state
 from fxkit._torch.dispatch import dynamo_config, forget_compiled_code
 from fxkit._wrap import is_recurrent

@@ -45,9 +45,9 @@ class Selection:
             self.instances.append(selector)
         elif inspect.isclass(selector) and issubclass(selector, nn.Module):
             self.classes += (selector,)
-        elif inspect.isclass(selector) and issubclass(selector, torch.autograd.Function):
-            self.functions.append(selector)
-        elif callable(selector) and not inspect.isclass(selector):
+        elif callable(selector) and (
+            not inspect.isclass(selector) or issubclass(selector, torch.autograd.Function)
+        ):
             self.functions.append(selector)
         else:
             raise FxkitError(

@@ -18,7 +18,6 @@ from fxkit._box import Box
 from fxkit._marks import (
     MARK,
     OWN_FORWARD,
-    Apply,
     instance_attributes,
     is_function_class,
     mark_on,
@@ -26,6 +25,7 @@ from fxkit._marks import (
 )
 from fxkit._ops.functions import rebound
 from fxkit._patching import Patches
+from fxkit._targets import Apply
 from fxkit._thread import this_thread
 
 #: The sites that are patched now, by the ``id`` of their targets. Swapped code looks itself up.

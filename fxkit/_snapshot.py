@@ -197,7 +197,7 @@ class Values(Place):
             tensor.detach_()
         if tensor.is_leaf:
             tensor.requires_grad = self.requires_grad
-            if self.grad is not None:
+            if self.grad is not None and self.grad_values is not None:
                 self.grad.data.copy_(self.grad_values)
             tensor.grad = self.grad
         for key in list(tensor._backward_hooks or ()):
@@ -284,9 +284,9 @@ class Snapshot:
             return [(value.__self__, label, owner)]
         elif isinstance(value, functools.partial):
             return [(part, label, owner) for part in (value.func, value.args, value.keywords)]
-        elif _is_pickled(value):
+        elif is_pickled(value):
             return self._note(Pickled(value), label, owner)
-        if _has_visible_attributes(type(value)):
+        if _has_visible_attributes(value.__class__):
             if hasattr(type(value), "__slots__"):
                 found += self._note(Slots(value), label, owner)
             elif isinstance(getattr(value, "__dict__", None), dict):
@@ -340,7 +340,7 @@ def _shares_members(module: nn.Module, owner: Any) -> bool:
     return owner is not None and vars(module).get("_modules") is vars(owner).get("_modules")
 
 
-def _is_pickled(value: Any) -> bool:
+def is_pickled(value: Any) -> bool:
     kind = type(value)
     if kind.__module__.startswith("numpy"):
         return kind.__name__ in ("Generator", "RandomState") or (

@@ -11,7 +11,8 @@ from torch import nn
 
 from fxkit._box import Box, check_options
 from fxkit._errors import FxkitError
-from fxkit._marks import instance_attributes, is_module_target, new_box, stand_in
+from fxkit._marks import instance_attributes, is_module_target, stand_in
+from fxkit._targets import new_box
 from fxkit._torch.dispatch import dynamo_config, forget_compiled_code
 
 P = ParamSpec("P")

@@ -3,6 +3,8 @@
 ``second`` is always larger than ``first``, and shifted, so that it exposes a frozen size or value.
 """
 
+# ruff: noqa: RUF005, RUF015, UP003, UP031
+
 import collections
 import concurrent.futures
 import copy
@@ -714,12 +716,12 @@ def size_of_a_made_shape(self, x):
 
 @guarded
 def shape_in_old_formatting(self, x):
-    return x * len("%s %d" % (x.shape, 10 ** x.shape[0]))  # noqa: UP031
+    return x * len("%s %d" % (x.shape, 10 ** x.shape[0]))
 
 
 @guarded
 def value_in_old_formatting(self, x):
-    print("mean %.3f of %d rows" % (x.mean().item(), len(x)))  # noqa: UP031
+    print("mean %.3f of %d rows" % (x.mean().item(), len(x)))
     return x + 1
 
 

@@ -70,12 +70,14 @@ def test_symbolic_tracing_is_never_wrong(name):
     assert verdict.kind != "wrong", verdict.detail
 
 
-@pytest.mark.parametrize(
-    "name",
+LOST_BY_STOCK_FX = (
     "shape_assert training_flag no_grad_block autocast_block autograd_function root_hook setitem "
     "checkpoint_reentrant checkpoint_nonreentrant tensor_grad_hook augmented_assign_alias "
     "scratch_tensor_reused buffer_counter fresh_noise print_between_layers size_updated_in_place "
-    "buffer_sliced_by_size buffer_rebound".split(),
+    "buffer_sliced_by_size buffer_rebound"
 )
+
+
+@pytest.mark.parametrize("name", LOST_BY_STOCK_FX.split())
 def test_symbolic_tracing_keeps_what_stock_fx_loses(name):
     check(name, lambda case: fxkit.trace(case.model), "ok")

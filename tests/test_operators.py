@@ -271,3 +271,78 @@ def test_without_a_cpp_compiler_the_error_says_so(tmp_path, monkeypatch):
         print("reported")
     """
     assert "reported" in python(tmp_path, script)
+
+
+def test_a_private_generator_draws_what_it_would_in_eager():
+    def make():
+        generator = np.random.default_rng(0)
+        return fxkit.wrap(lambda x: x * torch.from_numpy(generator.random(3, np.float32)))
+
+    eager, box, x = make(), make(), torch.ones(3)
+    function = compiled(lambda x: (box(x), box(x)))
+    for _ in range(2):
+        assert_close(function(x), (eager(x), eager(x)))
+
+
+def test_a_counter_on_a_class_counts_calls_and_not_rehearsals():
+    class Counted(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            type(self).calls += 1
+            return x + 1
+
+    model = nn.Sequential(fxkit.wrap(Counted()))
+    compiled(lambda x: model(x) + model(x))(torch.ones(1))
+    assert Counted.calls == 2
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_body_that_rejects_a_call_at_capture_raises_its_own_error(fullgraph):
+    @fxkit.wrap
+    def matrix(x):
+        if x.ndim != 2:
+            raise ValueError("wants a matrix")
+        return x @ x
+
+    with pytest.raises(ValueError, match="wants a matrix"):
+        torch.compile(matrix, backend="aot_eager", fullgraph=fullgraph)(torch.ones(2))
+
+
+def test_effects_do_not_happen_in_a_capture_on_real_tensors():
+    from torch._functorch.aot_autograd import aot_export_module
+
+    log = []
+    note = fxkit.wrap(lambda x: (log.append(1), x * 2)[1], effects=True)
+    note.register_fake(torch.empty_like)
+    model = nn.Sequential(nn.Linear(2, 2), Calls(lambda x: (note(x).sum(),)))
+    joint, _ = aot_export_module(model, [torch.ones(2)], trace_joint=True, output_loss_index=0)
+    assert custom_ops(joint) == ["anonymous", "anonymous_backward"] and not log
+
+
+def test_the_tags_of_a_box_reach_every_graph():
+    box, x, seen = fxkit.wrap(torch.sin, tags="wave"), torch.ones(1, requires_grad=True), []
+    compiled(box, seen)(x).backward()
+    graphs = fxkit.aot_graphs(box, (x,))
+    for module in *seen, graphs.forward, graphs.backward, torch.export.export(Calls(box), (x,)):
+        (node,) = filter(fxkit.box_of, module.graph.nodes)
+        assert fxkit.tags(node) == {"opaque", "wave"}
+
+
+def test_functions_and_objects_that_the_compiled_code_makes_are_arguments():
+    apply = fxkit.wrap(lambda function, parts: function(parts["x"]) * parts["scale"])
+    layer = nn.Linear(3, 3)
+
+    def step(x):
+        shift = x.cos()
+        parts = {"x": x, "scale": 2}
+        return apply(lambda y: y * shift, parts) + apply(layer.forward, parts) + apply(layer, parts)
+
+    x = torch.randn(3)
+    assert_close(gradient(compiled(step), x), gradient(step, x))
+
+
+def test_a_boxed_module_is_compiled_as_the_root():
+    layer, seen, x = fxkit.wrap(nn.Linear(3, 3)), [], torch.randn(2, 3)
+    assert_close(compiled(layer, seen)(x), layer(x))
+    assert custom_ops(seen[0]) == ["Linear"]

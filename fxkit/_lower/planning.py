@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 
 from fxkit._box import Box
 from fxkit._errors import LoweringError
-from fxkit._marks import box_of, is_plain_call, new_box, whole_call_box
+from fxkit._marks import box_of, is_plain_call
 from fxkit._ops import operator_of
 from fxkit._ops.plan import Plan, composite_plan, functional_plan
 from fxkit._ops.rehearsal import Unrehearsable, needs_of, rehearse
@@ -26,6 +26,7 @@ from fxkit._ops.state import CallFlattener
 from fxkit._ops.tree import Assemble, Traced, Unsupported, flatten_result, number_kind
 from fxkit._sketch import Sketch, sketch
 from fxkit._tags import OPAQUE, tags
+from fxkit._targets import new_box, whole_call_box
 from fxkit._torch import dispatch, shapes
 
 _OPEN: Any = object()

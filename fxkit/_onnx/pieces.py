@@ -57,8 +57,8 @@ def _warn_of_the_whole(stitched: Stitched) -> None:
         for node in owner.graph.nodes if isinstance(owner, torch.fx.GraphModule) else ():
             if node.target is print_text:
                 warn_left_out("a print", node.meta["stack_trace"])
-            elif node.target is guard and str(node.args[3]).startswith("  File"):
-                warn_left_out("a guard", str(node.args[3]))
+            elif node.target is guard and str(node.args[3]).startswith("File"):
+                warn_left_out("a guard", f"  {node.args[3]}")
             elif node.target is store:
                 warn_left_out(f"the update of {node.args[1]}", "")
 

@@ -34,7 +34,7 @@ class CompiledBody:
         if self._call is None:
             # Dynamo caches by code object, and counts recompilations there too.
             code = _call.__code__.replace(co_name=f"box_{self._name.partition('::')[2]}")
-            own, backend = types.FunctionType(code, globals()), dynamo.inductor_keeping_buffers
+            own, backend = types.FunctionType(code, globals()), dynamo.inductor_for_a_body
             self._call = torch.compile(own, backend=backend, fullgraph=True)
         try:
             return self._call(function, args, kwargs)

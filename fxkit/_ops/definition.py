@@ -37,6 +37,8 @@ class Definition:
         self.kernels: dict[str, Function] = {}
         #: It has no backward, kernel or symbolic, so a call that nobody captures is the body's.
         self.is_bare = True
+        #: What its nodes get in ``meta["custom"]``.
+        self.annotation: dict[str, Any] = {}
         #: The kinds of call that it has been captured with.
         self.signatures: set[Any] = set()
 

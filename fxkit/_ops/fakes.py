@@ -59,7 +59,7 @@ def forward(operator: Operator, operands: Sequence[Any]) -> list[Any]:
 
 def made_up_result(signature: Signature, operands: Sequence[Any]) -> Any:
     """Zeros in the shape of a result, for a box with effects that must not run now."""
-    rule = rehearse(signature, operands, None, current_autocast()).rule
+    rule = rehearse(signature, operands, ANY_NEEDS, current_autocast()).rule
     # Zero times the inputs keeps the result in the autograd graph, as the real one may be.
     floating = [operands[i] for i in signature.tensors if operands[i].is_floating_point()]
     link = sum(one.flatten()[:0].sum() for one in floating if one.requires_grad)

@@ -13,6 +13,7 @@ from fxkit._ops.operator import Operator, autocasting
 from fxkit._ops.plan import Output, Plan
 from fxkit._ops.rule import Order, Purity
 from fxkit._ops.tree import SINGLE, Unsupported, flatten_result, number_kind
+from fxkit._thread import this_thread
 from fxkit._torch import dispatch
 from fxkit._torch.dispatch import version
 
@@ -46,6 +47,8 @@ def run_functional(operator: Operator, operands: Sequence[Any], run: Run) -> lis
     """Run the body without changing any operand. Autograd sees through this."""
     plan = operator.plan
     signature, inputs = plan.signature, operands
+    if signature.box.effects and this_thread.rehearsing and operator.stand_in:
+        run = operator.stand_in
     if plan.written:
         refuse_overlap(plan, operands)
         inputs = [one.clone() if i in plan.written else one for i, one in enumerate(operands)]

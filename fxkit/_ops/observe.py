@@ -123,7 +123,11 @@ def no_trace_left(signature: Signature, *functions: Any) -> Iterator[dict[str, b
         try:
             yield found
         finally:
-            found["effects"] = around.restore() or bool(printed.tell())
+            changed = around.restore()
+        found["effects"] = bool(changed or printed.tell())
+        found["own_generator"] = any(
+            hasattr(one, "seed") or hasattr(one, "spawn") for one in changed
+        )
         found["torch_draws"], found["python_draws"] = (
             generators.torch_moved(),
             generators.python_moved(),
@@ -168,6 +172,11 @@ def observe(
     if python["effects"] or python["python_draws"] or not values:
         purity = Purity.EFFECTS
     draws = watcher.draws or python["torch_draws"] or python["python_draws"]
+    if python["own_generator"] and (box.recompute or box.kernels):
+        raise box.error(
+            "draws from a generator of its own, so running it again for its gradients would draw "
+            "other numbers. Use PyTorch's global generator, or drop recompute=True and its kernels."
+        )
     return Rule(result, tuple(leaves), written, frozenset(graph.saved), purity, draws, needs=needs)
 
 

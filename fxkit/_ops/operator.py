@@ -24,6 +24,8 @@ class Operator:
     gradient: GradientPlan | None = None
     is_backward: bool = False
     promises: Promises = field(default_factory=Promises)
+    #: What runs in place of a body with effects while the thread is only rehearsing.
+    stand_in: Callable[[Sequence[Any]], Any] | None = None
     has_run: bool = False
     #: Digests of all that its rehearsals have shown.
     salts: set[str] = field(default_factory=set)

@@ -21,7 +21,7 @@ from fxkit._ops.rule import Purity, current_autocast
 from fxkit._ops.signature import Signature
 from fxkit._ops.training import Differentiated, Training, plan_gradient
 from fxkit._ops.tree import SINGLE, Scene
-from fxkit._thread import this_thread
+from fxkit._thread import this_thread, thread_state
 from fxkit._torch import dispatch, shapes
 from fxkit._torch.dispatch import fx_state, hidden_from_dynamo, is_capturing, mode_count
 
@@ -40,7 +40,8 @@ def call_captured(
     rule, seen = rehearse(signature, operands, needs_of(signature, operands), autocast)
     plan = functional_plan(signature, rule, autocast, numbers)
     forward.refuse_overlap(plan, operands)
-    returned = plan.unpacked(define(plan).op(*operands))
+    with fx.traceback.annotate(signature.box.annotation):
+        returned = plan.unpacked(define(plan).op(*operands))
     values = dict(zip(plan.returned, returned, strict=True))
     for position, index in enumerate(plan.written, plan.result_count):
         operand = operands[index]
@@ -131,7 +132,7 @@ class _Registration:
     def below_autograd(
         self, real: Kernel, fake: Kernel, pack: Callable[[list[Any]], Any] = as_returned
     ) -> None:
-        self._real = lambda *args, **_: pack(real(args))
+        self._real: Callable[..., Any] = lambda *args, **_: pack(real(args))
         self.kernel("CompositeExplicitAutograd")(self._real)
         on_fakes = hidden_from_dynamo(lambda *args, **_: pack(fake(args)))
         torch.library.register_fake(self.operator.op, on_fakes, lib=self._library)
@@ -236,6 +237,7 @@ def _functional(plan: Plan) -> Operator:
         plan.packed,
     )
     operator.body = body
+    operator.stand_in = functools.partial(fakes.made_up_result, signature)
     return operator
 
 
@@ -248,12 +250,14 @@ def _captured(operator: Operator, operands: Sequence[Any]) -> list[Any]:
         operator = define(plan := replace(plan, autocast=autocast, is_ordered=is_ordered))
     rehearsed = rehearse(signature, operands, needs_of(signature, operands), autocast)
     fakes.promise(operator, rehearsed)
-    if gradient := plan_gradient(plan, rehearsed, operands):
-        fakes.salt_caches(operator, gradient.overload(), gradient.outputs, gradient.given)
-        values = Differentiated.apply(define_training(gradient), rehearsed.rule, *operands)
-    else:
-        with dispatch.below_autograd():
-            values = as_list(operator.op(*operands))
+    # A capture on real tensors runs the kernel, and effects must not happen then.
+    with thread_state(rehearsing=this_thread.rehearsing or operator.box.effects):
+        if gradient := plan_gradient(plan, rehearsed, operands):
+            fakes.salt_caches(operator, gradient.overload(), gradient.outputs, gradient.given)
+            values = Differentiated.apply(define_training(gradient), rehearsed.rule, *operands)
+        else:
+            with dispatch.below_autograd():
+                values = as_list(operator.op(*operands))
     if plan.purity is not Purity.PURE:
         dispatch.forbid_recomputing_last_call()
     return list(values[: len(plan.returned)])

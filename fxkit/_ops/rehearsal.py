@@ -60,7 +60,7 @@ def rehearse(
     if needs is ANY_NEEDS and fitting:
         return Rehearsed(fitting[0], seen)
     needs = None if needs is ANY_NEEDS else needs
-    around = Surroundings([signature.box.body, *held_by(signature.form)]).values()
+    around = Surroundings([signature.box.body, *held_by(signature.form)], arrays=False).values()
     for rule in fitting:
         if rule.needs == needs and rule.surroundings == around:
             return Rehearsed(rule, seen)

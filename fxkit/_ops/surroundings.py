@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import logging
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from fxkit._errors import is_user_file
 from fxkit._ops.definition import Definition
-from fxkit._ops.functions import EMPTY, cell_value, global_names
+from fxkit._ops.functions import global_names
 from fxkit._ops.state import Replica
-from fxkit._ops.tree import ATOMS, Constant, identical, walk
+from fxkit._ops.tree import ATOMS, Constant, walk
+from fxkit._snapshot import Cell, Entries, Items, Pickled, Place, Variable, is_pickled
 
-_DEPTH = 4
+#: How many references away from a body its state is looked for.
+_DEPTH = 5
 
 
 def held_by(tree: Any) -> Iterator[Any]:
@@ -26,14 +29,25 @@ def held_by(tree: Any) -> Iterator[Any]:
             yield part.value
         elif isinstance(part, Replica):
             yield part.kind.forward
+            if is_user_file(getattr(part.kind.forward, "__code__", held_by.__code__).co_filename):
+                yield _Named(part.kind, part.kind.forward.__code__.co_names)
+
+
+class _Named:
+    """A class or a Python module, of which only the attributes that some code names matter."""
+
+    def __init__(self, owner: Any, names: tuple[str, ...]) -> None:
+        self.owner, self.names = owner, names
 
 
 class Surroundings:
     """The cells, globals, containers and attributes that some objects lead to, as they are now."""
 
-    def __init__(self, roots: list[Any]) -> None:
+    def __init__(self, roots: list[Any], *, arrays: bool = True) -> None:
+        """``arrays`` also keeps NumPy arrays and private generators, which takes longer."""
+        self._keeps_arrays = arrays
         self._seen: dict[int, Any] = {}
-        self._places: list[tuple[Callable[[], list[Any]], list[Any], Callable[[], object]]] = []
+        self._places: list[Place] = []
         self._caches: list[tuple[Any, int]] = []
         for root in roots:
             self._visit(root, _DEPTH)
@@ -41,26 +55,26 @@ class Surroundings:
     def objects(self) -> list[Any]:
         return list(self._seen.values())
 
-    def values(self) -> tuple[Any, ...]:
+    def values(self) -> tuple[str, ...]:
         """The plain values among them, on which the shape of a result may depend."""
-        held = (value for _, contents, _ in self._places for value in contents)
+        held = (value for place in self._places for value in _contents(place))
         return tuple(repr(value) for value in held if type(value) in ATOMS)
 
-    def restore(self) -> bool:
-        """Put everything back, and say whether anything had changed."""
+    def restore(self) -> list[Any]:
+        """Put everything back, and return the objects that had changed."""
         for cached, size in self._caches:
             if cached.cache_info().currsize != size:
                 cached.cache_clear()  # It may hold a fake tensor now.
-        changed = [undo for read, before, undo in self._places if not identical(before, read())]
-        for undo in changed:
-            undo()
-        return bool(changed)
+        changed = [place for place in self._places if place.has_changed()]
+        for place in changed:
+            place.restore()
+        return [place.holder for place in changed]
 
-    def _keep(self, read: Callable[[], list[Any]], undo: Callable[[], object], depth: int) -> None:
-        contents = read()
-        self._places.append((read, contents, undo))
-        for value in contents:
-            self._visit(value, depth - 1)
+    def _keep(self, place: Place, depth: int, names: tuple[str, ...] = ()) -> None:
+        self._places.append(place)
+        for value in _contents(place):
+            is_namespace = isinstance(value, type | types.ModuleType)
+            self._visit(_Named(value, names) if is_namespace else value, depth - 1)
 
     def _visit(self, value: Any, depth: int) -> None:
         if not depth or type(value) in ATOMS or id(value) in self._seen:
@@ -68,50 +82,60 @@ class Surroundings:
         self._seen[id(value)] = value
         if isinstance(value, types.FunctionType):
             self._visit_function(value, depth)
+        elif isinstance(value, _Named):
+            self._visit_namespace(value, depth)
+        elif isinstance(value, Definition):
+            self._visit(value.body, depth)
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):
-            self._visit(getattr(value, "__func__", None), depth)
-            self._visit(value.__self__, depth)
+            self._visit((getattr(value, "__func__", None), value.__self__), depth)
         elif isinstance(value, functools.partial):
             self._visit((value.func, *value.args, *value.keywords.values()), depth)
         elif isinstance(value, tuple):
             for item in value:
                 self._visit(item, depth)
         elif isinstance(value, dict):
-            undo = functools.partial(_refill, value, dict(value))
-            self._keep(lambda: [*value, *value.values()], undo, depth)
-        elif isinstance(value, list | set):
-            self._keep(lambda: list(value), functools.partial(_refill, value, list(value)), depth)
+            self._keep(Entries(value), depth)
+        elif isinstance(value, list | set | collections.deque):
+            self._keep(Items(value), depth)
+        elif is_pickled(value):
+            self._places += [Pickled(value)] if self._keeps_arrays else []
         elif callable(getattr(type(value), "cache_info", None)):
             self._caches.append((value, value.cache_info().currsize))
-        elif isinstance(value, Definition):
-            self._visit(value.body, depth)
         elif _has_state_of_its_own(value):
             self._visit(vars(value), depth)
 
     def _visit_function(self, function: types.FunctionType, depth: int) -> None:
-        if not is_user_file(function.__code__.co_filename):
+        code, scope = function.__code__, function.__globals__
+        if not is_user_file(code.co_filename):
             return
         for cell in function.__closure__ or ():
-            if (old := cell_value(cell)) is not EMPTY:
-                undo = functools.partial(setattr, cell, "cell_contents", old)
-                self._keep(lambda cell=cell: [cell_value(cell)], undo, depth)  # type: ignore[misc]
-        scope = function.__globals__
-        names = [name for name in global_names(function.__code__) if name in scope]
-        undo = functools.partial(scope.update, {name: scope[name] for name in names})
-        self._keep(lambda: [scope.get(name) for name in names], undo, depth)
+            self._keep(Cell(cell), depth, code.co_names)
+        for name in global_names(code):
+            self._keep(Variable(scope, name), depth, code.co_names)
         self._visit(function.__defaults__, depth)
 
+    def _visit_namespace(self, named: _Named, depth: int) -> None:
+        owner = named.owner
+        home = owner.__module__ if isinstance(owner, type) else owner.__name__
+        members = {} if _is_a_library(home) else vars(owner)
+        for name in named.names:
+            if name in members and not callable(members[name]) and not name.startswith("__"):
+                self._keep(Variable(owner, name), depth)
 
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in contents.items():  # A Counter's ``update`` would add.
-            container[key] = value
-    else:
-        (container.extend if isinstance(container, list) else container.update)(contents)
+
+def _contents(place: Place) -> list[Any]:
+    saved = place.saved
+    return (
+        [] if isinstance(place, Pickled) else list(saved.values() if type(saved) is dict else saved)
+    )
+
+
+def _is_a_library(module: object) -> bool:
+    return str(module).partition(".")[0] in ("torch", "fxkit", "numpy", "sys", "os")
 
 
 def _has_state_of_its_own(value: Any) -> bool:
-    shared = type, types.ModuleType, Tensor, nn.Module, logging.Logger
-    from_a_library = str(type(value).__module__).partition(".")[0] in ("torch", "fxkit")
-    return hasattr(value, "__dict__") and not isinstance(value, shared) and not from_a_library
+    is_shared = isinstance(value, type | types.ModuleType | Tensor | nn.Module | logging.Logger)
+    return (
+        hasattr(value, "__dict__") and not is_shared and not _is_a_library(type(value).__module__)
+    )

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from fxkit._errors import FxkitError, LoweringError
+from fxkit._errors import FxkitError
 from fxkit._ops.definition import Definition
 from fxkit._ops.entry import entry_plan
 from fxkit._ops.functions import global_names
@@ -36,10 +36,6 @@ from fxkit._ops.tree import (
 from fxkit._torch import dynamo
 from fxkit._torch.dynamo import comptime
 from fxkit._torch.modules import identities
-
-
-class _CompileError(LoweringError, dynamo.PassedThrough):
-    """Reaches the caller of a compiled function without being wrapped."""
 
 
 def call(box: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -83,8 +79,13 @@ def _record(context: Any) -> None:
     frame = dynamo.Frame(context, Traced)
     try:
         _add_node(frame)
-    except FxkitError as error:
-        raise _CompileError(str(error)) from error
+    except dynamo.COMPILE_ERRORS:
+        raise
+    except Exception as error:
+        if not isinstance(error, FxkitError) and frame.may_break_graph():
+            # The body rejects this call. Run eagerly, it raises where the caller can catch it.
+            frame.break_graph(f"A box raises {error!r}.", "Correct the call.")
+        raise dynamo.passed_through(error) from error
 
 
 def _add_node(frame: dynamo.Frame) -> None:
@@ -105,7 +106,9 @@ def _add_node(frame: dynamo.Frame) -> None:
     autocast = current_autocast()
     rule = rehearse(signature, operands, needs_of(signature, operands), autocast, examples).rule
     plan = entry_plan(signature, rule, autocast)
-    returned = dict(zip(plan.returned, frame.call(define(plan).op, variables), strict=False))
+    returned = dict(
+        zip(plan.returned, frame.call(define(plan).op, variables, box.annotation), strict=False)
+    )
     leaves = [
         returned[index] if index in returned else frame.variable_for(rule.leaves[index].sizes[0])
         for index in range(plan.result_count)
@@ -155,7 +158,7 @@ def _immutable_settings(module: nn.Module) -> list[Any]:
 
 def _refuse_stale_state(frame: dynamo.Frame, box: Definition, form: Any, copied: set[int]) -> None:
     """Dynamo changes Python objects only after the graph has run, too late for the body."""
-    for thing in Surroundings([box.body, *held_by(form)]).objects():
+    for thing in Surroundings([box.body, *held_by(form)], arrays=False).objects():
         stale = id(thing) not in copied and frame.is_modified(thing)
         if isinstance(thing, types.FunctionType):
             names = global_names(thing.__code__)

@@ -34,7 +34,7 @@ def describe(value: Any, exact: bool = True, depth: int = 0) -> str:
         return "None"
     if not exact and isinstance(value, _NUMBERS) and not isinstance(value, bool):
         return "int" if isinstance(value, int | torch.SymInt) else "float"
-    if isinstance(value, LITERALS) or isinstance(value, _NUMBERS):
+    if isinstance(value, (*LITERALS, *_NUMBERS)):
         return f"{value!r}"
     name = _name_of(type(value))
     if not is_structure(value) or depth > _DEEPEST:

@@ -73,7 +73,7 @@ class Boundary:
                 "placeholder", stars + name, (default,) if has_defaults and not stars else ()
             )
         for name, node in nodes.items():
-            where = f"  The argument {node.target}"
+            where = f"The argument {node.target}"
             if node.target != name:
                 empty: Any = {} if str(node.target).startswith("**") else ()
                 extras = bound.arguments.get(name, empty)
@@ -90,7 +90,7 @@ class Boundary:
 
     def _take(self, value: Any, node: fx.Node, name: str) -> Any:
         """A twin of an argument, so that it differs from a global that happens to be the same."""
-        tape, where = self._tape, f"  The argument {name}"
+        tape, where = self._tape, f"The argument {name}"
         if isinstance(value, LITERALS):
             return value
         if id(value) in self._copies and not isinstance(value, tuple):
@@ -136,16 +136,16 @@ class Boundary:
         recorder, tape, graph = self._recorder, self._tape, self._tape.graph
         with graph.inserting_before(self._start.next):
             if grad_mode:
-                tape.guard(self._start, "value", recorder.usual.grad, "  torch.is_grad_enabled()")
+                tape.guard(self._start, "value", recorder.usual.grad, "torch.is_grad_enabled()")
             if "training" in recorder.names:
                 mode = tape.add(mode_of, (tape.attribute(ROOT),))
-                tape.guard(mode, "value", mode_of(self._root), "  The model's mode")
+                tape.guard(mode, "value", mode_of(self._root), "The model's mode")
             tensors = (*self._examples.values(), *self._root.parameters())
             for device in sorted({tensor.device.type for tensor in tensors}):
                 if torch.amp.is_autocast_available(device):
                     self._guard_autocast(device)
             for node, example in self._examples.items():
-                where = f"  The argument {self.inputs[node]}"
+                where = f"The argument {self.inputs[node]}"
                 if "requires_grad" in recorder.user_names or self._lacks_gradient(example):
                     tape.guard(node, "requires_grad", example.requires_grad, where)
                 if example.layout is torch.strided and (
@@ -155,7 +155,7 @@ class Boundary:
                     tape.guard(strides, "value", example.stride(), f"{where}, for its strides")
             for name, parameter in self._root.named_parameters():
                 if self._lacks_gradient(parameter):
-                    tape.guard(parameter, "requires_grad", False, f"  The parameter {name}")
+                    tape.guard(parameter, "requires_grad", False, f"The parameter {name}")
 
     def _lacks_gradient(self, tensor: Tensor) -> bool:
         """Whether a backward that Dynamo dropped would be missed if the tensor had a gradient."""
@@ -165,9 +165,9 @@ class Boundary:
     def _guard_autocast(self, device: str) -> None:
         tape, dtype = self._tape, self._recorder.usual.autocast.get(device)
         is_on = tape.add(torch.is_autocast_enabled, (device,))
-        tape.guard(is_on, "value", dtype is not None, f"  torch.is_autocast_enabled({device!r})")
+        tape.guard(is_on, "value", dtype is not None, f"torch.is_autocast_enabled({device!r})")
         if dtype is not None:
-            tape.guard(tape.add(torch.get_autocast_dtype, (device,)), "value", dtype, "  Autocast")
+            tape.guard(tape.add(torch.get_autocast_dtype, (device,)), "value", dtype, "Autocast")
 
     # The result.
 

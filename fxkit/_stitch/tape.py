@@ -108,7 +108,7 @@ class Tape:
     ) -> None:
         if within is None:
             self._close()
-        args = (value, aspect, expected, where or user_line())
+        args = (value, aspect, expected, (where or user_line()).strip())
         self.add_to(within, _runtime.guard, args, {"fix": _FIX})
 
     def print(self, template: str, values: list[fx.Node], stream: str) -> None:

@@ -22,9 +22,18 @@ from torch._guards import Source
 __all__ = ["comptime"]
 
 COMPILE_ERRORS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
-#: Dynamo lets this class of exception through as it is, and wraps all others in its own.
-PassedThrough = AssertionError
 Variable = Any
+
+
+def passed_through(error: Exception) -> Exception:
+    """An exception of the same kind that Dynamo does not wrap: it lets assertions through."""
+    kind = type(error)
+    if isinstance(error, AssertionError):
+        return error
+    both: Any = type(kind.__name__, (kind, AssertionError), {"__module__": kind.__module__})
+    copy: Exception = both.__new__(both, *error.args)
+    vars(copy).update(vars(error))
+    return copy
 
 
 def lacks_a_compiler(error: BaseException | None) -> bool:
@@ -47,12 +56,16 @@ def allowed_in_graph(thing: Any) -> Iterator[None]:
             trace_rules._allowed_callable_ids.remove(id(thing))
 
 
-def inductor_keeping_buffers(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    """Inductor, without the donated buffers that would forbid ``retain_graph=True``."""
+def inductor_for_a_body(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """Inductor for the inside of a box.
+
+    Donated buffers would forbid ``retain_graph=True``, and Inductor's own random numbers would not
+    come again when the body is recomputed.
+    """
     from torch._inductor.compile_fx import compile_fx
 
     with torch._functorch.config.patch(donated_buffer=False):
-        return compile_fx(module, inputs)
+        return compile_fx(module, inputs, config_patches={"fallback_random": True})
 
 
 class Frame:
@@ -219,12 +232,14 @@ class Frame:
             return variable.value
         return variable.as_proxy().node.meta["example_value"]
 
-    def call(self, op: Any, arguments: Sequence[Variable]) -> list[Variable]:
+    def call(
+        self, op: Any, arguments: Sequence[Variable], custom: dict[str, Any]
+    ) -> list[Variable]:
         """Add a node to the graph, and return a variable for each of its results."""
         proxies = tuple(argument.as_proxy() for argument in arguments)
-        result: Variable = wrap_fx_proxy(
-            self._tx, self._tx.output.create_proxy("call_function", op, proxies, {})
-        )
+        proxy = self._tx.output.create_proxy("call_function", op, proxies, {})
+        proxy.node.meta["custom"] = {**proxy.node.meta.get("custom", {}), **custom}
+        result: Variable = wrap_fx_proxy(self._tx, proxy)
         count = len(op._schema.returns)
         return list(result.items) if count > 1 else [result][:count]
 
@@ -243,6 +258,10 @@ class Frame:
             )
 
         install_guard(source.make_guard(create))
+
+    def may_break_graph(self) -> bool:
+        root = self._tx.output.root_tx
+        return not (root.one_graph or getattr(root, "error_on_graph_break", False))
 
     def break_graph(self, reason: str, hint: str) -> None:
         exc.unimplemented(gb_type="fxkit box", context="", explanation=reason, hints=[hint])

@@ -107,7 +107,7 @@ class DispatchWatcher(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, watch: Callable[..., Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._watch = watch
         self._is_on = False
 

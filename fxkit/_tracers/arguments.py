@@ -221,6 +221,7 @@ class Arguments:
 
     def _constructor_arguments(self, value: Any) -> dict[str, Any] | None:
         """The fields of a dataclass, if its constructor makes the very same of them again."""
+        kind: Any = type(value)
         if not dataclasses.is_dataclass(value):
             return None
         attributes = attributes_of(value)
@@ -230,7 +231,7 @@ class Arguments:
         if hasattr(value, "__post_init__") and not self._run.has_values:
             return None
         try:
-            again = type(value)(**fields)  # type: ignore[operator]
+            again = kind(**fields)
         except Exception:  # It has a constructor of its own, so it is built without one.
             return None
         is_same = describe(again) == describe(value) and _same(parts_of(again), parts_of(value))

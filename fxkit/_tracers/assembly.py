@@ -165,21 +165,19 @@ class _Root:
 
 def _has_own_ways(module: nn.Module) -> bool:
     """Whether ``train``, ``state_dict`` or ``load_state_dict`` need the module's own class."""
+    kind = type(module)
     return not isinstance(module, fx.GraphModule) and (
-        _overrides(type(module)) or any(vars(module)[name] for name in STATE_HOOKS)
-    )
-
-
-@functools.lru_cache(maxsize=256)
-def _overrides(kind: type) -> bool:
-    return any(
-        getattr(kind, name) is not getattr(nn.Module, name) for name in ("train", *STATE_METHODS)
+        any(
+            getattr(kind, name) is not getattr(nn.Module, name)
+            for name in ("train", *STATE_METHODS)
+        )
+        or any(vars(module)[name] for name in STATE_HOOKS)
     )
 
 
 @functools.cache
 def _taken_names() -> frozenset[str]:
-    """What a ``GraphModule`` has that a module has not, such as ``graph``, ``code`` and ``meta``."""
+    """What a ``GraphModule`` has and a module has not, such as ``graph`` and ``code``."""
     return frozenset(dir(GraphModule(nn.Module(), fx.Graph()))) - frozenset(dir(nn.Module()))
 
 
@@ -210,7 +208,7 @@ def _is_unspellable(name: str) -> bool:
 
 
 def _respell_one(capture: Capture, root: nn.Module, node: fx.Node, parts: list[str]) -> None:
-    owner, path = root, []
+    owner, path = root, list[str]()
     for depth, name in enumerate(parts):
         value = getattr(owner, name)
         needs_alias = _is_unspellable(name) or not depth

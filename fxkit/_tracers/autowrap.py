@@ -9,7 +9,7 @@ from fxkit._tracers.base import BaseTracer
 
 
 class AutowrapTracer(BaseTracer):
-    """Makes boxes of the targets in ``wrap``, a ``Registry`` or what one takes, for this tracer alone.
+    """Makes boxes of ``wrap``, a ``Registry`` or its targets, for this tracer alone.
 
     Unlike ``torch.fx.wrap`` it reaches every alias of a function, and needs no edit to its source.
 

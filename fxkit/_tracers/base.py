@@ -34,7 +34,7 @@ from fxkit._tracers.variants import MakeRun, trace_variants
 
 class _TracerType(abc.ABCMeta):
     def mro(cls) -> list[type]:
-        """``BaseTracer`` takes the place of ``fx.Tracer``, so other people's overrides come first."""
+        """``BaseTracer`` stands in for ``fx.Tracer``, so other people's overrides come first."""
         order = super().mro()
         base = [kind for kind in order if vars(kind).get("__module__") == __name__]
         rest = [kind for kind in order if kind not in base]
@@ -125,7 +125,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         """Is open while the module is called."""
         return contextlib.nullcontext()
 
-    def opens(self, box: Box) -> bool:
+    def opens(self, box: Box[..., Any]) -> bool:
         return False
 
     def take_assert(
@@ -185,7 +185,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
             with self._run.paused():
                 tags(self._run.node_of(value)).update(tags(source))
 
-    def call_box(self, box: Box, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_box(self, box: Box[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = self._run
         assert run is not None
         if self.opens(box) or (
@@ -277,9 +277,12 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
             meta.update(self.coming_value[1])
         if self._notes[0] is target:
             meta.update(self._notes[1])
-        if kind == "call_module" and self._capture is not None:
-            if box := box_of(self._capture.module_at(target)):
-                meta[BOX], custom = box, custom | as_annotation(box.tags)
+        if (
+            kind == "call_module"
+            and self._capture
+            and (box := box_of(self._capture.module_at(target)))
+        ):
+            meta[BOX], custom = box, custom | as_annotation(box.tags)
         if custom:
             meta["custom"] = meta.get("custom", {}) | custom
         if self._source is not None and self._source.stack_trace:

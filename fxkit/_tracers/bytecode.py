@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import dis
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -70,7 +71,7 @@ def expects_unhashable(frame: FrameType) -> bool:
     listing = instructions(frame.f_code)
     return is_call(current(frame)) and any(
         first.argval == "TypeError" and "EXC_MATCH" in second.opname
-        for first, second in zip(listing, listing[1:], strict=False)
+        for first, second in itertools.pairwise(listing)
     )
 
 
@@ -79,7 +80,7 @@ def compared_with_none(code: CodeType) -> set[str]:
     listing = instructions(code)
     return {
         one.argval if isinstance(one.argval, str) else one.argval[-1]
-        for one, then in zip(listing, listing[1:], strict=False)
+        for one, then in itertools.pairwise(listing)
         if one.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
         and (then.opname.endswith("NONE") or (then.opname == "LOAD_CONST" and then.argval is None))
     }
@@ -105,16 +106,14 @@ def matches_sequences(code: CodeType) -> bool:
 def loop_line(frame: FrameType, earlier: int) -> int | None:
     """The first line of the innermost loop that holds both the current and an earlier offset."""
     low, high = sorted((earlier, frame.f_lasti))
-    starts = [
-        one.argval
+    loops = [
+        (one.argval, one.offset)
         for one in instructions(frame.f_code)
-        if "JUMP" in one.opname and one.argval <= high <= one.offset and one.argval <= low
+        if "JUMP" in one.opname and one.argval <= low and high <= one.offset
     ]
-    lines = [
-        line
-        for start, end, line in frame.f_code.co_lines()
-        if starts and line and start <= max(starts) and end > max(starts) - 4
-    ]
+    ends = max(loops, default=())  # The head of a `while` is at its end, that of a `for` first.
+    spans = frame.f_code.co_lines()
+    lines = [line for start, end, line in spans if line and any(start <= at < end for at in ends)]
     return min(lines, default=None)
 
 

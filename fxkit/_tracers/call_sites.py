@@ -23,7 +23,7 @@ from fxkit._tracers import bytecode
 from fxkit._tracers.current import recording
 
 CLOCKS = (time.time, time.perf_counter, time.monotonic, time.time_ns, time.perf_counter_ns)
-_REROUTED = (
+_REROUTED: tuple[Any, ...] = (
     *(len, int, float, type, min, max, print, isinstance, hasattr, next),
     *(torch.is_tensor, torch.is_grad_enabled, torch.is_autocast_enabled, torch.cond),
     *(value for name, value in vars(math).items() if callable(value) and name[0] != "_"),

@@ -74,7 +74,7 @@ class Capture:
             for name, value in list(vars(module).items()):
                 if callable(value) and name[0] != "_" and not call_sites.is_rerouted(value):
                     interception.hear_global(vars(module), name, value, is_for_all=False)
-        for kind in {base for kind in set(map(type, self.names.modules)) for base in kind.__mro__}:
+        for kind in {base for own in set(map(type, self.names.modules)) for base in own.__mro__}:
             if "__call__" in vars(kind) and not kind.__module__.startswith(("torch.", "fxkit.")):
                 interception.hear_own_call(kind)
         if isinstance(self.function, MethodType) and self.function.__self__ is self.model:
@@ -169,7 +169,8 @@ def _model_and_function(root: Any, method: str) -> tuple[nn.Module, Callable[...
         what = f"the class {root.__name__}" if isinstance(root, type) else repr(root)
         raise TraceError(f"Only a module or a function can be traced, and this is {what}.")
     if isinstance(root, nn.Module):
-        force_recompile(root)
+        if isinstance(root, fx.GraphModule):
+            force_recompile(root)
         _check_initialised(root)
         return root, getattr(root, method)
     if isinstance(owner := getattr(root, "__self__", None), nn.Module):
@@ -206,10 +207,8 @@ def _globals(code: CodeType) -> Iterator[str]:
 
 def _check_initialised(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        if (
-            isinstance(module, nn.modules.lazy.LazyModuleMixin)
-            and module.has_uninitialized_params()
-        ):
+        state = (*module._parameters.values(), *module._buffers.values())
+        if any(one is not None and nn.parameter.is_lazy(one) for one in state):
             raise TraceError(
                 f"{name or 'The model'} is a lazy module that has no weights yet. "
                 "Call the model once before you trace it."

@@ -11,13 +11,13 @@ import torch
 
 from fxkit import _runtime
 from fxkit._tracers import bytecode
-from fxkit._tracers.notes import AUGMENTED
+from fxkit._tracers.notes import AUGMENTED, words
 
 _NAMES = {"div": "truediv", "remainder": "mod", "positive": "pos", "and": "and_", "or": "or_"}
 _NAMES |= {"idiv": "itruediv", "iremainder": "imod", "bitwise_not": "invert"}
-_OPERATORS = frozenset(
+_OPERATORS = words(
     "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor eq ne lt le gt ge "
-    "neg pos invert getitem setitem".split()
+    "neg pos invert getitem setitem"
 )
 
 
@@ -50,9 +50,9 @@ def split_call(
         return "call_function", _runtime.store, name, (args[0], attribute, args[1])
     if not getattr(func, "__qualname__", "").startswith(("TensorBase.", "Tensor.")):
         return "call_function", func, name, tuple(args)
-    if name.startswith("__") or (caller is not None and _is_operator(caller)):
-        if found := _as_operator(name):
-            return "call_function", found[0], name, tuple(args[::-1] if found[1] else args)
+    found = _as_operator(name)
+    if found and (name.startswith("__") or (caller is not None and _is_operator(caller))):
+        return "call_function", found[0], name, tuple(args[::-1] if found[1] else args)
     return "call_method", name, name, tuple(args)
 
 
@@ -64,7 +64,9 @@ def _is_operator(frame: FrameType) -> bool:
 
 @functools.cache
 def is_random(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and name[0] != "_" else None
+    packet: Any = (
+        getattr(torch.ops.aten, name, None) if name.isidentifier() and name[0] != "_" else None
+    )
     return (
         "dropout" in name
         or name == "gumbel_softmax"

@@ -58,7 +58,7 @@ def call_with_hooks(
 
 def _call(run: Run, hook: Any, module: nn.Module, *args: Any) -> Any:
     capture = run.capture
-    key = getattr(getattr(hook, "func", hook), "__code__", type(hook))
+    key: Any = getattr(getattr(hook, "func", hook), "__code__", type(hook))
     if key in capture.whole_hooks:
         # Hooks often look their module up in a dict, so they get the model's own and no copy.
         call = run.constant(hook), run.constant(module), *args
@@ -76,7 +76,9 @@ def _call(run: Run, hook: Any, module: nn.Module, *args: Any) -> Any:
         Reach(outside, lambda function: None).callable(hook)
     try:
         result = hook(module, *args)
-    except TraceError:
+    except Exception as error:
+        if run.has_values and not isinstance(error, TraceError):
+            raise
         capture.whole_hooks[key] = False
         raise StartAgain from None
     with run.paused():

@@ -7,7 +7,6 @@ two subgraphs. Any pairing gives a correct graph, and a good pairing gives a sma
 from __future__ import annotations
 
 import operator
-import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -78,11 +77,7 @@ class Join:
             self._forks_before[self._twins.get(node, node)] = len(self._forks)
 
     def _fork(self, first: list[fx.Node], second: list[fx.Node], following: fx.Node) -> None:
-        shared: Any = (
-            os.path.commonprefix([node.meta.get(CONTEXTS, ()) for node in first + second]) or ()
-        )
-        while shared and shared[-1][0] != CHECKPOINT:
-            shared = shared[:-1]  # A guard that fails in a path can leave only the path's modes.
+        shared = _shared_contexts(first + second)
         with self._capture.inserting_before(following, shared) as add:
             fork = _Fork((first, second), add(_runtime.pick))
         self._fork_of |= dict.fromkeys(first + second, len(self._forks))
@@ -105,8 +100,8 @@ class Join:
             if isinstance(first, dict) and list(first) == list(second):
                 return {key: self._unify(first[key], second[key], user) for key in first}
             if isinstance(first, slice):
-                parts = [(one.start, one.stop, one.step) for one in (first, second)]
-                return slice(*self._unify(*parts, user))
+                ours, theirs = ((one.start, one.stop, one.step) for one in (first, second))
+                return slice(*self._unify(ours, theirs, user))
             if not isinstance(first, tuple | list | dict) and repr(first) == repr(second):
                 return first
         return self._either(first, second, user)
@@ -178,6 +173,18 @@ class Join:
                 for side in zip(fork.sides, passed_as, results, strict=True)
             ]
         fork.pick.args = (self._condition, *paths, *operands)
+
+
+def _shared_contexts(nodes: list[fx.Node]) -> tuple[Any, ...]:
+    """Down to the last shared checkpoint. Modes stay inside, where guards can leave them."""
+    shared: list[Any] = []
+    for level in zip(*(node.meta.get(CONTEXTS, ()) for node in nodes), strict=False):
+        if any(context != level[0] for context in level):
+            break
+        shared.append(level[0])
+    while shared and shared[-1][0] != CHECKPOINT:
+        shared.pop()
+    return tuple(shared)
 
 
 def _key(value: Any) -> Any:

@@ -67,7 +67,7 @@ class LeafTracer(BaseTracer):
             not self._is_inlined(module) and super().keeps_whole(module)
         )
 
-    def opens(self, box: Box) -> bool:
+    def opens(self, box: Box[..., Any]) -> bool:
         return any(
             one is box or one is box.body for one in self._inline.functions
         ) or super().opens(box)

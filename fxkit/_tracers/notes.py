@@ -18,21 +18,28 @@ EFFECT = "fxkit_effect"
 SKETCH = "fxkit_sketch"
 BOX = "fxkit_box"
 
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 AUGMENTED = {
-    name: getattr(operator, name)
-    for name in "iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift".split()
+    f"i{name}": getattr(operator, f"i{name}")
+    for name in words("add sub mul truediv floordiv mod pow matmul and or xor lshift rshift")
 }
 _WRITERS = frozenset({*AUGMENTED.values(), operator.setitem})
 
 
+def name_of(target: Any) -> str:
+    return target if isinstance(target, str) else getattr(target, "__name__", "")
+
+
 def writes_in_place(target: Any, kwargs: Any) -> bool:
-    name = target if isinstance(target, str) else getattr(target, "__name__", "")
+    name = name_of(target)
+    if name.endswith("__"):
+        return name.strip("_") in (*AUGMENTED, "setitem")
     if name.endswith("_"):
-        return (
-            name.strip("_") in (*AUGMENTED, "setitem")
-            if name.endswith("__")
-            else name not in ("and_", "or_", "is_")
-        )
+        return name not in ("and_", "or_", "is_", "not_")
     if kwargs and (kwargs.get("inplace") is True or kwargs.get("out") is not None):
         return True
     return target in _WRITERS or is_mutating_operator(target)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
+from types import FrameType
 from typing import Any
 
 from torch import fx
@@ -15,7 +16,7 @@ from fxkit._tracers.current import NEEDS_EXAMPLE, recording
 from fxkit._tracers.notes import AUGMENTED
 
 _SETTABLE = ("data", "grad", "requires_grad")
-_SINGLETONS = ("dtype", "device", "layout", "grad", "grad_fn")
+_BRANCHED_ON = ("shape", "dtype", "device", "layout", "grad", "grad_fn")
 
 
 class Proxy(fx.Proxy):
@@ -24,18 +25,8 @@ class Proxy(fx.Proxy):
             if run := recording():
                 raise run.refusal("NumPy cannot take a traced value.")
             raise AttributeError(name)
-        if name in _SINGLETONS and (run := recording()):
-            if any(
-                one.opname == "IS_OP" or one.opname.endswith("NONE")
-                for one in bytecode.consuming(sys._getframe(1))
-            ):
-                raise run.refusal(f"The model branches on a tensor's {name}.", NEEDS_EXAMPLE)
-        if (
-            name == "shape"
-            and bytecode.matches_sequences(sys._getframe(1).f_code)
-            and (run := recording())
-        ):
-            raise run.refusal("A `match` statement cannot take a proxy.", NEEDS_EXAMPLE)
+        if name in _BRANCHED_ON and (run := recording()) and _is_tested(name, sys._getframe(1)):
+            raise run.refusal(f"The model branches on a tensor's {name}.", NEEDS_EXAMPLE)
         return Attribute(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -61,11 +52,9 @@ class Proxy(fx.Proxy):
 
     def __hash__(self) -> int:
         run, caller = recording(), sys._getframe(1)
-        if run and is_user_file(caller.f_code.co_filename) and self._is_no_tensor():
-            if not run.tracer.owns(caller) and not bytecode.expects_unhashable(caller):
-                raise run.refusal(
-                    "The model looks a traced value up in a set or a dict.", NEEDS_EXAMPLE
-                )
+        is_model = run and is_user_file(caller.f_code.co_filename) and not run.tracer.owns(caller)
+        if run and is_model and self._is_no_tensor() and not bytecode.expects_unhashable(caller):
+            raise run.refusal("The model looks up a traced value by its hash.", NEEDS_EXAMPLE)
         return object.__hash__(self)
 
     def _is_no_tensor(self) -> bool:
@@ -97,6 +86,13 @@ class Proxy(fx.Proxy):
 
 class Attribute(Proxy, fx.proxy.Attribute):
     pass
+
+
+def _is_tested(name: str, frame: FrameType) -> bool:
+    """``is`` and ``match`` decide without asking the proxy."""
+    if name == "shape":
+        return bytecode.matches_sequences(frame.f_code)
+    return any(one.opname.endswith(("IS_OP", "NONE")) for one in bytecode.consuming(frame))
 
 
 def _augmented(target: Any) -> Any:

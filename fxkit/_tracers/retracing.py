@@ -74,9 +74,9 @@ def _step(run: Run, module: fx.GraphModule, node: fx.Node, args: Any, kwargs: An
             return result
     if target is torch.is_grad_enabled:
         return run.state.ask_grad()
-    if target is getattr and args[1] in ("dtype", "device") and run.has_values:
-        if all(user.op == "call_method" or user.kwargs for user in node.users):
-            return run.passed_attribute(args[0], args[1])
+    is_option = target is getattr and args[1] in ("dtype", "device") and run.has_values
+    if is_option and all(user.op == "call_method" or user.kwargs for user in node.users):
+        return run.passed_attribute(args[0], args[1])
     if isinstance(target, Box) or (target is operator.getitem and type(args[0]) is tuple):
         return target(*args, **kwargs)
     if node.meta.get("is_wrapped"):

@@ -10,8 +10,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import fx, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, fx, nn
 
 from fxkit import _runtime
 from fxkit._errors import FxkitError, TraceError, user_line
@@ -21,8 +20,6 @@ from fxkit._thread import this_thread, thread_state
 from fxkit._torch.tracing import (
     DispatchWatcher,
     autowrapped_ids,
-    put_on_function_mode,
-    take_off_function_mode,
 )
 from fxkit._tracers import hooks
 from fxkit._tracers.arguments import Arguments
@@ -30,57 +27,14 @@ from fxkit._tracers.capture import Capture
 from fxkit._tracers.contexts import Contexts
 from fxkit._tracers.current import KEEP_WHOLE, active, brief, is_model_code, refusal
 from fxkit._tracers.leaf_states import call_altered
+from fxkit._tracers.listening import FunctionMode, Pause
 from fxkit._tracers.notes import CONTEXTS, EFFECT, HELPER
 from fxkit._tracers.retracing import interpret
 from fxkit._tracers.state import Mode, State
 from fxkit._tracers.text import Text
 
 _AUTOCAST = "Trace the model with autocast as it is now."
-
-
-class _Pause:
-    """Inside it code runs as in eager mode, unrecorded."""
-
-    __slots__ = ("_had_mode", "_run", "_tracer", "_was_watching")
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-
-    def __enter__(self) -> None:
-        run = self._run
-        if run.around_pauses:
-            run.around_pauses[0]()
-        self._tracer, this_thread.tracer = this_thread.tracer, None
-        self._was_watching = run.watcher.switch(False)
-        self._had_mode = take_off_function_mode(run.function_mode)
-
-    def __exit__(self, *error: object) -> None:
-        run = self._run
-        if run.around_pauses:
-            run.around_pauses[1]()
-        if self._had_mode:
-            put_on_function_mode(run.function_mode)
-        run.watcher.switch(self._was_watching)
-        this_thread.tracer = self._tracer
-
-
 _PAUSED_ALREADY = contextlib.nullcontext()
-
-
-class _FunctionMode(TorchFunctionMode):
-    def __init__(self, run: Run) -> None:
-        super().__init__()
-        self._run = run
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        run = self._run
-        if this_thread.tracer is not run.tracer or active.run is not run:
-            return run.see_unrecorded(func(*run.plain(args), **run.plain(kwargs or {})))
-        if getattr(func, "__name__", "") == "_set_grad_enabled":
-            run.contexts.enter(("grad", *args), None)
-            return func(*args)
-        with run.paused():
-            return run.call_torch(func, args, kwargs or {}, sys._getframe(1))
 
 
 class Run:
@@ -100,7 +54,7 @@ class Run:
         self.around_pauses: tuple[Callable[[], object], Callable[[], object]] | None = None
         self.contexts, self.state = Contexts(self), State(self)
         self.arguments, self.text = Arguments(self), Text(self)
-        self.function_mode = _FunctionMode(self)
+        self.function_mode = FunctionMode(self)
         self.watcher = DispatchWatcher(self.see_operator)
         #: The nodes that change something which outlives the call.
         self.effects: list[fx.Node] = []
@@ -133,13 +87,16 @@ class Run:
             raise self.refusal("The model advances an iterator that outlives the call.")
         if function is torch.is_grad_enabled:
             return self.state.ask_grad()
-        if function is torch.is_autocast_enabled and not self.contexts.fixes("autocast"):
-            if ("autocast", args) not in self._guards:
-                node = self.helper(function, *args, **kwargs)
-                self._guards["autocast", args] = self.guard(
-                    node, "bool", function(*args, **kwargs), fix=_AUTOCAST
-                )
+        if function is torch.is_autocast_enabled:
+            return self._ask_autocast(args, kwargs)
         return function(*args, **kwargs)
+
+    def _ask_autocast(self, args: Any, kwargs: Any) -> bool:
+        enabled, key = torch.is_autocast_enabled(*args, **kwargs), ("autocast", args)
+        if key not in self._guards and not self.contexts.fixes("autocast"):
+            node = self.helper(torch.is_autocast_enabled, *args, **kwargs)
+            self._guards[key] = self.guard(node, "bool", enabled, fix=_AUTOCAST)
+        return enabled
 
     def apply_function(self, kind: Any, forward: Any, context: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
@@ -262,7 +219,7 @@ class Run:
             self.forget_helpers()
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
-        return _PAUSED_ALREADY if this_thread.tracer is None else _Pause(self)
+        return _PAUSED_ALREADY if this_thread.tracer is None else Pause(self)
 
     def call_root(self, args: Any, kwargs: Any) -> Any:
         capture = self.capture

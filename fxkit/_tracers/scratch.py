@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from fxkit._tracers.notes import CONTEXTS, leaves_of, writes_in_place
+from fxkit._tracers.notes import CONTEXTS, leaves_of, name_of, words, writes_in_place
 
 if TYPE_CHECKING:
     from fxkit._tracers.capture import Capture
 
 #: Calls whose results never share memory with their arguments.
-_FRESH = frozenset(
+_FRESH = words(
     "add sub mul div truediv floordiv pow neg matmul mm bmm cat stack where linear einsum sum mean "
-    "clone masked_fill eq ne lt le gt ge and_ or_ invert embedding softmax guard size".split()
+    "clone masked_fill eq ne lt le gt ge and_ or_ invert embedding softmax guard size"
 )
 
 
@@ -29,9 +29,10 @@ def copy_scratch_tensors(capture: Capture, constants: Iterable[fx.Node]) -> set[
         if is_written:
             written.add(node)
         if is_written or escapes:
+            users = set(node.users)
             with capture.inserting_before(node.next, node.meta.get(CONTEXTS, ())) as add:
                 copy = add(torch.clone, node)
-            node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
+            node.replace_all_uses_with(copy, users.__contains__)
     return written
 
 
@@ -41,7 +42,7 @@ def _fate(capture: Capture, constant: fx.Node) -> tuple[bool, bool]:
         node = pending.pop()
         for user in node.users:
             target: Any = user.target
-            name = target if isinstance(target, str) else getattr(target, "__name__", "")
+            name = name_of(target)
             is_first = node in leaves_of(user.args[:1]) or user.kwargs.get("out") is node
             if user.op == "call_module":
                 module = capture.module_at(target)

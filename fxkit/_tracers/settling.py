@@ -78,7 +78,8 @@ def _check_second_run(first: Run, make_run: Callable[[Mode], Run], changes: list
     second.execute()
     moving = [place for place in later.changes() if _keeps_moving(second, place)]
     settled = first.state.stores.keys() - second.state.stores.keys()
-    is_same = _fingerprint(first, settled, numbers := {}) == _fingerprint(second, settled, numbers)
+    numbers: dict[Any, int] = {}
+    is_same = _fingerprint(first, settled, numbers) == _fingerprint(second, settled, numbers)
     if moving:
         third = make_run(first.mode)
         third.previous = second
@@ -90,7 +91,7 @@ def _check_second_run(first: Run, make_run: Callable[[Mode], Run], changes: list
             )
     if not is_same and not changes:
         raise refusal(
-            "The model uses a tensor that is made where no tracer can follow, such as in another thread.",
+            "The model uses a tensor that is made anew where no tracer can follow, such as in C++.",
             first.needs_second_look,
         )
     if not is_same:
@@ -98,7 +99,7 @@ def _check_second_run(first: Run, make_run: Callable[[Mode], Run], changes: list
         watched = _Watched(changes, lambda place: True)
         line = _blame(make_run(first.mode), watched)
         raise refusal(
-            f"The model's second call computes something else, because the first changed {watched.name}.",
+            f"The model's first call changes {watched.name}, so its second computes otherwise.",
             line,
             KEEP_WHOLE + _WARM_UP,
         )
@@ -183,7 +184,7 @@ def _check_python_randomness(run: Run) -> None:
         run.capture.snapshot.restore()
     if line:
         raise refusal(
-            "The model draws from Python's or NumPy's random generator, which a graph would freeze.",
+            "The model draws from Python's or NumPy's generator, which a graph would freeze.",
             line,
             "Use torch.rand, or pass the function in wrap= or its module in leaves=.",
         )

@@ -26,7 +26,8 @@ class Slot(NamedTuple):
     @property
     def target(self) -> str:
         stars = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
-        return stars.get(self.kind, "") + self.name
+        is_taken = self.name in ("self", "torch")  # Generated code needs these two.
+        return stars.get(self.kind, "") + self.name + "_" * is_taken
 
     @property
     def is_variadic(self) -> bool:

@@ -23,7 +23,7 @@ from fxkit._tracers.capture import Capture
 from fxkit._tracers.current import NEEDS_EXAMPLE
 from fxkit._tracers.functions import is_random, split_call
 from fxkit._tracers.names import value_of
-from fxkit._tracers.notes import constant_key, frozen, leaves_of, writes_in_place
+from fxkit._tracers.notes import constant_key, frozen, leaves_of, words, writes_in_place
 from fxkit._tracers.reach import is_model_function
 from fxkit._tracers.retracing import interpret_on
 from fxkit._tracers.run import Run
@@ -34,12 +34,12 @@ from fxkit._tracers.state import Mode
 from fxkit._tracers.variants import MakeRun
 
 #: What can be asked of a real tensor without fixing its values.
-_METADATA = frozenset(
+_METADATA = words(
     "shape size dim ndim ndimension numel nelement __len__ dtype device layout is_cuda is_cpu "
-    "is_meta is_sparse is_floating_point is_complex element_size requires_grad".split()
+    "is_meta is_sparse is_floating_point is_complex element_size requires_grad"
 )
-_ESCAPES = frozenset(
-    "__bool__ __int__ __index__ __float__ __contains__ __array__ __repr__ __format__ numpy".split()
+_ESCAPES = words(
+    "__bool__ __int__ __index__ __float__ __contains__ __array__ __repr__ __format__ numpy"
 )
 _RESIZING = ("append", "extend", "insert", "pop", "clear", "update", "setdefault")
 
@@ -145,7 +145,7 @@ class SymbolicRun(Run):
         self.graph.set_codegen(self._signature.codegen([], 0))
         if self._concrete_args or (is_plain and (is_variadic or is_overridden)):
             result = self._call_as_fx_does(function)
-        elif self._is_plain_graph():
+        elif isinstance(capture.model, fx.GraphModule) and self._is_plain_graph(capture.model):
             result = interpret_on(self, capture.model, [self._placeholder(slot) for slot in slots])
         else:
             proxies = {slot.name: self._placeholder(slot) for slot in slots}
@@ -157,9 +157,9 @@ class SymbolicRun(Run):
             self._check_constants()
             self.state.put_tensors_back()
 
-    def _is_plain_graph(self) -> bool:
-        model, targets = self.capture.model, [slot.target for slot in self._signature.slots]
-        if not (isinstance(model, fx.GraphModule) and self.capture.calls_model) or has_hooks(model):
+    def _is_plain_graph(self, model: fx.GraphModule) -> bool:
+        targets = [slot.target for slot in self._signature.slots]
+        if not self.capture.calls_model or has_hooks(model):
             return False
         return targets == [node.target for node in model.graph.find_nodes(op="placeholder")]
 
@@ -201,7 +201,7 @@ class SymbolicRun(Run):
 
     def _optional(self, name: str, proxy: fx.Proxy) -> fx.Proxy | None:
         if name in self._required:
-            fix = f"The model tests whether `{name}` is None. Trace with an example, as in fxkit.trace(model, args)."
+            fix = f"The model tests whether `{name}` is None. {NEEDS_EXAMPLE}"
             self.guard(proxy.node, "presence", True, fix=fix)
         return None if name == self._absent else proxy
 
@@ -234,9 +234,9 @@ class SymbolicRun(Run):
         """No backward pass follows a symbolic run."""
 
     def call_builtin(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if not any(isinstance(one, fx.Proxy) for one in leaves_of(args)):
-            if function not in call_sites.CLOCKS:
-                return super().call_builtin(function, args, kwargs)
+        has_proxy = any(isinstance(one, fx.Proxy) for one in leaves_of(args))
+        if not has_proxy and function not in call_sites.CLOCKS:
+            return super().call_builtin(function, args, kwargs)
         if function in call_sites.CLOCKS or self.autowraps(function):
             with self.tracer.noting(function, is_wrapped=True):
                 return self.call_whole("call_function", function, args, kwargs)
@@ -291,10 +291,10 @@ class SymbolicRun(Run):
     def _record(self, func: Any, args: Any, kwargs: Any, caller: FrameType | None) -> Any:
         kind, target, _, call_args = split_call(func, args, caller)
         result = self.call_whole(kind, target, call_args, kwargs)
-        if writes_in_place(target, kwargs) and args and isinstance(args[0], Tensor):
-            if id(args[0]) not in self._made:
-                self.note_effect(result.node)
-                return args[0]  # So `self.count += 1` leaves a tensor in the model.
+        is_on_state = args and isinstance(args[0], Tensor) and id(args[0]) not in self._made
+        if is_on_state and writes_in_place(target, kwargs):
+            self.note_effect(result.node)
+            return args[0]  # So `self.count += 1` leaves a tensor in the model.
         return result
 
     def _note_made(self, result: Any, sources: list[Tensor]) -> Any:
@@ -345,7 +345,7 @@ class SymbolicRun(Run):
             return self._entered[key][1]
         if key in names.tensors and value_of(*names.tensors[key]) is value:
             return self.attribute(names.member(*names.tensors[key]), is_shared=False)
-        if key not in self._made and not (self.previous and self.previous.has_made(value)):
+        if key not in self._made and not self._was_made_before(value):
             return self.attribute(names.constant(value), is_shared=False)
         node = self.attribute(names.made_tensor(value), is_shared=False)
         self._entered[key] = value, node, version(value)
@@ -364,8 +364,8 @@ class SymbolicRun(Run):
             or writes_in_place(node.target, node.kwargs)
         ]
 
-    def has_made(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._made
+    def _was_made_before(self, tensor: Tensor) -> bool:
+        return isinstance(self.previous, SymbolicRun) and id(tensor) in self.previous._made
 
     def _check_constants(self) -> None:
         entered = self._entered.values()

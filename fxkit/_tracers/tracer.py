@@ -55,8 +55,8 @@ def trace(
             f"tracer= takes a subclass of torch.fx.Tracer, not {tracer!r}. "
             "Pass the class, and its options as keywords of trace()."
         )
-    examples = {"args": args, "kwargs": kwargs, "more_examples": more_examples or None}
-    examples = {name: value for name, value in examples.items() if value is not None}
+    given = {"args": args, "kwargs": kwargs, "more_examples": more_examples or None}
+    examples: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     needed = ExampleTracer if examples else BaseTracer
     if tracer is fx.Tracer:
         tracer = needed

@@ -140,7 +140,9 @@ def _merge_calls(capture: Capture, graphs: list[fx.Graph], start: int) -> fx.Gra
 
 def _check_parting(guards: list[fx.Node], listings: list[list[fx.Node]]) -> None:
     questions = {
-        (nodes.index(node.args[0]), node.args[1]) if node.target is _runtime.guard else None
+        (nodes.index(node.all_input_nodes[0]), node.args[1])
+        if node.target is _runtime.guard
+        else None
         for node, nodes in zip(guards, listings, strict=True)
     }
     if len(questions) > 1 or None in questions:

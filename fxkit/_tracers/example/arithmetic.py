@@ -25,7 +25,7 @@ class _Part(NamedTuple):
     """An item or a slice of a shape. Most are never used, so their nodes are made late."""
 
     shape: fx.Node
-    index: Any
+    position: Any
 
 
 class Arithmetic:
@@ -69,6 +69,8 @@ class Arithmetic:
             if key not in self.computed:
                 self.computed[key] = self._add(operator.getitem, tuple(source), traced.value)
                 self._sizes.add(self.computed[key])
+                if isinstance(source.position, slice):
+                    run.facts[self.computed[key]].rank_from = run.facts[source.shape].rank_from
             return self.computed[key]
         return source
 
@@ -78,7 +80,7 @@ class Arithmetic:
 
     def _key_of_part(self, part: _Part) -> Any:
         is_of_tensor = part.shape.target in (getattr, "size")
-        return "part", part.shape.args[0] if is_of_tensor else part.shape, repr(part.index)
+        return "part", part.shape.args[0] if is_of_tensor else part.shape, repr(part.position)
 
     def _from_earlier(self, traced: Traced) -> Any:
         run, earlier = self._run, traced.run
@@ -89,7 +91,7 @@ class Arithmetic:
             node = run.helper(stale_value)
             if isinstance(source, _Part):
                 run.tensors.mark_stale(node, source.shape)
-                node = self._add(operator.getitem, (node, source.index), traced.value)
+                node = self._add(operator.getitem, (node, source.position), traced.value)
             else:
                 run.tensors.mark_stale(node, source)
             self.computed[key] = node

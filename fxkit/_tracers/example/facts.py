@@ -60,6 +60,16 @@ class Facts:
         return self.own | self.memory.written
 
 
+class FactsByNode(dict[fx.Node, Facts]):
+    def __missing__(self, node: fx.Node) -> Facts:
+        """A node that only puts others together, or one that an override has added."""
+        own = STATE if node.op == "get_attr" else 0
+        for source in node.all_input_nodes:
+            own |= self[source].depends_on
+        facts = self[node] = Facts(own, NO_INPUTS if node.op == "get_attr" else None)
+        return facts
+
+
 def notes_on(value: Any) -> dict[str, Any]:
     """The ``meta`` that says what a node's value was on the example."""
     if type(value) in (int, bool, torch.Size):

@@ -18,6 +18,7 @@ from torch import fx
 from fxkit._torch.tracing import constant_sym_node
 from fxkit._tracers import bytecode
 from fxkit._tracers.current import recording
+from fxkit._tracers.notes import words
 
 if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun
@@ -117,21 +118,20 @@ class Number(Traced):
         return run.arithmetic.truth(self) if run else bool(self.value)
 
     def __int__(self) -> int:
-        return int(
-            math.trunc(self).fixed() if type(self) is TracedFloat and current() else self.fixed()
-        )
+        whole: Any = math.trunc(self) if type(self) is TracedFloat else self
+        return int(whole.fixed() if type(whole) is TracedInt else whole)
 
     def __float__(self) -> float:
         return float(self.fixed())
 
     def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
 
 
-class TracedInt(Number, torch.SymInt):
+class TracedInt(Number, torch.SymInt):  # type: ignore[override]
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return int
@@ -140,7 +140,7 @@ class TracedInt(Number, torch.SymInt):
         return int(self.fixed())
 
 
-class TracedFloat(Number, torch.SymFloat):
+class TracedFloat(Number, torch.SymFloat):  # type: ignore[override]
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return float
@@ -161,14 +161,14 @@ def _fixing(name: str) -> Callable[..., Any]:
     return lambda self, *args: getattr(self.fixed(), name)(*args)
 
 
-for _name in "add sub mul truediv floordiv mod pow lshift rshift and_ or_ xor".split():
+for _name in words("add sub mul truediv floordiv mod pow lshift rshift and_ or_ xor"):
     setattr(Number, f"__{_name.strip('_')}__", _method(getattr(operator, _name)))
     setattr(Number, f"__r{_name.strip('_')}__", _method(getattr(operator, _name), is_swapped=True))
-for _name in "eq ne lt le gt ge neg pos abs invert".split():
+for _name in words("eq ne lt le gt ge neg pos abs invert"):
     setattr(Number, f"__{_name}__", _method(getattr(operator, _name)))
 for _function in (round, math.floor, math.ceil, math.trunc):
     setattr(Number, f"__{_function.__name__}__", _method(_function))
-for _name in "as_integer_ratio bit_length conjugate hex".split():
+for _name in words("as_integer_ratio bit_length conjugate hex"):
     setattr(Number, _name, _fixing(_name))
 setattr(TracedFloat, "is_integer", _method(float.is_integer))  # noqa: B010
 
@@ -191,7 +191,7 @@ class TracedSize(Traced, tuple[Any, ...]):
         return iter(self._items())
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(self._items())
+        return iter(self._items()[::-1])
 
     def __getitem__(self, index: Any) -> Any:
         run = current()
@@ -233,7 +233,7 @@ def _comparison(function: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-for _name in "eq ne lt le gt ge".split():
+for _name in words("eq ne lt le gt ge"):
     setattr(TracedSize, f"__{_name}__", _comparison(getattr(operator, _name)))
 
 TRACED = (TracedInt, TracedFloat, TracedSize)

@@ -60,7 +60,7 @@ class Objects:
     def _map(
         self, value: Any, node: fx.Node, visit: Any, wanted: Any
     ) -> tuple[Any, dict[str, Any]]:
-        """The items and attributes, with each that is wanted put through ``visit`` with its node."""
+        """The items and attributes. Each that is wanted goes through ``visit`` with its node."""
 
         def one(target: Any, key: Any, item: Any) -> Any:
             return visit(item, self._step(target, node, key, item)) if wanted(key, item) else item

@@ -88,7 +88,7 @@ class Reading:
         return inputs and inputs - self._known_ranks
 
     def _fix_rank(self, node: fx.Node, aspect: str) -> None:
-        """Where one input decides the rank, guard that, so that one guard serves the whole model."""
+        """Where one input decides the rank, guard that: then one guard serves the whole model."""
         run, inputs = self._run, self._open_ranks(node)
         if inputs != NO_INPUTS:
             guarded = next(iter(inputs)) if inputs and len(inputs) == 1 else node
@@ -154,11 +154,9 @@ class Reading:
             run.state.ask_grad()
             run.guard(node, "requires_grad", args[0].requires_grad)
         value = func(*args)
-        if name == "grad_fn" and value is not None:
-            if any(str(one.argval).startswith("register") for one in bytecode.consuming(caller)):
-                raise run.refusal(
-                    "A graph cannot replay a hook on grad_fn.", "Use tensor.register_hook."
-                )
+        uses = bytecode.consuming(caller) if name == "grad_fn" else ()
+        if any(str(one.argval).startswith("register") for one in uses):
+            raise run.refusal("A graph cannot replay a hook on grad_fn.", "Use register_hook.")
         return value
 
     # Values.
