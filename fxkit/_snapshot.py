@@ -286,7 +286,7 @@ class Snapshot:
             return [(part, label, owner) for part in (value.func, value.args, value.keywords)]
         elif is_pickled(value):
             return self._note(Pickled(value), label, owner)
-        if _has_visible_attributes(value.__class__):
+        if has_visible_attributes(value.__class__):
             if hasattr(type(value), "__slots__"):
                 found += self._note(Slots(value), label, owner)
             elif isinstance(getattr(value, "__dict__", None), dict):
@@ -351,16 +351,25 @@ def is_pickled(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _has_visible_attributes(kind: type) -> bool:
+def has_visible_attributes(kind: type) -> bool:
     """Loggers, locks, graphs and the like have lives of their own, and are left alone."""
     if issubclass(kind, type | types.ModuleType):
         return False
     if kind.__name__ in _NAMESPACES:
         return True
+    # Compiled code may point into such an object's attributes, as Numba's does, so putting old
+    # ones back could crash the process.
+    if any(map(_is_an_extension_type, kind.__mro__)):
+        return False
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     return packages.isdisjoint(_LEFT_ALONE) and (
         str(kind.__module__).partition(".")[0] not in sys.stdlib_module_names
     )
+
+
+def _is_an_extension_type(kind: type) -> bool:
+    is_compiled = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    return is_compiled and str(kind.__module__).partition(".")[0] not in sys.stdlib_module_names
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 import io
 import json
 import pickle
+import shutil
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,75 +12,63 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxkit
+from fxkit._archive import FORMAT_VERSION
 
-LAYERS = """
-import fxkit, torch
-from torch import nn
+STORED = Path(__file__).parent / "stored"
+CHECK = """
+import pickle, pathlib, sys, fxkit, pytest, torch, stored_models
+from torch.testing import assert_close
 
-class Block(nn.Module):
-    def __init__(self, factor):
-        super().__init__()
-        self.factor, self.linear, self.norm = factor, nn.Linear(4, 4), nn.BatchNorm1d(4)
+def opened(name):
+    path = pathlib.Path(FOLDER, name)
+    if name.endswith(".pt2"):
+        return fxkit.load(path).module()
+    if name.endswith(".pt"):
+        return torch.load(path, weights_only=False)
+    return pickle.loads(path.read_bytes())
 
-    def forward(self, x):
-        return self.norm(self.linear(x)) * self.factor
-
-@fxkit.wrap
-class Marked(Block):
-    pass
-
-def theirs(x):
-    return x.sin()
-
-double, triple = (fxkit.wrap(lambda x: x * 2), fxkit.wrap(lambda x: x * 3))
-rounded = fxkit.wrap(lambda x: x.round(), name="stored::rounded")
-rounded.register_backward(lambda grad, x: grad)
-
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.Sequential(Block(2.0), Block(3.0), Marked(0.5))
-
-    def forward(self, x):
-        return rounded(triple(theirs(double(self.blocks(x)))))
-
-def step(model):
-    x = torch.arange(12.0).view(3, 4).cos().requires_grad_()
-    y = model(x)
+def step(model, x):
+    y = model(x := x.clone().requires_grad_())
     return y, torch.autograd.grad(y, x, x), model.state_dict()
 
-def make():
-    torch.manual_seed(0)
-    return Model()
+# Another box takes the overload name that the files use for ``double``.
+x = stored_models.example()
+torch.compile(stored_models.triple, backend="eager")(x)
+for name, make in stored_models.MODELS.items():
+    module, model = opened(name), make()
+    for given in x, 3 * x:
+        assert_close(step(module, given), step(model, given))
+    if isinstance(model, stored_models.Boxes):
+        assert sum(fxkit.box_of(node) is not None for node in module.graph.nodes) == 8
+
+traced = opened("traced.pickle")
+with pytest.raises(AssertionError, match="too large"):
+    traced(x + 100)
+with pytest.raises(fxkit.GuardError):
+    traced(None)
+
+model = stored_models.filled(stored_models.Loss())
+graphs = fxkit.aot_graphs(model, (x,))
+expected = graphs.step(x)
+graphs.forward, graphs.backward = opened("forward.pickle"), opened("backward.pickle")
+assert_close(graphs.step(x), expected)
 """
 
 
-def test_programs_and_lowered_modules_open_in_a_new_process(tmp_path):
-    (tmp_path / "layers.py").write_text(LAYERS)
-    python(
-        tmp_path,
-        """
-        import fxkit, torch, layers
-        x = torch.ones(3, 4)
-        with fxkit.Registry(layers.Block, layers.theirs):
-            fxkit.save(torch.export.export(layers.make(), (x,)), "wrapped.pt2")
-        traced = fxkit.trace(layers.make(), (x,), leaves=layers.Block, wrap=layers.theirs)
-        torch.save(fxkit.lower(traced), "lowered.pt")
-        fxkit.save(torch.export.export(fxkit.lower(traced), (x,)), "lowered.pt2")
-        """,
-    )
-    python(
-        tmp_path,
-        """
-        import fxkit, torch, layers
-        # Another box takes the overload name that the files use for ``double``.
-        torch.compile(layers.triple, backend="eager")(torch.ones(1))
-        modules = [fxkit.load(name).module() for name in ("wrapped.pt2", "lowered.pt2")]
-        for module in (*modules, torch.load("lowered.pt", weights_only=False)):
-            assert sum(fxkit.box_of(node) is not None for node in module.graph.nodes) == 7
-            torch.testing.assert_close(layers.step(module), layers.step(layers.make()))
-        """,
-    )
+def check(folder, scratch):
+    shutil.copy(STORED / "stored_models.py", scratch)
+    python(scratch, f"FOLDER = {str(folder)!r}{CHECK}")
+
+
+def test_programs_and_graphs_open_in_a_new_process(tmp_path):
+    shutil.copy(STORED / "stored_models.py", tmp_path)
+    python(tmp_path, "import stored_models; stored_models.write('new')")
+    check("new", tmp_path)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_the_files_of_every_format_version_open(version, tmp_path):
+    check(STORED / f"format_{version}", tmp_path)
 
 
 @pytest.fixture

@@ -128,5 +128,5 @@ tag_scope(name)
 tags(node)
 to_onnx(model, args, path=None, *, kwargs=None, **options)
 trace(root, args=None, kwargs=None, *, more_examples=(), tracer=Tracer, **options)
-wrap(target=None, /, *, name=None, tags=(), effects=False, compile=False, recompute=False, **unknown)""",
+wrap(target=None, /, *, name=None, tags=(), effects=False, compile=False, recompute=False, **unknown)""",  # noqa: E501
     )

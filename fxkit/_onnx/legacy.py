@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from fxkit._errors import FxkitError
+from fxkit._torch.dispatch import tree_leaves, tree_map_only
 from fxkit._torch.onnx import outside_jit_trace
 
 if TYPE_CHECKING:
@@ -32,13 +32,13 @@ def call_with_symbolic(box: Box[..., Any], args: tuple[Any, ...], kwargs: dict[s
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def with_tensors(tree: Any, replacements: Sequence[Any]) -> Any:
     """A copy of ``tree`` whose tensors are the replacements, in order."""
     remaining = iter(replacements)
-    return pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), tree)
+    return tree_map_only(torch.Tensor, lambda _: next(remaining), tree)
 
 
 class SymbolicCall:
@@ -79,7 +79,7 @@ class SymbolicCall:
         return self._symbolic(g, *args, **kwargs)
 
     def result_tensors(self, result: Any) -> list[torch.Tensor]:
-        for leaf in pytree.tree_leaves(result):
+        for leaf in tree_leaves(result):
             if not isinstance(leaf, torch.Tensor | None):
                 raise FxkitError(
                     f"{self.name} returns a {type(leaf).__name__}, but its symbolic can only stand "
@@ -124,7 +124,7 @@ def apply_symbolic(
         @staticmethod
         def symbolic(g: Any, *values: Any) -> Any:
             _accept_tensors(g)
-            results = [v for v in pytree.tree_leaves(emit(g, *values)) if v is not None]
+            results = [v for v in tree_leaves(emit(g, *values)) if v is not None]
             if len(results) != len(examples) or not all(
                 isinstance(v, torch.Value) for v in results
             ):
@@ -145,7 +145,7 @@ def _accept_tensors(g: Any) -> None:
 
     def op_with_constants(kind: str, *inputs: Any, **attributes: Any) -> Any:
         values = [op("Constant", value_t=x.detach()) if torch.is_tensor(x) else x for x in inputs]
-        return op(kind, *values, **pytree.tree_map_only(torch.Tensor, torch.detach, attributes))
+        return op(kind, *values, **tree_map_only(torch.Tensor, torch.detach, attributes))
 
     g.op = op_with_constants
 

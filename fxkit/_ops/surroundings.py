@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import collections
 import functools
-import logging
 import types
 from collections.abc import Iterator
 from typing import Any
-
-from torch import Tensor, nn
 
 from fxkit._errors import is_user_file
 from fxkit._ops.definition import Definition
 from fxkit._ops.functions import global_names
 from fxkit._ops.state import Replica
 from fxkit._ops.tree import ATOMS, Constant, walk
-from fxkit._snapshot import Cell, Entries, Items, Pickled, Place, Variable, is_pickled
+from fxkit._snapshot import (
+    Cell,
+    Entries,
+    Items,
+    Pickled,
+    Place,
+    Variable,
+    has_visible_attributes,
+    is_pickled,
+)
 
 #: How many references away from a body its state is looked for.
 _DEPTH = 5
@@ -101,7 +107,7 @@ class Surroundings:
             self._places += [Pickled(value)] if self._keeps_arrays else []
         elif callable(getattr(type(value), "cache_info", None)):
             self._caches.append((value, value.cache_info().currsize))
-        elif _has_state_of_its_own(value):
+        elif hasattr(value, "__dict__") and has_visible_attributes(value.__class__):
             self._visit(vars(value), depth)
 
     def _visit_function(self, function: types.FunctionType, depth: int) -> None:
@@ -132,10 +138,3 @@ def _contents(place: Place) -> list[Any]:
 
 def _is_a_library(module: object) -> bool:
     return str(module).partition(".")[0] in ("torch", "fxkit", "numpy", "sys", "os")
-
-
-def _has_state_of_its_own(value: Any) -> bool:
-    is_shared = isinstance(value, type | types.ModuleType | Tensor | nn.Module | logging.Logger)
-    return (
-        hasattr(value, "__dict__") and not is_shared and not _is_a_library(type(value).__module__)
-    )
