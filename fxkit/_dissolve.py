@@ -16,7 +16,7 @@ from fxkit._errors import FxkitError, LoweringError, user_line
 from fxkit._graph_module import copy_graphs, graph_modules
 from fxkit._lower.planning import attribute
 from fxkit._marks import box_of
-from fxkit._ops import Definition, Operator, operator_of
+from fxkit._ops import Definition, Operator, operands_of, operator_of
 from fxkit._ops.learn import FILLS, made_up
 from fxkit._ops.rehearsal import rehearse
 from fxkit._ops.rule import Operands, Purity
@@ -122,7 +122,7 @@ def _examples(node: fx.Node, fill: Any) -> list[Any] | None:
         if sketches := node.meta.get("fxkit_operands"):
             like = [sketch.make() for sketch in sketches]
         elif all("val" in one.meta for one in node.all_input_nodes):
-            like = list(fx.map_arg(node.args, lambda one: one.meta["val"]))
+            like = list(fx.map_arg(operands_of(node), lambda one: one.meta["val"]))
         else:
             return None
     if fill is None:
@@ -149,9 +149,9 @@ def _dissolve_program(program: ExportedProgram, chosen: Chosen) -> ExportedProgr
 
 def _inline(owner: fx.GraphModule, node: fx.Node, operator: Operator) -> None:
     body = _traced_body(node, operator)
-    graph, env = owner.graph, {}
+    graph = owner.graph
     placeholders = body.graph.find_nodes(op="placeholder")
-    varying = [one for one in node.args if isinstance(one, fx.Node)]
+    varying = [one for one in operands_of(node) if isinstance(one, fx.Node)]
     env = dict(zip(placeholders, varying, strict=True))
     inherited = tags(node) - {OPAQUE}
     with graph.inserting_before(node):
@@ -176,10 +176,10 @@ def _inline(owner: fx.GraphModule, node: fx.Node, operator: Operator) -> None:
 
 def _traced_body(node: fx.Node, operator: Operator) -> fx.GraphModule:
     """The body as a graph of the node's arguments that are nodes themselves."""
-    varying = [index for index, one in enumerate(node.args) if isinstance(one, fx.Node)]
+    varying = [index for index, one in enumerate(operands_of(node)) if isinstance(one, fx.Node)]
 
     def body(*given: Any) -> Any:
-        operands = list(node.args)
+        operands = operands_of(node)
         for index, value in zip(varying, given, strict=True):
             operands[index] = value
         return operator.body(*operands)  # type: ignore[misc]

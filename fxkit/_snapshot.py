@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxkit._runtime.objects import LITERALS, attributes_of
+from fxkit._runtime.objects import LITERALS, attributes_of, builtin_base, stored_items
 
 _ATOMS = frozenset({*LITERALS, type, types.FunctionType, types.BuiltinFunctionType, torch.Size})
 _CONTAINERS = (dict, list, set, collections.deque, bytearray)
@@ -60,17 +60,16 @@ class Entries(Place):
     """A dict, which may be the ``__dict__`` of an object."""
 
     def read(self) -> dict[Any, Any]:
-        return dict(self.holder)
+        return self.holder.copy() if type(self.holder) is dict else stored_items(self.holder)
 
     def write(self, saved: dict[Any, Any]) -> None:
-        ordered = isinstance(self.holder, collections.OrderedDict)
-        base: Any = collections.OrderedDict if ordered else dict
+        base, now = builtin_base(type(self.holder)) or dict, self.read()
         # Another thread may be reading, so the dict is never empty in between.
-        for key in [key for key in self.holder if key not in saved]:
+        for key in [key for key in now if key not in saved]:
             base.__delitem__(self.holder, key)
-        is_in_order = list(self.holder) == list(saved)
+        is_in_order = [key for key in now if key in saved] == list(saved)
         for key, value in saved.items():
-            if not is_in_order and key in self.holder:
+            if not is_in_order and key in now:
                 base.__delitem__(self.holder, key)
             base.__setitem__(self.holder, key, value)
 

@@ -113,16 +113,18 @@ def tag_scope(name: str) -> contextlib.AbstractContextManager[Any]:
         if tagging := getattr(this_thread.tracer, "tagging", None):
             scope: contextlib.AbstractContextManager[Any] = tagging([name])
             return scope
-        if not torch.fx.traceback.has_preserved_node_meta():
-            return _annotating(name) if torch.compiler.is_exporting() else contextlib.nullcontext()
+        if not (torch.fx.traceback.has_preserved_node_meta() or torch.compiler.is_exporting()):
+            return contextlib.nullcontext()
+        return annotating({_PREFIX + name: True})
     return torch.fx.traceback.annotate({_PREFIX + name: True})
 
 
 @contextlib.contextmanager
-def _annotating(name: str) -> Iterator[None]:
-    """Export reads annotations only where it is asked to."""
+def annotating(annotation: dict[str, Any]) -> Iterator[None]:
+    """``fx.traceback.annotate``, which by itself does not reach the nodes of an export."""
+    is_ignored = torch.compiler.is_exporting() and not torch.fx.traceback.has_preserved_node_meta()
     with (
-        torch.fx.traceback.preserve_node_meta(),
-        torch.fx.traceback.annotate({_PREFIX + name: True}),
+        torch.fx.traceback.preserve_node_meta() if is_ignored else contextlib.nullcontext(),
+        torch.fx.traceback.annotate(annotation),
     ):
         yield

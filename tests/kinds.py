@@ -487,9 +487,14 @@ class Child(Parent):
         return super().forward(x) + x
 
 
+def wide():
+    return wrap(nn.Sequential(*(nn.Linear(6, 6) for _ in range(32)), nn.BatchNorm1d(6)))
+
+
 EVAL = {"between": nn.Module.eval}
 leaf("eval_after_training", normed, **EVAL)
 leaf("recomputed_leaf_with_statistics", lambda: normed(recompute=True), **EVAL)
+leaf("more_operands_than_a_schema_has_arguments", wide, **EVAL)
 leaf("tied_and_frozen", tied)
 leaf("hooks", hooked)
 leaf("leaf_with_a_backward", with_backward)

@@ -318,3 +318,13 @@ def test_a_branch_on_a_size_that_varies_is_named(path):
     with pytest.warns(UserWarning, match=r"(?s)branch on a size.*x.shape\[0\] > 4"):
         fxkit.to_onnx(model, (torch.ones(6, 2),), path, dynamic_shapes=BATCH)
     assert_matches(path, model, x=torch.randn(9, 2))
+
+
+def test_a_box_with_more_operands_than_a_schema_has_arguments_is_one_node(path, tmp_path):
+    model = nn.Sequential(fxkit.wrap(nn.Sequential(*(nn.Linear(3, 3) for _ in range(33))))).eval()
+    x = torch.randn(2, 3)
+    fxkit.to_onnx(model, (x,), path)
+    assert len(kinds(path)) == 1
+    assert_matches(path, model, input=x)
+    fxkit.save(torch.export.export(model, (x,)), tmp_path / "wide.pt2")
+    assert_close(fxkit.load(tmp_path / "wide.pt2").module()(x), model(x))

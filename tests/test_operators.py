@@ -1,5 +1,6 @@
 """The operators themselves: schemas, shapes, order, transforms and ``compile=True``."""
 
+import collections
 import copy
 import gc
 import warnings
@@ -346,3 +347,28 @@ def test_a_boxed_module_is_compiled_as_the_root():
     layer, seen, x = fxkit.wrap(nn.Linear(3, 3)), [], torch.randn(2, 3)
     assert_close(compiled(layer, seen)(x), layer(x))
     assert custom_ops(seen[0]) == ["Linear"]
+
+
+def test_a_box_takes_and_returns_more_values_than_a_schema_has_arguments():
+    box = fxkit.wrap(lambda *parts: [x * n for x, n in zip(parts[::2], parts[1::2], strict=True)])
+
+    def step(x):
+        return sum(box(*(part for n in range(70) for part in (x + n, n if n % 2 else n / 2))))
+
+    x, seen = torch.randn(3), []
+    assert_close(gradient(compiled(step, seen), x), gradient(step, x))
+    assert [custom_ops(graph) for graph in seen] == [["anonymous"], ["anonymous_backward"]]
+    lowered = fxkit.lower(fxkit.trace(step, (x,)))
+    assert_close(fxkit.dissolve(lowered)(x), step(x))
+
+
+def test_a_rehearsal_leaves_a_dict_that_makes_its_values_on_demand_as_it_was():
+    class Factories(collections.OrderedDict):
+        def __getitem__(self, name):
+            return super().__getitem__(name)()
+
+    layers = Factories(tanh=nn.Tanh)
+    box, x = fxkit.wrap(lambda x, name="tanh": x * (name in holder.layers)), torch.ones(2)
+    holder = type("Holder", (), {"layers": layers})
+    assert_close(compiled(box)(x), x)
+    assert type(layers["tanh"]) is nn.Tanh

@@ -27,7 +27,8 @@ def train(forward, parameters, steps=3):
     optimizer, losses = torch.optim.SGD(parameters, lr=1e-3), []
     for _ in range(steps):
         optimizer.zero_grad()
-        loss = forward(ids, labels=ids, use_cache=False).loss
+        logits = forward(ids, use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(logits[0, :-1], ids[0, 1:])
         loss.backward()
         optimizer.step()
         losses.append(loss.item())

@@ -61,5 +61,6 @@ for step in range(300):
     loss.backward()
     optimizer.step()
 
-print(f"\namplitude {model.amplitude:.3f} (true: 2), frequency {model.frequency:.3f} (true: 1.3)")
+amplitude, frequency = model.amplitude.item(), model.frequency.item()
+print(f"\namplitude {amplitude:.3f} (true: 2), frequency {frequency:.3f} (true: 1.3)")
 torch.testing.assert_close(model.state_dict(), truth.state_dict(), rtol=0.01, atol=0)

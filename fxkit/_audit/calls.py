@@ -50,7 +50,8 @@ class Watcher(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (operator := operator_of(func)):
             return func(*args, **(kwargs or {}))
-        return self._noted(operator.box, *operator.arguments(args), lambda: func(*args))
+        call = operator.arguments(operator.packing.unpack(args))
+        return self._noted(operator.box, *call, lambda: func(*args))
 
     def _noted(
         self, box: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]

@@ -46,7 +46,7 @@ class Rewriter:
 
     def replace(self, node: fx.Node, lowering: Lowering) -> None:
         plan, call, assumed, sketches = lowering
-        op = define(plan).op
+        defined = define(plan)
         inputs = node.all_input_nodes
         with self._graph.inserting_before(node):
             for given, value in assumed.items():
@@ -56,7 +56,8 @@ class Rewriter:
             operands = tuple(
                 self._operand(value, path, plan.signature.box) for value, path in pairs
             )
-            new = self._graph.create_node("call_function", op, operands, name=f"{node.name}_")
+            args = defined.packing.pack(operands)
+            new = self._graph.create_node("call_function", defined.op, args, name=f"{node.name}_")
             new.meta = {k: v for k, v in node.meta.items() if k not in ("is_wrapped", "fxkit_box")}
             new.meta["fxkit_operands"] = sketches
             is_flat = len(plan.outputs) > 1 and plan.result == Container(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fxkit._ops import operands_of
 from fxkit._torch.onnx import example_size
 
 _DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
@@ -15,7 +16,7 @@ _DTYPES |= {int: torch.int64, float: torch.float32, bool: torch.bool}  # type: i
 
 
 def operand_values(node: fx.Node) -> list[Any]:
-    return [one.meta["val"] if isinstance(one, fx.Node) else one for one in node.args]
+    return [one.meta["val"] if isinstance(one, fx.Node) else one for one in operands_of(node)]
 
 
 class Body(nn.Module):
@@ -25,7 +26,7 @@ class Body(nn.Module):
         super().__init__()
         self.eval()
         self._body, self._operands = body, operand_values(node)
-        self._positions = [i for i, one in enumerate(node.args) if isinstance(one, fx.Node)]
+        self._positions = [i for i, one in enumerate(operands_of(node)) if isinstance(one, fx.Node)]
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         operands = list(self._operands)

@@ -26,7 +26,7 @@ from fxkit._ops import operator_of
 from fxkit._patching import Patches
 from fxkit._registry import Registry
 from fxkit._runtime import apply_function
-from fxkit._tags import OPAQUE, tags
+from fxkit._tags import OPAQUE, annotating, tags
 from fxkit._thread import this_thread, thread_state
 from fxkit._torch.onnx import subclasses_of, tensor_tables
 from fxkit._torch.tracing import is_known_to_hold
@@ -64,8 +64,8 @@ def _call_as_box(owner: fx.GraphModule, node: fx.Node) -> None:
 def _through_box(operator: Any) -> Callable[..., Any]:
     """The operator's fake would fix the sizes of the result, which only the symbolic knows."""
 
-    def call_box(*operands: Any, **_: bool) -> Any:
-        args, kwargs = operator.arguments(operands)
+    def call_box(*given: Any, **_: bool) -> Any:
+        args, kwargs = operator.arguments(operator.packing.unpack(given))
         results = tensors_in(operator.box(*args, **kwargs))
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -143,7 +143,7 @@ class Capture:
         has_line = fx.traceback.get_current_meta().get("stack_trace")
         with (
             thread_state(tracer=None),
-            fx.traceback.annotate({} if has_line else {LINE: user_line()}),
+            annotating({} if has_line else {LINE: user_line()}),
         ):
             return box(*args, **kwargs)
 

@@ -29,7 +29,7 @@ from fxkit._onnx.capture import LINE, Capture, prepared
 from fxkit._onnx.functions import PENDING, Site, fill_in
 from fxkit._onnx.legacy import SymbolicCall, tensors_in
 from fxkit._onnx.symbolics import Fragment, fragment_of
-from fxkit._ops import operator_of
+from fxkit._ops import operands_of, operator_of
 from fxkit._runtime.guards import check_op
 from fxkit._runtime.printing import print_op
 from fxkit._snapshot import Snapshot, preserved
@@ -164,14 +164,14 @@ class _Conversion:
                 elif operator.box.onnx is not None:
                     values = operand_values(node)
                     call = SymbolicCall.of_box(operator.box, *operator.arguments(values))
-                    nodes = {id(value): one for value, one in zip(values, node.args, strict=True)}
+                    nodes = dict(zip(map(id, values), operands_of(node), strict=True))
                     fragment = capture.fragment(call, list(map(exporter.made_real, results)))
                     site, inputs = _spliced(fragment, [nodes[id(one)] for one in call.tensors])
                 else:
                     body = Body(operator.body, node)
                     build = functools.partial(self._body, operator, body, _line_of(node))
                     site = Site(operator.box.name, build, spliced=False)
-                    inputs = [one for one in node.args if isinstance(one, fx.Node)]
+                    inputs = [one for one in operands_of(node) if isinstance(one, fx.Node)]
                 translate = _placeholder(len(sites), node.meta["val"])
                 node.target, node.args, node.kwargs = translate, tuple(inputs), {}
                 translations[translate] = translate

@@ -8,7 +8,7 @@ like these, the rule gives a ``Plan``, and the plan is registered once as an ``O
 from fxkit._ops.definition import Definition
 from fxkit._ops.eager import call_eagerly
 from fxkit._ops.fakes import made_up_result
-from fxkit._ops.operator import Operator, operator_of
+from fxkit._ops.operator import Operator, operands_of, operator_of
 from fxkit._ops.register import call_captured, define
 from fxkit._ops.signature import call_module, signature_of
 
@@ -20,6 +20,7 @@ __all__ = [
     "call_module",
     "define",
     "made_up_result",
+    "operands_of",
     "operator_of",
     "signature_of",
 ]

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import fx
 
 from fxkit._ops.definition import Definition
+from fxkit._ops.packing import Packing
 from fxkit._ops.plan import GradientPlan, Plan
 from fxkit._ops.promises import Promises
 from fxkit._ops.rule import Autocast
@@ -20,6 +22,7 @@ from fxkit._torch.dispatch import OpOverload
 class Operator:
     plan: Plan
     op: OpOverload
+    packing: Packing
     #: Set for a backward operator, and for the training overload that feeds it a residual.
     gradient: GradientPlan | None = None
     is_backward: bool = False
@@ -36,6 +39,9 @@ class Operator:
     def box(self) -> Definition:
         return self.plan.signature.box
 
+    def call(self, *operands: Any) -> Any:
+        return self.op(*self.packing.pack(operands)) if self.packing.lists else self.op(*operands)
+
     def arguments(self, operands: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The user's call that a forward operator's operands stand for."""
         call = self.plan.signature.bind(operands)
@@ -48,6 +54,11 @@ OPERATORS: dict[OpOverload, Operator] = {}
 def operator_of(target: object) -> Operator | None:
     """The operator behind a node's target, if fxkit defined it."""
     return OPERATORS.get(target) if isinstance(target, OpOverload) else None
+
+
+def operands_of(node: fx.Node) -> list[Any]:
+    """The arguments of an operator's node, one for each operand."""
+    return OPERATORS[node.target].packing.unpack(node.args)  # type: ignore[index]
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import threading
@@ -15,12 +16,14 @@ from torch import Tensor, fx
 from fxkit._ops import backward, fakes, forward
 from fxkit._ops.eager import call_eagerly
 from fxkit._ops.operator import OPERATORS, Operator
+from fxkit._ops.packing import Packing
 from fxkit._ops.plan import GradientPlan, Plan, as_list, as_returned, functional_plan, schema
 from fxkit._ops.rehearsal import needs_of, rehearse
 from fxkit._ops.rule import Purity, current_autocast
 from fxkit._ops.signature import Signature
 from fxkit._ops.training import Differentiated, Training, plan_gradient
 from fxkit._ops.tree import SINGLE, Scene
+from fxkit._tags import annotating
 from fxkit._thread import this_thread, thread_state
 from fxkit._torch import dispatch, shapes
 from fxkit._torch.dispatch import fx_state, hidden_from_dynamo, is_capturing, mode_count
@@ -40,8 +43,8 @@ def call_captured(
     rule, seen = rehearse(signature, operands, needs_of(signature, operands), autocast)
     plan = functional_plan(signature, rule, autocast, numbers)
     forward.refuse_overlap(plan, operands)
-    with fx.traceback.annotate(signature.box.annotation):
-        returned = plan.unpacked(define(plan).op(*operands))
+    with annotating(signature.box.annotation):
+        returned = plan.unpacked(define(plan).call(*operands))
     values = dict(zip(plan.returned, returned, strict=True))
     for position, index in enumerate(plan.written, plan.result_count):
         operand = operands[index]
@@ -117,9 +120,10 @@ class _Registration:
             tags.append(torch.Tag.maybe_aliasing_or_mutating)
         elif plan.purity is not Purity.PURE and not is_backward:
             tags.append(torch.Tag.nondeterministic_seeded)  # It keeps twin calls apart.
-        self._library.define(self._name + schema(overload, arguments, returns), tags=tags)
+        packing = Packing(arguments)
+        self._library.define(self._name + schema(overload, packing.arguments, returns), tags=tags)
         op = getattr(getattr(getattr(torch.ops, namespace), short), overload)
-        self.operator = OPERATORS[op] = Operator(plan, op, gradient, is_backward)
+        self.operator = OPERATORS[op] = Operator(plan, op, packing, gradient, is_backward)
         op.__reduce_ex__ = lambda protocol: (restore, (plan, gradient, is_backward))
         if plan.is_ordered and not is_backward:
             dispatch.order_effects(self._library, op)
@@ -127,14 +131,20 @@ class _Registration:
             fx.node.has_side_effect(op)
 
     def kernel(self, key: str) -> Callable[[Callable[..., Any]], None]:
-        return lambda function: self._library.impl(self._name, hidden_from_dynamo(function), key)
+        return lambda function: self._library.impl(self._name, self._as_kernel(function), key)
+
+    def _as_kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        packing = self.operator.packing
+        if not packing.lists:
+            return hidden_from_dynamo(function)
+        return hidden_from_dynamo(lambda *args, **_: function(*packing.unpack(args)))
 
     def below_autograd(
         self, real: Kernel, fake: Kernel, pack: Callable[[list[Any]], Any] = as_returned
     ) -> None:
         self._real: Callable[..., Any] = lambda *args, **_: pack(real(args))
         self.kernel("CompositeExplicitAutograd")(self._real)
-        on_fakes = hidden_from_dynamo(lambda *args, **_: pack(fake(args)))
+        on_fakes = self._as_kernel(lambda *args, **_: pack(fake(args)))
         torch.library.register_fake(self.operator.op, on_fakes, lib=self._library)
 
     def redispatch(self, args: Sequence[Any]) -> Any:
@@ -142,7 +152,7 @@ class _Registration:
         if not _is_replaceable(self.operator.plan) and dispatch.is_ordinary(args):
             return self._real(*args)
         with dispatch.below_autograd():
-            return self.operator.op(*args)
+            return self.operator.call(*args)
 
 
 @functools.cache
@@ -181,7 +191,7 @@ def _composite(plan: Plan) -> Operator:
 
     def on_fakes(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         with mode:
-            return call(*args)
+            return call(*registration.operator.packing.unpack(args))
 
     registration.kernel("CompositeImplicitAutograd")(call)
     registration.kernel(_BEFORE_TRANSFORMS)(call)
@@ -227,7 +237,8 @@ def _functional(plan: Plan) -> Operator:
         return registration.redispatch(operands)
 
     def body(*operands: Any) -> Any:
-        values = forward.run_functional(Operator(plan, operator.op), operands, signature.run_body)
+        unchecked = Operator(plan, operator.op, operator.packing)
+        values = forward.run_functional(unchecked, operands, signature.run_body)
         return plan.packed(forward.laid_out(plan, values))
 
     registration.kernel(_BEFORE_TRANSFORMS)(differentiable)
@@ -250,17 +261,22 @@ def _captured(operator: Operator, operands: Sequence[Any]) -> list[Any]:
         operator = define(plan := replace(plan, autocast=autocast, is_ordered=is_ordered))
     rehearsed = rehearse(signature, operands, needs_of(signature, operands), autocast)
     fakes.promise(operator, rehearsed)
-    # A capture on real tensors runs the kernel, and effects must not happen then.
-    with thread_state(rehearsing=this_thread.rehearsing or operator.box.effects):
+    with _without_effects_at_capture(operator):
         if gradient := plan_gradient(plan, rehearsed, operands):
             fakes.salt_caches(operator, gradient.overload(), gradient.outputs, gradient.given)
             values = Differentiated.apply(define_training(gradient), rehearsed.rule, *operands)
         else:
             with dispatch.below_autograd():
-                values = as_list(operator.op(*operands))
+                values = as_list(operator.call(*operands))
     if plan.purity is not Purity.PURE:
         dispatch.forbid_recomputing_last_call()
     return list(values[: len(plan.returned)])
+
+
+def _without_effects_at_capture(operator: Operator) -> contextlib.AbstractContextManager[None]:
+    """A capture on real tensors runs the kernel."""
+    is_spared = operator.box.effects and is_capturing()
+    return thread_state(rehearsing=True) if is_spared else contextlib.nullcontext()
 
 
 def _training_overload(plain: Operator, gradient: GradientPlan) -> Operator:
@@ -270,15 +286,16 @@ def _training_overload(plain: Operator, gradient: GradientPlan) -> Operator:
 
     @registration.kernel("Autograd")
     def autograd(*operands: Any, **_: bool) -> Any:
-        needs = needs_of(plan.signature, operands)
-        if not needs:
-            return registration.redispatch(operands)
+        needs = needs_of(plan.signature, operands) or ()
         if not set(needs) <= set(gradient.inputs):
             raise plain.box.error(
                 "is in a graph that was captured while fewer of its operands required a gradient. "
                 "Capture it again."
             )
-        return as_returned(Differentiated.apply(define_training(gradient), None, *operands))
+        with _without_effects_at_capture(plain):
+            if not needs:
+                return registration.redispatch(operands)
+            return as_returned(Differentiated.apply(define_training(gradient), None, *operands))
 
     registration.below_autograd(
         functools.partial(backward.run_training, plain, gradient),
@@ -315,7 +332,7 @@ class _DifferentiableOnce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operator: Operator, *args: Any) -> tuple[Any, ...]:
         ctx.box = operator.box
-        return tuple(as_list(operator.op(*args)))
+        return tuple(as_list(operator.call(*args)))
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:

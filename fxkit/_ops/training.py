@@ -145,7 +145,7 @@ class Differentiated(torch.autograd.Function):
     def forward(ctx: Any, training: Training, rule: Rule | None, *operands: Any) -> tuple[Any, ...]:
         gradient, plan = training.gradient, training.plain.plan
         with dispatch.below_autograd():
-            values = as_list(training.forward.op(*operands))
+            values = as_list(training.forward.call(*operands))
         ctx.training, ctx.reach = training, None
         is_taped = gradient.style == "taped"
         if rule is not None and gradient.style != "registered":
@@ -191,9 +191,9 @@ class Differentiated(torch.autograd.Function):
             )
         if gradient.style == "taped":
             intact = not plan.written and _versions(ctx.kept) == ctx.versions
-            returned = training.backward.op(*extra, *grads, *operands, intact)
+            returned = training.backward.call(*extra, *grads, *operands, intact)
         else:
-            returned = training.backward.op(*grads, *operands, *extra)
+            returned = training.backward.call(*grads, *operands, *extra)
         found = dict(zip(gradient.given, as_list(returned), strict=True))
         # What only an unused result leads to has no gradient at all.
         wanted = frozenset().union(*(ctx.reach[at] for at in live)) if ctx.reach else found.keys()

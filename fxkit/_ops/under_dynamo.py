@@ -106,9 +106,9 @@ def _add_node(frame: dynamo.Frame) -> None:
     autocast = current_autocast()
     rule = rehearse(signature, operands, needs_of(signature, operands), autocast, examples).rule
     plan = entry_plan(signature, rule, autocast)
-    returned = dict(
-        zip(plan.returned, frame.call(define(plan).op, variables, box.annotation), strict=False)
-    )
+    operator = define(plan)
+    results = frame.call(operator.op, operator.packing.pack(variables), box.annotation)
+    returned = dict(zip(plan.returned, results, strict=False))
     leaves = [
         returned[index] if index in returned else frame.variable_for(rule.leaves[index].sizes[0])
         for index in range(plan.result_count)

@@ -74,6 +74,12 @@ def items_of(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple | set) else None
 
 
+def stored_items(value: dict[Any, Any]) -> dict[Any, Any]:
+    """What a dict holds. The methods of a subclass may give something else, or make it anew."""
+    keys = collections.OrderedDict.keys if isinstance(value, collections.OrderedDict) else dict.keys
+    return {key: dict.__getitem__(value, key) for key in keys(value)}  # type: ignore[arg-type]
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     kind = type(value)
     if kind is list or kind is tuple or kind is dict or kind is torch.Size:

@@ -236,7 +236,7 @@ class Frame:
         self, op: Any, arguments: Sequence[Variable], custom: dict[str, Any]
     ) -> list[Variable]:
         """Add a node to the graph, and return a variable for each of its results."""
-        proxies = tuple(argument.as_proxy() for argument in arguments)
+        proxies = torch.fx.node.map_aggregate(tuple(arguments), operator.methodcaller("as_proxy"))
         proxy = self._tx.output.create_proxy("call_function", op, proxies, {})
         proxy.node.meta["custom"] = {**proxy.node.meta.get("custom", {}), **custom}
         result: Variable = wrap_fx_proxy(self._tx, proxy)

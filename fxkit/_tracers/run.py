@@ -64,6 +64,8 @@ class Run:
         self._failure: TraceError | None = None
         #: The line that uses a tensor of unknown origin. A second run must find it again.
         self.needs_second_look = ""
+        #: The places of the plain values that it has assigned, by what it assigned there.
+        self.settings: dict[Any, Any] = {}
         self._entry: FrameType | None = None
         capture.runs.append(self)
 

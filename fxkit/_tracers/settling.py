@@ -18,6 +18,7 @@ from torch import fx
 from fxkit._errors import format_line
 from fxkit._isolation import RandomState
 from fxkit._runtime.guards import describe
+from fxkit._runtime.objects import LITERALS
 from fxkit._snapshot import Entries, Items, Place
 from fxkit._tracers.current import KEEP_WHOLE, StartAgain, is_model_code, recording, refusal
 from fxkit._tracers.notes import CONTEXTS, constant_key, frozen
@@ -46,7 +47,9 @@ def _settled_runs(make_run: Callable[[Mode], Run], mode: Mode, asked: dict[Any, 
         with _generators_kept(run) as generators:
             run.execute()
             draws = generators.python_moved()
-            if (changes := capture.snapshot.changes()) or run.needs_second_look:
+            changes = capture.snapshot.changes()
+            run.settings = _settings(run, changes)
+            if changes or run.needs_second_look:
                 _check_second_run(run, make_run, changes)
             elif run.may_part_next_time():
                 runs.append(make_run(mode))
@@ -106,6 +109,47 @@ def _check_second_run(first: Run, make_run: Callable[[Mode], Run], changes: list
     for key in settled:
         for node in first.state.stores.pop(key):
             first.graph.erase_node(node)
+
+
+def _settings(run: Run, changes: list[Place]) -> dict[Any, Place]:
+    """The plain values, such as flags, that a run has assigned and its graph does not."""
+    found: dict[Any, Place] = {}
+    for place in (one for one in changes if isinstance(one, Entries)):
+        now = place.read()
+        for key in place.changed_keys():
+            is_plain = key in now and issubclass(type(now[key]), LITERALS)
+            if is_plain and (place.owner, key) not in run.state.stores:
+                found[id(place.holder), key, constant_key(now[key])] = place
+    return found
+
+
+def check_independence(
+    before: Callable[[], Run], make_run: Callable[[], Run], place: Place
+) -> None:
+    """Refuse a path that computes otherwise once another path has changed ``place``."""
+    fresh, earlier, later = make_run(), before(), make_run()
+    later.previous, snapshot, numbers = earlier, fresh.capture.snapshot, dict[Any, int]()
+    for runs in [fresh], [earlier, later]:
+        try:
+            with _generators_kept(fresh):
+                for run in runs:
+                    run.execute()
+        finally:
+            snapshot.restore()
+    settled = fresh.state.stores.keys() - later.state.stores.keys()
+    _, expected, found = (_fingerprint(run, settled, numbers) for run in (earlier, fresh, later))
+    if expected != found:
+        watched = _Watched([place], lambda place: True)
+        try:
+            with _generators_kept(fresh):
+                line = _blame(before(), watched)
+        finally:
+            snapshot.restore()
+        raise refusal(
+            f"One path of the model changes {watched.name}, and then another computes otherwise.",
+            line,
+            KEEP_WHOLE + _WARM_UP,
+        )
 
 
 def _keeps_moving(run: Run, place: Place) -> bool:

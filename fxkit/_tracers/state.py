@@ -41,6 +41,13 @@ class Flags:
             if type(one).train is not nn.Module.train and not isinstance(one, fx.GraphModule)
         ]
         self._after_train: dict[bool, dict[nn.Module, bool]] = {}
+        self._changes_more = False
+
+    def train_does_more(self) -> bool:
+        """Whether ``train`` changes other Python state too, on which a graph may then depend."""
+        for train in (True, False) if self.with_own_train else ():
+            self.of(Mode(train, True))
+        return self._changes_more
 
     def of(self, mode: Mode) -> dict[nn.Module, bool]:
         if mode.train is None:
@@ -57,6 +64,7 @@ class Flags:
             outer, active.flags = active.flags, dict.fromkeys(capture.names.modules)
             try:
                 capture.model.train(train)
+                self._changes_more |= bool(capture.snapshot.changes())
                 return {module: flag for module, flag in active.flags.items() if flag is not None}
             finally:
                 active.flags = outer
@@ -86,16 +94,20 @@ class State:
     def begin(self) -> dict[nn.Module, bool | None]:
         """The flags that this thread is to see."""
         capture, mode = self._run.capture, self._run.mode
-        if self._run.previous is not None:
-            self.flags: dict[nn.Module, bool | None] = self._run.previous.state.flags
+        if (previous := self._repeated()) is not None:
+            self.flags: dict[nn.Module, bool | None] = previous.state.flags
         else:
             self.flags = dict.fromkeys(self._modules) | capture.flags.of(mode)
         return self.flags
 
+    def _repeated(self) -> Run | None:
+        previous = self._run.previous
+        return previous if previous is not None and previous.mode == self._run.mode else None
+
     def switch_mode(self) -> None:
         """Let a model's own ``train`` do whatever else it does. The graph depends on that too."""
         run = self._run
-        if run.capture.flags.with_own_train and run.mode.train is not None and not run.previous:
+        if run.capture.flags.with_own_train and run.mode.train is not None and not self._repeated():
             run.capture.model.train(run.mode.train)
 
     def ask(self, key: Any) -> None:
@@ -143,8 +155,6 @@ class State:
         self.stores.setdefault((module, name), []).append(node)
 
     def end(self) -> None:
-        for module in self._run.capture.flags.with_own_train:
-            self.ask(module)
         for (module, name), value in self._deferred.items():
             if self._run.holds_traced(value):
                 self._store(module, name, value)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +16,7 @@ from fxkit._tracers.current import brief, refusal
 from fxkit._tracers.joining import Join
 from fxkit._tracers.notes import CONTEXTS, HELPER, drop_unused_helpers
 from fxkit._tracers.pairing import exact_keys, pair_ends, pair_throughout
-from fxkit._tracers.settling import settled_runs
+from fxkit._tracers.settling import check_independence, settled_runs
 from fxkit._tracers.state import GRAD, Mode
 
 if TYPE_CHECKING:
@@ -33,15 +35,20 @@ class _Variant(NamedTuple):
 
 def trace_variants(capture: Capture, calls: Sequence[MakeRun]) -> fx.Graph:
     asked: dict[Any, str] = {}
+    paths: dict[tuple[MakeRun, Mode], dict[Any, Any]] = {}
 
     def trace(mode: Mode) -> fx.Graph:
-        graphs = [run.graph for call in calls for run in settled_runs(call, mode, asked)]
-        graph = _merge_calls(capture, graphs, 0)
+        runs = [(call, run) for call in calls for run in settled_runs(call, mode, asked)]
+        graph = _merge_calls(capture, [run.graph for _, run in runs], 0)
+        paths.update({(call, mode): run.settings for call, run in reversed(runs)})
         drop_unused_helpers(list(graph.nodes))
         return graph
 
     given = Mode(None, torch.is_grad_enabled())
     variants = [_Variant(given, trace(given))]
+    if train_does_more := capture.flags.train_does_more():
+        for module in capture.flags.with_own_train:
+            asked.setdefault(module, capture.first_line())
     others = [
         Mode(train, grad) for grad in (given.grad, not given.grad) for train in (None, True, False)
     ]
@@ -52,6 +59,12 @@ def trace_variants(capture: Capture, calls: Sequence[MakeRun]) -> fx.Graph:
         except Exception as error:  # Such as a loss that needs labels: that mode gets a guard.
             first_line = str(error).strip().partition("\n")[0]
             variants.append(_Variant(mode, None, f"{type(error).__name__}: {first_line}"))
+    for (first, assigned), (second, own) in itertools.permutations(paths.items(), 2):
+        place = next((assigned[key] for key in assigned if key not in own), None)
+        # What `train` assigns, it assigns again on the way to the other mode.
+        if place and not (train_does_more and first[1].train != second[1].train):
+            before, after = (functools.partial(call, mode) for call, mode in (first, second))
+            check_independence(before, after, place)
     return _merge_modes(capture, variants, asked)
 
 

@@ -186,6 +186,9 @@ class Reading:
         if sink == "print":
             return run.text.mark(node, f":{args[1]}" if args[1:] else "!r")
         if sink == "other" and run.facts[node].depends_on:
+            if name == "__format__" and args[0].ndim == 0 and type(args[0].item()) is int:
+                with run.resumed():  # An index that becomes a key, as that of an expert does.
+                    return format(int(args[0].item()), args[1])
             raise run.refusal("The model makes a string of a tensor, and does more than print it.")
         return func(*args, **kwargs)
 
