@@ -177,11 +177,14 @@ class Values(Place):
 
     def __init__(self, tensor: Tensor) -> None:
         self.holder, self.data = tensor, tensor.data
-        self.saved = self.data.to("cpu", copy=True)
+        self.saved = None
         self.requires_grad = tensor.requires_grad
         self.grad = tensor.grad if tensor.is_leaf else None
         self.grad_values = self.grad if self.grad is None else self.grad.to("cpu", copy=True)
         self.hooks = copy.copy(tensor._backward_hooks)
+
+    def keep_copy(self) -> None:
+        self.saved = self.data.to("cpu", copy=True)
 
     def restore(self) -> None:
         """Versions are no guide: ``.data`` and batch norm's kernels write without raising them."""
@@ -189,7 +192,7 @@ class Values(Place):
         is_plain = type(data) is Tensor and data.layout is torch.strided and not data.is_quantized
         if is_plain and (tensor.dtype != data.dtype or not tensor.is_set_to(data)):
             tensor.data = data
-        if not (is_plain and _same_bits(data.cpu(), self.saved)):
+        if self.saved is not None and not (is_plain and _same_bits(data.cpu(), self.saved)):
             with torch.inference_mode(data.is_inference()):
                 data.copy_(self.saved)
         if tensor.grad_fn is not None and not self.requires_grad:
@@ -217,7 +220,11 @@ def _same(first: Any, second: Any) -> bool:
 class Snapshot:
     """Everything mutable that can be reached from some objects, as it is now."""
 
-    def __init__(self, *, values: bool, skipping: Container[nn.Module] = ()) -> None:
+    def __init__(
+        self, *, values: bool, skipping: Container[nn.Module] = (), defers_parameters: bool = False
+    ) -> None:
+        """With ``defers_parameters``, call ``copy_parameters`` before anything can write to one."""
+        self._defers_parameters, self._deferred = defers_parameters, dict[int, Values]()
         self.places: list[Place] = []
         self._keeps_values, self._skipping = values, skipping
         self._values: list[Values] = []
@@ -255,7 +262,15 @@ class Snapshot:
     def add_tensor(self, tensor: Tensor) -> None:
         self._seen[id(tensor)] = tensor
         if self._keeps_values and not (nn.parameter.is_lazy(tensor) or tensor.is_meta):
-            self._values.append(Values(tensor))
+            self._deferred[id(tensor)] = Values(tensor)
+            if not (self._defers_parameters and type(tensor) is nn.Parameter):
+                self.copy_parameters([tensor])
+
+    def copy_parameters(self, among: Iterable[Any] | None = None) -> None:
+        for key in list(self._deferred) if among is None else map(id, among):
+            if values := self._deferred.pop(key, None):
+                values.keep_copy()
+                self._values.append(values)
 
     def _walk(self, start: Iterable[tuple[Any, str, nn.Module | None]]) -> None:
         pending, seen = list(start), self._seen
@@ -326,11 +341,13 @@ class Snapshot:
                     changed.append(place)
         return changed
 
-    def restore(self) -> None:
-        for place in self.changes():
+    def restore(self, changes: list[Place] | None = None) -> None:
+        """``changes`` saves a second search, if they have just been found."""
+        for place in self.changes() if changes is None else changes:
             place.restore()
         with torch.no_grad():
-            for values in self._values:
+            # Of tensors that share memory, the one that was copied first has the oldest values.
+            for values in (*self._deferred.values(), *reversed(self._values)):
                 values.restore()
 
 

@@ -80,6 +80,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
             if inspect.isfunction(value) and is_user_file(value.__code__.co_filename)
         }
 
+    @interception.without_collections()
     def trace(self, root: nn.Module | Callable[..., Any], concrete_args: Any = None) -> fx.Graph:
         capture = Capture(self, root, has_values=self._has_examples())
         self.root, self.submodule_paths = capture.names.root, dict(capture.names.modules)

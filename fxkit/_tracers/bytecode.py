@@ -7,10 +7,12 @@ import dis
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
+T = TypeVar("T")
 Instructions = tuple[dis.Instruction, ...]
 Sink = Literal["print", "message", "other"]
 
@@ -21,7 +23,21 @@ _PRINTERS = re.compile(r"p?print|write")
 _MESSENGERS = re.compile(r".*(assert|check|warn|log|debug|info|error|record_function).*", re.I)
 
 
-@functools.lru_cache(maxsize=2048)
+def per_code(function: Callable[[CodeType], T]) -> Callable[[CodeType], T]:
+    """A cache by identity, for as long as the code lives. Hashing code reads all of it."""
+    known: dict[int, T] = {}
+
+    @functools.wraps(function)
+    def cached(code: CodeType) -> T:
+        if id(code) not in known:
+            known[id(code)] = function(code)
+            weakref.finalize(code, known.pop, id(code), None)
+        return known[id(code)]
+
+    return cached
+
+
+@per_code
 def instructions(code: CodeType) -> Instructions:
     return tuple(one for one in dis.get_instructions(code) if one.opname not in _FILLERS)
 
@@ -86,7 +102,7 @@ def compared_with_none(code: CodeType) -> set[str]:
     }
 
 
-@functools.lru_cache(maxsize=2048)
+@per_code
 def compared_by_identity(code: CodeType) -> frozenset[str]:
     """The local variables that the code compares with one another, as in ``query is key``."""
     listing, names = instructions(code), set[str]()
@@ -98,7 +114,7 @@ def compared_by_identity(code: CodeType) -> frozenset[str]:
     return frozenset(names)
 
 
-@functools.lru_cache(maxsize=2048)
+@per_code
 def matches_sequences(code: CodeType) -> bool:
     return any(one.opname == "MATCH_SEQUENCE" for one in instructions(code))
 

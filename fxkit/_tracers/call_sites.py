@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import builtins
 import dis
-import functools
 import math
 import sys
 import time
@@ -21,6 +20,7 @@ import torch
 
 from fxkit._tracers import bytecode
 from fxkit._tracers.current import recording
+from fxkit._tracers.mode_choices import replace_choices
 
 CLOCKS = (time.time, time.perf_counter, time.monotonic, time.time_ns, time.perf_counter_ns)
 _REROUTED: tuple[Any, ...] = (
@@ -59,7 +59,28 @@ def is_rerouted(value: Any) -> bool:
 
 def rerouted(function: FunctionType) -> CodeType:
     """The function's code with stand-ins, or its own code if it needs none."""
-    return _reroute(function.__code__, function.__globals__)
+    code, namespace = function.__code__, function.__globals__
+    names, versions = _rerouting(code)
+    key = tuple([_stand_in_for(namespace, *name) for name in names])
+    if key not in versions:
+        new = _reroute(code, namespace)
+        versions[key] = None if new is code else new
+    return versions[key] or code
+
+
+@bytecode.per_code
+def _rerouting(code: CodeType) -> tuple[set[tuple[str, str]], dict[Any, CodeType | None]]:
+    """The globals that may be rerouted, and the code that each meaning of them has given."""
+    names = {(load.argval, attribute) for load, _, attribute in _global_loads(code)}
+    inner = (_rerouting(one)[0] for one in code.co_consts if isinstance(one, CodeType))
+    return names.union(*inner), {}
+
+
+def _stand_in_for(namespace: dict[str, Any], name: str, attribute: str) -> Any:
+    value = namespace.get(name, vars(builtins).get(name))
+    if attribute:
+        value = vars(value).get(attribute) if isinstance(value, ModuleType) else None
+    return _STAND_INS.get(id(value))
 
 
 def _reroute(code: CodeType, namespace: dict[str, Any]) -> CodeType:
@@ -67,24 +88,23 @@ def _reroute(code: CodeType, namespace: dict[str, Any]) -> CodeType:
         _reroute(one, namespace) if isinstance(one, CodeType) else one for one in code.co_consts
     ]
     program = bytearray(code.co_code)
-    for load, end, attribute in () if _NAMES.isdisjoint(code.co_names) else _global_loads(code):
-        value = namespace.get(load.argval, vars(builtins).get(load.argval))
-        if attribute:
-            value = vars(value).get(attribute) if isinstance(value, ModuleType) else None
-        if (stand_in := _STAND_INS.get(id(value))) and len(constants) < 256:
+    for load, end, attribute in _global_loads(code):
+        if (stand_in := _stand_in_for(namespace, load.argval, attribute)) and len(constants) < 256:
             program[load.offset : end] = _load_constant(load, len(constants), end - load.offset)
             constants.append(_Holder(attribute, stand_in) if attribute else stand_in)
+    replace_choices(code, program, constants)
     if len(constants) == len(code.co_consts) and all(
         new is old for new, old in zip(constants, code.co_consts, strict=True)
     ):
         return code
-    return code.replace(co_code=bytes(program), co_consts=tuple(constants))
+    stack = code.co_stacksize + 1
+    return code.replace(co_code=bytes(program), co_consts=tuple(constants), co_stacksize=stack)
 
 
-@functools.lru_cache(maxsize=2048)
+@bytecode.per_code
 def _global_loads(code: CodeType) -> list[tuple[dis.Instruction, int, str]]:
     """Each global that is called, or whose attribute is read: its load, the end of it, the name."""
-    listing, found = bytecode.instructions(code), []
+    listing, found = () if _NAMES.isdisjoint(code.co_names) else bytecode.instructions(code), []
     for index, one in enumerate(listing):
         if one.opname != "LOAD_GLOBAL" or (one.arg or 0) > 255:
             continue

@@ -42,7 +42,7 @@ class Capture:
         self.calls_model = root is self.model and tracer.traced_func_name == "forward"
         self.names = Names(self.model)
         self.flags = Flags(self)
-        self.snapshot = Snapshot(values=has_values)
+        self.snapshot = Snapshot(values=has_values, defers_parameters=True)
         self.snapshot.add(self.model)
         self.snapshot.add(self.function, "the function")
         self.reach = Reach(self.snapshot, self._prepare)

@@ -50,9 +50,6 @@ _late = _LatePatches()
 
 def _install(patches: Patches) -> None:
     patches.callback(_late.undo)
-    if gc.isenabled():  # Nodes are no garbage, but many of them set off full collections.
-        gc.disable()
-        patches.callback(gc.enable)
     _hear_modules(patches)
     _hear_modes(patches)
     _hear_checkpoints(patches)
@@ -68,7 +65,15 @@ def _install(patches: Patches) -> None:
         _redirect(patches, inspect.unwrap(function), _refusing(f"torch.{function.__name__}()"))
 
 
+def _stop_collecting(patches: Patches) -> None:
+    """Nodes and snapshots are no garbage, but many of them set off full collections."""
+    if gc.isenabled():
+        gc.disable()
+        patches.callback(gc.enable)
+
+
 intercepting = SharedPatches(_install).held
+without_collections = SharedPatches(_stop_collecting).held
 
 
 def _hear(patches: Patches, owner: Any, name: str, listener: Callable[..., Any]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from fxkit._snapshot import Cell, Snapshot, Variable
+from fxkit._tracers import bytecode
 from fxkit._tracers.current import is_installed, is_model_file
 
 _ENTRIES = frozenset({"__init__", "__post_init__", "__call__", "forward"})
@@ -19,7 +20,7 @@ def is_model_function(function: FunctionType) -> bool:
     return is_model_file(function.__code__.co_filename)
 
 
-@functools.lru_cache(maxsize=4096)
+@bytecode.per_code
 def names_in(code: CodeType) -> frozenset[str]:
     """The globals and attributes that the code, and the functions inside it, name."""
     inner = [names_in(one) for one in code.co_consts if isinstance(one, CodeType)]

@@ -134,6 +134,9 @@ class Run:
     ) -> fx.Proxy:
         raise NotImplementedError
 
+    def number_by_mode(self, module: nn.Module, training: float, evaluating: float) -> Any:
+        return training if module.training else evaluating
+
     def result_of(self, value: Any) -> Any:
         """What the model is to see of the value that the tracer's ``call_module`` returned."""
         return value

@@ -10,8 +10,9 @@ from torch import Tensor, fx, nn
 
 from fxkit import _runtime
 from fxkit._runtime.objects import LITERALS, is_structure
-from fxkit._snapshot import preserved
+from fxkit._snapshot import Snapshot, preserved
 from fxkit._tracers.current import active
+from fxkit._tracers.notes import leaves_of, name_of
 
 if TYPE_CHECKING:
     from fxkit._tracers.capture import Capture
@@ -20,12 +21,23 @@ if TYPE_CHECKING:
 #: Among the flags that a model asks about, this stands for ``torch.is_grad_enabled()``.
 GRAD = "grad"
 _ABSENT: Any = object()
+_DROPPING = ("dropout", "scaled_dot_product_attention")
 
 
 class Mode(NamedTuple):
     #: What ``train()`` is called with first. With ``None`` the model is taken as it is.
     train: bool | None
     grad: bool
+
+
+class _CopyingBeforeUse(torch.overrides.TorchFunctionMode):
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__()
+        self._snapshot = snapshot
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._snapshot.copy_parameters(leaves_of((args, kwargs)))
+        return func(*args, **kwargs or {})
 
 
 class Flags:
@@ -63,12 +75,14 @@ class Flags:
         with contextlib.nullcontext() if capture.has_values else preserved(capture.model):
             outer, active.flags = active.flags, dict.fromkeys(capture.names.modules)
             try:
-                capture.model.train(train)
-                self._changes_more |= bool(capture.snapshot.changes())
+                with _CopyingBeforeUse(capture.snapshot):
+                    capture.model.train(train)
                 return {module: flag for module, flag in active.flags.items() if flag is not None}
             finally:
                 active.flags = outer
-                capture.snapshot.restore()
+                changes = capture.snapshot.changes()
+                self._changes_more |= bool(changes)
+                capture.snapshot.restore(changes)
 
     def value(self, mode: Mode, key: Any) -> bool:
         return mode.grad if key is GRAD else self.of(mode).get(key, vars(key)["training"])
@@ -86,6 +100,8 @@ class State:
         self._written_flags: set[nn.Module] = set()
         #: The flags that the model's Python has looked at, each with the first line that did.
         self.asked: dict[Any, str] = {}
+        #: The numbers that follow a module's flag in the graph, each with its line.
+        self.choices: list[tuple[nn.Module, fx.Node, str]] = []
         #: The nodes that replay assignments, by module and name.
         self.stores: dict[tuple[nn.Module, str], list[fx.Node]] = {}
         self._replaced: dict[tuple[nn.Module, str], Tensor] = {}
@@ -119,8 +135,11 @@ class State:
             self.ask(GRAD)
         return torch.is_grad_enabled()
 
+    def has_live_flag(self, module: nn.Module) -> bool:
+        return module in self._modules and module not in self._written_flags
+
     def ask_training(self, module: nn.Module) -> None:
-        if module in self._modules and module not in self._written_flags:
+        if self.has_live_flag(module):
             self.ask(module)
 
     def assign(self, module: nn.Module, name: str, value: Any) -> None:
@@ -155,6 +174,10 @@ class State:
         self.stores.setdefault((module, name), []).append(node)
 
     def end(self) -> None:
+        for module, node, where in self.choices:
+            # A rate of dropout changes no path. Any other number may.
+            if not all(name_of(user.target).endswith(_DROPPING) for user in node.users):
+                self.asked.setdefault(module, where)
         for (module, name), value in self._deferred.items():
             if self._run.holds_traced(value):
                 self._store(module, name, value)

@@ -12,7 +12,7 @@ from fxkit import _runtime
 from fxkit._box import Box
 from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS, is_structure
-from fxkit._torch.tracing import storage_id, version
+from fxkit._torch.tracing import has_hooks, storage_id, version
 from fxkit._tracers.arguments import Tracked
 from fxkit._tracers.example.facts import DATA, NO_INPUTS, STATE, Facts
 from fxkit._tracers.example.numbers import plain
@@ -106,6 +106,8 @@ class Calls:
         module: Any = run.capture.module_at(target) if kind == "call_module" else None
         is_stock = module is not None and _is_stock(module)
         callee = module if module is not None else compute or _callee(kind, target)
+        if not (is_stock and _only_reads_parameters(module)):
+            run.capture.snapshot.copy_parameters()
         result = self._evaluate(callee, args, kwargs, is_stock)
         node = run.add_with_value(result, kind, target, *nodes, *naming)
 
@@ -184,6 +186,12 @@ def _is_stock(module: nn.Module) -> bool:
         type(module).__module__.startswith("torch.nn.modules.")
         and not isinstance(module, nn.Sequential)
     )
+
+
+def _only_reads_parameters(layer: nn.Module) -> bool:
+    """Those of such a stock layer, which are most of a model, need no copy to be put back."""
+    has_other_code = layer._modules or has_hooks(layer) or "forward" in vars(layer)
+    return not has_other_code and vars(layer).get("max_norm") is None
 
 
 @functools.cache

@@ -133,6 +133,7 @@ class Objects:
             )
             if original is tensor:
                 return earlier
+        run.capture.snapshot.copy_parameters([tensor])
         self.has_twins |= id(tensor) in self._copies
         copy = tensor.data if type(tensor) in (Tensor, torch.nn.Parameter) else tensor.detach()
         if tensor.requires_grad:

@@ -207,6 +207,20 @@ class ExampleRun(Run):
             )
         return type(value) in TRACED and value.run is self and self.arithmetic.is_data(value)
 
+    def number_by_mode(self, module: nn.Module, training: float, evaluating: float) -> Any:
+        if not self.state.has_live_flag(module):
+            return super().number_by_mode(module, training, evaluating)
+        if repr(training) == repr(evaluating):
+            return training
+        with self.paused():
+            value = super().number_by_mode(module, training, evaluating)
+            flag = self.attribute(self.capture.flags.target(module), is_shared=False)
+            node = self.helper(_runtime.choose, flag, training, evaluating)
+        self.note_value(node, value)
+        self.facts[node] = Facts(STATE)
+        self.state.choices.append((module, node, self.where()))
+        return self.arithmetic.number(value, node)
+
     def note_value(self, node: fx.Node, value: Any) -> None:
         node.meta.update(notes_on(plain(value)))
 

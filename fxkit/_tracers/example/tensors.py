@@ -107,6 +107,8 @@ class Tensors:
         run = self._run
         node = run.attribute(target)
         if node not in run.facts:
+            with run.paused():
+                run.capture.snapshot.copy_parameters([tensor])
             self._outside[tensor] = memory = self._outside.get(tensor) or Memory(is_outside=True)
             facts = run.facts[node] = Facts(STATE, memory=memory)
             facts.has_fixed_shape = isinstance(tensor, nn.Parameter)
