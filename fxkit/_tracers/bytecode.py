@@ -215,7 +215,8 @@ def assert_test(frame: FrameType) -> Test | None:
     is_constant = len(constant) == 1 and text[0].opname == "LOAD_CONST"
     message = str(constant[0]) if is_constant else None if text else ""
     for outcome in (True, False):
-        if goes_to[not outcome] == failure:
+        # Most versions of Python give a chained comparison a copy of the failure.
+        if _loads_assertion_error(listing[goes_to[not outcome]]):
             return Test(outcome, True, listing[failure].offset, message)
     for outcome in (True, False):
         if index < goes_to[outcome] < failure and not index < goes_to[not outcome] < failure:
