@@ -372,3 +372,39 @@ def test_a_rehearsal_leaves_a_dict_that_makes_its_values_on_demand_as_it_was():
     holder = type("Holder", (), {"layers": layers})
     assert_close(compiled(box)(x), x)
     assert type(layers["tanh"]) is nn.Tanh
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, w: [(x @ w).tanh()],
+        lambda x, w: (nn.functional.dropout(x.T * len(x), 0.5), None),
+        lambda x, w: (x.sin(), x @ w),
+    ],
+    ids=["saves its result", "random and strided", "two results"],
+)
+def test_a_compiled_body_trains_alike_on_every_step(body):
+    box = fxkit.wrap(body, compile=True)
+
+    def gradients(function, rows, seed):
+        torch.manual_seed(seed)
+        x, w = torch.randn(rows, 3, requires_grad=True), torch.randn(3, 3, requires_grad=True)
+        loss = function(x, w)
+        found = torch.autograd.grad(loss, (x, w), retain_graph=True, allow_unused=True)
+        return loss, found, torch.autograd.grad(loss, x)
+
+    def step(x, w):
+        return sum(one.T.cumsum(0).square().sum() for one in box(x, w) if one is not None)
+
+    function = compiled(step)
+    for seed, rows in enumerate([4, 4, 4, 5, 6, 7]):
+        with torch._functorch.config.patch(donated_buffer=False):
+            assert_close(gradients(function, rows, seed), gradients(step, rows, seed))
+
+
+def test_a_compiled_body_follows_a_setting_that_changes_between_steps():
+    settings = {"wave": torch.sin}
+    box = fxkit.wrap(lambda x: settings["wave"](x), compile=True)
+    function, x = compiled(box), torch.randn(3)
+    for settings["wave"] in [torch.sin] * 3 + [torch.cos] * 3:
+        assert_close(gradient(function, x), gradient(box, x))

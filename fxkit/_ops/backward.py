@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fxkit._isolation import RandomState
 from fxkit._ops import forward, gradients
+from fxkit._ops.compiled import Shortcut
 from fxkit._ops.gradients import Gradients
 from fxkit._ops.operator import Operator
 from fxkit._ops.plan import GradientPlan
@@ -48,7 +49,7 @@ def run_training(operator: Operator, gradient: GradientPlan, operands: Sequence[
     goes wherever the compiler sends that byte, and is freed with it.
     """
     plan, box = operator.plan, operator.box
-    saved: _Tape | _Rerun
+    saved: _Tape | Shortcut | _Rerun
     if box.recompute or box.kernels:
         old_values = {index: operands[index].clone() for index in plan.written}
         saved = _Rerun(RandomState() if plan.draws else None, old_values)
@@ -57,9 +58,19 @@ def run_training(operator: Operator, gradient: GradientPlan, operands: Sequence[
         inputs = [one.detach() if isinstance(one, Tensor) else one for one in operands]
         for index in gradient.inputs:
             inputs[index].requires_grad_()
+        run, shortcut = plan.signature.run_fastest, None
+        if (
+            box.compile
+            and gradient.outputs == (0,)
+            and not plan.autocast
+            and not dispatch.any_autocast_enabled()
+        ):
+            run = functools.partial(run, shortcut=(shortcut := Shortcut(inputs)))
         with dispatch.autograd_restored(), torch.enable_grad():
-            values = forward.run_functional(operator, inputs, plan.signature.run_fastest)
-            saved = _Tape(inputs, _edges(gradient, values))
+            values = forward.run_functional(operator, inputs, run)
+        saved = (
+            shortcut if shortcut and shortcut.halves else _Tape(inputs, _edges(gradient, values))
+        )
         values = forward.released(plan, values, operands)
     residual = residual_tensor()
     vars(residual.untyped_storage())["saved"] = saved
@@ -190,6 +201,8 @@ def _from_residual(
     saved = holder.get("saved")
     if isinstance(saved, _Rerun):
         return recomputed(operator, gradient, grads, operands, saved)
+    if type(saved) is Shortcut and saved.is_stale():
+        saved = None
     if saved is None or (intact and _was_overwritten(operator, saved, operands)):
         # A hook has copied the residual, or a twin call has used the tape up.
         if not intact:
@@ -200,6 +213,8 @@ def _from_residual(
         return recomputed(operator, gradient, grads, operands)
     if not keep:
         del holder["saved"]
+    if type(saved) is Shortcut:
+        return saved.backward(grads[0], keep)
     live = [(edge, g) for edge, g in zip(saved.edges, grads) if edge and g is not None]  # noqa: B905
     if not live:
         return {}
@@ -208,7 +223,7 @@ def _from_residual(
     return dict(zip(gradient.inputs, found, strict=True))
 
 
-def _was_overwritten(operator: Operator, tape: _Tape, operands: Sequence[Any]) -> bool:
+def _was_overwritten(operator: Operator, tape: _Tape | Shortcut, operands: Sequence[Any]) -> bool:
     """Whether a compiler has recomputed an operand and reused the memory that the tape reads."""
     for index in operator.plan.signature.tensors:
         old, new = tape.inputs[index], operands[index]

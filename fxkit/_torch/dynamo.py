@@ -56,18 +56,6 @@ def allowed_in_graph(thing: Any) -> Iterator[None]:
             trace_rules._allowed_callable_ids.remove(id(thing))
 
 
-def inductor_for_a_body(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    """Inductor for the inside of a box.
-
-    Donated buffers would forbid ``retain_graph=True``, and Inductor's own random numbers would not
-    come again when the body is recomputed.
-    """
-    from torch._inductor.compile_fx import compile_fx
-
-    with torch._functorch.config.patch(donated_buffer=False):
-        return compile_fx(module, inputs, config_patches={"fallback_random": True})
-
-
 class Frame:
     """The frame that Dynamo is tracing, as a ``comptime`` function sees it.
 
