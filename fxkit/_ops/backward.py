@@ -21,6 +21,8 @@ from fxkit._ops.plan import GradientPlan
 from fxkit._ops.rule import Purity
 from fxkit._torch import dispatch
 
+_HOST = torch.device("cpu")
+
 
 @dataclass
 class _Tape:
@@ -39,7 +41,7 @@ class _Rerun:
 
 
 def residual_tensor() -> Tensor:
-    return torch.empty(1, dtype=torch.uint8, device="cpu")
+    return torch.empty(1, dtype=torch.uint8, device=_HOST)
 
 
 def run_training(operator: Operator, gradient: GradientPlan, operands: Sequence[Any]) -> list[Any]:
@@ -66,7 +68,7 @@ def run_training(operator: Operator, gradient: GradientPlan, operands: Sequence[
             and not dispatch.any_autocast_enabled()
         ):
             run = functools.partial(run, shortcut=(shortcut := Shortcut(inputs)))
-        with dispatch.autograd_restored(), torch.enable_grad():
+        with dispatch.autograd_restored(), dispatch.grad_mode(True):
             values = forward.run_functional(operator, inputs, run)
         saved = (
             shortcut if shortcut and shortcut.halves else _Tape(inputs, _edges(gradient, values))
@@ -126,7 +128,7 @@ def gradients_for(operator: Operator, gradient: GradientPlan, args: Sequence[Any
 
 
 def run_backward(operator: Operator, gradient: GradientPlan, args: Sequence[Any]) -> list[Tensor]:
-    with dispatch.autograd_restored(), torch.no_grad():
+    with dispatch.autograd_restored(), dispatch.grad_mode(False):
         values = gradients_for(operator, gradient, args)
         first = len(gradient.outputs) + (gradient.style == "taped")
         for position, index in enumerate(gradient.given):

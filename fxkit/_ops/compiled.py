@@ -122,8 +122,6 @@ class CompiledBody:
     ) -> Any:
         if self._call is _call or in_functorch() or in_forward_ad() or is_capturing():
             return function(*args, **kwargs)
-        from fxkit._torch import dynamo
-
         if self._call is None:
             # Dynamo caches by code object, and counts recompilations there too.
             code = _call.__code__.replace(co_name=f"box_{self._name.partition('::')[2]}")
@@ -131,7 +129,11 @@ class CompiledBody:
             self._call = torch.compile(own, backend=_backend, fullgraph=True)
         try:
             return _offering(shortcut, self._call, function, args, kwargs)
-        except dynamo.COMPILE_ERRORS as error:
+        except Exception as error:
+            from fxkit._torch import dynamo
+
+            if not isinstance(error, dynamo.COMPILE_ERRORS):
+                raise
             if dynamo.lacks_a_compiler(error):
                 raise FxkitError(
                     f"Box {self._name} has compile=True, which needs a C++ compiler, and none "

@@ -286,6 +286,8 @@ def _training_overload(plain: Operator, gradient: GradientPlan) -> Operator:
 
     @registration.kernel("Autograd")
     def autograd(*operands: Any, **_: bool) -> Any:
+        if not (torch.is_grad_enabled() or plain.box.effects):  # As in every compiled step.
+            return registration.redispatch(operands)
         needs = needs_of(plan.signature, operands) or ()
         if not set(needs) <= set(gradient.inputs):
             raise plain.box.error(

@@ -63,6 +63,8 @@ mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 fx_state: Any = _symbolic_trace
 _is_included = _C._dispatch_tls_is_dispatch_key_included
 _is_excluded = _C._dispatch_tls_is_dispatch_key_excluded
+_NOTHING = contextlib.nullcontext()
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
 _PRE_DISPATCH, _AUTOGRAD = _Key.PreDispatch, _Key.AutogradFunctionality
 
 
@@ -84,7 +86,7 @@ def is_capturing() -> bool:
 def is_ordinary(args: Sequence[Any]) -> bool:
     """Whether below autograd the dispatcher would go straight to the kernel for real tensors."""
     for arg in args:
-        if isinstance(arg, Tensor) and (type(arg) not in (Tensor, nn.Parameter) or arg.is_meta):
+        if arg.is_meta if type(arg) in _PLAIN_TENSORS else isinstance(arg, Tensor):
             return False
     return not mode_count()
 
@@ -154,10 +156,26 @@ def autograd_is_hidden() -> bool:
     return bool(_is_excluded(_AUTOGRAD)) and not torch.is_inference_mode_enabled()
 
 
+class grad_mode:
+    """``torch.set_grad_enabled`` without its layers of Python, for code that runs on every step."""
+
+    __slots__ = ("_before", "_enabled")
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+
+    def __enter__(self) -> None:
+        self._before = torch.is_grad_enabled()
+        _C._set_grad_enabled(self._enabled)
+
+    def __exit__(self, *error: object) -> None:
+        _C._set_grad_enabled(self._before)
+
+
 def autograd_restored() -> contextlib.AbstractContextManager[None]:
     """Let autograd and ``torch.func`` work inside a kernel."""
     if not _is_excluded(_AUTOGRAD):
-        return contextlib.nullcontext()
+        return _NOTHING
     excluded = _C._dispatch_tls_local_exclude_set() & _autocast_keys().add(_PRE_DISPATCH)
     guard: contextlib.AbstractContextManager[None] = _C._ForceDispatchKeyGuard(
         _C._dispatch_tls_local_include_set(), excluded

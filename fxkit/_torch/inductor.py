@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxkit._torch.dispatch import grad_mode
+
 #: If any of these is set, or is no longer there, AOTAutograd has more to do than to make two calls.
 _EXTRAS = (
     *(
@@ -63,7 +65,7 @@ class Halves:
 
     def forward(self, args: Sequence[Any]) -> tuple[Tensor, Sequence[Any], Sequence[Tensor]]:
         """The result, and the sizes and tensors that ``backward`` takes before the gradient."""
-        with torch.no_grad():
+        with grad_mode(False):
             results = self._function.compiled_fw(list(args))
         return results[0], results[self._sizes], results[self._tensors]
 
