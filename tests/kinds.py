@@ -44,6 +44,15 @@ def leaf(name, make, call=lambda module, h: module(h), **extra):
 
 # Calls.
 
+
+@kind()
+def a_result_that_requires_a_gradient_and_passes_none(self, h):
+    sign, size = signed_size(h.T @ h + torch.eye(6))
+    return h * sign * size
+
+
+signed_size = wrap(lambda x: tuple(torch.linalg.slogdet(x)))
+
 Pair = collections.namedtuple("Pair", "low high")
 
 

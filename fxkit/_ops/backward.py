@@ -71,7 +71,9 @@ def run_training(operator: Operator, gradient: GradientPlan, operands: Sequence[
         with dispatch.autograd_restored(), dispatch.grad_mode(True):
             values = forward.run_functional(operator, inputs, run)
         saved = (
-            shortcut if shortcut and shortcut.halves else _Tape(inputs, _edges(gradient, values))
+            shortcut
+            if shortcut and shortcut.halves
+            else _Tape(inputs, _edges(gradient, inputs, values))
         )
         values = forward.released(plan, values, operands)
     residual = residual_tensor()
@@ -79,14 +81,20 @@ def run_training(operator: Operator, gradient: GradientPlan, operands: Sequence[
     return [*values, residual]
 
 
-def _edges(gradient: GradientPlan, values: list[Any]) -> list[GradientEdge | None]:
+def _edges(
+    gradient: GradientPlan, inputs: list[Any], values: list[Any]
+) -> list[GradientEdge | None]:
     edges = {
         position: get_gradient_edge(value)
         for position, value in enumerate(values)
         if isinstance(value, Tensor) and value.requires_grad
     }
-    if not edges.keys() <= set(gradient.outputs):
-        raise _unplanned(gradient, "through a result")
+    # A result can require a gradient and pass none on, as the sign from `slogdet` does.
+    for position in edges.keys() - gradient.outputs:
+        seed, wanted = torch.ones_like(values[position]), [inputs[i] for i in gradient.inputs]
+        found = dispatch.run_backward([edges[position]], [seed], wanted, keep_graph=True)
+        if any(one is not None for one in found):
+            raise _unplanned(gradient, "through a result")
     return [edges.get(position) for position in gradient.outputs]
 
 
