@@ -1,5 +1,6 @@
 """Pictures are read back as XML."""
 
+import collections
 import importlib.util
 from xml.etree import ElementTree
 
@@ -100,3 +101,10 @@ def test_results_show_in_a_notebook_and_fall_back_to_text(monkeypatch):
     assert all(one._repr_mimebundle_() == {} for one in results)
     with pytest.raises(fxkit.FxkitError, match=r"fxkit\[draw\]"):
         fxkit.draw(results[0])
+
+
+def test_the_many_parameters_of_one_call_and_their_gradients_are_drawn_as_one():
+    block = fxkit.wrap(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    model = nn.Sequential(collections.OrderedDict(block=block, loss=Calls(torch.sum)))
+    svg = fxkit.draw(fxkit.aot_graphs(model, (torch.randn(2, 4),)))
+    assert "grad of block.*" in svg and "4 values" in svg and "block.0.weight" not in svg

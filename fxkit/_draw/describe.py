@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from typing import Any
 
 import torch
 from torch import fx
 
+from fxkit._ops import operator_of
 from fxkit._runtime import pick, run_checkpointed
 from fxkit._sketch import TreeSketch
 
 TIMES = "\N{MULTIPLICATION SIGN}"
+#: From this many on, the parameters and buffers of one call are drawn as one.
+MANY = 4
 _VALUE_KEYS = ("val", "example_value", "fxkit_sketch", "tensor_meta")
 
 
@@ -29,6 +33,13 @@ def shape_text(value: Any) -> str:
     return sizes if value.dtype is torch.float32 else f"{sizes} {_short(value.dtype)}"
 
 
+def summary_of(names: list[str]) -> str:
+    """One name for many parameters or buffers: the module that they have in common."""
+    parts = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    shared = [part[0] for part in itertools.takewhile(lambda part: len(set(part)) == 1, parts)]
+    return ".".join([*shared, "*"])
+
+
 def title_of(node: fx.Node) -> str:
     """What the node calls, without its namespace or overload."""
     if node.op == "call_module" and (owner := node.graph.owning_module) is not None:
@@ -43,7 +54,11 @@ def title_of(node: fx.Node) -> str:
 
 def constants_of(node: fx.Node) -> str:
     """The arguments that are no edges."""
-    positional = [_short(value) for value in node.args if _is_shown(value)]
+    args = node.args
+    defined = operator_of(node.target)
+    if defined and defined.is_backward and defined.gradient and defined.gradient.style == "taped":
+        args = args[:-1]  # It is for the residual, and means nothing to a reader.
+    positional = [_short(value) for value in args if _is_shown(value)]
     named = [f"{key}={_short(value)}" for key, value in node.kwargs.items() if _is_shown(value)]
     return ", ".join(positional + named)
 

@@ -12,7 +12,15 @@ from torch.export import ExportedProgram
 
 from fxkit._draw import canvas as look
 from fxkit._draw.canvas import Canvas, rows, swatch, text
-from fxkit._draw.describe import constants_of, is_unpacking, modules_of, shape_of, title_of
+from fxkit._draw.describe import (
+    MANY,
+    constants_of,
+    is_unpacking,
+    modules_of,
+    shape_of,
+    summary_of,
+    title_of,
+)
 from fxkit._marks import box_of
 from fxkit._runtime import guard
 from fxkit._tags import tags
@@ -34,6 +42,7 @@ class GraphDrawing:
         state: The names to show for the placeholders that are parameters or buffers.
         hidden: The names of the nodes to leave out.
         results: The outputs to show, each after its name.
+        caption: What comes before the name of each of those.
     """
 
     def __init__(
@@ -45,6 +54,7 @@ class GraphDrawing:
         state: Mapping[str, str] | None = None,
         hidden: Collection[str] = (),
         results: list[tuple[str, fx.Node]] | None = None,
+        caption: str = "",
     ) -> None:
         self._canvas, self._graph, self._state = canvas, graph, state or {}
         self._clusters: dict[tuple[Any, ...], Any] = {(): within}
@@ -58,6 +68,13 @@ class GraphDrawing:
         #: The name in the picture of each node, or of the call whose result it unpacks.
         self.drawn: dict[fx.Node, str] = {}
         self.outputs: list[str] = []
+        #: The parameters and buffers, by the calls that take them.
+        groups = collections.defaultdict(list)
+        for node in graph.nodes:
+            is_state = node.op == "get_attr" or node.name in self._state
+            if is_state and node.name not in hidden and self._subgraph(node) is None:
+                groups[tuple(one for one in node.users if one.name not in hidden)].append(node)
+        self._group_of = {one: group for group in groups.values() for one in group}
         for node in graph.nodes:
             if node.name in hidden and node.op != "output":
                 continue
@@ -69,7 +86,7 @@ class GraphDrawing:
                 self.drawn[node] = self._call(node)
                 self._link(node.all_input_nodes, self.drawn[node])
             elif node.op == "output":
-                self._results(node, results)
+                self._results(node, results, caption)
             else:
                 self._source(node)
 
@@ -81,11 +98,15 @@ class GraphDrawing:
         elif node.op == "placeholder" and node.name not in self._state:
             label = rows(text(node.target, bold=True))
             self.drawn[node] = self._canvas.node(label, look.END, self._clusters[()])
-        elif node.users:
-            name = self._state.get(node.name, str(node.target))
-            label = rows(text(name, size=9), text(shape_of(node), size=8, colour=look.MUTED))
+        elif node.users and node not in self.drawn:
+            group = self._group_of[node] if len(self._group_of[node]) >= MANY else [node]
+            names = [self._state.get(one.name, str(one.target)) for one in group]
+            name, detail = names[0], shape_of(node)
+            if len(group) > 1:
+                name, detail = summary_of(names), f"{len(group)} values"
+            label = rows(text(name, size=9), text(detail, size=8, colour=look.MUTED))
             within = self._cluster(next(iter(node.users)))
-            self.drawn[node] = self._canvas.node(label, look.STATE, within)
+            self.drawn |= dict.fromkeys(group, self._canvas.node(label, look.STATE, within))
 
     def _guard(self, node: fx.Node) -> None:
         value, aspect, expected = node.args[:3]
@@ -139,17 +160,32 @@ class GraphDrawing:
             cluster = self._clusters[key]
         return cluster
 
-    def _results(self, output: fx.Node, results: list[tuple[str, fx.Node]] | None) -> None:
-        groups = [("output", output.all_input_nodes)]
-        if results is not None:
-            groups = [(name, [node]) for name, node in results]
-        for name, nodes in groups:
-            end = self._canvas.node(rows(text(name, bold=True)), look.END, self._clusters[()])
-            self.outputs.append(end)
-            self._link(nodes, end)
+    def _results(
+        self, output: fx.Node, results: list[tuple[str, fx.Node]] | None, caption: str
+    ) -> None:
+        if results is None:
+            self._link(output.all_input_nodes, self._end("output"))
+        by_call = collections.defaultdict(list)
+        for name, node in results or ():
+            by_call[self.drawn.get(node)].append((name, node))
+        for call, group in by_call.items():
+            if call and caption and len(group) >= MANY:
+                end = self._end(caption + summary_of([name for name, _ in group]))
+                self._canvas.edge(call, end, f"{len(group)} tensors")
+            else:
+                for name, node in group:
+                    self._link([node], self._end(caption + name))
+
+    def _end(self, name: str) -> str:
+        self.outputs.append(
+            self._canvas.node(rows(text(name, bold=True)), look.END, self._clusters[()])
+        )
+        return self.outputs[-1]
 
     def _link(self, sources: list[fx.Node], head: str) -> None:
+        linked = set()
         for source in sources:
-            if source in self.drawn:
-                is_state = source.op == "get_attr" or source.name in self._state
+            is_state = source.op == "get_attr" or source.name in self._state
+            if source in self.drawn and not (is_state and self.drawn[source] in linked):
+                linked.add(self.drawn[source])
                 self._canvas.edge(self.drawn[source], head, "" if is_state else shape_of(source))

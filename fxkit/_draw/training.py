@@ -16,7 +16,7 @@ from torch import fx
 from fxkit._aot import AotGraphs
 from fxkit._draw import canvas as look
 from fxkit._draw.canvas import Canvas, rows, text
-from fxkit._draw.describe import shape_of
+from fxkit._draw.describe import MANY, is_unpacking, shape_of, summary_of, title_of
 from fxkit._draw.graphs import GraphDrawing
 from fxkit._marks import box_of
 
@@ -34,25 +34,25 @@ def draw_training(graphs: AotGraphs) -> Canvas:
     outputs = [("output", node) for node in results]
     hidden = _only_for_updates(forward, results, graphs.saved)
     left, down = _side(canvas, "forward", forward, "TB", outputs, hidden)
-    names = [f"grad of {name}" for name in graphs.gradient_names]
-    gradients = zip(names, _returned(backward), strict=False)
+    gradients = zip(graphs.gradient_names, _returned(backward), strict=False)
     right, up = _side(canvas, "backward", backward, "BT", gradients, graphs.saved)
     middle = _put_side_by_side(canvas, left, right)
 
-    # A card has the tensors that go to the same nodes and, where there is room, come from one.
+    # A card has the tensors that go to the same nodes.
     made = {node.name: node for node in forward.nodes}
     cards = collections.defaultdict(list)
     for node in backward.find_nodes(op="placeholder"):
         heads = tuple(up[user] for user in node.users if user in up)
         if heads and node.name in graphs.saved and (source := made[node.name]) in down:
-            cards[heads, _is_large(canvas) or down[source]].append(source)
+            cards[heads].append(source)
+    lines = {heads: _saved_lines(nodes) for heads, nodes in cards.items()}
     wanted = [
-        (_place(canvas, down[nodes[0]])[1] + _place(canvas, heads[0])[1]) / 2
-        for (heads, _), nodes in cards.items()
+        (_place(canvas, down[nodes[-1]])[1] + _place(canvas, heads[0])[1]) / 2
+        for heads, nodes in cards.items()
     ]
-    heights = _spread(wanted, [_LINE * len(nodes) + _SPACE for nodes in cards.values()])
-    for ((heads, _), nodes), y in zip(cards.items(), heights, strict=True):
-        card = canvas.node(rows(*map(_saved_line, nodes)), {**look.KEPT, "pos": f"{middle},{y}"})
+    heights = _spread(wanted, [_LINE * len(card) + _SPACE for card in lines.values()])
+    for (heads, nodes), y in zip(cards.items(), heights, strict=True):
+        card = canvas.node(rows(*lines[heads]), {**look.KEPT, "pos": f"{middle},{y}"})
         canvas.explain("saved for backward", str(look.KEPT["fillcolor"]))
         for tail in dict.fromkeys(down[node] for node in nodes):
             _curve(canvas, tail, card, arrow=False)
@@ -75,10 +75,31 @@ def _only_for_updates(graph: fx.Graph, results: list[Any], saved: list[str]) -> 
     return {node.name for node in graph.nodes if node not in shown}
 
 
-def _saved_line(node: fx.Node) -> str:
-    name = node.meta.get("fxkit_input", ("", node.name))[1]
-    shape = text(f"  {shape_of(node)}", size=10, colour=look.MUTED)
-    return text(name, size=10, longest=26) + shape
+def _saved_lines(nodes: list[fx.Node]) -> list[str]:
+    """A line for each value, or one for many that are a module's state or one call's results."""
+    groups = collections.defaultdict(list)
+    for node in nodes:
+        role, name = node.meta.get("fxkit_input", ("input", node.name))
+        source = node.all_input_nodes[0] if is_unpacking(node) else node
+        groups[source if role == "input" else None].append((name, node))
+    lines = []
+    for origin, group in groups.items():
+        names = [name for name, _ in group]
+        if len(group) >= MANY:
+            title = summary_of(names) if origin is None else f"from {title_of(origin)}"
+            lines.append((title, f"{len(group)} values"))
+        else:
+            lines += [
+                (
+                    f"from {title_of(origin)}" if origin and origin is not node else name,
+                    shape_of(node),
+                )
+                for name, node in group
+            ]
+    return [
+        text(name, size=10, longest=26) + text(f"  {detail}", size=10, colour=look.MUTED)
+        for name, detail in lines
+    ]
 
 
 def _put_side_by_side(canvas: Canvas, left: Any, right: Any) -> float:
@@ -114,7 +135,10 @@ def _side(
     inputs = [(node.name, *node.meta.get("fxkit_input", ("input", ""))) for node in graph.nodes]
     state = {node: name for node, role, name in inputs if role != "input"}
     shown = [(name, node) for name, node in results if isinstance(node, fx.Node)]
-    drawing = GraphDrawing(side, graph, frame, state=state, hidden=hidden, results=shown)
+    caption = "" if direction == "TB" else "grad of "
+    drawing = GraphDrawing(
+        side, graph, frame, state=state, hidden=hidden, results=shown, caption=caption
+    )
     side.graph.layout("dot")
     return side.graph, drawing.drawn
 
