@@ -1,7 +1,7 @@
 """Keep a function as one node in the forward and in the backward graph.
 
 A backend that has its own kernel for a function wants to find that function in the graphs that it
-is given, not the operators that it is made of.
+is given, not the operators that it is made of. It needs NumPy.
 """
 
 import numpy as np
@@ -22,8 +22,11 @@ class Model(nn.Module):
 
 
 def show(title, module):
-    print(f"\n{title}\n")
-    module.graph.print_tabular()
+    print(f"\n{title}\n\n{'opcode':14} {'name':13} {'target':27} args\n{'-' * 80}")
+    for node in module.graph.nodes:
+        is_operator = hasattr(node.target, "namespace")
+        target = node.target if is_operator else getattr(node.target, "__name__", node.target)
+        print(f"{node.op:14} {node.name:13} {target!s:27} {node.args}")
 
 
 def calls(module):
