@@ -43,7 +43,8 @@ def save(program: ExportedProgram, path: File, **options: Any) -> None:
             "Call torch.export.export(model, args) first."
         )
     operators = {str(op): _pickled(op) for op in _operators_in(program.graph_module)}
-    record = json.dumps({"format_version": FORMAT_VERSION, "operators": operators})
+    ties = _ties(program.state_dict)
+    record = json.dumps({"format_version": FORMAT_VERSION, "operators": operators, "ties": ties})
     options["extra_files"] = {**(options.get("extra_files") or {}), _RECORD: record}
     if not isinstance(path, str | os.PathLike):
         torch.export.save(program, path, **options)
@@ -81,6 +82,13 @@ def _operators_in(module: fx.GraphModule) -> list[Any]:
     return list(dict.fromkeys(one for one in used if operator_of(one)))
 
 
+def _ties(state: dict[str, Any]) -> dict[str, str]:
+    """For each later name of a tied weight, its first. PyTorch's loader makes them two."""
+    first: dict[int, str] = {}
+    pairs = [(name, first.setdefault(id(tensor), name)) for name, tensor in state.items()]
+    return {name: original for name, original in pairs if name != original}
+
+
 def _pickled(op: Any) -> str:
     try:
         return base64.b64encode(pickle.dumps(op, protocol=5)).decode()
@@ -98,7 +106,11 @@ def _load(file: IO[bytes], label: str, options: dict[str, Any]) -> ExportedProgr
             if damaged := archive.testzip():
                 raise zipfile.BadZipFile(f"{damaged} is damaged")
             record = _record(archive, label)
-            ops = {old: load_without_importing(data) for old, data in record.items()}
+            ops = {
+                old: load_without_importing(base64.b64decode(data))
+                for old, data in record["operators"].items()
+            }
+            ties = record["ties"]
             renamed = {old: str(op) for old, op in ops.items() if old != str(op)}
             source = _with_names(archive, renamed) if renamed else file
     except (zipfile.BadZipFile, pickle.UnpicklingError, EOFError, ValueError, KeyError) as error:
@@ -106,23 +118,25 @@ def _load(file: IO[bytes], label: str, options: dict[str, Any]) -> ExportedProgr
             f"{label} is truncated, damaged or not from fxkit.save: {error}. Save it again."
         ) from error
     file.seek(start)
-    return torch.export.load(source, **options)
+    program = torch.export.load(source, **options)
+    program.state_dict.update({name: program.state_dict[first] for name, first in ties.items()})
+    return program
 
 
-def _record(archive: zipfile.ZipFile, label: str) -> dict[str, bytes]:
+def _record(archive: zipfile.ZipFile, label: str) -> dict[str, Any]:
     names = [name for name in archive.namelist() if name.endswith(f"/{_RECORD}")]
     if not names:
         raise FxkitError(
             f"{label} is truncated, or not from fxkit.save. "
             "If torch.export.save wrote it, use torch.export.load."
         )
-    record = json.loads(archive.read(names[0]))
+    record: dict[str, Any] = json.loads(archive.read(names[0]))
     if record["format_version"] > FORMAT_VERSION:
         raise FxkitError(
             f"{label} has format version {record['format_version']}, which is newer than this "
             f"fxkit's {FORMAT_VERSION}. Upgrade fxkit."
         )
-    return {name: base64.b64decode(data) for name, data in record["operators"].items()}
+    return record
 
 
 def _with_names(archive: zipfile.ZipFile, renamed: dict[str, str]) -> IO[bytes]:

@@ -24,6 +24,7 @@ from fxkit._tags import OPAQUE, tags
 from fxkit._thread import thread_state
 from fxkit._torch import shapes
 from fxkit._tracers import trace
+from fxkit._tracers.example.objects import Varying
 
 Graphs = TypeVar("Graphs", fx.GraphModule, ExportedProgram)
 Chosen = Callable[[Definition], bool]
@@ -190,7 +191,8 @@ def _traced_body(node: fx.Node, operator: Operator) -> fx.GraphModule:
     try:
         if examples is None:
             return trace(function)
-        args = tuple(examples[index] for index in varying)
+        given = (examples[index] for index in varying)
+        args = tuple(Varying(one) if type(one) in (int, float) else one for one in given)
         # The switches are the modules' modes, so follow both.
         modes = [
             tuple(mode if type(one) is bool else one for one in args) for mode in (True, False)

@@ -124,3 +124,41 @@ def test_a_failed_save_leaves_the_old_file_whole(saved, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         fxkit.save(program, saved)
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_llama_with_tied_weights_and_boxed_layers_trains_after_loading(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=9, num_hidden_layers=1, tie_word_embeddings=True, use_cache=False, **sizes
+    )
+    model, ids = transformers.LlamaForCausalLM(config), torch.randint(9, (2, 5))
+    with fxkit.Registry(type(model.model.layers[0])):
+        fxkit.save(torch.export.export(model, (ids,)), tmp_path / "llama.pt2")
+    gradients = []
+    for module in fxkit.load(tmp_path / "llama.pt2").module(), model:
+        module(ids).logits.square().sum().backward()
+        gradients.append({k: v.grad for k, v in module.named_parameters(remove_duplicate=False)})
+    assert_close(*gradients)
+
+
+def as_a_module(function):
+    class Function(nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    return Function()
+
+
+wave = as_a_module(torch.sin)
+
+
+@fxkit.wrap
+def waves(x):
+    return wave(wave(x))
+
+
+def test_a_box_that_calls_a_global_of_a_local_class_is_saved(tmp_path):
+    x = torch.randn(3)
+    fxkit.save(torch.export.export(Calls(waves), (x,)), tmp_path / "waves.pt2")
+    assert_close(fxkit.load(tmp_path / "waves.pt2").module()(x), waves(x))

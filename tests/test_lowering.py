@@ -8,6 +8,7 @@ from graphs import custom_ops, ops
 from stages import compiled
 from torch import Tensor, fx, nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fxkit
 
@@ -151,3 +152,42 @@ def test_a_body_that_needs_values_is_not_dissolved(body):
             fxkit.dissolve(graphs)
         with pytest.raises(fxkit.LoweringError, match="no box of this graph"):
             fxkit.dissolve(graphs, library.rotate_half)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_an_example_lowers_the_leaves_in_every_path_of_a_symbolic_trace(training, reentrant):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.block = nn.Linear(4, 4), Block()
+
+        def forward(self, x):
+            x = self.first(x)
+            if self.training:
+                return checkpoint(self.block, x, use_reentrant=reentrant)
+            return self.block(x).relu()
+
+    model, x = Model().train(training), torch.randn(3, 4)
+    reference = copy.deepcopy(model)
+    lowered = fxkit.lower(fxkit.trace(model, leaves=Block), (x,))
+    graphs = [one.graph for one in lowered.modules() if isinstance(one, fx.GraphModule)]
+    assert sum(fxkit.box_of(node) is not None for graph in graphs for node in graph.nodes) == 2
+    for mode in True, False:
+        for module in lowered, reference:
+            module.train(mode)(x).cumsum(0).square().sum().backward()
+        assert_close(model.first.weight.grad, reference.first.weight.grad)
+
+
+def test_a_dissolved_box_keeps_the_numbers_that_it_is_given_dynamic():
+    fold = fxkit.wrap(lambda x, rows, scale: x.view(rows, -1) * scale)
+
+    def model(x):
+        return fold(x, len(x) // 2, x.max().item())
+
+    dissolved, x = (
+        fxkit.dissolve(fxkit.lower(fxkit.trace(model, (torch.randn(4),)))),
+        torch.randn(6),
+    )
+    assert not custom_ops(dissolved)
+    assert_close(dissolved(x), model(x))

@@ -10,12 +10,13 @@ import torch
 from torch import fx, nn
 
 from fxkit._errors import FxkitError, LoweringError, checked_args, did_you_mean, user_line
-from fxkit._graph_module import copy_graphs, graph_modules
+from fxkit._graph_module import Subgraph, copy_graphs, graph_modules
 from fxkit._interpreter import Interpreter
 from fxkit._isolation import forked_generators, muted
-from fxkit._lower.planning import Lowering, Planner, is_selected
+from fxkit._lower.planning import Lowering, Planner, attribute, is_selected
 from fxkit._lower.rewriting import Rewriter
 from fxkit._ops.surroundings import Surroundings
+from fxkit._runtime import pick, run_checkpointed
 from fxkit._snapshot import preserved
 from fxkit._tags import OPAQUE, check_tag, tags
 from fxkit._thread import thread_state
@@ -105,6 +106,26 @@ def _plan_on_example(
                 plans[node] = finish(result := super().run_node(node))
                 return result
             return super().run_node(node)
+
+        def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+            if target is run_checkpointed:
+                args = [Planning(one).run if isinstance(one, Subgraph) else one for one in args]
+            if target is not pick:
+                return super().call_function(target, args, kwargs)
+            taken, other = args[1:3] if args[0] else args[2:0:-1]
+            if is_unplanned(other):
+                # The example may not suit that path. Its nodes then ask for annotations.
+                with contextlib.suppress(Exception), preserved(module, args[3:]):
+                    Planning(other).run(*args[3:])
+            return Planning(taken).run(*args[3:])
+
+    def is_unplanned(path: fx.GraphModule) -> bool:
+        """Whether it, or a graph that it runs, has a node that no example tracer has seen."""
+        inner = (attribute(path, str(one.target)) for one in path.graph.find_nodes(op="get_attr"))
+        return any(
+            node in selected and node not in plans and "fxkit_sketch" not in node.meta
+            for node in path.graph.nodes
+        ) or any(is_unplanned(one) for one in inner if isinstance(one, Subgraph))
 
     code = [node.target for owner in graph_modules(module) for node in owner.graph.nodes]
     code += [part for one in module.modules() for part in (type(one).forward, *call_hooks(one))]

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from fxkit._ops.functions import rebound, surroundings
 from fxkit._ops.holding import holds_tensors, is_worth_lifting
+from fxkit._ops.local_classes import picklable_class
 from fxkit._ops.tree import (
     ATOMS,
     NUMBER_KINDS,
@@ -104,6 +105,9 @@ class Replica(Tree):
     #: Attributes that PyTorch computes before each call, as ``weight_norm`` does.
     derived: tuple[str, ...]
     where: str = field(compare=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"kind": picklable_class(self.kind)}
 
     def build(self, scene: Scene) -> Any:
         module = object.__new__(self.kind)

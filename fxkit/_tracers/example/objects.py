@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -30,6 +31,13 @@ if TYPE_CHECKING:
 class Example(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Varying:
+    """A number among the positional arguments of an example that is to stay an input."""
+
+    value: int | float
 
 
 def _is_constant(value: Any) -> bool:
@@ -83,12 +91,16 @@ class Objects:
         nodes = []
         for slot in signature.slots:
             value = given.get(slot.name, slot.default_args[0] if slot.default_args else ())
+            value = value.value if type(value) is Varying else value
             with run.tracer.noting(slot.target, **notes_on(value)):
                 nodes.append(
                     run.tracer.create_proxy("placeholder", slot.target, slot.default_args, {}).node
                 )
         for slot, node in zip(signature.slots, nodes, strict=True):
             run.facts[node] = Facts(DATA, memory=Memory(is_outside=True))
+            if type(number := given.get(slot.name)) is Varying:
+                given[slot.name] = run.arithmetic.number(number.value, node)
+                continue
             self._guard_kind(slot, node, given)
             if slot.name in given:
                 given[slot.name] = self._input(given[slot.name], node)
