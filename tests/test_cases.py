@@ -6,6 +6,7 @@ import pickle
 import cases
 import pytest
 import spellings
+import torch
 from judge import judge
 
 import fxkit
@@ -81,3 +82,19 @@ LOST_BY_STOCK_FX = (
 @pytest.mark.parametrize("name", LOST_BY_STOCK_FX.split())
 def test_symbolic_tracing_keeps_what_stock_fx_loses(name):
     check(name, lambda case: fxkit.trace(case.model), "ok")
+
+
+@pytest.mark.parametrize("name", GUARDED.split())
+def test_guards_and_paths_compile_as_one_graph(name):
+    def capture(case):
+        traced = trace(case, more_examples=[(case.second.args, case.second.kwargs)])
+        return torch.compile(traced, backend="aot_eager", fullgraph=True)
+
+    check(name, capture, "ok")
+
+
+@pytest.mark.parametrize("expected", [True, False])
+def test_a_guard_on_a_static_size_compiles(expected):
+    x = torch.ones(3 if expected else 1)
+    traced = fxkit.trace(lambda x: x.sin() if len(x) > 2 else x.cos(), (x,))
+    assert torch.equal(torch.compile(traced, backend="eager", fullgraph=True)(x), traced(x))

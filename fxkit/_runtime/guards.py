@@ -90,6 +90,8 @@ def holds(value: Any, aspect: str, expected: Any) -> Any:
         return found != 0 if expected else found == 0
     if not isinstance(found, bool | torch.SymBool):
         found = bool(found)
+    if found is True or found is False:  # Dynamo refuses `sym_not` of a plain bool.
+        return found is expected
     return found if expected else torch.sym_not(found)
 
 
