@@ -22,6 +22,8 @@ from fxkit._torch.dispatch import dynamo_config, forget_compiled_code
 from fxkit._wrap import is_recurrent
 
 T = TypeVar("T")
+#: Patches undo themselves when they are collected, and a user need not keep the registry.
+_in_force: set[Patches] = set()
 
 
 class Registry:
@@ -146,11 +148,13 @@ class Registry:
             for target, box in self._entries.values():
                 _enable(patches, target, box)
             self._enabled.append(patches.pop_all())
+        _in_force.add(self._enabled[-1])
         self._forget_compiled_code()
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self._enabled:
+            _in_force.remove(self._enabled[-1])
             self._enabled.pop().close()
             self._forget_compiled_code()
 

@@ -1,5 +1,6 @@
 import copy
 import functools
+import gc
 import pickle
 import types
 
@@ -146,3 +147,12 @@ def test_a_stock_tracer_keeps_a_box_that_has_no_traced_argument():
     noise = fxkit.wrap(lambda: torch.rand(2))
     traced = fx.symbolic_trace(lambda x: x + noise())
     assert not torch.equal(traced(torch.ones(2)), traced(torch.ones(2)))
+
+
+def test_an_enabled_registry_stays_in_force_when_nobody_keeps_it():
+    class Mine(nn.ReLU):
+        pass
+
+    fxkit.Registry(Mine).enable()
+    gc.collect()
+    assert fxkit.box_of(Mine()) is not None
