@@ -1,6 +1,6 @@
 """Trace the smallest model of every torchvision and timm family, and judge it against eager.
 
-    python benchmarks/sweep.py                  # about 130 families
+    python benchmarks/sweep.py                  # about 140 families
     python benchmarks/sweep.py -k timm/vit      # those whose name contains this
 
 Weights are random. Each model is traced at batch size 2, and its outputs are compared with eager's

@@ -65,6 +65,33 @@ def evaluate(model):
     model.eval()
 
 
+# Containers that cannot be taken apart.
+
+
+def total(parts):
+    return sum(parts)
+
+
+@case(wrap=(total,))
+def deque_passed_to_a_box(self, x):
+    return total(collections.deque([x, x.sin()]))
+
+
+@case("refused", wrap=(total,))
+def view_of_a_dict_passed_to_a_box(self, x):
+    return total({"a": x, "b": x.sin()}.values())
+
+
+@case("refused", wrap=(total,))
+def iterator_passed_to_a_box(self, x):
+    return x * total(iter([1, 2]))
+
+
+@case("refused")
+def frozenset_returned(self, x):
+    return frozenset([x.sin()])
+
+
 # Sizes.
 
 

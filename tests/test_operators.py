@@ -408,3 +408,14 @@ def test_a_compiled_body_follows_a_setting_that_changes_between_steps():
     function, x = compiled(box), torch.randn(3)
     for settings["wave"] in [torch.sin] * 3 + [torch.cos] * 3:
         assert_close(gradient(function, x), gradient(box, x))
+
+
+def test_a_box_takes_the_containers_of_collections():
+    box = fxkit.wrap(lambda named, queue: named["first"] * queue[-1] * queue.maxlen)
+
+    def step(x):
+        return box(collections.defaultdict(list, first=x), collections.deque([x.sin()], 2))
+
+    x = torch.randn(3)
+    for function in compiled(step), fxkit.lower(fxkit.trace(step, (torch.ones(2),))):
+        assert_close(gradient(function, x), gradient(step, x))

@@ -16,6 +16,7 @@ from fxkit._isolation import forked_generators, muted
 from fxkit._lower.planning import Lowering, Planner, attribute, is_selected
 from fxkit._lower.rewriting import Rewriter
 from fxkit._ops.surroundings import Surroundings
+from fxkit._patching import without_collections
 from fxkit._runtime import pick, run_checkpointed
 from fxkit._snapshot import preserved
 from fxkit._tags import OPAQUE, check_tag, tags
@@ -23,6 +24,7 @@ from fxkit._thread import thread_state
 from fxkit._torch.modules import call_hooks, derived_attributes
 
 
+@without_collections()
 def lower(
     module: fx.GraphModule,
     args: Sequence[Any] | None = None,

@@ -118,6 +118,10 @@ class Frame:
             if kind is torch.Size and not all(type(item) is int for item in items):
                 return tuple(items)
             return kind(*items) if hasattr(kind, "_fields") else kind(items)
+        if kind is collections.defaultdict:
+            return kind(self.python(variable.default_factory), self._items(variable))
+        if kind is collections.deque:
+            return kind(map(self.python, variable.items), self.python(variable.maxlen))
         if kind in (dict, collections.OrderedDict) or (
             issubclass(kind, dict)
             and type(variable).__name__.endswith("DictVariable")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
+import gc
 import operator
 from collections.abc import Iterator
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -158,6 +160,15 @@ class Arguments:
                 return run.helper(getattr, run.tracer.create_arg(value.__self__), value.__name__)
             if is_structure(value):
                 return self._build(value)
+        if type(value) is collections.deque and not existed:
+            return run.helper(
+                collections.deque, *run.tracer.create_arg((list(value), value.maxlen))
+            )
+        if not existed and (isinstance(value, Iterator) or self._hides_traced(value)):
+            raise run.refusal(
+                f"A graph cannot make a {type(value).__name__} anew on each call.",
+                "Use a list, a tuple or a dict in its place.",
+            )
         if type(value).__name__ == "ndarray" and not existed:
             return run.attribute(
                 names.constant(value.copy(), (value.dtype, value.shape, value.tobytes()))
@@ -165,6 +176,13 @@ class Arguments:
         is_method = isinstance(value, MethodType)
         key = (id(value.__self__), id(value.__func__)) if is_method else None
         return run.attribute(names.constant(value, key))
+
+    def _hides_traced(self, value: Any) -> bool:
+        """Whether an object that cannot be taken apart, such as ``dict.values()``, holds any."""
+        if isinstance(value, type | ModuleType) or callable(value):
+            return False
+        is_array = type(value).__name__ == "ndarray" and value.dtype == object
+        return self._run.holds_traced(list(value.flat) if is_array else gc.get_referents(value))
 
     def _function(self, function: FunctionType) -> fx.Node:
         """A closure over traced values is made anew on each call, from a copy without them."""

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import inspect
 import random
 import sys
@@ -65,15 +64,7 @@ def _install(patches: Patches) -> None:
         _redirect(patches, inspect.unwrap(function), _refusing(f"torch.{function.__name__}()"))
 
 
-def _stop_collecting(patches: Patches) -> None:
-    """Nodes and snapshots are no garbage, but many of them set off full collections."""
-    if gc.isenabled():
-        gc.disable()
-        patches.callback(gc.enable)
-
-
 intercepting = SharedPatches(_install).held
-without_collections = SharedPatches(_stop_collecting).held
 
 
 def _hear(patches: Patches, owner: Any, name: str, listener: Callable[..., Any]) -> None:
