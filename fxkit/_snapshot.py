@@ -239,6 +239,10 @@ class Snapshot:
             return True
         return isinstance(value, dict | set) and any(value is one for one in self._empty)
 
+    def has_seen(self, value: Any) -> bool:
+        """Like ``in``, but quick, since it leaves out containers that were empty."""
+        return id(value) in self._seen
+
     def add(self, value: Any, label: str = "") -> None:
         self._roots.append((value, label))
         self._walk([(value, label, None)])

@@ -10,6 +10,7 @@ import concurrent.futures
 import copy
 import functools
 import math
+import operator
 import random
 import sys
 import time
@@ -85,6 +86,38 @@ def view_of_a_dict_passed_to_a_box(self, x):
 @case("refused", wrap=(total,))
 def iterator_passed_to_a_box(self, x):
     return x * total(iter([1, 2]))
+
+
+def apply(function, *args):
+    return function(*args)
+
+
+@case(wrap=(apply,))
+def method_of_a_tensor_passed_to_a_box(self, x):
+    return apply(x.sin)
+
+
+@case("refused", wrap=(apply,))
+def callable_that_hides_a_size(self, x):
+    return apply(operator.itemgetter(len(x) - 1), x)
+
+
+@case("refused", wrap=(apply,))
+def closure_over_something_that_hides_a_tensor(self, x):
+    add = operator.methodcaller("add", x.sin())
+    return apply(lambda: add(x))
+
+
+@case("refused", wrap=(apply,))
+def new_module_that_holds_a_tensor(self, x):
+    holder = nn.Identity()
+    holder.value = x * 2
+    return apply(lambda module: module.value, holder)
+
+
+@case("refused", leaves=(nn.Bilinear,))
+def leaf_with_weights_made_in_forward(self, x):
+    return nn.Bilinear(4, 4, 2)(x, x)
 
 
 @case("refused")

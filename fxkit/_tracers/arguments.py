@@ -6,10 +6,9 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import gc
 import operator
 from collections.abc import Iterator
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +19,7 @@ from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS, attributes_of, is_structure, items_of
 from fxkit._snapshot import Cell
 from fxkit._torch.tracing import HigherOrderOperator, OpOverload, is_proxyable
+from fxkit._tracers.hidden import hides_traced, refuse_hidden
 
 if TYPE_CHECKING:
     from fxkit._tracers.run import Run
@@ -146,6 +146,7 @@ class Arguments:
         if isinstance(value, (*LITERALS, HigherOrderOperator)):
             return value
         if isinstance(value, nn.Module):
+            refuse_hidden(run, value)
             return run.attribute(names.target_of(value))
         existed = value in run.capture.snapshot
         if isinstance(value, torch.Generator) and not existed:
@@ -164,11 +165,11 @@ class Arguments:
             return run.helper(
                 collections.deque, *run.tracer.create_arg((list(value), value.maxlen))
             )
-        if not existed and (isinstance(value, Iterator) or self._hides_traced(value)):
-            raise run.refusal(
-                f"A graph cannot make a {type(value).__name__} anew on each call.",
-                "Use a list, a tuple or a dict in its place.",
-            )
+        if type(value) is BuiltinMethodType and run.is_traced(value.__self__):
+            return run.helper(getattr, run.node_of(value.__self__), value.__name__)
+        if not existed and isinstance(value, Iterator):
+            raise run.refusal("A graph cannot make an iterator anew on each call.", "Pass a list.")
+        refuse_hidden(run, value)
         if type(value).__name__ == "ndarray" and not existed:
             return run.attribute(
                 names.constant(value.copy(), (value.dtype, value.shape, value.tobytes()))
@@ -177,19 +178,16 @@ class Arguments:
         key = (id(value.__self__), id(value.__func__)) if is_method else None
         return run.attribute(names.constant(value, key))
 
-    def _hides_traced(self, value: Any) -> bool:
-        """Whether an object that cannot be taken apart, such as ``dict.values()``, holds any."""
-        if isinstance(value, type | ModuleType) or callable(value):
-            return False
-        is_array = type(value).__name__ == "ndarray" and value.dtype == object
-        return self._run.holds_traced(list(value.flat) if is_array else gc.get_referents(value))
-
     def _function(self, function: FunctionType) -> fx.Node:
         """A closure over traced values is made anew on each call, from a copy without them."""
         run = self._run
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         values = {name: Cell(cell).saved.get("") for name, cell in cells.items()}
-        traced = {name: value for name, value in values.items() if run.holds_traced(value)}
+        traced = {
+            name: value
+            for name, value in values.items()
+            if run.holds_traced(value) or hides_traced(run, value)
+        }
         defaults = function.__defaults__, function.__kwdefaults__
         fixed = [
             describe(value) if isinstance(value, LITERALS) else id(value)

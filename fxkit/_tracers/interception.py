@@ -60,7 +60,8 @@ def _install(patches: Patches) -> None:
     _hear(patches, random, "_urandom", _refusing("the system's random numbers"))
     for flag in (torch.compiler.is_compiling, torch.compiler.is_exporting):
         _redirect(patches, flag, _claims_to_compile)
-    for function in (torch.manual_seed, torch.seed, torch.set_rng_state, torch.set_default_dtype):
+    seeding = torch.manual_seed, torch.seed, torch.initial_seed, torch.set_rng_state
+    for function in (*seeding, torch.set_default_dtype):
         _redirect(patches, inspect.unwrap(function), _refusing(f"torch.{function.__name__}()"))
 
 

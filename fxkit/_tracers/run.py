@@ -26,6 +26,7 @@ from fxkit._tracers.arguments import Arguments
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.contexts import Contexts
 from fxkit._tracers.current import KEEP_WHOLE, active, brief, is_model_code, refusal
+from fxkit._tracers.hidden import refuse_hidden
 from fxkit._tracers.leaf_states import call_altered
 from fxkit._tracers.listening import FunctionMode, Pause
 from fxkit._tracers.notes import CONTEXTS, EFFECT, HELPER
@@ -259,6 +260,8 @@ class Run:
             if not is_opaque:  # It may have been made just now, from traced sizes.
                 with self.tracer.entering(module):
                     return forward(*args, **kwargs)
+            with self.paused():
+                refuse_hidden(self, module)
         with self.tracer.entering(module):
             if self.capture.is_altered_leaf(module):
                 return call_altered(self, module, forward, args, kwargs)
