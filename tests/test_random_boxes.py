@@ -1,5 +1,8 @@
 """Random bodies with random signatures, each compared with eager."""
 
+import sys
+import types
+
 import pytest
 import stages
 import torch
@@ -61,7 +64,9 @@ RESULTS = ["y", "y, y.sum(0)", "{'y': y, 'none': None, 'view': x[:, 1:]}", "[y.a
 def test_a_random_box_equals_eager(steps, signature, result, recompute, stage):
     parameters, unpack, call = signature
     lines = [f"def body({parameters}):", unpack, "y = x * 1", *steps, f"return {result}"]
-    scope = {"torch": torch, "__name__": __name__}
+    # Dynamo finds a function's globals through the module of that name.
+    scope = vars(sys.modules.setdefault("random_box", types.ModuleType("random_box")))
+    scope["torch"] = torch
     exec("\n    ".join(lines), scope)
     scope["box"] = fxkit.wrap(scope["body"], recompute=recompute)
     exec(f"def step(self, h):\n    other = h.cos()\n    return {call}", scope)

@@ -70,11 +70,9 @@ def run_training(operator: Operator, gradient: GradientPlan, operands: Sequence[
             run = functools.partial(run, shortcut=(shortcut := Shortcut(inputs)))
         with dispatch.autograd_restored(), dispatch.grad_mode(True):
             values = forward.run_functional(operator, inputs, run)
-        saved = (
-            shortcut
-            if shortcut and shortcut.halves
-            else _Tape(inputs, _edges(gradient, inputs, values))
-        )
+            is_direct = shortcut is not None and shortcut.halves is not None
+            edges = [] if is_direct else _edges(gradient, inputs, values)
+        saved = shortcut if shortcut and is_direct else _Tape(inputs, edges)
         values = forward.released(plan, values, operands)
     residual = residual_tensor()
     vars(residual.untyped_storage())["saved"] = saved

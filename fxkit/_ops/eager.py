@@ -11,7 +11,7 @@ from torch import Tensor
 from fxkit._isolation import RandomState
 from fxkit._ops import gradients
 from fxkit._ops.operator import autocasting
-from fxkit._ops.rule import current_autocast
+from fxkit._ops.rule import Rule, current_autocast
 from fxkit._ops.signature import Signature
 from fxkit._ops.tree import SINGLE, Scene, Tree, flatten_result
 from fxkit._torch import dispatch
@@ -48,6 +48,8 @@ class _Call:
             self.old_buffers = {
                 i: copies[i] for i in signature.tensors if copies[i] is not operands[i]
             }
+            for index in _known_writes(signature).difference(self.needs, self.old_buffers):
+                self.old_buffers[index] = operands[index].clone()
 
     def forward(self, operands: Sequence[Any]) -> tuple[Any, ...]:
         signature = self.signature
@@ -83,6 +85,12 @@ class _Call:
 
         with gradients.again(self.generators):
             return gradients.from_body(run, operands, grads, self.needs)
+
+
+def _known_writes(signature: Signature) -> set[int]:
+    """The operands that a rehearsal has seen the body write to."""
+    rules = (rule for known in signature.rules.values() for rule in known)
+    return {index for rule in rules if isinstance(rule, Rule) for index in rule.written}
 
 
 def write_without_gradient(signature: Signature, index: int) -> Exception:

@@ -125,6 +125,8 @@ class _Registration:
         op = getattr(getattr(getattr(torch.ops, namespace), short), overload)
         self.operator = OPERATORS[op] = Operator(plan, op, packing, gradient, is_backward)
         op.__reduce_ex__ = lambda protocol: (restore, (plan, gradient, is_backward))
+        if torch.Tag.nondeterministic_seeded in tags:
+            dispatch.keep_twins_apart(op)
         if plan.is_ordered and not is_backward:
             dispatch.order_effects(self._library, op)
         elif plan.must_be_kept and not is_backward:

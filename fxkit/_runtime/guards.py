@@ -14,7 +14,12 @@ from fxkit._runtime.modes import Entered, callers_grad_mode, leave_all
 from fxkit._runtime.nodes import define_effect, has_effect, stays_a_node
 from fxkit._runtime.objects import LITERALS, attributes_of, is_structure, items_of
 from fxkit._runtime.printing import fill
-from fxkit._torch.tracing import constant_under_dynamo, is_in_dispatch_mode, is_known_to_hold
+from fxkit._torch.tracing import (
+    constant_under_dynamo,
+    is_in_dispatch_mode,
+    is_known_to_hold,
+    specialised,
+)
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 #: An object that contains itself is described down to here.
@@ -34,6 +39,8 @@ def describe(value: Any, exact: bool = True, depth: int = 0) -> str:
         return "None"
     if not exact and isinstance(value, _NUMBERS) and not isinstance(value, bool):
         return "int" if isinstance(value, int | torch.SymInt) else "float"
+    if torch.compiler.is_dynamo_compiling() and type(value) in (int, float):
+        value = specialised(value)
     if isinstance(value, (*LITERALS, *_NUMBERS)):
         return f"{value!r}"
     name = _name_of(type(value))

@@ -266,6 +266,15 @@ def order_effects(library: torch.library.Library, op: OpOverload) -> None:
     library._register_effectful_op(op.name(), torch._library.effects.EffectType.ORDERED)
 
 
+def keep_twins_apart(op: OpOverload) -> None:
+    """Torch 2.13 merges equal calls, whatever their tags, unless their operator is listed."""
+    from torch._functorch import compile_utils
+
+    listed = getattr(compile_utils, "rand_ops", [])
+    if op.overloadpacket not in listed:
+        listed.append(op.overloadpacket)
+
+
 def is_defined(name: str, overload: str) -> bool:
     return _C._get_operation_overload(name, "" if overload == "default" else overload) is not None
 

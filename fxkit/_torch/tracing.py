@@ -87,6 +87,13 @@ def is_known_to_hold(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
+def specialised(number: Any) -> Any:
+    """The value of a number that Dynamo may have made symbolic. It compiles again for another."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(number)
+
+
 def constant_sym_node(value: float) -> Any:
     import sympy
     from torch.fx.experimental.sym_node import SymNode
