@@ -25,8 +25,8 @@ def stitched_module(case):
 @pytest.mark.parametrize("name", breaks.CASES)
 def test_every_kind_of_break_is_right_guarded_or_refused(name):
     kind, detail = judge(breaks.CASES[name], stitched_module)
-    # What needs a guard under one version of Dynamo may need none under another.
-    assert kind in (breaks.VERDICTS[name], breaks.VERDICTS[name].replace("guarded", "ok")), detail
+    # The Dynamo of torch 2.13 gives this one case a graph that needs no guard.
+    assert kind == breaks.VERDICTS[name] or (name, kind) == ("text_steers", "ok"), detail
     assert detail.startswith({"ok": "", "guarded": "GuardError", "refused": "TraceError"}[kind])
 
 
