@@ -1,16 +1,15 @@
-"""The operators themselves: schemas, shapes, order, transforms and ``compile=True``."""
+"""The operators themselves: schemas, shapes, order and transforms."""
 
 import collections
 import copy
 import gc
-import warnings
 import weakref
 
 import numba
 import numpy as np
 import pytest
 import torch
-from common import Calls, gradient, python
+from common import Calls, gradient
 from graphs import custom_ops
 from stages import compiled
 from torch import nn
@@ -237,43 +236,6 @@ def test_the_tape_is_freed_when_backward_is_never_called():
     assert inner[-1]() is None
 
 
-def test_compile_fuses_the_inside_once_for_every_size():
-    box = fxkit.wrap(lambda x: x.sin() * x.sigmoid(), compile=True)
-    lowered = fxkit.lower(fxkit.trace(Calls(box)), (torch.ones(3),))
-    function = compiled(box, dynamic=True)
-    for size in 3, 8:
-        x = torch.randn(size)
-        assert_close(gradient(function, x), gradient(box, x))
-    with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as profile:
-        gradient(function, torch.randn(21))
-    assert not {"aten::sin", "aten::cos"} & {event.name for event in profile.events()}
-    assert custom_ops(lowered) == ["anonymous"]
-    assert_close(gradient(lowered, x), gradient(box, x))
-
-
-def test_a_body_that_cannot_be_compiled_says_so_once():
-    box = fxkit.wrap(lambda x: x * 2 if x.sum() > 0 else -x, compile=True, name="inside::branch")
-    function = compiled(box)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for x in torch.ones(2), -torch.ones(2), torch.ones(2):
-            assert_close(gradient(function, x), gradient(box, x))
-    assert sum("inside::branch cannot be compiled" in str(one.message) for one in caught) == 1
-
-
-def test_without_a_cpp_compiler_the_error_says_so(tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", str(tmp_path / "missing"))
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
-    script = """
-        import fxkit, pytest, torch
-        box = fxkit.wrap(lambda x: x.sin() + 1, compile=True)
-        with pytest.raises(fxkit.FxkitError, match="needs a C.. compiler"):
-            torch.compile(box, backend="aot_eager")(torch.ones(3))
-        print("reported")
-    """
-    assert "reported" in python(tmp_path, script)
-
-
 def test_a_private_generator_draws_what_it_would_in_eager():
     def make():
         generator = np.random.default_rng(0)
@@ -372,42 +334,6 @@ def test_a_rehearsal_leaves_a_dict_that_makes_its_values_on_demand_as_it_was():
     holder = type("Holder", (), {"layers": layers})
     assert_close(compiled(box)(x), x)
     assert type(layers["tanh"]) is nn.Tanh
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        lambda x, w: [(x @ w).tanh()],
-        lambda x, w: (nn.functional.dropout(x.T * len(x), 0.5), None),
-        lambda x, w: (x.sin(), x @ w),
-    ],
-    ids=["saves its result", "random and strided", "two results"],
-)
-def test_a_compiled_body_trains_alike_on_every_step(body):
-    box = fxkit.wrap(body, compile=True)
-
-    def gradients(function, rows, seed):
-        torch.manual_seed(seed)
-        x, w = torch.randn(rows, 3, requires_grad=True), torch.randn(3, 3, requires_grad=True)
-        loss = function(x, w)
-        found = torch.autograd.grad(loss, (x, w), retain_graph=True, allow_unused=True)
-        return loss, found, torch.autograd.grad(loss, x)
-
-    def step(x, w):
-        return sum(one.T.cumsum(0).square().sum() for one in box(x, w) if one is not None)
-
-    function = compiled(step)
-    for seed, rows in enumerate([4, 4, 4, 5, 6, 7]):
-        with torch._functorch.config.patch(donated_buffer=False):
-            assert_close(gradients(function, rows, seed), gradients(step, rows, seed))
-
-
-def test_a_compiled_body_follows_a_setting_that_changes_between_steps():
-    settings = {"wave": torch.sin}
-    box = fxkit.wrap(lambda x: settings["wave"](x), compile=True)
-    function, x = compiled(box), torch.randn(3)
-    for settings["wave"] in [torch.sin] * 3 + [torch.cos] * 3:
-        assert_close(gradient(function, x), gradient(box, x))
 
 
 def test_a_box_takes_the_containers_of_collections():

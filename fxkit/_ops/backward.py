@@ -14,10 +14,11 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fxkit._isolation import RandomState
 from fxkit._ops import forward, gradients
-from fxkit._ops.compiled import Shortcut
+from fxkit._ops.compiled import Sighting
 from fxkit._ops.gradients import Gradients
 from fxkit._ops.operator import Operator
 from fxkit._ops.plan import GradientPlan
+from fxkit._ops.replay import Replayed, Replays
 from fxkit._ops.rule import Purity
 from fxkit._torch import dispatch
 
@@ -44,39 +45,45 @@ def residual_tensor() -> Tensor:
     return torch.empty(1, dtype=torch.uint8, device=_HOST)
 
 
-def run_training(operator: Operator, gradient: GradientPlan, operands: Sequence[Any]) -> list[Any]:
+def run_training(
+    operator: Operator, gradient: GradientPlan, replays: Replays, operands: Sequence[Any]
+) -> list[Any]:
     """The forward operator's results, then a residual.
 
     A graph can carry only tensors, so the residual is one byte whose storage holds the tape. It
     goes wherever the compiler sends that byte, and is freed with it.
     """
     plan, box = operator.plan, operator.box
-    saved: _Tape | Shortcut | _Rerun
+    saved: _Tape | Replayed | _Rerun
     if box.recompute or box.kernels:
         old_values = {index: operands[index].clone() for index in plan.written}
         saved = _Rerun(RandomState() if plan.draws else None, old_values)
         values = forward.run_kernel(operator, operands)
     else:
-        inputs = [one.detach() if isinstance(one, Tensor) else one for one in operands]
-        for index in gradient.inputs:
-            inputs[index].requires_grad_()
-        run, shortcut = plan.signature.run_fastest, None
-        if (
-            box.compile
-            and gradient.outputs == (0,)
-            and not plan.autocast
-            and not dispatch.any_autocast_enabled()
-        ):
-            run = functools.partial(run, shortcut=(shortcut := Shortcut(inputs)))
-        with dispatch.autograd_restored(), dispatch.grad_mode(True):
-            values = forward.run_functional(operator, inputs, run)
-            is_direct = shortcut is not None and shortcut.halves is not None
-            edges = [] if is_direct else _edges(gradient, inputs, values)
-        saved = shortcut if shortcut and is_direct else _Tape(inputs, edges)
-        values = forward.released(plan, values, operands)
+        kind = replays.kind_of(operands)
+        if replayed := kind and replays.run(kind, operands):
+            values, saved = replayed
+            operator.promises.check(box, operands, values)
+        else:
+            values, saved = _taped(operator, gradient, operands, replays, kind)
+            values = forward.released(plan, values, operands)
     residual = residual_tensor()
     vars(residual.untyped_storage())["saved"] = saved
     return [*values, residual]
+
+
+def _taped(
+    operator: Operator, gradient: GradientPlan, operands: Sequence[Any], replays: Replays, kind: Any
+) -> tuple[list[Any], _Tape]:
+    inputs = [one.detach() if isinstance(one, Tensor) else one for one in operands]
+    for index in gradient.inputs:
+        inputs[index].requires_grad_()
+    run, seen = operator.plan.signature.run_fastest, Sighting() if kind else None
+    with dispatch.autograd_restored(), dispatch.grad_mode(True):
+        values = forward.run_functional(operator, inputs, functools.partial(run, sighting=seen))
+        if seen is not None:
+            replays.learn(kind, inputs, values[0], seen)
+        return values, _Tape(inputs, _edges(gradient, inputs, values))
 
 
 def _edges(
@@ -134,6 +141,14 @@ def gradients_for(operator: Operator, gradient: GradientPlan, args: Sequence[Any
 
 
 def run_backward(operator: Operator, gradient: GradientPlan, args: Sequence[Any]) -> list[Tensor]:
+    holder = vars(args[0].untyped_storage()) if gradient.style == "taped" else {}
+    saved = holder.get("saved")
+    if type(saved) is Replayed and saved.needs_no_checks(args[2:]):
+        if not (keep := dispatch.backward_keeps_graph()):
+            del holder["saved"]
+        found = saved.backward(args[1], keep)
+        return [found[index] for index in gradient.given]
+    del saved  # Or the tape would outlive its use.
     with dispatch.autograd_restored(), dispatch.grad_mode(False):
         values = gradients_for(operator, gradient, args)
         first = len(gradient.outputs) + (gradient.style == "taped")
@@ -141,18 +156,9 @@ def run_backward(operator: Operator, gradient: GradientPlan, args: Sequence[Any]
             if values[position].layout is not torch.strided:
                 raise operator.box.error("has a sparse gradient. Use a dense one: sparse=False.")
             values[position] = values[position].detach()
-            values[position] = _like(args[first + index], values[position])
+            if not forward.is_fresh_like(args[first + index], values[position]):
+                values[position] = torch.empty_like(args[first + index]).copy_(values[position])
     return values
-
-
-def _like(operand: Tensor, grad: Tensor) -> Tensor:
-    """A gradient that nothing else can see, with the strides that the fake kernel gives it."""
-    if forward.is_private(grad):
-        if operand.is_contiguous() and grad.is_contiguous():
-            return grad
-        if grad.stride() == torch.empty_like(operand, device="meta").stride():
-            return grad
-    return torch.empty_like(operand).copy_(grad)
 
 
 def registered(
@@ -209,7 +215,7 @@ def _from_residual(
     saved = holder.get("saved")
     if isinstance(saved, _Rerun):
         return recomputed(operator, gradient, grads, operands, saved)
-    if type(saved) is Shortcut and saved.is_stale():
+    if type(saved) is Replayed and saved.is_stale():
         saved = None
     if saved is None or (intact and _was_overwritten(operator, saved, operands)):
         # A hook has copied the residual, or a twin call has used the tape up.
@@ -221,8 +227,8 @@ def _from_residual(
         return recomputed(operator, gradient, grads, operands)
     if not keep:
         del holder["saved"]
-    if type(saved) is Shortcut:
-        return saved.backward(grads[0], keep)
+    if type(saved) is Replayed:
+        return {**saved.backward(grads[0], keep)}
     live = [(edge, g) for edge, g in zip(saved.edges, grads) if edge and g is not None]  # noqa: B905
     if not live:
         return {}
@@ -231,10 +237,14 @@ def _from_residual(
     return dict(zip(gradient.inputs, found, strict=True))
 
 
-def _was_overwritten(operator: Operator, tape: _Tape | Shortcut, operands: Sequence[Any]) -> bool:
+def _was_overwritten(operator: Operator, tape: _Tape | Replayed, operands: Sequence[Any]) -> bool:
     """Whether a compiler has recomputed an operand and reused the memory that the tape reads."""
     for index in operator.plan.signature.tensors:
         old, new = tape.inputs[index], operands[index]
-        if old.data_ptr() != new.data_ptr() and not forward.same_values(old, new):
+        if (
+            old is not new
+            and old.data_ptr() != new.data_ptr()
+            and not forward.same_values(old, new)
+        ):
             return True
     return False

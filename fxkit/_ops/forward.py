@@ -135,6 +135,14 @@ def is_private(value: Tensor) -> bool:
     return is_plain and dispatch.owns_its_memory(value)
 
 
+def is_fresh_like(operand: Tensor, grad: Tensor) -> bool:
+    """Whether nothing else can see a gradient, and it has the strides of the fake kernel's."""
+    return is_private(grad) and (
+        (operand.is_contiguous() and grad.is_contiguous())
+        or grad.stride() == torch.empty_like(operand, device="meta").stride()
+    )
+
+
 def with_order(value: Tensor, order: Order) -> Tensor:
     return value if _has_order(value, order) else _copy(value, order)
 

@@ -19,6 +19,7 @@ from fxkit._ops.operator import OPERATORS, Operator
 from fxkit._ops.packing import Packing
 from fxkit._ops.plan import GradientPlan, Plan, as_list, as_returned, functional_plan, schema
 from fxkit._ops.rehearsal import needs_of, rehearse
+from fxkit._ops.replay import Replays
 from fxkit._ops.rule import Purity, current_autocast
 from fxkit._ops.signature import Signature
 from fxkit._ops.training import Differentiated, Training, plan_gradient
@@ -302,7 +303,7 @@ def _training_overload(plain: Operator, gradient: GradientPlan) -> Operator:
             return as_returned(Differentiated.apply(define_training(gradient), None, *operands))
 
     registration.below_autograd(
-        functools.partial(backward.run_training, plain, gradient),
+        functools.partial(backward.run_training, plain, gradient, Replays(gradient)),
         lambda operands: [*fakes.forward(plain, operands), backward.residual_tensor()],
     )
     return registration.operator

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fxkit._ops.compiled import CompiledBody, Shortcut
+from fxkit._ops.compiled import CompiledBody, Sighting
 from fxkit._ops.definition import Definition, Function
 from fxkit._ops.state import Body, CallFlattener, Entries
 from fxkit._ops.tree import (
@@ -127,14 +127,14 @@ class Signature:
         self._settle(call.scene)
         return result
 
-    def run_fastest(self, operands: Sequence[Any], shortcut: Shortcut | None = None) -> Any:
+    def run_fastest(self, operands: Sequence[Any], sighting: Sighting | None = None) -> Any:
         """Run the body, compiled if the box asks for that."""
         if not self.box.compile:
             return self.run_body(operands)
         if self.is_flat:
-            return self._compiled(self.box.body, tuple(operands), {}, shortcut)
+            return self._compiled(self.box.body, tuple(operands), {}, sighting)
         call = self.bind(operands)
-        result = self._compiled(call.function, (*call.module, *call.args), call.kwargs, shortcut)
+        result = self._compiled(call.function, (*call.module, *call.args), call.kwargs, sighting)
         self._settle(call.scene)
         return result
 

@@ -91,6 +91,28 @@ def is_ordinary(args: Sequence[Any]) -> bool:
     return not mode_count()
 
 
+def is_transforming() -> bool:
+    """Whether operators do anything other than compute their plain results."""
+    return bool(
+        mode_count()
+        or in_functorch()
+        or in_forward_ad()
+        or any_autocast_enabled()
+        or torch.is_inference_mode_enabled()
+        or is_capturing()
+    )
+
+
+def description(value: Any) -> Any:
+    """All that a kernel is compiled for, or ``None`` for a tensor that is not plain and dense."""
+    if type(value) not in _PLAIN_TENSORS:
+        return None if isinstance(value, Tensor) else repr(value)
+    if value.layout is not torch.strided:
+        return None
+    keys = _C._dispatch_keys(value).raw_repr()
+    return value.shape, value.stride(), value.storage_offset(), value.dtype, value.device, keys
+
+
 def fake_mode() -> FakeTensorMode | None:
     mode: FakeTensorMode | None = _C._get_dispatch_mode(_MODE_KEYS.FAKE)
     return mode
@@ -286,6 +308,11 @@ def schema_of(op: OpOverload) -> Any:
 def version(tensor: Tensor) -> int:
     """A count of the writes to the tensor and its views. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_of_normal(tensors: Sequence[Tensor]) -> list[int]:
+    """Quicker than ``version``, for tensors that were not made in inference mode."""
+    return [one._version for one in tensors]
 
 
 def has_values(tensor: Tensor) -> bool:
