@@ -20,6 +20,7 @@ from fxkit._ops.operator import Operator
 from fxkit._ops.plan import GradientPlan
 from fxkit._ops.replay import Replayed, Replays
 from fxkit._ops.rule import Purity
+from fxkit._sameness import same_values
 from fxkit._torch import dispatch
 
 _HOST = torch.device("cpu")
@@ -241,10 +242,6 @@ def _was_overwritten(operator: Operator, tape: _Tape | Replayed, operands: Seque
     """Whether a compiler has recomputed an operand and reused the memory that the tape reads."""
     for index in operator.plan.signature.tensors:
         old, new = tape.inputs[index], operands[index]
-        if (
-            old is not new
-            and old.data_ptr() != new.data_ptr()
-            and not forward.same_values(old, new)
-        ):
+        if old is not new and old.data_ptr() != new.data_ptr() and not same_values(old, new):
             return True
     return False

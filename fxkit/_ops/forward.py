@@ -13,6 +13,7 @@ from fxkit._ops.operator import Operator, autocasting
 from fxkit._ops.plan import Output, Plan
 from fxkit._ops.rule import Order, Purity
 from fxkit._ops.tree import SINGLE, Unsupported, flatten_result, number_kind
+from fxkit._sameness import same_values
 from fxkit._thread import this_thread
 from fxkit._torch import dispatch
 from fxkit._torch.dispatch import version
@@ -173,7 +174,3 @@ def run_kernel(operator: Operator, operands: Sequence[Any]) -> list[Any]:
             raise unplanned_write(plan, index)
     operator.has_run = True
     return released(plan, values, operands)
-
-
-def same_values(first: Tensor, second: Tensor) -> bool:
-    return bool(((first == second) | ((first != first) & (second != second))).all())

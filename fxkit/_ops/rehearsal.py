@@ -13,13 +13,13 @@ from torch import Tensor
 
 from fxkit._errors import FxkitError, LoweringError
 from fxkit._ops import learn
-from fxkit._ops.forward import same_values
 from fxkit._ops.functions import returns_a_value
 from fxkit._ops.observe import Run, observe
 from fxkit._ops.rule import Autocast, Leaf, Operands, Purity, Rule, TensorPattern, Unknown
 from fxkit._ops.signature import Signature
 from fxkit._ops.surroundings import Surroundings, held_by
 from fxkit._ops.tree import Constant, Unsupported
+from fxkit._sameness import same_values
 from fxkit._torch import dispatch, shapes
 
 Needs = tuple[int, ...] | None

@@ -32,6 +32,7 @@ from fxkit._ops.tree import (
     is_immutable,
     same_constant,
 )
+from fxkit._sameness import identical
 from fxkit._torch import modules as private
 
 #: A container with more entries than this and no tensor is shared instead of copied.
@@ -147,7 +148,7 @@ class Replica(Tree):
 
 
 def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    if len(before) == len(after) and all(map(operator.is_, before.values(), after.values())):
+    if identical(before.values(), after.values()):
         return []
     return [key for key in before | after if before.get(key, ...) is not after.get(key, ...)]
 

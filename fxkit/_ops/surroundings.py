@@ -13,7 +13,7 @@ from fxkit._ops.definition import Definition
 from fxkit._ops.functions import global_names
 from fxkit._ops.state import Replica
 from fxkit._ops.tree import ATOMS, Constant, walk
-from fxkit._snapshot import (
+from fxkit._places import (
     Cell,
     Entries,
     Items,

@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from fxkit._ops.functions import qualified_name, same_function
+from fxkit._sameness import identical
 from fxkit._torch.dispatch import PYTREE_NODES, is_structseq_class
 
 #: How a value is reached: a tracer's handle or ``None``, then steps of ``(getter, key)``.
@@ -55,10 +56,6 @@ class Scene:
     def watch(self, where: str, contents: Callable[[], Iterable[Any]]) -> None:
         before = list(contents())
         self.checks.append(lambda: None if identical(before, list(contents())) else where)
-
-
-def identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 class Tree:

@@ -13,9 +13,9 @@ from torch import Tensor, fx, nn
 from fxkit import _runtime
 from fxkit._errors import FxkitError, TraceError
 from fxkit._graph_module import ROOT
+from fxkit._places import Entries, Place
 from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS, attributes_of, is_structure, items_of
-from fxkit._snapshot import Entries, Place
 from fxkit._stitch.numbers import is_number
 from fxkit._stitch.recorder import Recorder
 from fxkit._torch.modules import BUFFERS, CALL_HOOKS

@@ -321,7 +321,8 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def storage_id(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+    """Equal for tensors that share memory."""
+    return int(tensor.untyped_storage()._cdata) if _C._has_storage(tensor) else id(tensor)
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch.fx import _symbolic_trace
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.nn.modules import module as _module
@@ -151,19 +151,7 @@ def take_off_function_mode(mode: Any) -> bool:
 put_on_function_mode = torch._C._push_on_torch_function_stack
 
 
-# Tensors.
-
-
-def version(tensor: Tensor) -> int:
-    """A number that in-place updates raise."""
-    return -1 if tensor.is_inference() else tensor._version
-
-
-def storage_id(tensor: Tensor) -> int:
-    """Equal for tensors that share memory."""
-    if not torch._C._has_storage(tensor):
-        return id(tensor)
-    return int(tensor.untyped_storage()._cdata)
+# Operators.
 
 
 def is_mutating_operator(target: Any) -> bool:

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import operator
 from collections.abc import Iterator
 from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
@@ -15,9 +14,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxkit import _runtime
+from fxkit._places import Cell
 from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS, attributes_of, is_structure, items_of
-from fxkit._snapshot import Cell
+from fxkit._sameness import identical
 from fxkit._torch.tracing import HigherOrderOperator, OpOverload, is_proxyable
 from fxkit._tracers.hidden import hides_traced, refuse_hidden
 
@@ -38,17 +38,13 @@ class Tracked:
 
     def has_changed(self) -> bool:
         now = attributes_of(self.value)
-        return self.has_other_items() or not _same(now.values(), self.attributes.values())
+        return self.has_other_items() or not identical(now.values(), self.attributes.values())
 
     def has_other_items(self) -> bool:
         now = items_of(self.value)
         if isinstance(now, dict):
-            return list(now) != list(self.items) or not _same(now.values(), self.items.values())
-        return now is not None and not _same(now, self.items)
-
-
-def _same(first: Any, second: Any) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
+            return list(now) != list(self.items) or not identical(now.values(), self.items.values())
+        return now is not None and not identical(now, self.items)
 
 
 def parts_of(value: Any) -> list[Any]:
@@ -250,7 +246,7 @@ class Arguments:
             again = kind(**fields)
         except Exception:  # It has a constructor of its own, so it is built without one.
             return None
-        is_same = describe(again) == describe(value) and _same(parts_of(again), parts_of(value))
+        is_same = describe(again) == describe(value) and identical(parts_of(again), parts_of(value))
         return fields if is_same else None
 
     def write_back_all(self) -> None:

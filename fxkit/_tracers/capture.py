@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from torch import fx, nn
 
 from fxkit._errors import TraceError, format_line
-from fxkit._snapshot import Cell, Snapshot
+from fxkit._places import Cell
+from fxkit._snapshot import Snapshot
 from fxkit._torch.tracing import (
     autowrapped_ids,
     autowrapped_modules,

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from fxkit._snapshot import Cell, Snapshot, Variable
+from fxkit._places import Cell, Variable
+from fxkit._snapshot import Snapshot
 from fxkit._tracers import bytecode
 from fxkit._tracers.current import is_installed, is_model_file
 

@@ -17,9 +17,9 @@ from torch import fx
 
 from fxkit._errors import format_line
 from fxkit._isolation import RandomState
+from fxkit._places import Entries, Items, Place
 from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS
-from fxkit._snapshot import Entries, Items, Place
 from fxkit._tracers.current import KEEP_WHOLE, StartAgain, is_model_code, recording, refusal
 from fxkit._tracers.notes import CONTEXTS, constant_key, frozen
 from fxkit._tracers.state import Mode

@@ -17,7 +17,8 @@ from torch import Tensor, fx
 from fxkit import _runtime
 from fxkit._errors import TraceError
 from fxkit._isolation import RandomState
-from fxkit._torch.tracing import has_hooks, storage_id, version
+from fxkit._torch.dispatch import storage_id, version
+from fxkit._torch.tracing import has_hooks
 from fxkit._tracers import bytecode, call_sites, interception
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.current import NEEDS_EXAMPLE

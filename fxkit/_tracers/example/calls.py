@@ -12,7 +12,8 @@ from fxkit import _runtime
 from fxkit._box import Box
 from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS, is_structure
-from fxkit._torch.tracing import has_hooks, storage_id, version
+from fxkit._torch.dispatch import storage_id, version
+from fxkit._torch.tracing import has_hooks
 from fxkit._tracers.arguments import Tracked
 from fxkit._tracers.example.facts import DATA, NO_INPUTS, STATE, Facts
 from fxkit._tracers.example.numbers import plain

@@ -15,7 +15,7 @@ from torch.utils.hooks import BackwardHook
 from fxkit import _runtime
 from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS, attributes_of, build, is_structure, items_of, refill
-from fxkit._torch.tracing import storage_id
+from fxkit._torch.dispatch import storage_id
 from fxkit._tracers import bytecode
 from fxkit._tracers.arguments import Tracked
 from fxkit._tracers.current import StartAgain, brief, is_model_file
