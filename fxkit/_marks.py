@@ -85,24 +85,27 @@ def box_of(thing: object) -> Box[..., Any] | None:
         >>> [fxkit.box_of(node) for node in fxkit.trace(model).graph.nodes]
         [None, <Box docs::dense>, None]
     """
+    if isinstance(thing, nn.Module) and "forward" not in vars(thing):
+        return _box_of_mark(mark_on(type(thing).forward))
     if isinstance(thing, fx.Node):
         return _box_of_node(thing)
     if operator := operator_of(thing):
         thing = operator.box
     if isinstance(thing, Definition):
         return cast("Box[..., Any]", thing)
-    if isinstance(thing, nn.Module) and "forward" in vars(thing):
+    if isinstance(thing, nn.Module):
         mark = mark_on(vars(thing)["forward"])
         found = _box_of_mark(mark)
         return found if found or mark is None or OWN_FORWARD in vars(thing) else box_of(type(thing))
     if is_module_target(thing):
-        kind: Any = thing if isinstance(thing, type) else type(thing)
-        return _box_of_mark(mark_on(kind.forward))
+        return _box_of_mark(mark_on(cast("Any", thing).forward))
     return None
 
 
 def _box_of_mark(mark: Any) -> Box[..., Any] | None:
-    return box_of(mark if mark is None or isinstance(mark, Definition) else mark.box())
+    if mark is None:
+        return None
+    return box_of(mark if isinstance(mark, Definition) else mark.box())
 
 
 def _box_of_node(node: fx.Node) -> Box[..., Any] | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
@@ -56,13 +55,3 @@ class SharedPatches:
                 self._holders -= 1
                 if not self._holders:
                     self._patches.close()
-
-
-def _stop_collecting(patches: Patches) -> None:
-    if gc.isenabled():
-        gc.disable()
-        patches.callback(gc.enable)
-
-
-#: New nodes are no garbage, but many of them set off full collections, which grow with the graph.
-without_collections = SharedPatches(_stop_collecting).held

@@ -69,7 +69,7 @@ class Entries(Place):
             base.__setitem__(self.holder, key, value)
 
     def has_changed(self) -> bool:
-        now = self.read()
+        now = self.holder if type(self) is Entries and type(self.holder) is dict else self.read()
         return not (identical(now.values(), self.saved.values()) and identical(now, self.saved))
 
     def changed_keys(self) -> list[Any]:
@@ -176,7 +176,7 @@ class Values(Place):
         self.requires_grad = tensor.requires_grad
         self.grad = tensor.grad if tensor.is_leaf else None
         self.grad_values = self.grad if self.grad is None else self.grad.to("cpu", copy=True)
-        self.hooks = copy.copy(tensor._backward_hooks)
+        self.hooks = list(tensor._backward_hooks or ())
 
     def keep_copy(self) -> None:
         self.saved = self.data.to("cpu", copy=True)
@@ -198,7 +198,7 @@ class Values(Place):
                 self.grad.data.copy_(self.grad_values)
             tensor.grad = self.grad
         for key in list(tensor._backward_hooks or ()):
-            if key not in (self.hooks or ()):
+            if key not in self.hooks:
                 del tensor._backward_hooks[key]
 
 

@@ -27,6 +27,7 @@ from fxkit._places import (
 from fxkit._runtime.objects import LITERALS
 
 _ATOMS = frozenset({*LITERALS, type, types.FunctionType, types.BuiltinFunctionType, torch.Size})
+_OFTEN_EMPTY = frozenset({collections.OrderedDict, dict, set})
 _CONTAINERS = (dict, list, set, collections.deque, bytearray)
 
 
@@ -42,18 +43,15 @@ class Snapshot:
         self._keeps_values, self._skipping = values, skipping
         self._values: list[Values] = []
         #: The many empty dicts of hooks are checked in one go.
-        self._empty: list[Any] = []
-        self._empty_owners: list[tuple[str, Any, nn.Module | None]] = []
+        self._empty: dict[int, Any] = {}
         self._seen: dict[int, Any] = {}
         self._roots: list[Place | tuple[Any, str]] = []
 
     def __contains__(self, value: Any) -> bool:
-        if id(value) in self._seen:
-            return True
-        return isinstance(value, dict | set) and any(value is one for one in self._empty)
+        return id(value) in self._seen or id(value) in self._empty
 
     def has_seen(self, value: Any) -> bool:
-        """Like ``in``, but quick, since it leaves out containers that were empty."""
+        """Like ``in``, but it leaves out containers that were empty."""
         return id(value) in self._seen
 
     def add(self, value: Any, label: str = "") -> None:
@@ -135,12 +133,11 @@ class Snapshot:
             kind = type(item)
             if kind in _ATOMS:
                 continue
-            if isinstance(item, nn.Module) and _shares_members(item, owner):
+            if kind in _OFTEN_EMPTY and not item:
+                self._empty[id(item)] = item
+            elif isinstance(item, nn.Module) and _shares_members(item, owner):
                 constants = vars(item).keys() - vars(owner).keys()
                 found += [(vars(item)[name], f"{label}.{name}", owner) for name in constants]
-            elif kind in (collections.OrderedDict, dict, set) and not item:
-                self._empty.append(item)
-                self._empty_owners.append((label, key, owner))
             else:
                 is_named = isinstance(key, str) and not isinstance(place, Variable | Cell)
                 found.append((item, f"{label}.{key}" if is_named else label, owner))
@@ -149,22 +146,29 @@ class Snapshot:
     def changes(self) -> list[Place]:
         """The places that hold something else by now. The values of tensors do not count."""
         changed = [place for place in self.places if place.has_changed()]
-        if any(self._empty):
-            for holder, (label, key, owner) in zip(self._empty, self._empty_owners, strict=True):
-                if holder:
-                    place = Entries(holder) if isinstance(holder, dict) else Items(holder)
-                    place.saved, place.owner = type(place.saved)(), owner
-                    place.label = label if key in ("", label) else f"{label}.{key}"
-                    changed.append(place)
-        return changed
+        return [*changed, *self._filled()] if any(self._empty.values()) else changed
 
-    def restore(self, changes: list[Place] | None = None) -> None:
+    def _filled(self) -> Iterator[Place]:
+        """The containers that were empty, and are no more."""
+        for around in (one for one in self.places if isinstance(one, Entries)):
+            for key, holder in around.saved.items():
+                if id(holder) in self._empty and holder:
+                    place = Entries(holder) if isinstance(holder, dict) else Items(holder)
+                    place.saved, place.owner, label = (
+                        type(place.saved)(),
+                        around.owner,
+                        around.label,
+                    )
+                    place.label = label if key in ("", label) else f"{label}.{key}"
+                    yield place
+
+    def restore(self, changes: list[Place] | None = None, *, tensors: bool = True) -> None:
         """``changes`` saves a second search, if they have just been found."""
         for place in self.changes() if changes is None else changes:
             place.restore()
         with torch.no_grad():
             # Of tensors that share memory, the one that was copied first has the oldest values.
-            for values in (*self._deferred.values(), *reversed(self._values)):
+            for values in (*self._deferred.values(), *reversed(self._values)) if tensors else ():
                 values.restore()
 
 

@@ -11,12 +11,12 @@ from torch import fx, nn
 
 from fxkit._errors import FxkitError, LoweringError, checked_args, did_you_mean, user_line
 from fxkit._graph_module import Subgraph, copy_graphs, graph_modules
+from fxkit._haste import builds_graphs
 from fxkit._interpreter import Interpreter
 from fxkit._isolation import forked_generators, muted
 from fxkit._lower.planning import Lowering, Planner, attribute, is_selected
 from fxkit._lower.rewriting import Rewriter
 from fxkit._ops.surroundings import Surroundings
-from fxkit._patching import without_collections
 from fxkit._runtime import pick, run_checkpointed
 from fxkit._snapshot import preserved
 from fxkit._tags import OPAQUE, check_tag, tags
@@ -24,7 +24,7 @@ from fxkit._thread import thread_state
 from fxkit._torch.modules import call_hooks, derived_attributes
 
 
-@without_collections()
+@builds_graphs
 def lower(
     module: fx.GraphModule,
     args: Sequence[Any] | None = None,

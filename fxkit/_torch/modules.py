@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Collection
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 MEMBERS = (PARAMETERS, BUFFERS, CHILDREN)
@@ -37,6 +37,15 @@ def settings(state: dict[str, Any], *, hooks: bool, without: Collection[str]) ->
     for name in without:
         found.pop(name, None)
     return found
+
+
+def plain_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The attributes that are tensors, but neither parameters nor buffers."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in _BLANK and isinstance(value, Tensor)
+    }
 
 
 def derived_attributes(state: dict[str, Any], *, hooks: bool) -> tuple[str, ...]:

@@ -10,12 +10,14 @@ from torch import Tensor, fx, nn
 
 from fxkit import _runtime
 from fxkit._graph_module import ROOT, GraphModule, Subgraph, copy_attributes, subgraph_of
+from fxkit._torch.modules import plain_tensors
 from fxkit._torch.tracing import CALL_HOOKS, MEMBERS, STATE_HOOKS, STATE_METHODS
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.contexts import materialise
 from fxkit._tracers.notes import AUGMENTED, CONTEXTS, EFFECT, HELPER, drop_unused_helpers
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_STOCK_METHODS = {name: getattr(nn.Module, name) for name in ("train", *STATE_METHODS)}
 _AUGMENTED_NAMES = {target: name for name, target in AUGMENTED.items()}
 
 
@@ -155,8 +157,8 @@ class _Root:
             }
             vars(copy)["training"] = module.training
         self._copies[id(module)] = copy
-        for name, value in vars(module).items():
-            if isinstance(value, Tensor) and capture.names.member(module, name) in self._read:
+        for name, value in plain_tensors(module).items():
+            if capture.names.member(module, name) in self._read:
                 vars(copy).pop(name, None)
                 copy._buffers[name] = value
                 copy._non_persistent_buffers_set.add(name)
@@ -167,11 +169,8 @@ def _has_own_ways(module: nn.Module) -> bool:
     """Whether ``train``, ``state_dict`` or ``load_state_dict`` need the module's own class."""
     kind = type(module)
     return not isinstance(module, fx.GraphModule) and (
-        any(
-            getattr(kind, name) is not getattr(nn.Module, name)
-            for name in ("train", *STATE_METHODS)
-        )
-        or any(vars(module)[name] for name in STATE_HOOKS)
+        any(getattr(kind, name) is not stock for name, stock in _STOCK_METHODS.items())
+        or any(map(vars(module).get, STATE_HOOKS))
     )
 
 
@@ -199,6 +198,7 @@ def _respell(capture: Capture, root: nn.Module, graph: fx.Graph) -> None:
                 _respell_one(capture, root, node, parts)
 
 
+@functools.lru_cache(maxsize=1024)
 def _is_unspellable(name: str) -> bool:
     return (
         keyword.iskeyword(name)

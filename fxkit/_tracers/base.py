@@ -18,8 +18,8 @@ from torch.fx.traceback import has_preserved_node_meta
 
 from fxkit._box import Box
 from fxkit._errors import FxkitError, TraceError, did_you_mean, is_user_file
+from fxkit._haste import builds_graphs
 from fxkit._marks import box_of
-from fxkit._patching import without_collections
 from fxkit._registry import Registry
 from fxkit._tags import as_annotation, tags
 from fxkit._torch.tracing import append_node, fx_tracing_flag
@@ -81,7 +81,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
             if inspect.isfunction(value) and is_user_file(value.__code__.co_filename)
         }
 
-    @without_collections()
+    @builds_graphs
     def trace(self, root: nn.Module | Callable[..., Any], concrete_args: Any = None) -> fx.Graph:
         capture = Capture(self, root, has_values=self._has_examples())
         self.root, self.submodule_paths = capture.names.root, dict(capture.names.modules)

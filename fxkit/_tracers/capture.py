@@ -8,12 +8,12 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable, Hashable, Iterator
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch import fx, nn
 
-from fxkit._errors import TraceError, format_line
+from fxkit._errors import TraceError
 from fxkit._places import Cell
 from fxkit._snapshot import Snapshot
 from fxkit._torch.tracing import (
@@ -56,7 +56,6 @@ class Capture:
         self.opening: list[nn.Module] = []
         self.runs: list[Any] = []
         self._by_path = {path: module for module, path in self.names.modules.items()}
-        self._lines: dict[tuple[int, int], tuple[str, CodeType]] = {}
         #: The leaves and boxes that change the lists or dicts which they are given.
         self.changers: set[Any] = set()
         #: Whether the model asks if two of its inputs are the same object.
@@ -103,14 +102,8 @@ class Capture:
 
     def release(self) -> None:
         """Traced values that the model's caches keep must not keep the model alive in turn."""
-        for run in self.runs:
-            vars(run).clear()
-
-    def line_of(self, frame: FrameType) -> str:
-        key = id(frame.f_code), frame.f_lasti
-        if key not in self._lines:
-            self._lines[key] = format_line(frame, frame.f_lineno), frame.f_code
-        return self._lines[key][0]
+        for part in (*self.runs, self):
+            vars(part).clear()
 
     def first_line(self) -> str:
         """Where the traced function is defined."""

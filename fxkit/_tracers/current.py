@@ -7,14 +7,15 @@ import os
 import re
 import sysconfig
 import threading
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from fxkit._errors import TraceError, is_user_file
+from fxkit._errors import TraceError, format_line, is_user_file
 from fxkit._thread import this_thread
+from fxkit._tracers import bytecode
 
 if TYPE_CHECKING:
     from fxkit._tracers.run import Run
@@ -67,6 +68,19 @@ def holds_model_code(filename: str) -> bool:
 
 def is_model_code(frame: FrameType) -> bool:
     return holds_model_code(frame.f_code.co_filename)
+
+
+def line_of(frame: FrameType) -> str:
+    """Where a frame stands, as a traceback shows it."""
+    known, offset = _lines_of(frame.f_code), frame.f_lasti
+    if offset not in known:
+        known[offset] = format_line(frame, frame.f_lineno)
+    return known[offset]
+
+
+@bytecode.per_code
+def _lines_of(code: CodeType) -> dict[int, str]:
+    return {}
 
 
 @functools.lru_cache(maxsize=1024)

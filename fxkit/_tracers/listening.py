@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Pause:
     """Inside it code runs as in eager mode, unrecorded."""
 
-    __slots__ = ("_had_mode", "_run", "_tracer", "_was_watching")
+    __slots__ = ("_had_mode", "_outer", "_run", "_tracer", "_was_watching")
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -28,6 +28,7 @@ class Pause:
         if run.around_pauses:
             run.around_pauses[0]()
         self._tracer, this_thread.tracer = this_thread.tracer, None
+        self._outer, run.paused_in = run.paused_in, sys._getframe(1)
         self._was_watching = run.watcher.switch(False)
         self._had_mode = take_off_function_mode(run.function_mode)
 
@@ -38,7 +39,7 @@ class Pause:
         if self._had_mode:
             put_on_function_mode(run.function_mode)
         run.watcher.switch(self._was_watching)
-        this_thread.tracer = self._tracer
+        this_thread.tracer, run.paused_in = self._tracer, self._outer
 
 
 class FunctionMode(TorchFunctionMode):

@@ -5,12 +5,14 @@ from __future__ import annotations
 import collections
 import re
 from collections.abc import Hashable
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxkit._graph_module import ROOT, copy_attributes
+from fxkit._torch.modules import BUFFERS, PARAMETERS, plain_tensors
 
 
 class Names:
@@ -20,10 +22,10 @@ class Names:
         }
         #: The module and the attribute that hold a tensor, by its id.
         self.tensors: dict[int, tuple[nn.Module, str]] = {}
-        for group in ("_parameters", "_buffers", None):
+        for group in (attrgetter(PARAMETERS), attrgetter(BUFFERS), plain_tensors):
             for module in self.modules:
-                for name, value in (getattr(module, group) if group else vars(module)).items():
-                    if isinstance(value, Tensor):
+                for name, value in group(module).items():
+                    if value is not None:
                         self.tensors.setdefault(id(value), (module, name))
         self.constants: dict[str, Any] = {}
         self._by_key: dict[Hashable, str] = {}

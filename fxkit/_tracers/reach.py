@@ -14,6 +14,7 @@ from fxkit._snapshot import Snapshot
 from fxkit._tracers import bytecode
 from fxkit._tracers.current import is_installed, is_model_file
 
+_FORWARD = frozenset({"forward"})
 _ENTRIES = frozenset({"__init__", "__post_init__", "__call__", "forward"})
 
 
@@ -49,16 +50,19 @@ class Reach:
         self._snapshot, self._prepare = snapshot, prepare
         self.functions: set[FunctionType] = set()
         self._methods: dict[tuple[type, frozenset[str]], frozenset[str]] = {}
+        self._children: set[tuple[type, frozenset[str]]] = set()
         self._variables: set[tuple[int, str]] = set()
 
-    def module(self, module: nn.Module, entries: frozenset[str] = frozenset({"forward"})) -> None:
+    def module(self, module: nn.Module, entries: frozenset[str] = _FORWARD) -> None:
         names = self._class(type(module), entries)
         for name in names.intersection(vars(module)):
             self.callable(vars(module)[name])
         for name in names.intersection(module._modules):
-            child = module._modules[name]
-            if child is not None and type(child).__module__.partition(".")[0] != "torch":
-                self._class(type(child), names - {"forward"})
+            kind = type(module._modules[name])
+            if (kind, names) not in self._children:
+                self._children.add((kind, names))
+                if kind.__module__.partition(".")[0] not in ("torch", "builtins"):
+                    self._class(kind, names - _FORWARD)
 
     def callable(self, value: Any, names: frozenset[str] = frozenset()) -> None:
         if isinstance(value, type):
@@ -77,18 +81,19 @@ class Reach:
             return self._methods[kind, entries]
         self._methods[kind, entries] = entries
         bases = [base for base in kind.__mro__ if base is not object and base is not nn.Module]
-        names, pending = set(entries), list(entries)
+        names, pending = set(entries), set(entries)
         while pending:
-            name = pending.pop()
-            for base in (base for base in bases if name in vars(base)):
-                functions = list(_functions_in(vars(base)[name]))
-                for function in functions:
-                    self._function(function)
-                    found = self._names_through_decorators(function) - names
-                    names |= found
-                    pending += found
-                if not functions and self._is_own(base):
-                    self._variable(base, name, f"{base.__name__}.{name}")
+            wanted, pending = pending, set()
+            for base in bases:
+                for name in filter(vars(base).__contains__, wanted):
+                    functions = list(_functions_in(vars(base)[name]))
+                    for function in functions:
+                        self._function(function)
+                        pending |= self._names_through_decorators(function)
+                    if not functions and self._is_own(base):
+                        self._variable(base, name, f"{base.__name__}.{name}")
+            pending -= names
+            names |= pending
         self._methods[kind, entries] = frozenset(names)
         return self._methods[kind, entries]
 

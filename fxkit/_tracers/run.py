@@ -25,7 +25,7 @@ from fxkit._tracers import hooks
 from fxkit._tracers.arguments import Arguments
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.contexts import Contexts
-from fxkit._tracers.current import KEEP_WHOLE, active, brief, is_model_code, refusal
+from fxkit._tracers.current import KEEP_WHOLE, active, brief, is_model_code, line_of, refusal
 from fxkit._tracers.hidden import refuse_hidden
 from fxkit._tracers.leaf_states import call_altered
 from fxkit._tracers.listening import FunctionMode, Pause
@@ -53,6 +53,8 @@ class Run:
         self.previous: Run | None = None
         #: Called before and after whatever runs unrecorded.
         self.around_pauses: tuple[Callable[[], object], Callable[[], object]] | None = None
+        #: The frame that has paused the run. No code of the model's is traced below it.
+        self.paused_in: FrameType | None = None
         self.contexts, self.state = Contexts(self), State(self)
         self.arguments, self.text = Arguments(self), Text(self)
         self.function_mode = FunctionMode(self)
@@ -365,7 +367,7 @@ class Run:
 
     def where(self) -> str:
         for frame in self.frames():
-            return self.capture.line_of(frame)
+            return line_of(frame)
         return self.tracer.retraced_line() or self.capture.first_line()
 
     def refusal(self, what: str, fix: str = KEEP_WHOLE) -> TraceError:

@@ -42,7 +42,7 @@ def settled_runs(make_run: Callable[[Mode], Run], mode: Mode, asked: dict[Any, s
 
 def _settled_runs(make_run: Callable[[Mode], Run], mode: Mode, asked: dict[Any, str]) -> list[Run]:
     runs = [run := make_run(mode)]
-    capture = run.capture
+    capture, known_changes = run.capture, None
     try:
         with _generators_kept(run) as generators:
             run.execute()
@@ -54,8 +54,10 @@ def _settled_runs(make_run: Callable[[Mode], Run], mode: Mode, asked: dict[Any, 
             elif run.may_part_next_time():
                 runs.append(make_run(mode))
                 runs[-1].execute()
+            else:
+                known_changes = changes
     finally:
-        capture.snapshot.restore()
+        capture.snapshot.restore(known_changes)
         for one in runs:
             asked.update({key: line for key, line in one.state.asked.items() if key not in asked})
     if draws:

@@ -33,9 +33,10 @@ class Mode(NamedTuple):
 class _CopyingBeforeUse(torch.overrides.TorchFunctionMode):
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()
-        self._snapshot = snapshot
+        self._snapshot, self.has_seen_tensors = snapshot, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_seen_tensors = True
         self._snapshot.copy_parameters(leaves_of((args, kwargs)))
         return func(*args, **kwargs or {})
 
@@ -74,15 +75,16 @@ class Flags:
             return dict.fromkeys(capture.names.modules, train)
         with contextlib.nullcontext() if capture.has_values else preserved(capture.model):
             outer, active.flags = active.flags, dict.fromkeys(capture.names.modules)
+            watcher = _CopyingBeforeUse(capture.snapshot)
             try:
-                with _CopyingBeforeUse(capture.snapshot):
+                with watcher:
                     capture.model.train(train)
                 return {module: flag for module, flag in active.flags.items() if flag is not None}
             finally:
                 active.flags = outer
                 changes = capture.snapshot.changes()
                 self._changes_more |= bool(changes)
-                capture.snapshot.restore(changes)
+                capture.snapshot.restore(changes, tensors=watcher.has_seen_tensors)
 
     def value(self, mode: Mode, key: Any) -> bool:
         return mode.grad if key is GRAD else self.of(mode).get(key, vars(key)["training"])

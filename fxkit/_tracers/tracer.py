@@ -9,6 +9,7 @@ from torch import fx, nn
 
 from fxkit._errors import FxkitError
 from fxkit._graph_module import GraphModule, on_root
+from fxkit._haste import builds_graphs
 from fxkit._tracers.asserts import AssertTracer
 from fxkit._tracers.autowrap import AutowrapTracer
 from fxkit._tracers.base import BaseTracer
@@ -28,6 +29,7 @@ class Tracer(TaggingTracer, LeafTracer, AutowrapTracer, AssertTracer, ExampleTra
     """
 
 
+@builds_graphs
 def trace(
     root: nn.Module | Callable[..., Any],
     args: Sequence[Any] | None = None,

@@ -7,16 +7,24 @@ import itertools
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import fx
 
 from fxkit._errors import TraceError, format_line
 from fxkit._tracers import bytecode
-from fxkit._tracers.current import KEEP_WHOLE, holds_model_code, refusal
+from fxkit._tracers.current import KEEP_WHOLE, holds_model_code, line_of, refusal
 
 if TYPE_CHECKING:
     from fxkit._tracers.run import Run
+
+
+class _Outer(NamedTuple):
+    #: The frame that called the current module.
+    last: FrameType | None
+    #: The frames of the model's code up to it, innermost first, and their text.
+    frames: tuple[FrameType, ...]
+    stack_trace: str
 
 
 class Lines:
@@ -25,29 +33,43 @@ class Lines:
         self._count = itertools.count(1)
         #: Where each frame stood when the limit came near.
         self._earlier: dict[FrameType, int] = {}
-        #: The frame that called the current module, and the text of all frames up to it.
-        self._outer: tuple[FrameType | None, str] = None, ""
+        self._outer = _Outer(None, (), "")
 
     @contextlib.contextmanager
     def below(self, frame: FrameType) -> Iterator[None]:
         """While ``frame`` waits for a module, the frames around it need no second look."""
         before = self._outer
-        self._outer = frame, self._stack_trace(frame) if before[0] else ""
+        inner = self._inner_frames(frame) if before.last else []
+        self._outer = _Outer(frame, (*inner, *before.frames), self._stack_trace(inner))
         try:
             yield
         finally:
             self._outer = before
 
-    def _stack_trace(self, frame: FrameType | None) -> str:
-        (last, outer), text, run = self._outer, "", self._run
+    @property
+    def is_inside(self) -> bool:
+        return self._outer.last is not None
+
+    def frames(self) -> Iterator[FrameType]:
+        """The frames of the model's code, innermost first."""
+        return itertools.chain(self._inner_frames(sys._getframe(1)), self._outer.frames)
+
+    def _inner_frames(self, frame: FrameType | None) -> list[FrameType]:
+        last, found = self._outer.last, []
         while frame is not last and frame is not None:
-            if holds_model_code(frame.f_code.co_filename) and not run.tracer.owns(frame):
-                text = f"{run.capture.line_of(frame)}\n{text}"
+            if holds_model_code(frame.f_code.co_filename) and not self._run.tracer.owns(frame):
+                found.append(frame)
             frame = frame.f_back
-        return outer + text
+        return found
+
+    def _stack_trace(self, inner: list[FrameType]) -> str:
+        text = self._outer.stack_trace
+        for frame in reversed(inner):
+            text += f"{line_of(frame)}\n"
+        return text
 
     def see_node(self, node: fx.Node) -> None:
-        if trace := self._stack_trace(sys._getframe(2)):
+        if trace := self._stack_trace(self._inner_frames(self._run.paused_in or sys._getframe(2))):
             node.meta.setdefault("stack_trace", trace)
         count = next(self._count)
         if count >= 0.9 * self._max_nodes and not self._earlier:

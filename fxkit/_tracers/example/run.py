@@ -76,6 +76,9 @@ class ExampleRun(Run):
         with self._lines.below(sys._getframe()):
             return super().open_module(module, *args, **kwargs)
 
+    def frames(self) -> Iterator[FrameType]:
+        return self._lines.frames() if self._lines.is_inside else super().frames()
+
     def see_node(self, node: fx.Node) -> None:
         super().see_node(node)
         self._lines.see_node(node)
