@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import BackwardHook
 
 F = TypeVar("F", bound=Callable[..., Any])
+_C: Any = torch._C
 
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
@@ -125,30 +126,31 @@ class DispatchWatcher(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._watch(func, args, kwargs or {})
 
-    def switch(self, on: bool) -> bool:
-        """Turn it on or off, and return whether it was on. Under another mode it stays on."""
-        was_on = self._is_on
-        if on and not was_on:
-            torch._C._push_on_torch_dispatch_stack(self)
+    def start(self) -> None:
+        if not self._is_on:
+            _C._push_on_torch_dispatch_stack(self)
             self._is_on = True
-        elif was_on and not on:
-            depth = torch._C._len_torch_dispatch_stack()
-            if depth and torch._C._get_dispatch_stack_at(depth - 1) is self:
-                torch._C._pop_torch_dispatch_stack(None)
-                self._is_on = False
+
+    def stop(self) -> bool:
+        """Turn it off, and return whether it was on. Under another mode it stays on."""
+        was_on = self._is_on
+        depth = was_on and _C._len_torch_dispatch_stack()
+        if depth and _C._get_dispatch_stack_at(depth - 1) is self:
+            _C._pop_torch_dispatch_stack(None)
+            self._is_on = False
         return was_on
 
 
 def take_off_function_mode(mode: Any) -> bool:
     """Pop a ``TorchFunctionMode`` if it is the innermost one, and return whether it was."""
-    depth = torch._C._len_torch_function_stack()
-    if depth and torch._C._get_function_stack_at(depth - 1) is mode:
-        torch._C._pop_torch_function_stack()
+    depth = _C._len_torch_function_stack()
+    if depth and _C._get_function_stack_at(depth - 1) is mode:
+        _C._pop_torch_function_stack()
         return True
     return False
 
 
-put_on_function_mode = torch._C._push_on_torch_function_stack
+put_on_function_mode = _C._push_on_torch_function_stack
 
 
 # Operators.
@@ -174,7 +176,12 @@ def append_node(
     return node
 
 
-_node_name = functools.lru_cache(maxsize=4096)(fx.Graph()._target_to_str)
+@functools.lru_cache(maxsize=4096)
+def _node_name(target: str) -> str:
+    return _BLANK_GRAPH._target_to_str(target).replace(".", "_")  # FX needs two passes for a dot.
+
+
+_BLANK_GRAPH = fx.Graph()
 
 
 def codegen_of(graph: fx.Graph) -> fx.graph.CodeGen:

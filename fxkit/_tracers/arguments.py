@@ -94,14 +94,14 @@ class Arguments:
 
     def of_call(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         convert = self._run.tracer.create_arg
-        return tuple([convert(arg) for arg in args]), {
-            name: convert(value) for name, value in kwargs.items()
-        }
+        return tuple(map(convert, args)), dict(zip(kwargs, map(convert, kwargs.values())))  # noqa: B905
 
     def convert(self, value: Any) -> Any:
         kind, run = type(value), self._run
         if kind in _PLAIN:
             return value
+        if kind is Tensor:
+            return run.node_of(value)
         convert = run.tracer.create_arg
         if kind is tuple:
             return tuple([convert(item) for item in value])

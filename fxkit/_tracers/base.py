@@ -32,6 +32,8 @@ from fxkit._tracers.run import Run
 from fxkit._tracers.symbolic import symbolic_call
 from fxkit._tracers.variants import MakeRun, trace_variants
 
+_NOTHING = contextlib.nullcontext()
+
 
 class _TracerType(abc.ABCMeta):
     def mro(cls) -> list[type]:
@@ -74,7 +76,8 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         self._source: fx.Node | None = None
         #: The target of the node that is about to be made, and the `meta` on its value.
         self.coming_value: tuple[Any, dict[str, Any]] | None = None
-        self._own_code = {
+        #: The ids of the code of the user's overrides.
+        self.own_code = {
             id(value.__code__)
             for kind in type(self).__mro__
             for value in vars(kind).values()
@@ -125,7 +128,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
 
     def entering(self, module: nn.Module) -> contextlib.AbstractContextManager[Any]:
         """Is open while the module is called."""
-        return contextlib.nullcontext()
+        return _NOTHING
 
     def opens(self, box: Box[..., Any]) -> bool:
         return False
@@ -148,7 +151,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
 
     def owns(self, frame: FrameType) -> bool:
         """Whether the frame is that of a user's override, which is no part of the model."""
-        return id(frame.f_code) in self._own_code
+        return id(frame.f_code) in self.own_code
 
     @contextlib.contextmanager
     def tagging(self, names: Iterable[str]) -> Iterator[None]:
@@ -202,7 +205,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
     # FX's own methods.
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return self.keeps_whole(m) or super().is_leaf_module(m, module_qualified_name)
+        return super().is_leaf_module(m, module_qualified_name) or self.keeps_whole(m)
 
     def call_module(
         self,
@@ -233,7 +236,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         return self._capture.names.constant(mod)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        return proxies.Proxy(node, self)
+        return proxies.Proxy.around(node, self)
 
     def create_arg(self, a: Any) -> Any:
         if self._run is None:

@@ -42,6 +42,7 @@ class Capture:
         #: Whether the model is called as a module, with its hooks.
         self.calls_model = root is self.model and tracer.traced_func_name == "forward"
         self.names = Names(self.model)
+        _check_initialised(self.names)
         self.flags = Flags(self)
         self.snapshot = Snapshot(values=has_values, defers_parameters=True)
         self.snapshot.add(self.model)
@@ -165,16 +166,13 @@ def _model_and_function(root: Any, method: str) -> tuple[nn.Module, Callable[...
     if isinstance(root, nn.Module):
         if isinstance(root, fx.GraphModule):
             force_recompile(root)
-        _check_initialised(root)
         return root, getattr(root, method)
     if isinstance(owner := getattr(root, "__self__", None), nn.Module):
-        _check_initialised(owner)
         return owner, root
     model = nn.Module()
     for name, module in _modules_named_by(root):
         if not hasattr(model, name) and module not in model.children():
             model.add_module(name, module)
-    _check_initialised(model)
     return model, root
 
 
@@ -199,8 +197,8 @@ def _globals(code: CodeType) -> Iterator[str]:
             yield from _globals(inner)
 
 
-def _check_initialised(model: nn.Module) -> None:
-    for name, module in model.named_modules():
+def _check_initialised(names: Names) -> None:
+    for module, name in names.modules.items():
         state = (*module._parameters.values(), *module._buffers.values())
         if any(one is not None and nn.parameter.is_lazy(one) for one in state):
             raise TraceError(

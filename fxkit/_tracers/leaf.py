@@ -58,13 +58,12 @@ class LeafTracer(BaseTracer):
     def _is_inlined(self, module: nn.Module) -> bool:
         return id(module) in self._inlined or isinstance(module, self._inline.classes)
 
-    def _is_selected(self, module: nn.Module) -> bool:
-        is_chosen = id(module) in self._kept or isinstance(module, self._leaves.classes)
-        return is_chosen and not self._is_inlined(module)
+    def _is_chosen(self, module: nn.Module) -> bool:
+        return id(module) in self._kept or isinstance(module, self._leaves.classes)
 
     def keeps_whole(self, module: nn.Module) -> bool:
-        return self._is_selected(module) or (
-            not self._is_inlined(module) and super().keeps_whole(module)
+        return not self._is_inlined(module) and (
+            self._is_chosen(module) or super().keeps_whole(module)
         )
 
     def opens(self, box: Box[..., Any]) -> bool:
@@ -82,7 +81,8 @@ class LeafTracer(BaseTracer):
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
         node = super().create_node(*args, **kwargs)
         if node.op == "call_module" and self._capture is not None:
-            if self._is_selected(self._capture.module_at(str(node.target))):
+            module = self._capture.module_at(str(node.target))
+            if self._is_chosen(module) and not self._is_inlined(module):
                 tags(node).add(OPAQUE)
         elif self._leaves.functions and self._leaves.is_called_by(node):
             tags(node).add(OPAQUE)

@@ -38,8 +38,10 @@ class LeafStates:
         return set(now).difference(self._before.get(module, ((), now))[1]) if now else set()
 
     def is_altered(self, leaf: nn.Module) -> bool:
-        modules = leaf.modules() if leaf._modules else (leaf,)
-        return any(self.has_other_parameters(one) or self.new_hooks(one) for one in modules)
+        for one in leaf.modules() if leaf._modules else (leaf,):
+            if self.has_other_parameters(one) or self.new_hooks(one):
+                return True
+        return False
 
 
 def call_altered(

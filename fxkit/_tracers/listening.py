@@ -29,7 +29,7 @@ class Pause:
             run.around_pauses[0]()
         self._tracer, this_thread.tracer = this_thread.tracer, None
         self._outer, run.paused_in = run.paused_in, sys._getframe(1)
-        self._was_watching = run.watcher.switch(False)
+        self._was_watching = run.watcher.stop()
         self._had_mode = take_off_function_mode(run.function_mode)
 
     def __exit__(self, *error: object) -> None:
@@ -38,7 +38,8 @@ class Pause:
             run.around_pauses[1]()
         if self._had_mode:
             put_on_function_mode(run.function_mode)
-        run.watcher.switch(self._was_watching)
+        if self._was_watching:
+            run.watcher.start()
         this_thread.tracer, run.paused_in = self._tracer, self._outer
 
 
@@ -54,5 +55,5 @@ class FunctionMode(TorchFunctionMode):
         if getattr(func, "__name__", "") == "_set_grad_enabled":
             run.contexts.enter(("grad", *args), None)
             return func(*args)
-        with run.paused():
+        with Pause(run):
             return run.call_torch(func, args, kwargs or {}, sys._getframe(1))

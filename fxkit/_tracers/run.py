@@ -207,11 +207,11 @@ class Run:
             thread_state(tracer=self.tracer, printed=self.text, rehearsing=True),
             self.function_mode,
         ):
-            self.watcher.switch(True)
+            self.watcher.start()
             try:
                 yield
             finally:
-                self.watcher.switch(False)
+                self.watcher.stop()
 
     @contextlib.contextmanager
     def recording_into(self, graph: fx.Graph) -> Iterator[None]:

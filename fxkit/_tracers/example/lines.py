@@ -55,9 +55,10 @@ class Lines:
         return itertools.chain(self._inner_frames(sys._getframe(1)), self._outer.frames)
 
     def _inner_frames(self, frame: FrameType | None) -> list[FrameType]:
-        last, found = self._outer.last, []
+        last, overrides, found = self._outer.last, self._run.tracer.own_code, []
         while frame is not last and frame is not None:
-            if holds_model_code(frame.f_code.co_filename) and not self._run.tracer.owns(frame):
+            code = frame.f_code
+            if holds_model_code(code.co_filename) and id(code) not in overrides:
                 found.append(frame)
             frame = frame.f_back
         return found
@@ -65,7 +66,7 @@ class Lines:
     def _stack_trace(self, inner: list[FrameType]) -> str:
         text = self._outer.stack_trace
         for frame in reversed(inner):
-            text += f"{line_of(frame)}\n"
+            text = f"{text}{line_of(frame)}\n"
         return text
 
     def see_node(self, node: fx.Node) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from fxkit import _runtime
-from fxkit._thread import thread_state
+from fxkit._thread import this_thread, thread_state
 from fxkit._torch.tracing import without_torch_function
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.current import KEEP_WHOLE
@@ -93,7 +93,7 @@ class ExampleRun(Run):
             return func(*plain(args), **plain(kwargs))
         call_args, kwargs = self.reading.with_passed_values(caller, call_args, kwargs)
         try:
-            return self.call(kind, target, call_args, kwargs)
+            return self.result_of(self.tracer.create_proxy(kind, target, call_args, kwargs))
         except (RuntimeError, IndexError) as error:
             self.note_failure(error)
             raise
@@ -145,21 +145,23 @@ class ExampleRun(Run):
         self, kind: str, target: Any, args: Any, kwargs: Any, *naming: Any
     ) -> fx.Proxy:
         """Make the call as well, so that an override of the tracer changes both alike."""
-        with self.paused():
-            whole, compute = self._whole
-            self._whole = None, None
-            if kind == "call_module" or whole is target:
-                node, value = self.calls.unseen_call(kind, target, args, kwargs, naming, compute)
-            elif kind in ("call_function", "call_method"):
-                node, value = self.calls.torch_call(kind, target, args, kwargs, naming)
-            else:
-                nodes = self.arguments.of_call(args, kwargs)
-                node, value = self.tracer.create_node(kind, target, *nodes, *naming), None
-                if kind == "get_attr":
-                    value = operator.attrgetter(target)(self.tracer.root)
-            proxy = self.tracer.proxy(node)
-            vars(proxy)["value"] = value
-            return proxy
+        if this_thread.tracer is not None:
+            with self.paused():
+                return self.create_proxy(kind, target, args, kwargs, *naming)
+        whole, compute = self._whole
+        self._whole = None, None
+        if kind == "call_module" or whole is target:
+            node, value = self.calls.unseen_call(kind, target, args, kwargs, naming, compute)
+        elif kind in ("call_function", "call_method"):
+            node, value = self.calls.torch_call(kind, target, args, kwargs, naming)
+        else:
+            nodes = self.arguments.of_call(args, kwargs)
+            node, value = self.tracer.create_node(kind, target, *nodes, *naming), None
+            if kind == "get_attr":
+                value = operator.attrgetter(target)(self.tracer.root)
+        proxy = self.tracer.proxy(node)
+        vars(proxy)["value"] = value
+        return proxy
 
     def add_with_value(self, value: Any, kind: str, target: Any, *rest: Any) -> fx.Node:
         """Add a node that has its ``meta`` by the time that ``tags_for`` sees it."""
@@ -193,7 +195,7 @@ class ExampleRun(Run):
 
     def node_of(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return self.tensors.node_of(value)
+            return self.tensors.nodes.get(value) or self.tensors.node_of(value)
         return value.node if isinstance(value, fx.Proxy) else self.arithmetic.node_of(value)
 
     def is_traced(self, value: Any) -> bool:
