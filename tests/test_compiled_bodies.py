@@ -120,12 +120,16 @@ def test_later_steps_do_not_enter_dynamo_for_the_body():
 def test_later_steps_follow_the_weights_the_class_and_a_reset(monkeypatch):
     layer, x = fxkit.wrap(Gate(), compile=True), torch.randn(2, 3)
     function = compiled(layer)
+
+    def patch_what_dynamo_does_not_guard():
+        monkeypatch.setattr(nn.Linear, "forward", lambda self, x: x @ self.weight + self.bias)
+        torch.compiler.reset()
+
     changes = [
         lambda: layer.dense.weight.data.mul_(2),
         lambda: setattr(layer.dense, "bias", nn.Parameter(torch.ones(3))),
         lambda: monkeypatch.setattr(Gate, "scale", 3.0),
-        torch.compiler.reset,
-        monkeypatch.undo,
+        patch_what_dynamo_does_not_guard,
     ]
     for change in [lambda: None, *changes]:
         change()

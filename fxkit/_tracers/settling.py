@@ -76,6 +76,16 @@ def _generators_kept(run: Run) -> Iterator[RandomState]:
             state.restore()
 
 
+@contextlib.contextmanager
+def _undone(run: Run) -> Iterator[None]:
+    """Put the generators and the model back afterwards."""
+    try:
+        with _generators_kept(run):
+            yield
+    finally:
+        run.capture.snapshot.restore()
+
+
 def _check_second_run(first: Run, make_run: Callable[[Mode], Run], changes: list[Place]) -> None:
     capture = first.capture
     later, second = capture.snapshot.again(), make_run(first.mode)
@@ -130,23 +140,17 @@ def check_independence(
 ) -> None:
     """Refuse a path that computes otherwise once another path has changed ``place``."""
     fresh, earlier, later = make_run(), before(), make_run()
-    later.previous, snapshot, numbers = earlier, fresh.capture.snapshot, dict[Any, int]()
+    later.previous, numbers = earlier, dict[Any, int]()
     for runs in [fresh], [earlier, later]:
-        try:
-            with _generators_kept(fresh):
-                for run in runs:
-                    run.execute()
-        finally:
-            snapshot.restore()
+        with _undone(fresh):
+            for run in runs:
+                run.execute()
     settled = fresh.state.stores.keys() - later.state.stores.keys()
     _, expected, found = (_fingerprint(run, settled, numbers) for run in (earlier, fresh, later))
     if expected != found:
         watched = _Watched([place], lambda place: True)
-        try:
-            with _generators_kept(fresh):
-                line = _blame(before(), watched)
-        finally:
-            snapshot.restore()
+        with _undone(fresh):
+            line = _blame(before(), watched)
         raise refusal(
             f"One path of the model changes {watched.name}, and then another computes otherwise.",
             line,
@@ -223,11 +227,8 @@ def _check_python_randomness(run: Run) -> None:
         before, state = state, RandomState()
         return before.python_moved()
 
-    try:
-        with _generators_kept(run):
-            line = _blame(run, has_drawn)
-    finally:
-        run.capture.snapshot.restore()
+    with _undone(run):
+        line = _blame(run, has_drawn)
     if line:
         raise refusal(
             "The model draws from Python's or NumPy's generator, which a graph would freeze.",
