@@ -212,3 +212,14 @@ def test_later_steps_keep_no_weights_alive():
     layer.dense.weight = nn.Parameter(torch.ones(3, 3))
     gc.collect()
     assert weight() is None
+
+
+def test_a_compiled_body_may_have_a_result_that_passes_no_gradient_on():
+    box = fxkit.wrap(lambda x: tuple(torch.linalg.slogdet(x)), compile=True)
+
+    def determinant(x):
+        sign, logarithm = box(x)
+        return sign * logarithm.exp()
+
+    x = torch.randn(3, 3)
+    assert_close(gradient(compiled(determinant), x), gradient(determinant, x))

@@ -25,8 +25,7 @@ def stitched_module(case):
 @pytest.mark.parametrize("name", breaks.CASES)
 def test_every_kind_of_break_is_right_guarded_or_refused(name):
     kind, detail = judge(breaks.CASES[name], stitched_module)
-    # The Dynamo of torch 2.13 gives this one case a graph that needs no guard.
-    assert kind == breaks.VERDICTS[name] or (name, kind) == ("text_steers", "ok"), detail
+    assert kind == breaks.VERDICTS[name], detail
     assert detail.startswith({"ok": "", "guarded": "GuardError", "refused": "TraceError"}[kind])
 
 

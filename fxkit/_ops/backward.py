@@ -97,9 +97,13 @@ def _edges(
     }
     # A result can require a gradient and pass none on, as the sign from `slogdet` does.
     for position in edges.keys() - gradient.outputs:
-        seed, wanted = torch.ones_like(values[position]), [inputs[i] for i in gradient.inputs]
+        value, wanted = values[position], [inputs[index] for index in gradient.inputs]
+        steps = torch.arange(value.numel(), device=value.device).view(value.shape)
+        seed = (2 + steps.sin()).to(value.dtype)  # Uneven, so that no sum of it cancels.
         found = dispatch.run_backward([edges[position]], [seed], wanted, keep_graph=True)
-        if any(one is not None for one in found):
+        # A compiled body gives zeros for a gradient that does not flow.
+        is_compiled = gradient.forward.signature.box.compile
+        if any(one is not None and (not is_compiled or one.any()) for one in found):
             raise _unplanned(gradient, "through a result")
     return [edges.get(position) for position in gradient.outputs]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import sys
 import threading
 import traceback
@@ -16,9 +17,10 @@ from torch import fx
 from torch._C._dynamo import eval_frame as frames
 from torch._dynamo import eval_frame
 from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import get_traced_code
 from torch._dynamo.variables.builder import VariableBuilder
-from torch._dynamo.variables.tensor import TensorVariable
+from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
@@ -136,6 +138,15 @@ def _observe_values(patches: Patches, observer: Observer) -> None:
     def in_another_mode(state: SymbolicTorchFunctionState) -> bool:
         return any(mode.value is not observer.mode for mode in state.mode_stack)
 
+    def format_without_source(tx: Any, *options: Any) -> None:
+        """Torch 2.13 gives the text of a number the number's source, and so takes it for that."""
+        if threading.get_ident() == thread and isinstance(tx.stack[-1], SymNodeVariable):
+            tx.stack[-1] = copy.copy(tx.stack[-1].realize())
+            tx.stack[-1].source = None
+        format_value(tx, *options)
+
+    format_value = InstructionTranslatorBase._format_value
+    patches.set(InstructionTranslatorBase, "_format_value", format_without_source)
     patches.set(VariableBuilder, "_wrap", wrap_observed)
     # Its advice on avoiding a break is out of place when the breaks are what was asked for.
     patches.set(TensorVariable, "_warn_capture_scalar_outputs", staticmethod(lambda: None))
