@@ -92,3 +92,12 @@ def muted() -> Iterator[io.StringIO]:
     printed = io.StringIO()
     with _thread_stream.held(), thread_state(printed=printed):
         yield printed
+
+
+@contextlib.contextmanager
+def drawing_again(generators: RandomState | None = None) -> Iterator[None]:
+    """Run a body a second time: silently, with the random numbers that it drew the first time."""
+    with muted(), forked_generators():
+        if generators:
+            generators.restore()
+        yield

@@ -223,3 +223,23 @@ def test_a_compiled_body_may_have_a_result_that_passes_no_gradient_on():
 
     x = torch.randn(3, 3)
     assert_close(gradient(compiled(determinant), x), gradient(determinant, x))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("route", ["compiled", "lowered"])
+def test_an_unused_result_with_no_slope_leaves_the_gradient_alone(route, recompute):
+    def body(x):
+        return (-x).sqrt(), nn.functional.dropout(x.sin(), 0.5)
+
+    box, x = fxkit.wrap(body, compile=True, recompute=recompute), torch.rand(9) + 1
+
+    def step(x):
+        return box(x)[1]
+
+    def seeded_gradient(function):
+        torch.manual_seed(0)
+        return gradient(function, x), torch.rand(())
+
+    traced = fxkit.trace(step, (x,))
+    function = compiled(step) if route == "compiled" else fxkit.lower(traced)
+    assert_close(seeded_gradient(function), seeded_gradient(lambda x: body(x)[1]))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from fxkit._isolation import RandomState
+from fxkit._isolation import RandomState, drawing_again
 from fxkit._ops import forward, gradients
 from fxkit._ops.compiled import Sighting
 from fxkit._ops.gradients import Gradients
@@ -203,7 +203,7 @@ def recomputed(
     run = functools.partial(forward.run_functional, operator, run=plan.signature.run_fastest)
     if plan.purity is Purity.PURE:
         return gradients.from_body(run, operands, in_order, gradient.inputs)
-    with gradients.again(rerun.generators):
+    with drawing_again(rerun.generators):
         return gradients.from_body(run, operands, in_order, gradient.inputs)
 
 

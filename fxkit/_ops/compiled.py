@@ -13,8 +13,15 @@ import torch
 from torch import fx
 
 from fxkit._errors import FxkitError
+from fxkit._graph_state import copy_graph
+from fxkit._ops.unused_results import Fallback
 from fxkit._torch.dispatch import in_forward_ad, in_functorch, is_capturing
-from fxkit._torch.inductor import Guards, compile_body, self_contained_compilation
+from fxkit._torch.inductor import (
+    Guards,
+    compile_body,
+    differentiable_results,
+    self_contained_compilation,
+)
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -26,16 +33,25 @@ def frame_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
     return {"function": function, "args": args, "kwargs": kwargs}
 
 
+def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    """Inductor rewrites the graph that it is given."""
+    return fx.GraphModule(module, copy_graph(module.graph))
+
+
 class _Graph:
     """One compilation of a body."""
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         self._compilation = self_contained_compilation(module)
+        self._uncompiled = _copy_of(module) if differentiable_results(module) > 1 else None
         self._compiled = compile_body(module, inputs)
 
     def __call__(self, *args: Any) -> Any:
         seen, _this_call.sighting = _this_call.sighting, None
+        fallback = self._uncompiled and Fallback(self._uncompiled, args)
         results = self._compiled(*args)
+        if fallback:
+            fallback.watch(results)
         if seen is not None:
             seen.graph, seen.args, seen.results = self, args, results
         return results

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxkit._isolation import RandomState
+from fxkit._isolation import RandomState, drawing_again
 from fxkit._ops import gradients
-from fxkit._ops.operator import autocasting
-from fxkit._ops.rule import Rule, current_autocast
+from fxkit._ops.rule import Rule, autocasting, current_autocast
 from fxkit._ops.signature import Signature
 from fxkit._ops.tree import SINGLE, Scene, Tree, flatten_result
 from fxkit._torch import dispatch
@@ -83,7 +82,7 @@ class _Call:
             with autocasting(self.autocast):
                 return flatten_result(signature.run_fastest(inputs))[1]
 
-        with gradients.again(self.generators):
+        with drawing_again(self.generators):
             return gradients.from_body(run, operands, grads, self.needs)
 
 

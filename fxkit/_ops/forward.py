@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxkit._ops.operator import Operator, autocasting
+from fxkit._ops.operator import Operator
 from fxkit._ops.plan import Output, Plan
-from fxkit._ops.rule import Order, Purity
+from fxkit._ops.rule import Order, Purity, autocasting
 from fxkit._ops.tree import SINGLE, Unsupported, flatten_result, number_kind
 from fxkit._sameness import same_values
 from fxkit._thread import this_thread

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxkit._isolation import RandomState, forked_generators, muted
+from fxkit._isolation import RandomState, drawing_again
 from fxkit._ops.signature import Signature
 from fxkit._ops.tree import Scene, Tree, flatten_result
 from fxkit._torch import dispatch
@@ -96,7 +95,7 @@ def _state_gradients(
 
     if signature.box.effects:
         raise refuse()
-    with again():
+    with drawing_again():
         return from_body(run, with_own_buffers(signature, operands), grads, needs)
 
 
@@ -104,15 +103,6 @@ def with_own_buffers(signature: Signature, operands: Sequence[Any]) -> list[Any]
     """The operands with copies of the buffers, which running the body again must not update."""
     buffers = [i for i in signature.form.buffer_slots() if not operands[i].requires_grad]
     return [one.clone() if index in buffers else one for index, one in enumerate(operands)]
-
-
-@contextlib.contextmanager
-def again(generators: RandomState | None = None) -> Iterator[None]:
-    """Run a body a second time: silently, with the random numbers that it drew the first time."""
-    with muted(), forked_generators():
-        if generators:
-            generators.restore()
-        yield
 
 
 def from_body(

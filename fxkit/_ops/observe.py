@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from fxkit._isolation import forked_generators, muted
-from fxkit._ops.operator import autocasting, operator_of
-from fxkit._ops.rule import Autocast, Leaf, Purity, Rule, Unknown, View, layout_of
+from fxkit._ops.operator import operator_of
+from fxkit._ops.rule import Autocast, Leaf, Purity, Rule, Unknown, View, autocasting, layout_of
 from fxkit._ops.signature import Signature
 from fxkit._ops.surroundings import Surroundings, held_by
 from fxkit._ops.tree import flatten_result, number_kind

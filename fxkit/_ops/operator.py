@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import fx
 
 from fxkit._ops.definition import Definition
 from fxkit._ops.packing import Packing
 from fxkit._ops.plan import GradientPlan, Plan
 from fxkit._ops.promises import Promises
-from fxkit._ops.rule import Autocast
 from fxkit._torch.dispatch import OpOverload
 
 
@@ -59,12 +56,3 @@ def operator_of(target: object) -> Operator | None:
 def operands_of(node: fx.Node) -> list[Any]:
     """The arguments of an operator's node, one for each operand."""
     return OPERATORS[node.target].packing.unpack(node.args)  # type: ignore[index]
-
-
-@contextlib.contextmanager
-def autocasting(autocast: Autocast) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for device, dtype in autocast:
-            # The cache would keep casts of tensors that are made anew for each call.
-            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
-        yield

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -171,3 +172,12 @@ def current_autocast() -> Autocast:
         return ()
     enabled = filter(torch.is_autocast_enabled, autocast_device_types())
     return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
+
+
+@contextlib.contextmanager
+def autocasting(autocast: Autocast) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device, dtype in autocast:
+            # The cache would keep casts of tensors that are made anew for each call.
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        yield

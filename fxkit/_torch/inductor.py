@@ -41,6 +41,12 @@ def compile_body(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[...,
     return compiled  # type: ignore[no-any-return]
 
 
+def differentiable_results(module: fx.GraphModule) -> int:
+    """How many results of a graph from Dynamo require a gradient."""
+    values = (node.meta["example_value"] for node in module.graph.output_node().all_input_nodes)
+    return sum(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
 def self_contained_compilation(module: fx.GraphModule) -> Any:
     """The id of the compilation under way, if its frame does nothing but call this graph.
 

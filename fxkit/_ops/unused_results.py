@@ -1,0 +1,69 @@
+"""Keep an unused result of a compiled body from spoiling the gradients.
+
+Eager autograd never visits it. A compiled backward gives it a gradient of zero, and zero times an
+infinite slope is NaN. So when NaN comes out, the graph is differentiated again, uncompiled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxkit._isolation import RandomState, drawing_again
+from fxkit._ops.rule import autocasting, current_autocast
+from fxkit._torch import dispatch
+
+Grads = Sequence[Tensor | None]
+
+
+class Fallback:
+    """Is made before a call of a compiled graph, with what it takes to repeat that call."""
+
+    def __init__(self, uncompiled: Callable[..., Sequence[Any]], args: Sequence[Any]) -> None:
+        self._uncompiled, self._args = uncompiled, args
+        self._versions = self._current_versions()
+        self._generators, self._autocast = RandomState(), current_autocast()
+        #: For each output of the autograd node, its position among the graph's results.
+        self._positions: dict[int, int] = {}
+
+    def _current_versions(self) -> list[int]:
+        return [dispatch.version(one) for one in self._args if isinstance(one, Tensor)]
+
+    def watch(self, results: Sequence[Any]) -> None:
+        node = None
+        for position, result in enumerate(results):
+            is_new = isinstance(result, Tensor) and not any(result is one for one in self._args)
+            if is_new and dispatch.is_custom_backward(result.grad_fn):
+                node, self._positions[result.output_nr] = result.grad_fn, position
+        if node is not None:
+            node.register_hook(self._after_backward)
+
+    def _after_backward(self, found: Grads, given: Grads) -> Grads | None:
+        used = {output: grad for output, grad in enumerate(given) if grad is not None}
+        is_repeatable = self._current_versions() == self._versions
+        is_repeatable &= len(found) == len(self._versions)
+        has_unused = bool(used) and used.keys() < self._positions.keys()
+        again = None
+        if is_repeatable and has_unused and any(g is not None and g.isnan().any() for g in found):
+            again = self._differentiate(used, found)
+        if not dispatch.backward_keeps_graph():
+            self._args = ()
+        return again
+
+    def _differentiate(self, used: dict[int, Tensor], found: Grads) -> Grads:
+        args = [
+            one.detach().requires_grad_(one.requires_grad) if isinstance(one, Tensor) else one
+            for one in self._args
+        ]
+        with drawing_again(self._generators), autocasting(self._autocast), torch.enable_grad():
+            results = self._uncompiled(*args)
+        tensors = [one for one in args if isinstance(one, Tensor)]
+        wanted = [one for one, grad in zip(tensors, found, strict=True) if grad is not None]
+        outputs = [results[self._positions[output]] for output in used]
+        grads = iter(
+            torch.autograd.grad(outputs, wanted, list(used.values()), materialize_grads=True)
+        )
+        return tuple(None if grad is None else next(grads) for grad in found)
