@@ -134,3 +134,14 @@ def test_what_the_graphs_cannot_hold_is_refused(function, message):
     with pytest.raises(fxkit.FxkitError, match=message):
         fxkit.aot_graphs(nn.Sequential(nn.Linear(4, 4), Calls(function)), (torch.randn(4),))
     assert getattr(function, "calls", 0) == 0
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True, "batch_first": True}])
+def test_a_recurrent_layer_keeps_the_dropout_between_its_layers(kind, options):
+    model, x = Loss(kind(6, 4, 3, dropout=0.5, **options)), torch.randn(3, 2, 6)
+    graphs = fxkit.aot_graphs(model, (x,))
+    torch.manual_seed(1)
+    expected = eager_step(model, x)
+    torch.manual_seed(1)
+    assert_close(graphs.step(x), expected)

@@ -243,3 +243,14 @@ def test_an_unused_result_with_no_slope_leaves_the_gradient_alone(route, recompu
     traced = fxkit.trace(step, (x,))
     function = compiled(step) if route == "compiled" else fxkit.lower(traced)
     assert_close(seeded_gradient(function), seeded_gradient(lambda x: body(x)[1]))
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_a_compiled_recurrent_layer_keeps_its_dropout(kind):
+    layer, x = fxkit.wrap(kind(3, 3, 2, dropout=0.5), compile=True), torch.randn(2, 2, 3)
+    results = []
+    for function in compiled(layer), layer:
+        torch.manual_seed(0)
+        output = function(x)[0]
+        results.append((output, torch.autograd.grad(output.sum(), layer.weight_ih_l0)))
+    assert_close(*results)

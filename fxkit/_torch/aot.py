@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
 from fxkit._patching import Patches, SharedPatches
+from fxkit._torch.recurrent import training_recurrent_layers
 
 
 class Joint(NamedTuple):
@@ -77,6 +78,7 @@ def joint_graph(
     module.forward = types.MethodType(lambda self, *tensors: function(*tensors), module)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_without_checkpoints.held())
+        stack.enter_context(training_recurrent_layers())
         stack.enter_context(torch.enable_grad())
         stack.enter_context(fx.traceback.preserve_node_meta())
         stack.enter_context(torch._guards.tracing(torch._guards.TracingContext(mode)))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxkit._torch.dispatch import grad_mode
+from fxkit._torch.dispatch import grad_mode, salt_compile_caches
 
 #: If any of these is set, or is no longer there, AOTAutograd has more to do than to make two calls.
 _EXTRAS = (
@@ -36,7 +36,10 @@ def compile_body(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[...,
     """
     from torch._inductor.compile_fx import compile_fx
 
-    with torch._functorch.config.patch(donated_buffer=False):
+    from fxkit._torch.recurrent import training_recurrent_layers
+
+    salt_compile_caches("fxkit recurrent dropout", "kept")
+    with torch._functorch.config.patch(donated_buffer=False), training_recurrent_layers():
         compiled: Any = compile_fx(module, inputs, config_patches={"fallback_random": True})
     return compiled  # type: ignore[no-any-return]
 
