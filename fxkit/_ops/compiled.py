@@ -51,7 +51,7 @@ class _Graph:
         fallback = self._uncompiled and Fallback(self._uncompiled, args)
         results = self._compiled(*args)
         if fallback:
-            fallback.watch(results)
+            fallback.watch(args, results)
         if seen is not None:
             seen.graph, seen.args, seen.results = self, args, results
         return results
@@ -87,11 +87,9 @@ class CompiledBody:
     """Runs a body through Inductor, or as it is once that has proved impossible."""
 
     def __init__(self, name: str) -> None:
+        self._name = name
         # Dynamo caches by code object, and counts recompilations there too.
-        self._name, self._code = (
-            name,
-            _call.__code__.replace(co_name=f"box_{name.partition('::')[2]}"),
-        )
+        self._code = _call.__code__.replace(co_name=f"box_{name.partition('::')[2]}")
         self._call: Callable[..., Any] | None = None
 
     def __call__(

@@ -23,7 +23,12 @@ class Fallback:
     """Is made before a call of a compiled graph, with what it takes to repeat that call."""
 
     def __init__(self, uncompiled: Callable[..., Sequence[Any]], args: Sequence[Any]) -> None:
-        self._uncompiled, self._args = uncompiled, args
+        self._uncompiled = uncompiled
+        # Detached, or an argument that is later updated from a result would keep itself alive.
+        self._args: Sequence[Any] = [
+            one.detach().requires_grad_(one.requires_grad) if isinstance(one, Tensor) else one
+            for one in args
+        ]
         self._versions = self._current_versions()
         self._generators, self._autocast = RandomState(), current_autocast()
         #: For each output of the autograd node, its position among the graph's results.
@@ -32,10 +37,10 @@ class Fallback:
     def _current_versions(self) -> list[int]:
         return [dispatch.version(one) for one in self._args if isinstance(one, Tensor)]
 
-    def watch(self, results: Sequence[Any]) -> None:
+    def watch(self, args: Sequence[Any], results: Sequence[Any]) -> None:
         node = None
         for position, result in enumerate(results):
-            is_new = isinstance(result, Tensor) and not any(result is one for one in self._args)
+            is_new = isinstance(result, Tensor) and not any(result is one for one in args)
             if is_new and dispatch.is_custom_backward(result.grad_fn):
                 node, self._positions[result.output_nr] = result.grad_fn, position
         if node is not None:
@@ -54,13 +59,9 @@ class Fallback:
         return again
 
     def _differentiate(self, used: dict[int, Tensor], found: Grads) -> Grads:
-        args = [
-            one.detach().requires_grad_(one.requires_grad) if isinstance(one, Tensor) else one
-            for one in self._args
-        ]
         with drawing_again(self._generators), autocasting(self._autocast), torch.enable_grad():
-            results = self._uncompiled(*args)
-        tensors = [one for one in args if isinstance(one, Tensor)]
+            results = self._uncompiled(*self._args)
+        tensors = [one for one in self._args if isinstance(one, Tensor)]
         wanted = [one for one, grad in zip(tensors, found, strict=True) if grad is not None]
         outputs = [results[self._positions[output]] for output in used]
         grads = iter(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
 from torch import nn
@@ -61,7 +61,7 @@ class Reach:
             kind = type(module._modules[name])
             if (kind, names) not in self._children:
                 self._children.add((kind, names))
-                if kind.__module__.partition(".")[0] not in ("torch", "builtins"):
+                if kind is not NoneType and kind.__module__.partition(".")[0] != "torch":
                     self._class(kind, names - _FORWARD)
 
     def callable(self, value: Any, names: frozenset[str] = frozenset()) -> None:
