@@ -154,11 +154,8 @@ class Snapshot:
             for key, holder in around.saved.items():
                 if id(holder) in self._empty and holder:
                     place = Entries(holder) if isinstance(holder, dict) else Items(holder)
-                    place.saved, place.owner, label = (
-                        type(place.saved)(),
-                        around.owner,
-                        around.label,
-                    )
+                    place.saved.clear()
+                    place.owner, label = around.owner, around.label
                     place.label = label if key in ("", label) else f"{label}.{key}"
                     yield place
 

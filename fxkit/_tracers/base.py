@@ -77,7 +77,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         #: The target of the node that is about to be made, and the `meta` on its value.
         self.coming_value: tuple[Any, dict[str, Any]] | None = None
         #: The ids of the code of the user's overrides.
-        self.own_code = {
+        self._own_code = {
             id(value.__code__)
             for kind in type(self).__mro__
             for value in vars(kind).values()
@@ -151,7 +151,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
 
     def owns(self, frame: FrameType) -> bool:
         """Whether the frame is that of a user's override, which is no part of the model."""
-        return id(frame.f_code) in self.own_code
+        return id(frame.f_code) in self._own_code
 
     @contextlib.contextmanager
     def tagging(self, names: Iterable[str]) -> Iterator[None]:
@@ -236,7 +236,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         return self._capture.names.constant(mod)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        return proxies.Proxy.around(node, self)
+        return proxies.Proxy(node, self)
 
     def create_arg(self, a: Any) -> Any:
         if self._run is None:

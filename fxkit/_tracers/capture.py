@@ -85,7 +85,7 @@ class Capture:
     def _prepare(self, function: FunctionType) -> None:
         interception.swap_code(function, call_sites.rerouted)
         namespace, wanted = function.__globals__, autowrapped_ids(self.tracer)
-        for name in names_in(function.__code__).intersection(namespace):
+        for name in namespace.keys() & names_in(function.__code__):
             if id(value := namespace[name]) in wanted and not call_sites.is_rerouted(value):
                 interception.hear_global(namespace, name, value, is_for_all=False)
 

@@ -20,13 +20,6 @@ _BRANCHED_ON = ("shape", "dtype", "device", "layout", "grad", "grad_fn")
 
 
 class Proxy(fx.Proxy):
-    @classmethod
-    def around(cls, node: fx.Node, tracer: fx.Tracer) -> Proxy:
-        """Like the constructor, whose assignments would each go through ``__setattr__``."""
-        proxy = object.__new__(cls)
-        vars(proxy).update(tracer=tracer, node=node)
-        return proxy
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__array"):
             if run := recording():

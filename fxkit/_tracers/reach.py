@@ -55,9 +55,9 @@ class Reach:
 
     def module(self, module: nn.Module, entries: frozenset[str] = _FORWARD) -> None:
         names = self._class(type(module), entries)
-        for name in names.intersection(vars(module)):
+        for name in vars(module).keys() & names:
             self.callable(vars(module)[name])
-        for name in names.intersection(module._modules):
+        for name in module._modules.keys() & names:
             kind = type(module._modules[name])
             if (kind, names) not in self._children:
                 self._children.add((kind, names))
@@ -130,9 +130,9 @@ class Reach:
             self._follow(place.saved.get(""), names)
         if is_own:
             self._snapshot.add(function.__defaults__, f"a default of {function.__name__}")
-            for name in names.intersection(vars(function)):
+            for name in vars(function).keys() & names:
                 self._variable(vars(function), name, f"{function.__name__}.{name}")
-        for name in names.intersection(namespace):
+        for name in namespace.keys() & names:
             if is_own:
                 self._variable(namespace, name, name)
             self._follow(namespace[name], names)
@@ -142,7 +142,7 @@ class Reach:
         if isinstance(value, ModuleType):
             filename = vars(value).get("__file__")
             if filename and is_model_file(filename):
-                for name in names.intersection(vars(value)):
+                for name in vars(value).keys() & names:
                     if not is_installed(filename):
                         self._variable(vars(value), name, name)
                     self.callable(vars(value)[name], names)

@@ -55,10 +55,9 @@ class Lines:
         return itertools.chain(self._inner_frames(sys._getframe(1)), self._outer.frames)
 
     def _inner_frames(self, frame: FrameType | None) -> list[FrameType]:
-        last, overrides, found = self._outer.last, self._run.tracer.own_code, []
+        last, found = self._outer.last, []
         while frame is not last and frame is not None:
-            code = frame.f_code
-            if holds_model_code(code.co_filename) and id(code) not in overrides:
+            if holds_model_code(frame.f_code.co_filename) and not self._run.tracer.owns(frame):
                 found.append(frame)
             frame = frame.f_back
         return found

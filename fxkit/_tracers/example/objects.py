@@ -175,13 +175,8 @@ class Objects:
 
     def see_call(self, function: Any, args: Any, kwargs: Any) -> None:
         """Code that asks ``query is key`` must be given the example's tensor as one object."""
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        if (
-            self.has_twins
-            and code
-            and is_model_file(code.co_filename)
-            and bytecode.compared_by_identity(code)
-        ):
+        code = self.has_twins and getattr(inspect.unwrap(function), "__code__", None)
+        if code and is_model_file(code.co_filename) and bytecode.compared_by_identity(code):
             with self._run.paused():
                 given = self._run.arguments.contents((*args, *kwargs.values()))
                 addresses = [storage_id(one) for one in given if isinstance(one, Tensor)]
