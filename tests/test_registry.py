@@ -156,3 +156,46 @@ def test_an_enabled_registry_stays_in_force_when_nobody_keeps_it():
     fxkit.Registry(Mine).enable()
     gc.collect()
     assert fxkit.box_of(Mine()) is not None
+
+
+def test_a_registry_reaches_a_model_that_was_compiled_before():
+    class Block(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(3, 3), nn.Dropout(0.5))
+
+    seen, x = [], torch.randn(2, 3)
+    model = compiled(nn.Sequential(Block(), nn.Tanh()), seen)
+    model(x)
+    with fxkit.Registry(Block):
+        model(x)
+    assert custom_ops(seen[-1]) == ["Block"]
+
+
+def test_a_registry_reaches_a_function_that_was_compiled_before():
+    seen, x = [], torch.randn(2, 4)
+    function = compiled(lambda x: library.rotate_half(x) + 1, seen)
+    function(x)
+    with fxkit.Registry(library.rotate_half):
+        function(x)
+    assert [custom_ops(graph) for graph in seen] == [[], ["rotate_half"]]
+
+
+def test_a_module_class_that_is_not_ours_takes_a_kernel():
+    class Norm(nn.LayerNorm):
+        pass
+
+    registry, ran = fxkit.Registry(Norm), []
+
+    @registry[Norm].register_kernel("cpu")
+    def _(module, x):
+        ran.append(x.ndim)
+        if x.ndim != 2:
+            return NotImplemented
+        return torch.layer_norm(x, (3,), module.weight, module.bias)
+
+    model = nn.Sequential(Norm(3), nn.Tanh())
+    for x in torch.randn(2, 3), torch.randn(2, 2, 3):
+        expected = gradient(model, x)
+        with registry:
+            assert_close(gradient(compiled(model), x), expected)
+    assert ran == [2, 3]
