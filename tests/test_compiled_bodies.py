@@ -245,6 +245,16 @@ def test_an_unused_result_with_no_slope_leaves_the_gradient_alone(route, recompu
     assert_close(seeded_gradient(function), seeded_gradient(lambda x: body(x)[1]))
 
 
+def test_a_mended_gradient_does_not_pass_for_a_constant():
+    box = fxkit.wrap(lambda x: ((-x).sqrt(), x.sin()), compile=True)
+    x = (torch.rand(3) + 1).requires_grad_()
+    lowered = fxkit.lower(fxkit.trace(lambda x: box(x)[1], (x,)))
+    (grad,) = torch.autograd.grad(lowered(x).square().sum(), x, create_graph=True)
+    assert_close(grad, 2 * x.sin() * x.cos())
+    with pytest.raises(RuntimeError, match="double backward"):
+        (grad.sum() + x.sum()).backward()
+
+
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
 def test_a_compiled_recurrent_layer_keeps_its_dropout(kind):
     layer, x = fxkit.wrap(kind(3, 3, 2, dropout=0.5), compile=True), torch.randn(2, 2, 3)

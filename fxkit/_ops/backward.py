@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from fxkit._isolation import RandomState, drawing_again
 from fxkit._ops import forward, gradients
 from fxkit._ops.compiled import Sighting
-from fxkit._ops.gradients import Gradients
+from fxkit._ops.differentiation import Gradients, differentiate
 from fxkit._ops.operator import Operator
 from fxkit._ops.plan import GradientPlan
 from fxkit._ops.replay import Replayed, Replays
@@ -202,9 +202,9 @@ def recomputed(
     in_order = [by_position.get(position) for position in range(len(plan.returned))]
     run = functools.partial(forward.run_functional, operator, run=plan.signature.run_fastest)
     if plan.purity is Purity.PURE:
-        return gradients.from_body(run, operands, in_order, gradient.inputs)
+        return differentiate(run, operands, in_order, gradient.inputs)
     with drawing_again(rerun.generators):
-        return gradients.from_body(run, operands, in_order, gradient.inputs)
+        return differentiate(run, operands, in_order, gradient.inputs)
 
 
 def _from_residual(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fxkit._isolation import RandomState, drawing_again
 from fxkit._ops import gradients
+from fxkit._ops.differentiation import Gradients, differentiate
 from fxkit._ops.rule import Rule, autocasting, current_autocast
 from fxkit._ops.signature import Signature
 from fxkit._ops.tree import SINGLE, Scene, Tree, flatten_result
@@ -64,7 +65,7 @@ class _Call:
 
     def gradients(
         self, operands: list[Any], outputs: list[Any] | None, grads: Sequence[Any]
-    ) -> gradients.Gradients:
+    ) -> Gradients:
         signature = self.signature
         if not self.runs_again:
             state = [index for index in self.needs if signature.form.is_state[index]]
@@ -83,7 +84,7 @@ class _Call:
                 return flatten_result(signature.run_fastest(inputs))[1]
 
         with drawing_again(self.generators):
-            return gradients.from_body(run, operands, grads, self.needs)
+            return differentiate(run, operands, grads, self.needs)
 
 
 def _known_writes(signature: Signature) -> set[int]:
@@ -144,7 +145,7 @@ class _OwnGradient(torch.autograd.Function):
         return None, *(found.get(index) for index in range(ctx.count))
 
     @staticmethod
-    def pull_back(ctx: Any, grads: Sequence[Any]) -> gradients.Gradients:
+    def pull_back(ctx: Any, grads: Sequence[Any]) -> Gradients:
         saved = zip(ctx.saved_tensors, ctx.others, strict=True)
         values = [other if tensor is None else tensor for tensor, other in saved]
         grads = [grad if like else None for grad, like in zip(grads, ctx.floating, strict=True)]

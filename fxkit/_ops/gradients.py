@@ -7,15 +7,13 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fxkit._isolation import RandomState, drawing_again
+from fxkit._ops.differentiation import Gradients, differentiate
 from fxkit._ops.signature import Signature
 from fxkit._ops.tree import Scene, Tree, flatten_result
 from fxkit._torch import dispatch
-
-Gradients = dict[int, Tensor | None]
 
 
 @functools.lru_cache(maxsize=256)
@@ -96,42 +94,10 @@ def _state_gradients(
     if signature.box.effects:
         raise refuse()
     with drawing_again():
-        return from_body(run, with_own_buffers(signature, operands), grads, needs)
+        return differentiate(run, with_own_buffers(signature, operands), grads, needs)
 
 
 def with_own_buffers(signature: Signature, operands: Sequence[Any]) -> list[Any]:
     """The operands with copies of the buffers, which running the body again must not update."""
     buffers = [i for i in signature.form.buffer_slots() if not operands[i].requires_grad]
     return [one.clone() if index in buffers else one for index, one in enumerate(operands)]
-
-
-def from_body(
-    run: Callable[[Sequence[Any]], Sequence[Any]],
-    operands: Sequence[Any],
-    grads: Sequence[Tensor | None],
-    needs: Sequence[int],
-) -> Gradients:
-    """Differentiate ``run``. The gradients are differentiable too if autograd is on."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        inputs = [
-            _input(one, index in needs, create_graph) if isinstance(one, Tensor) else one
-            for index, one in enumerate(operands)
-        ]
-        pairs = [
-            (value, grad)
-            for value, grad in zip(run(inputs), grads, strict=True)
-            if grad is not None and value.requires_grad
-        ]
-    if not pairs or not needs:
-        return {}
-    values, grads = zip(*pairs, strict=True)
-    wanted = [inputs[index] for index in needs]
-    found = torch.autograd.grad(values, wanted, grads, allow_unused=True, create_graph=create_graph)
-    return dict(zip(needs, found, strict=True))
-
-
-def _input(tensor: Tensor, is_needed: bool, create_graph: bool) -> Tensor:
-    if create_graph and tensor.requires_grad:
-        return tensor.view_as(tensor)  # The same tensor may be two operands.
-    return tensor.detach().requires_grad_(is_needed)

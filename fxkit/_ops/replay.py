@@ -96,6 +96,8 @@ class Replays:
         plan = gradient.forward
         self._gradient, self._signature = gradient, plan.signature
         self._known: dict[Hashable, _Replay | None] = {}
+        #: The latest graph for each kind that has proved to need a tape.
+        self._taped: dict[Hashable, object] = {}
         has_one_result = len(plan.outputs) == plan.result_count == 1 and gradient.outputs == (0,)
         # A replica is built once, and a rebound function holds a copy of its globals.
         copies = Rebound in map(type, walk(plan.signature.form))
@@ -122,24 +124,31 @@ class Replays:
 
     def learn(self, kind: Hashable, inputs: Sequence[Any], result: Any, seen: Sighting) -> None:
         """Remember a call that has gone through Dynamo with ``inputs`` for its operands."""
-        if seen.graph is None or (kind not in self._known and len(self._known) >= _REMEMBERED):
+        is_full = kind not in self._known and len(self._known) >= _REMEMBERED
+        if seen.graph is None or seen.graph is self._taped.get(kind) or is_full:
             return
-        self._known[kind] = None
+        self._known[kind] = self._replay_of(inputs, result, seen)
+        if self._known[kind] is None:
+            self._taped[kind] = seen.graph
+
+    def _replay_of(self, inputs: Sequence[Any], result: Any, seen: Sighting) -> _Replay | None:
+        assert seen.graph is not None
         places = {id(one): at for at, one in enumerate(inputs) if isinstance(one, Tensor)}
         arguments = [
             (places[id(one)], 0) if id(one) in places else (None, one) for one in seen.args
         ]
         if any(isinstance(one, Tensor) for _, one in arguments):
-            return
+            return None
         if len(seen.results) != 1 or seen.results[0] is not result:
-            return
+            return None
         halves, guards = Halves.behind(result, len(arguments)), seen.graph.guards(seen.code)
-        if halves is not None and guards is not None:
-            call = self._signature.bind([_hollow(one) for one in inputs])
-            frame = frame_of(call.function, (*call.module, *call.args), call.kwargs)
-            if guards.hold(frame):
-                body = self._signature.box.body
-                self._known[kind] = _Replay(self._gradient, halves, guards, body, frame, arguments)
+        if halves is None or guards is None:
+            return None
+        call = self._signature.bind([_hollow(one) for one in inputs])
+        frame = frame_of(call.function, (*call.module, *call.args), call.kwargs)
+        if not guards.hold(frame):
+            return None
+        return _Replay(self._gradient, halves, guards, self._signature.box.body, frame, arguments)
 
 
 def _hollow(operand: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fxkit._errors import FxkitError
 from fxkit._ops import backward, gradients, learn
+from fxkit._ops.differentiation import Gradients
 from fxkit._ops.eager import write_without_gradient
 from fxkit._ops.observe import no_trace_left
 from fxkit._ops.operator import Operator
@@ -183,7 +184,7 @@ class Differentiated(torch.autograd.Function):
         if not live or training.backward is None:
             return (None,) * (2 + len(operands))
 
-        found: gradients.Gradients
+        found: Gradients
         if torch.is_grad_enabled():
             raise plan.signature.box.error(
                 "is differentiated twice inside a capture, which its backward operator cannot be. "

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fxkit._isolation import RandomState, drawing_again
+from fxkit._ops.differentiation import differentiate
 from fxkit._ops.rule import autocasting, current_autocast
 from fxkit._torch import dispatch
 
@@ -26,8 +27,7 @@ class Fallback:
         self._uncompiled = uncompiled
         # Detached, or an argument that is later updated from a result would keep itself alive.
         self._args: Sequence[Any] = [
-            one.detach().requires_grad_(one.requires_grad) if isinstance(one, Tensor) else one
-            for one in args
+            one.detach() if isinstance(one, Tensor) else one for one in args
         ]
         self._versions = self._current_versions()
         self._generators, self._autocast = RandomState(), current_autocast()
@@ -59,12 +59,19 @@ class Fallback:
         return again
 
     def _differentiate(self, used: dict[int, Tensor], found: Grads) -> Grads:
-        with drawing_again(self._generators), autocasting(self._autocast), torch.enable_grad():
-            results = self._uncompiled(*self._args)
-        tensors = [one for one in self._args if isinstance(one, Tensor)]
-        wanted = [one for one, grad in zip(tensors, found, strict=True) if grad is not None]
-        outputs = [results[self._positions[output]] for output in used]
-        grads = iter(
-            torch.autograd.grad(outputs, wanted, list(used.values()), materialize_grads=True)
-        )
-        return tuple(None if grad is None else next(grads) for grad in found)
+        def run(inputs: Sequence[Any]) -> list[Tensor]:
+            with autocasting(self._autocast):
+                results = self._uncompiled(*inputs)
+            return [results[self._positions[output]] for output in used]
+
+        tensors = (index for index, one in enumerate(self._args) if isinstance(one, Tensor))
+        grads = dict(zip(tensors, found, strict=True))
+        needs = [index for index, grad in grads.items() if grad is not None]
+        with drawing_again(self._generators), torch.no_grad():
+            again = differentiate(run, self._args, list(used.values()), needs)
+        return tuple(_mended(grad, again.get(index)) for index, grad in grads.items())
+
+
+def _mended(grad: Tensor | None, true: Tensor | None) -> Tensor | None:
+    """It stays a function of ``grad``, whose own backward raises instead of being lost."""
+    return grad if grad is None else torch.where(grad.isnan(), 0 if true is None else true, grad)
