@@ -77,6 +77,10 @@ def look_at(value: Any, aspect: str) -> Any:
         return value is not None
     if aspect == "len":
         return len(value)
+    if aspect == "distinctness":
+        if torch.compiler.is_dynamo_compiling():
+            return not any(one is other for at, one in enumerate(value) for other in value[:at])
+        return len(set(map(id, value))) == len(value)
     if aspect == "extras":  # fx.Interpreter passes a list for both *args and **kwargs.
         return describe(value if isinstance(value, dict) else tuple(value)) if value else "nothing"
     return getattr(value, aspect)
@@ -146,7 +150,7 @@ def _is_captured(ok: Any) -> bool:
     """Whether a compiler is looking, to which the check must be handed as an operator."""
     if torch.compiler.is_dynamo_compiling():
         return True
-    if type(ok) is bool:
+    if type(ok) is bool or type(ok).__module__ == "numpy":
         return False
     return type(ok) is not Tensor or torch.compiler.is_exporting() or is_in_dispatch_mode()
 

@@ -118,7 +118,8 @@ class Boundary:
             if not str(node.target).startswith("*"):
                 self._objects[id(twin)] = (twin, node, items_of(twin), attributes_of(twin))
         else:
-            tape.guard(node, "identity", twin := value, where)
+            is_scalar = type(value).__module__ == "numpy" and not value.shape
+            tape.guard(node, "value" if is_scalar else "identity", twin := value, where)
         self._copies[id(value)] = twin, node
         return twin
 

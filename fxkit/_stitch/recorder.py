@@ -238,7 +238,8 @@ class Recorder:
     # What numbers ask for.
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
-        result = function(*plain(operands))
+        with self._noting_failure() if self.is_recording else contextlib.nullcontext():
+            result = function(*plain(operands))
         if not self.is_recording:
             for operand in filter(is_number, operands):
                 self.pin(operand)

@@ -70,8 +70,13 @@ def switch_back(kind: str, before: Any) -> None:
         torch._C._set_grad_enabled(before)
 
 
+#: Marks an ``autocast`` that the model made with no dtype, and that so takes its caller's.
+INHERITS_DTYPE = "fxkit_inherits_dtype"
+
+
 def autocast_settings(context: Any) -> tuple[Any, ...]:
-    return context.device, context.fast_dtype, context._enabled, context._cache_enabled
+    dtype = None if vars(context).get(INHERITS_DTYPE) else context.fast_dtype
+    return context.device, dtype, context._enabled, context._cache_enabled
 
 
 def is_in_dispatch_mode() -> bool:

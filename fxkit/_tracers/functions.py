@@ -19,6 +19,8 @@ _OPERATORS = words(
     "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor eq ne lt le gt ge "
     "neg pos invert getitem setitem"
 )
+#: Parts of the names of random functions that are written in Python, and so have no tags.
+_RANDOM = words("dropout gumbel_softmax kaiming fractional_max_pool multi_head_attention")
 
 
 @functools.cache
@@ -67,11 +69,7 @@ def is_random(name: str) -> bool:
     packet: Any = (
         getattr(torch.ops.aten, name, None) if name.isidentifier() and name[0] != "_" else None
     )
-    return (
-        "dropout" in name
-        or name == "gumbel_softmax"
-        or any(
-            torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags
-            for overload in (packet.overloads() if hasattr(packet, "overloads") else ())
-        )
+    return any(word in name for word in _RANDOM) or any(
+        torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags
+        for overload in (packet.overloads() if hasattr(packet, "overloads") else ())
     )

@@ -18,10 +18,16 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch import nn
+from torch import Tensor, fx, nn
 
+from fxkit import _runtime
 from fxkit._patching import Patches, SharedPatches
-from fxkit._torch.tracing import autocast_settings, checkpoint_generator, function_of_context
+from fxkit._torch.tracing import (
+    INHERITS_DTYPE,
+    autocast_settings,
+    checkpoint_generator,
+    function_of_context,
+)
 from fxkit._tracers.current import active, recording
 
 
@@ -159,11 +165,16 @@ def _hear_modes(patches: Patches) -> None:
         _hear(patches, kind, entry, enter)
         _hear(patches, kind, "__exit__", leave)
 
+    def make_autocast(run: Any, original: Any, context: Any, *args: Any, **kwargs: Any) -> None:
+        original(context, *args, **kwargs)
+        vars(context)[INHERITS_DTYPE] = (*args[1:], kwargs.get("dtype"))[0] is None
+
     hear(torch.no_grad, "__enter__", lambda _: ("grad", False))
     hear(torch.enable_grad, "__enter__", lambda _: ("grad", True))
     hear(torch.set_grad_enabled, "__init__", lambda context: ("grad", context.mode))
     hear(torch.inference_mode, "__enter__", lambda context: ("inference", context.mode))
     hear(torch.autocast, "__enter__", lambda context: ("autocast", *autocast_settings(context)))
+    _hear(patches, torch.autocast, "__init__", make_autocast)
     saved_tensors_hooks = torch.autograd.graph.saved_tensors_hooks
     _hear(patches, saved_tensors_hooks, "__enter__", _refusing("saved_tensors_hooks"))
 
@@ -176,7 +187,11 @@ def _hear_checkpoints(patches: Patches) -> None:
             yield
 
     def reentrant(run: Any, _: Any, function: Any, preserve: bool, *args: Any) -> Any:
+        with run.paused():
+            tensors = [run.node_of(one) for one in args if isinstance(one, Tensor | fx.Proxy)]
         with run.contexts.checkpoint(use_reentrant=True, preserve_rng_state=preserve):
+            # Even an unused one matters: there are gradients only if an argument needs one.
+            run.add(_runtime.keep, *tensors)
             return function(*args)
 
     _hear(patches, torch.utils.checkpoint, name, around)

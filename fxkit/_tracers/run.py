@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import BuiltinFunctionType, FrameType
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from fxkit._torch.tracing import (
 )
 from fxkit._tracers import hooks
 from fxkit._tracers.arguments import Arguments
+from fxkit._tracers.call_sites import MODE_QUESTIONS
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.contexts import Contexts
 from fxkit._tracers.current import KEEP_WHOLE, active, brief, is_model_code, line_of, refusal
@@ -34,7 +35,7 @@ from fxkit._tracers.retracing import interpret
 from fxkit._tracers.state import Mode, State
 from fxkit._tracers.text import Text
 
-_AUTOCAST = "Trace the model with autocast as it is now."
+_OTHER_MODE = "Trace the model with autocast and inference mode as they are now."
 _PAUSED_ALREADY = contextlib.nullcontext()
 
 
@@ -92,16 +93,17 @@ class Run:
             raise self.refusal("The model advances an iterator that outlives the call.")
         if function is torch.is_grad_enabled:
             return self.state.ask_grad()
-        if function is torch.is_autocast_enabled:
-            return self._ask_autocast(args, kwargs)
+        if isinstance(function, BuiltinFunctionType) and function in MODE_QUESTIONS:
+            return self._ask_mode(function, args, kwargs)
         return function(*args, **kwargs)
 
-    def _ask_autocast(self, args: Any, kwargs: Any) -> bool:
-        enabled, key = torch.is_autocast_enabled(*args, **kwargs), ("autocast", args)
-        if key not in self._guards and not self.contexts.fixes("autocast"):
-            node = self.helper(torch.is_autocast_enabled, *args, **kwargs)
-            self._guards[key] = self.guard(node, "bool", enabled, fix=_AUTOCAST)
-        return enabled
+    def _ask_mode(self, question: Any, args: Any, kwargs: Any) -> Any:
+        answer, key = question(*args, **kwargs), (question, (args, self.contexts.current))
+        if key not in self._guards and not self.contexts.fixes(MODE_QUESTIONS[question]):
+            node = self.helper(question, *args, **kwargs)
+            aspect = "bool" if type(answer) is bool else "value"
+            self._guards[key] = self.guard(node, aspect, answer, fix=_OTHER_MODE)
+        return answer
 
     def apply_function(self, kind: Any, forward: Any, context: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError

@@ -106,6 +106,8 @@ class State:
         self.choices: list[tuple[nn.Module, fx.Node, str]] = []
         #: The nodes that replay assignments, by module and name.
         self.stores: dict[tuple[nn.Module, str], list[fx.Node]] = {}
+        #: The modules that those assign to.
+        self.owners: set[nn.Module] = set()
         self._replaced: dict[tuple[nn.Module, str], Tensor] = {}
         self._deferred: dict[tuple[nn.Module, str], Any] = {}
 
@@ -174,6 +176,7 @@ class State:
         owner = run.attribute(run.capture.names.target_of(module))
         node = run.effect(_runtime.store, owner, name, run.tracer.create_arg(value))
         self.stores.setdefault((module, name), []).append(node)
+        self.owners.add(module)
 
     def end(self) -> None:
         for module, node, where in self.choices:

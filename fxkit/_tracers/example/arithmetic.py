@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from fxkit._runtime.guards import describe
 from fxkit._tracers.example.facts import DATA, SIZES, STALE, Facts
 from fxkit._tracers.example.numbers import TRACED, Traced, TracedFloat, TracedInt, TracedSize, plain
 from fxkit._tracers.example.tensors import stale_value
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun
 
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_CONVERTING = (torch.sym_int, torch.sym_float, operator.truediv, math.floor, math.ceil, math.trunc)
 
 
 class _Part(NamedTuple):
@@ -40,6 +42,8 @@ class Arithmetic:
         #: The nodes whose values a guard has fixed, and those that cannot be negative.
         self._fixed: set[fx.Node] = set()
         self._sizes: set[fx.Node] = set()
+        #: Further numbers that are ints for every input, or floats for every input.
+        self._typed: set[fx.Node] = set()
 
     def number(self, value: Any, source: fx.Node | _Part) -> Any:
         self._sources.append(source)
@@ -135,6 +139,8 @@ class Arithmetic:
             index = slice(*(end if end is None else operator.index(end) for end in ends))
         else:
             index = operator.index(index)
+        if type(index) is int and not -len(shape.value) <= index < len(shape.value):
+            self.sizes_in(shape)  # The model may catch the error, which tells it the rank.
         value = shape.value[index]
         if shape.run is not self._run:
             return tuple.__getitem__(shape, index)
@@ -158,7 +164,11 @@ class Arithmetic:
         if not all(type(one) in (int, float, bool) or _is_numpy_scalar(one) for one in leaves):
             return function(*[one.fixed() if type(one) in TRACED else one for one in operands])
         with run.paused():
-            value = function(*plain(operands))
+            try:
+                value = function(*plain(operands))
+            except (ArithmeticError, ValueError) as error:
+                run.note_failure(error)
+                raise
             value = value.item() if _is_numpy_scalar(value) else value
             args = run.tracer.create_arg(operands)
         nodes = [one for one in leaves_of(args) if isinstance(one, fx.Node)]
@@ -178,11 +188,33 @@ class Arithmetic:
             self.computed[key] = self._add(function, args, value)
         node = self.computed[key]
         if type(value) is not bool:
+            if self._gives_one_type(function, nodes, plain(operands)):
+                self._typed.add(node)
             return self.number(value, node)
         is_equal = function in (operator.eq, operator.ne) and value == (function is operator.eq)
         if is_equal and len(nodes) == 1 and nodes[0] in args:
             self._fixed.add(nodes[0])
         return run.reading.decide(node, value)
+
+    def _gives_one_type(self, function: Any, nodes: list[fx.Node], values: Any) -> bool:
+        """``max(1, n / 10)`` and ``2 ** (n - 5)`` are ints for some sizes only."""
+        if function in _CONVERTING:
+            return True
+        if function in (min, max) and len(set(map(type, values))) > 1:
+            return False
+        is_typed = all(one in self._sizes or one in self._typed for one in nodes)
+        return is_typed and function is not operator.pow
+
+    def has_fixed_type(self, traced: Traced) -> bool:
+        if traced.run is not self._run or type(traced) is TracedSize:
+            return True
+        source = self._sources[traced.ticket]
+        return isinstance(source, _Part) or source in self._sizes or source in self._typed
+
+    def fix_type(self, traced: Traced) -> None:
+        if not self.has_fixed_type(traced):
+            self._typed.add(node := self.node_of(traced))
+            self._run.guard(node, "structure", describe(traced.value, exact=False))
 
     def _is_certain(self, function: Any, left: Any, right: Any) -> bool:
         """Whether a comparison comes out the same for every size."""

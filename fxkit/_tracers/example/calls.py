@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun
 
 #: Calls whose results have as many parts as a size or a rank says.
-_VARIABLE_LENGTH = words("split chunk unbind nonzero where gradient stride dim_order")
+_VARIABLE_LENGTH = words("split chunk unbind nonzero where gradient stride dim_order unravel")
 #: Calls whose rank is decided by their other arguments alone.
 _RESHAPES = words("view reshape expand repeat permute new_zeros new_ones new_full new_empty")
 _RANDOM_LAYERS = words("Drop RReLU Attention Transformer Fractional")
@@ -35,6 +35,8 @@ class Calls:
         self._run = run
         #: Whether a tensor that outlives the call was written to.
         self.has_written_outside = False
+        #: The state in which the latest draw left each of the model's own generators, by its id.
+        self.generators: dict[int, Tensor] = {}
 
     def torch_call(
         self, kind: str, target: Any, args: Any, kwargs: Any, naming: Any
@@ -43,7 +45,10 @@ class Calls:
         run, name = self._run, name_of(target)
         nodes = run.arguments.of_call(args, kwargs)
         args, kwargs = plain(args), kwargs and plain(kwargs)
-        result = _callee(kind, target)(*args, **kwargs)
+        callee = _callee(kind, target)
+        if isinstance(kwargs.get("generator"), torch.Generator):
+            callee = functools.partial(self._draw, callee)
+        result = callee(*args, **kwargs)
         node = run.add_with_value(result, kind, target, *nodes, *naming)
         if not node.all_input_nodes and isinstance(result, LITERALS):
             run.graph.erase_node(node)  # Such as `torch._assert` on a condition that is guarded.
@@ -53,6 +58,9 @@ class Calls:
         facts = self._derive(node, DATA if is_random(name) else 0, is_reshape)
         if is_random(name):
             run.effects.append(node)  # It moves the generator on.
+        if name.endswith(("batch_norm", "instance_norm")):  # They update their statistics.
+            for known in (run.facts[one] for one in node.all_input_nodes[1:]):
+                known.memory.written |= 0 if known.memory.is_outside else facts.own
         if name.startswith("squeeze"):
             facts.rank_from = None
         if target is _runtime.store:
@@ -68,6 +76,17 @@ class Calls:
         if not (is_write or isinstance(result, Tensor)):
             self._guard_result(node, name, args, result)
         return node, run.objects.bind(result, node, written)
+
+    def _draw(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Seeding a generator goes unheard, but it shows in the state, if only in a second run."""
+        run, generator = self._run, kwargs["generator"]
+        left = self.generators.get(id(generator))
+        if left is not None and not torch.equal(left, generator.get_state()):
+            raise run.refusal("A graph cannot replay the seeding of this generator.")
+        result = callee(*args, **kwargs)
+        self.generators[id(generator)] = generator.get_state()
+        run.needs_second_look = run.needs_second_look or run.where()
+        return result
 
     def _guard_result(self, node: fx.Node, name: str, args: Any, result: Any) -> None:
         """Guard what Python can tell from a result that is no tensor and no number."""
@@ -109,7 +128,10 @@ class Calls:
         callee = module if module is not None else compute or _callee(kind, target)
         if not (is_stock and _only_reads_parameters(module)):
             run.capture.snapshot.copy_parameters()
-        result = self._evaluate(callee, args, kwargs, is_stock)
+        if not is_stock:
+            self.generators.clear()  # It may draw from them.
+        was_set = is_stock and module in run.state.owners
+        result = self._evaluate(callee, args, kwargs, is_stock and not was_set)
         node = run.add_with_value(result, kind, target, *nodes, *naming)
 
         is_fixed = is_stock and not _is_random_layer(type(module).__name__)
@@ -125,11 +147,11 @@ class Calls:
         is_dirty = target is _runtime.apply_function and any(result is one for one in written)
         return node, run.objects.bind(result, node, result if is_dirty else None)
 
-    def _evaluate(self, callee: Any, args: Any, kwargs: Any, is_stock: bool) -> Any:
+    def _evaluate(self, callee: Any, args: Any, kwargs: Any, is_plain: bool) -> Any:
         try:
-            if is_stock:
+            if is_plain:
                 return callee(*args, **kwargs)
-            with self._run.function_mode:  # It notes the tensors that are made in there.
+            with self._run.function_mode:  # It notes new tensors, and unwraps traced sizes.
                 return (callee.run if isinstance(callee, Box) else callee)(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError) as error:
             self._run.note_failure(error)

@@ -27,6 +27,8 @@ from fxkit._tracers.signature import Signature, Slot
 if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun
 
+_SHARED = "The example has one object in two places. Give each place a copy, and trace again."
+
 
 class Example(NamedTuple):
     args: tuple[Any, ...]
@@ -51,7 +53,9 @@ class Objects:
         #: Whether the example has one tensor in several places.
         self.has_twins = False
         self._tensors: list[tuple[Tensor, Tensor]] = []
-        self._copies: dict[int, Any] = {}
+        self._tensor_ids: set[int] = set()
+        #: For each list, dict and object in the example: the model's copy, and its node.
+        self._copies: dict[int, Tracked] = {}
 
     def _step(self, target: Any, parent: fx.Node, key: Any, value: Any) -> fx.Node:
         run = self._run
@@ -125,16 +129,27 @@ class Objects:
             return self._input_tensor(value, node)
         if _is_constant(value):
             return value
-        if id(value) in self._copies:
-            return self._copies[id(value)]
+        if earlier := self._copies.get(id(value)):
+            run.guard(node, "identity", earlier.node, fix=_SHARED)
+            return earlier.value
         if not is_structure(value):
             return self._input_object(value, node)
-        self._copies[id(value)] = value  # What refers back to it is not followed.
+        can_change = not isinstance(value, tuple)
+        if can_change:  # What refers back to it is not followed.
+            self._copies[id(value)] = Tracked(value, node)
         contents = self._map(value, node, self._input, lambda _, item: not _is_constant(item))
-        result = self._copies[id(value)] = build(type(value), *contents)
-        if not isinstance(result, tuple):
-            run.arguments.tracked[id(result)] = Tracked(result, node)
+        result = build(type(value), *contents)
+        if can_change:
+            self._copies[id(value)] = run.arguments.tracked[id(result)] = Tracked(result, node)
         return result
+
+    def guard_changed_inputs(self) -> None:
+        """What the model has done to one argument, it has not done to another of its class."""
+        run = self._run
+        inputs = [one for one in self._copies.values() if id(one.value) in run.arguments.tracked]
+        for kind in dict.fromkeys(type(one.value) for one in inputs if one.has_changed()):
+            if len(nodes := [one.node for one in inputs if type(one.value) is kind]) > 1:
+                run.add(_runtime.guard, nodes, "distinctness", True, self._definition)
 
     def _input_tensor(self, tensor: Tensor, node: fx.Node) -> Tensor:
         """Each place gets an object of its own, even if the example has one tensor in several."""
@@ -146,17 +161,21 @@ class Objects:
             if original is tensor:
                 return earlier
         run.capture.snapshot.copy_parameters([tensor])
-        self.has_twins |= id(tensor) in self._copies
+        self.has_twins |= id(tensor) in self._tensor_ids
         copy = tensor.data if type(tensor) in (Tensor, torch.nn.Parameter) else tensor.detach()
         if tensor.requires_grad:
             copy.requires_grad_()
             with torch.enable_grad():
                 copy = copy if tensor.is_leaf else copy.clone()
         vars(copy).update(vars(tensor))
-        self._copies.setdefault(id(tensor), copy)
+        self._tensor_ids.add(id(tensor))
         self._tensors.append((tensor, copy))
         run.facts[node] = Facts(DATA, frozenset([node]), Memory(is_outside=True))
         run.tensors.nodes[copy] = node
+        for name, value in vars(tensor).items() if type(copy) is Tensor else ():
+            if name[0] != "_" and (type(value) in (int, float) or isinstance(value, Tensor)):
+                value = alias(value) if isinstance(value, Tensor) else value
+                vars(copy)[name] = self.bind(value, self._step(getattr, node, name, value))
         return copy
 
     def _input_object(self, value: Any, node: fx.Node) -> Any:

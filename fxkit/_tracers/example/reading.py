@@ -15,6 +15,7 @@ from fxkit import _runtime
 from fxkit._tracers import bytecode, call_sites
 from fxkit._tracers.example.facts import NO_INPUTS
 from fxkit._tracers.example.numbers import TRACED, TracedFloat, TracedInt, plain
+from fxkit._tracers.notes import leaves_of
 
 if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun
@@ -26,6 +27,12 @@ _PROPERTIES = (
     "layout is_cuda is_cpu is_mps is_xpu is_xla is_meta is_sparse is_sparse_csr is_nested "
     "is_quantized is_mkldnn is_leaf itemsize"
 )
+_CONVERSIONS = ("__int__", "__index__", "__float__", "__bool__")
+#: How each conversion of a number is written in a graph.
+_SYMBOLIC: dict[Any, Any] = {int: torch.sym_int, float: torch.sym_float}
+_SYMBOLIC |= {one: one for one in _SYMBOLIC.values()}
+#: The class of ``torch.FloatTensor`` and its kin.
+_TensorType = type(torch.FloatTensor)
 
 
 class _Passed(NamedTuple):
@@ -56,6 +63,17 @@ class Reading:
             "__deepcopy__": self._deepcopy,
             "register_hook": self._register_hook,
         }
+
+    def read(self, name: str, caller: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
+        """The model may catch an error, and so learn something that needs a guard."""
+        try:
+            return self.handlers[name](name, caller, func, args, kwargs)
+        except (RuntimeError, IndexError, TypeError, ValueError) as error:
+            if name in ("size", "__len__"):
+                self._fix_rank(self._run.node_of(args[0]), "ndim")
+            elif name in _CONVERSIONS:
+                self._run.note_failure(error)
+            raise
 
     # Ranks.
 
@@ -228,20 +246,26 @@ class Reading:
             return _cond(*args, **kwargs)
         if kwargs or not args:
             return NotImplemented
-        if function is type:
-            return args[0].__class__ if type(args[0]) in TRACED else NotImplemented
+        if function is type and type(args[0]) in TRACED:
+            arithmetic.fix_type(args[0])
+            return args[0].__class__
+        if function is isinstance and len(args) == 2:
+            self._guard_class(*args)
         if function is len:
             return (
                 args[0].size(0)
                 if isinstance(args[0], Tensor) and not _is_scalar(self._run, args[0])
                 else NotImplemented
             )
-        if function in (int, float) and len(args) == 1:
-            number = args[0].item() if isinstance(args[0], Tensor) else args[0]
+        if any(function is one for one in _SYMBOLIC) and len(args) == 1:
+            number: Any = args[0].item() if isinstance(args[0], Tensor) else args[0]
             if type(number) not in (TracedInt, TracedFloat):
                 return function(number)
-            convert = torch.sym_int if function is int else torch.sym_float
-            return number if isinstance(number, function) else arithmetic.apply(convert, (number,))
+            convert = _SYMBOLIC[function]
+            has_type = (type(number) is TracedInt) == (convert is torch.sym_int)
+            if has_type and arithmetic.has_fixed_type(number):
+                return number
+            return arithmetic.apply(convert, (number,))
         if function in (min, max):
             items = tuple(args[0]) if len(args) == 1 else args
             if len(items) > 1 and all(isinstance(one, int | float) for one in items):
@@ -252,6 +276,14 @@ class Reading:
             if all(isinstance(one, int | float) for one in items):
                 return arithmetic.apply(function, items)
         return NotImplemented
+
+    def _guard_class(self, value: Any, classes: Any) -> None:
+        """Guard what decides ``isinstance(value, classes)``."""
+        run = self._run
+        if type(value) in TRACED and isinstance(0, classes) != isinstance(0.0, classes):
+            run.arithmetic.fix_type(value)
+        elif isinstance(value, Tensor) and _TensorType in map(type, leaves_of(classes)):
+            value.type()  # Its result is guarded, like any string.
 
 
 def _is_scalar(run: ExampleRun, tensor: Tensor) -> bool:

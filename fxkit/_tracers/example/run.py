@@ -64,11 +64,16 @@ class ExampleRun(Run):
         self.calls, self._lines = Calls(self), Lines(self, max_nodes)
 
     def call_model(self) -> None:
+        if isinstance(self.previous, ExampleRun):
+            self.calls.generators |= self.previous.calls.generators
         with self._lines.below(sys._getframe()):
             with self.paused():
                 args, kwargs = self.objects.add_inputs(self._signature, self._example)
             self.objects.see_call(self.capture.function, args, kwargs)
-            self.add_output(self.call_root(args, kwargs))
+            result = self.call_root(args, kwargs)
+            with self.paused():
+                self.objects.guard_changed_inputs()
+            self.add_output(result)
         self.reading.forget()
 
     def open_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +93,7 @@ class ExampleRun(Run):
     def call_torch(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
         kind, target, name, call_args = split_call(func, args, caller)
         if name in self.reading.handlers and args and isinstance(args[0], Tensor):
-            return self.reading.handlers[name](name, caller, func, args, kwargs)
+            return self.reading.read(name, caller, func, args, kwargs)
         if name.startswith("_record_function") or name in ("device", "_parse_to", "__dir__"):
             return func(*plain(args), **plain(kwargs))
         call_args, kwargs = self.reading.with_passed_values(caller, call_args, kwargs)
