@@ -17,31 +17,43 @@ from fxkit._thread import this_thread, thread_state
 from fxkit._torch.dispatch import without_modes
 
 
-class RandomState:
-    """The global generators of PyTorch, Python and NumPy at one moment."""
+class TorchGenerators:
+    """PyTorch's global generators at one moment."""
 
     def __init__(self) -> None:
         with without_modes():
             self._cpu = torch.get_rng_state()
             self._devices = [module.get_rng_state(index) for module, index in _devices_in_use()]
-        self._python = random.getstate()
-        numpy = sys.modules.get("numpy.random")
-        self._numpy = numpy and numpy.get_state(legacy=False)
 
     def restore(self) -> None:
         with without_modes():
             torch.set_rng_state(self._cpu)
             for (module, index), state in zip(_devices_in_use(), self._devices, strict=False):
                 module.set_rng_state(state, index)
+
+    def moved(self) -> bool:
+        now = TorchGenerators()
+        with without_modes():
+            return not all(map(torch.equal, [self._cpu, *self._devices], [now._cpu, *now._devices]))
+
+
+class RandomState:
+    """The global generators of PyTorch, Python and NumPy at one moment."""
+
+    def __init__(self) -> None:
+        self._torch, self._python = TorchGenerators(), random.getstate()
+        numpy = sys.modules.get("numpy.random")
+        self._numpy = numpy and numpy.get_state(legacy=False)
+
+    def restore(self) -> None:
+        self._torch.restore()
         random.setstate(self._python)
         if self._numpy:
             sys.modules["numpy.random"].set_state(self._numpy)
 
     def torch_moved(self) -> bool:
         """Whether PyTorch has drawn a number since."""
-        now = RandomState()
-        with without_modes():
-            return not all(map(torch.equal, [self._cpu, *self._devices], [now._cpu, *now._devices]))
+        return self._torch.moved()
 
     def python_moved(self) -> bool:
         """Whether Python or NumPy has drawn a number since."""

@@ -33,6 +33,11 @@ class Place:
         self.holder = holder
         self.saved = self.read()
 
+    @property
+    def key(self) -> Any:
+        """Equal for two places that are one and the same."""
+        return id(self.holder)
+
     def read(self) -> Any:
         raise NotImplementedError
 
@@ -83,6 +88,10 @@ class Variable(Entries):
     def __init__(self, namespace: Any, name: str) -> None:
         self.name = name
         super().__init__(namespace)
+
+    @property
+    def key(self) -> Any:
+        return id(self.holder), self.name
 
     def read(self) -> dict[Any, Any]:
         names = self.holder if isinstance(self.holder, dict) else vars(self.holder)

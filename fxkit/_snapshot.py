@@ -40,6 +40,7 @@ class Snapshot:
         """With ``defers_parameters``, call ``copy_parameters`` before anything can write to one."""
         self._defers_parameters, self._deferred = defers_parameters, dict[int, Values]()
         self.places: list[Place] = []
+        self._by_key, self._indexed = dict[Any, Place](), 0
         self._keeps_values, self._skipping = values, skipping
         self._values: list[Values] = []
         #: The many empty dicts of hooks are checked in one go.
@@ -53,6 +54,15 @@ class Snapshot:
     def has_seen(self, value: Any) -> bool:
         """Like ``in``, but it leaves out containers that were empty."""
         return id(value) in self._seen
+
+    def held(self, place: Place) -> Any:
+        """What that place held when the snapshot was taken, or ``None`` if that is not known."""
+        for one in self.places[self._indexed :]:
+            self._by_key.setdefault(one.key, one)
+        self._indexed = len(self.places)
+        if place.key in self._empty:
+            return type(place.saved)()
+        return getattr(self._by_key.get(place.key), "saved", None)
 
     def add(self, value: Any, label: str = "") -> None:
         self._roots.append((value, label))

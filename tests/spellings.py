@@ -933,3 +933,89 @@ class Celsius(torch.Tensor):
 @ok
 def tensor_subclass(self, x):
     return torch.sin(x.as_subclass(Celsius)).as_subclass(torch.Tensor)
+
+
+# The kinds of numbers, and what errors tell.
+
+
+@ok
+def int_of_what_was_an_int(self, x):
+    return x / int(max(2, x.shape[0] * 0.5))
+
+
+@guarded
+def asks_for_the_kind_of_a_number(self, x):
+    return x * (2 if isinstance(max(2, x.shape[0] * 0.5), int) else 3)
+
+
+def more_dimensions(x):
+    return x if len(x) == 3 else x.detach()[..., None].repeat(1, 1, 2)
+
+
+@case("guarded", inputs=more_dimensions)
+def catches_a_missing_size(self, x):
+    try:
+        return x / x.shape[2]
+    except IndexError:
+        return x * 1
+
+
+@case("guarded", inputs=more_dimensions)
+def catches_a_missing_dimension(self, x):
+    try:
+        return x / x.size(2)
+    except IndexError:
+        return x * 1
+
+
+@refused
+def catches_a_division_by_zero(self, x):
+    try:
+        return x * (1 / (x.shape[0] - 3))
+    except ZeroDivisionError:
+        return x * 0
+
+
+@case("guarded", inputs=more_dimensions)
+def one_index_for_each_dimension(self, x):
+    return torch.stack(torch.unravel_index(x.argmax(), x.shape))
+
+
+@case("guarded", inputs=lambda x: x if len(x) == 3 else x.detach().double())
+def asks_for_a_class_of_tensor(self, x):
+    return x * (2 if isinstance(x, torch.FloatTensor) else 3)
+
+
+# Draws and writes that a call's name does not show.
+
+
+@case("refused", state=lambda: {"generator": torch.Generator()})
+def seeds_its_own_generator(self, x):
+    return x + torch.rand(4, generator=self.generator.manual_seed(3))
+
+
+@ok
+def initialises_at_random(self, x):
+    return x * nn.init.kaiming_uniform_(torch.empty(4, 4)).max().item()
+
+
+@ok
+def reads_fresh_statistics(self, x):
+    mean, variance = torch.zeros(4), torch.ones(4)
+    return F.batch_norm(x, mean, variance, training=True) * mean.sum().item()
+
+
+@case(state=lambda: {"norm": nn.BatchNorm1d(4).eval()})
+def lends_a_layer_other_buffers(self, x):
+    return torch.func.functional_call(self.norm, {"running_mean": torch.ones(4)}, (x,))
+
+
+@case(state=lambda: {"up": nn.Upsample()})
+def gives_a_layer_a_size(self, x):
+    self.up.size = x.T[None].shape[2:]
+    return self.up(x.T[None, :, ::2])
+
+
+@case(state=lambda: {"dummy": torch.ones(1, requires_grad=True)})
+def checkpoint_with_an_unused_argument(self, x):
+    return checkpoint(lambda y, _: self.linear(y), x.detach(), self.dummy, use_reentrant=True)

@@ -131,3 +131,35 @@ def test_a_rate_of_dropout_follows_its_own_module_alone():
     traced = fxkit.trace(model, (LARGE,))
     traced.get_submodule("1").train()
     assert set(traced(torch.ones(100)).tolist()) == {0.0, 2.0}
+
+
+def test_an_autocast_with_no_dtype_takes_the_callers():
+    def step(x):
+        with torch.autocast("cpu"):
+            return x @ x
+
+    x = torch.ones(2, 2)
+    traced = fxkit.trace(step, (x,))
+    assert traced(x).dtype is torch.bfloat16
+    assert torch.export.export(traced, (x,)).module()(x).dtype is torch.bfloat16
+    assert torch.compile(traced, backend="aot_eager", fullgraph=True)(x).dtype is torch.bfloat16
+    with torch.autocast("cpu", torch.float16):
+        assert traced(x).dtype is torch.float16
+
+
+@pytest.mark.parametrize(
+    ("question", "mode"),
+    [
+        (lambda: torch.is_inference_mode_enabled(), torch.inference_mode),
+        (
+            lambda: torch.get_autocast_dtype("cpu") is torch.float16,
+            lambda: torch.autocast("cpu", torch.float16),
+        ),
+    ],
+)
+def test_a_question_about_the_callers_modes_is_guarded(question, mode):
+    x = torch.ones(2)
+    traced = fxkit.trace(lambda x: x * (2 if question() else 3), (x,))
+    assert torch.equal(traced(x), 3 * x)
+    with mode(), pytest.raises(fxkit.GuardError):
+        traced(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Sequence
@@ -12,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from fxkit._isolation import RandomState, drawing_again
+from fxkit._isolation import RandomState, TorchGenerators, drawing_again
 from fxkit._ops import forward, gradients
 from fxkit._ops.compiled import Sighting
-from fxkit._ops.differentiation import Gradients, differentiate
+from fxkit._ops.differentiation import Gradients, detached, differentiate
+from fxkit._ops.observe import draws
 from fxkit._ops.operator import Operator
 from fxkit._ops.plan import GradientPlan
 from fxkit._ops.replay import Replayed, Replays
@@ -76,15 +78,30 @@ def run_training(
 def _taped(
     operator: Operator, gradient: GradientPlan, operands: Sequence[Any], replays: Replays, kind: Any
 ) -> tuple[list[Any], _Tape]:
-    inputs = [one.detach() if isinstance(one, Tensor) else one for one in operands]
+    inputs = [detached(one) if isinstance(one, Tensor) else one for one in operands]
     for index in gradient.inputs:
         inputs[index].requires_grad_()
+    if operator.plan.purity is Purity.EFFECTS:
+        _refuse_escapes(gradient, inputs)
     run, seen = operator.plan.signature.run_fastest, Sighting() if kind else None
     with dispatch.autograd_restored(), dispatch.grad_mode(True):
         values = forward.run_functional(operator, inputs, functools.partial(run, sighting=seen))
         if seen is not None:
             replays.learn(kind, inputs, values[0], seen)
         return values, _Tape(inputs, _edges(gradient, inputs, values))
+
+
+def _refuse_escapes(gradient: GradientPlan, inputs: list[Any]) -> None:
+    """The tape's own backward accumulates nothing, so whatever does has come by another way."""
+
+    def refuse(_: Tensor) -> None:
+        raise gradient.forward.signature.box.error(
+            "has stored a tensor that a loss now depends on, and its gradient would be lost. "
+            "Return that tensor from the box."
+        )
+
+    for index in gradient.inputs:
+        inputs[index].register_post_accumulate_grad_hook(refuse)
 
 
 def _edges(
@@ -201,10 +218,17 @@ def recomputed(
     by_position = dict(zip(gradient.outputs, grads, strict=True))
     in_order = [by_position.get(position) for position in range(len(plan.returned))]
     run = functools.partial(forward.run_functional, operator, run=plan.signature.run_fastest)
-    if plan.purity is Purity.PURE:
-        return differentiate(run, operands, in_order, gradient.inputs)
-    with drawing_again(rerun.generators):
-        return differentiate(run, operands, in_order, gradient.inputs)
+    is_pure = plan.purity is Purity.PURE
+    with contextlib.nullcontext() if is_pure else drawing_again(rerun.generators):
+        before = None if plan.draws else TorchGenerators()
+        found = differentiate(run, operands, in_order, gradient.inputs)
+        # Another thread may have moved the generators, so look closer before blaming the body.
+        if before and before.moved() and draws(functools.partial(run, operands)):
+            raise operator.box.error(
+                "draws random numbers now, but did not when it was planned, so running it again "
+                "for its gradients draws others. Capture it again, or drop recompute=True."
+            )
+    return found
 
 
 def _from_residual(

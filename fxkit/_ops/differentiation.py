@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 #: By the position of the operand.
 Gradients = dict[int, Tensor | None]
@@ -41,4 +41,12 @@ def differentiate(
 def _input(tensor: Tensor, is_needed: bool, create_graph: bool) -> Tensor:
     if create_graph and tensor.requires_grad:
         return tensor.view_as(tensor)  # The same tensor may be two operands.
-    return tensor.detach().requires_grad_(is_needed)
+    return detached(tensor).requires_grad_(is_needed)
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """It keeps the attributes that libraries put on parameters, such as a scale."""
+    twin = tensor.detach()
+    if type(tensor) in (Tensor, nn.Parameter) and vars(tensor):
+        vars(twin).update(vars(tensor))
+    return twin

@@ -13,6 +13,7 @@ from fxkit._ops.operator import Operator
 from fxkit._ops.plan import Output, Plan
 from fxkit._ops.rule import Order, Purity, autocasting
 from fxkit._ops.tree import SINGLE, Unsupported, flatten_result, number_kind
+from fxkit._ops.views import check_views
 from fxkit._sameness import same_values
 from fxkit._thread import this_thread
 from fxkit._torch import dispatch
@@ -65,6 +66,8 @@ def run_functional(operator: Operator, operands: Sequence[Any], run: Run) -> lis
     # An autocast block around a graph that was captured without one changes its dtypes.
     if operator.promises.made and (plan.autocast or not dispatch.any_autocast_enabled()):
         operator.promises.check(signature.box, operands, leaves)
+        if plan.views and run is not operator.stand_in and not dispatch.in_functorch():
+            check_views(operator, inputs, leaves)
     if len(plan.returned) == len(leaves) == len(plan.outputs):
         return leaves
     leaves += [inputs[index] for index in plan.written]

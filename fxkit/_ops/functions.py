@@ -23,6 +23,18 @@ def global_names(code: types.CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names + [name for one in nested for name in global_names(one)]))
 
 
+@functools.lru_cache(maxsize=4096)
+def assigned_by(code: types.CodeType) -> frozenset[int | str]:
+    """The cells by position and the globals by name that it, or code nested in it, assigns."""
+    found: set[int | str] = set()
+    cells = {one.argval for one in dis.get_instructions(code) if one.opname == "STORE_DEREF"}
+    found |= {one.argval for one in dis.get_instructions(code) if one.opname == "STORE_GLOBAL"}
+    for inner in (one for one in code.co_consts if isinstance(one, types.CodeType)):
+        found |= {key for key in assigned_by(inner) if isinstance(key, str)}
+        cells |= {inner.co_freevars[key] for key in assigned_by(inner) if isinstance(key, int)}
+    return frozenset(found | {at for at, name in enumerate(code.co_freevars) if name in cells})
+
+
 def cell_value(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents

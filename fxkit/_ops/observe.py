@@ -55,8 +55,7 @@ class _Watcher(dispatch.TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
-        schema = dispatch.schema_of(func)
-        named = dict(zip((one.name for one in schema.arguments), args, strict=False)) | kwargs
+        named = _named(func, args, kwargs)
         for tensor in _written_by(func, named):
             if storage_id(tensor) not in self.known:
                 raise self._box.error(
@@ -108,6 +107,25 @@ def _draws(func: Any, named: dict[str, Any]) -> bool:
     return all(
         named.get(name, arguments[name].default_value) not in (0, False) for name in switches
     )
+
+
+def draws(call: Callable[[], object]) -> bool:
+    """Whether this thread draws from PyTorch's generators during the call."""
+    found = []
+
+    class Watcher(dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            found.append(func.namespace != "prim" and _draws(func, _named(func, args, kwargs)))
+            return func(*args, **kwargs or {})
+
+    with muted(), Watcher():  # type: ignore[no-untyped-call]
+        call()
+    return any(found)
+
+
+def _named(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    names = (one.name for one in dispatch.schema_of(func).arguments)
+    return dict(zip(names, args, strict=False)) | (kwargs or {})
 
 
 @contextlib.contextmanager

@@ -53,6 +53,12 @@ class Plan:
     def returned(self) -> tuple[int, ...]:
         return tuple(index for index, output in enumerate(self.outputs) if output.is_returned)
 
+    @functools.cached_property
+    def views(self) -> tuple[int, ...]:
+        """The tensors among the results that the caller makes itself."""
+        outputs = enumerate(self.outputs)
+        return tuple(at for at, one in outputs if one.kind == "Tensor" and not one.is_returned)
+
     @property
     def result_count(self) -> int:
         return len(self.outputs) - len(self.written)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fxkit._ops.buffers import write_back
 from fxkit._ops.compiled import CompiledBody, Sighting
 from fxkit._ops.definition import Definition, Function
 from fxkit._ops.state import Body, CallFlattener, Entries
@@ -124,8 +125,7 @@ class Signature:
             return self.box.body(*operands)
         call = self.bind(operands)
         result = call.function(*call.module, *call.args, **call.kwargs)
-        self._settle(call.scene)
-        return result
+        return self._settled(call.scene, result)
 
     def run_fastest(self, operands: Sequence[Any], sighting: Sighting | None = None) -> Any:
         """Run the body, compiled if the box asks for that."""
@@ -135,8 +135,7 @@ class Signature:
             return self._compiled(self.box.body, tuple(operands), {}, sighting)
         call = self.bind(operands)
         result = self._compiled(call.function, (*call.module, *call.args), call.kwargs, sighting)
-        self._settle(call.scene)
-        return result
+        return self._settled(call.scene, result)
 
     def run_forward(self, operands: Sequence[Any]) -> Any:
         """Run the kernel for the operands' device if there is one that accepts them."""
@@ -158,10 +157,9 @@ class Signature:
         if not _accepts(function, len(call.module) + len(first) + len(args), (*kwargs, *extra)):
             args, kwargs = _without_defaults(self.box, args, kwargs)
         result = function(*call.module, *first, *args, **kwargs, **extra)
-        self._settle(call.scene)
-        return result
+        return self._settled(call.scene, result)
 
-    def _settle(self, scene: Scene) -> None:
+    def _settled(self, scene: Scene, result: Any) -> Any:
         for check in scene.checks:
             if changed := check():
                 raise self.box.error(
@@ -169,6 +167,7 @@ class Signature:
                     "Return the new value, keep it in a buffer, or switch the change off, as "
                     "use_cache=False does for a cache. With effects=True a module keeps its state."
                 )
+        return write_back(self.box, scene.buffers, result) if scene.buffers else result
 
 
 _shared: dict[tuple[str, Form], list[Signature]] = {}

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxkit._ops.functions import rebound, surroundings
+from fxkit._ops.functions import assigned_by, rebound, surroundings
 from fxkit._ops.holding import holds_tensors, is_worth_lifting
 from fxkit._ops.local_classes import picklable_class
 from fxkit._ops.tree import (
@@ -66,7 +66,23 @@ class Rebound(Tree):
 
     def build(self, scene: Scene) -> Any:
         values = {key: value.build(scene) for key, value in self.values}
-        return rebound(self.function.build(scene), values)
+        original = self.function.build(scene)
+        copy = rebound(original, values)
+        if assigned_by(copy.__code__):
+            before = dict(surroundings(copy))
+            scene.checks.append(functools.partial(_pass_on_writes, original, copy, values, before))
+        return copy
+
+
+def _pass_on_writes(original: Any, copy: Any, lifted: Any, before: dict[Any, Any]) -> str | None:
+    """The copy may have globals of its own. What it assigns there belongs in the real ones."""
+    for key, value in surroundings(copy):
+        if value is not before.get(key, ...):
+            if key in lifted:
+                return key if isinstance(key, str) else str(copy.__code__.co_freevars[key])
+            if isinstance(key, str):
+                original.__globals__[key] = value
+    return None
 
 
 @dataclass(unsafe_hash=True)
@@ -79,7 +95,10 @@ class Made(Tree):
 
     def build(self, scene: Scene) -> Any:
         kwargs = {name: value.build(scene) for name, value in self.kwargs}
-        return self.make(*[arg.build(scene) for arg in self.args], **kwargs)
+        made = self.make(*[arg.build(scene) for arg in self.args], **kwargs)
+        if self.make is set:
+            scene.watch("a set", lambda: made)
+        return made
 
 
 def bound_method(function: Any, owner: Any) -> Any:
@@ -124,22 +143,25 @@ class Replica(Tree):
             state[name] = tree.build(scene)
         if self.derived:
             private.list_recurrent_weights(state)
+        private.forget_parametrized(state)
         before = state.copy(), buffers.copy(), state[private.PARAMETERS].copy()
-        scene.checks.append(functools.partial(self._settle, state, *before))
+        scene.checks.append(functools.partial(self._settle, scene.buffers, state, *before))
         return module
 
     def _settle(
         self,
+        left: list[tuple[str, Any, Any]],
         state: dict[str, Any],
         settings: dict[str, Any],
         buffers: dict[str, Any],
         parameters: dict[str, Any],
     ) -> str | None:
-        for name in _changed(buffers, state[private.BUFFERS]):
+        private.forget_parametrized(state)
+        for name in buffers | state[private.BUFFERS]:
             old, new = buffers.get(name), state[private.BUFFERS].get(name)
-            if not _can_overwrite(old, new):
+            if new is not old and not _can_overwrite(old, new):
                 return f"{self.where}.{name}"
-            old.copy_(new)  # type: ignore[union-attr]
+            left.append((f"{self.where}.{name}", old, new))
         for name in (*_changed(settings, state), *_changed(parameters, state[private.PARAMETERS])):
             same = name in settings and same_constant(settings[name], state.get(name))
             if not same and name not in self.derived:
@@ -335,9 +357,12 @@ class CallFlattener(Flattener):
 
     def _function(self, function: types.FunctionType, path: Path) -> Tree | None:
         values: list[tuple[int | str, Tree]] = []
+        assigned = assigned_by(function.__code__)
         for key, value in surroundings(function):
             if not (self.is_pending(value) or is_worth_lifting(value, function, live=self._live)):
                 continue
+            if key in assigned and type(value) is not Traced:
+                continue  # An assignment must reach the real variable.
             if isinstance(key, int):
                 name = function.__code__.co_freevars[key]
                 steps: Path = ((getattr, "__closure__"), (operator.getitem, key))

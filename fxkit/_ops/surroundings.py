@@ -53,7 +53,7 @@ class Surroundings:
         """``arrays`` also keeps NumPy arrays and private generators, which takes longer."""
         self._keeps_arrays = arrays
         self._seen: dict[int, Any] = {}
-        self._places: list[Place] = []
+        self.places: list[Place] = []
         self._caches: list[tuple[Any, int]] = []
         for root in roots:
             self._visit(root, _DEPTH)
@@ -63,7 +63,7 @@ class Surroundings:
 
     def values(self) -> tuple[str, ...]:
         """The plain values among them, on which the shape of a result may depend."""
-        held = (value for place in self._places for value in _contents(place))
+        held = (value for place in self.places for value in _contents(place))
         return tuple(repr(value) for value in held if type(value) in ATOMS)
 
     def restore(self) -> list[Any]:
@@ -71,13 +71,13 @@ class Surroundings:
         for cached, size in self._caches:
             if cached.cache_info().currsize != size:
                 cached.cache_clear()  # It may hold a fake tensor now.
-        changed = [place for place in self._places if place.has_changed()]
+        changed = [place for place in self.places if place.has_changed()]
         for place in changed:
             place.restore()
         return [place.holder for place in changed]
 
     def _keep(self, place: Place, depth: int, names: tuple[str, ...] = ()) -> None:
-        self._places.append(place)
+        self.places.append(place)
         for value in _contents(place):
             is_namespace = isinstance(value, type | types.ModuleType)
             self._visit(_Named(value, names) if is_namespace else value, depth - 1)
@@ -104,7 +104,7 @@ class Surroundings:
         elif isinstance(value, list | set | collections.deque):
             self._keep(Items(value), depth)
         elif is_pickled(value):
-            self._places += [Pickled(value)] if self._keeps_arrays else []
+            self.places += [Pickled(value)] if self._keeps_arrays else []
         elif callable(getattr(type(value), "cache_info", None)):
             self._caches.append((value, value.cache_info().currsize))
         elif hasattr(value, "__dict__") and has_visible_attributes(value.__class__):

@@ -52,6 +52,8 @@ class Scene:
         self.modules: list[Any] = []
         #: Each says afterwards what the body changed that a graph cannot give back, or ``None``.
         self.checks: list[Callable[[], str | None]] = []
+        #: For each buffer of a replica: its name, its tensor, and what the body has left there.
+        self.buffers: list[tuple[str, Any, Any]] = []
 
     def watch(self, where: str, contents: Callable[[], Iterable[Any]]) -> None:
         before = list(contents())

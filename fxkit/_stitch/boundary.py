@@ -21,6 +21,7 @@ from fxkit._stitch.recorder import Recorder
 from fxkit._torch.modules import BUFFERS, CALL_HOOKS
 
 _STARS = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+_SIZES = frozenset({"shape", "size", "numel", "nelement", "len"})
 
 
 class Stored(NamedTuple):
@@ -55,6 +56,8 @@ class Boundary:
         #: For each argument that is an object, the model's copy and its node, by the copy's id.
         self._objects: dict[int, tuple[Any, fx.Node, Any, dict[str, Any]]] = {}
         self._copies: dict[int, tuple[Any, fx.Node]] = {}
+        #: The attributes that the call replaces with a tensor of another shape, as they were.
+        self._resized: list[tuple[str, Tensor]] = []
         self._built: dict[int, Any] = {}
 
     # The arguments.
@@ -154,6 +157,11 @@ class Boundary:
                 ):
                     strides = tape.add("stride", (node,), op="call_method")
                     tape.guard(strides, "value", example.stride(), f"{where}, for its strides")
+            for name, old in self._resized if _SIZES & recorder.names else ():
+                tape.guard(graph.get_attr(name), "shape", tuple(old.shape), f"The attribute {name}")
+            first = next(self._root.named_parameters(), None)
+            if first and "dtype" in recorder.user_names:
+                tape.guard(graph.get_attr(first[0]), "dtype", first[1].dtype, "The model's dtype")
             for name, parameter in self._root.named_parameters():
                 if self._lacks_gradient(parameter):
                     tape.guard(parameter, "requires_grad", False, f"The parameter {name}")
@@ -209,6 +217,8 @@ class Boundary:
             if path is None or not sources or isinstance(new, nn.Parameter):
                 raise _unreplayable(f"{type(owner).__name__}.{name}")
             self._tape.add(_runtime.store, (owner, name, value))
+            if isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape != new.shape:
+                self._resized.append((f"{path}.{name}".lstrip("."), old))
             is_new = not isinstance(old, Tensor) and _depends_on_input(sources)
             self.stored.append(Stored(path, name, is_new))
 

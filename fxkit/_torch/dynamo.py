@@ -209,8 +209,12 @@ class Frame:
         for get, key in steps:
             if get is getattr:
                 handle = AttrSource(handle, key)
+            elif isinstance(key, str) or isinstance(
+                self._tx.output.resolve_source_value(handle), dict
+            ):
+                handle = DictGetItemSource(handle, key)
             else:
-                handle = (DictGetItemSource if isinstance(key, str) else GetItemSource)(handle, key)
+                handle = GetItemSource(handle, key)
         return variables.VariableTracker.build(self._tx, value, handle).realize()
 
     def example(self, variable: Variable) -> Any:

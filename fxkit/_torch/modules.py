@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 MEMBERS = (PARAMETERS, BUFFERS, CHILDREN)
@@ -37,6 +38,11 @@ def settings(state: dict[str, Any], *, hooks: bool, without: Collection[str]) ->
     for name in without:
         found.pop(name, None)
     return found
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Those that a blank module does not have."""
+    return {name: value for name, value in vars(module).items() if name not in _BLANK}
 
 
 def plain_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -69,6 +75,12 @@ def list_recurrent_weights(state: dict[str, Any]) -> None:
         weights = [state[PARAMETERS].get(name) for name in state["_flat_weights_names"]]
         state["_flat_weights"] = weights
         state["_flat_weight_refs"] = [weakref.ref(nn if w is None else w) for w in weights]
+
+
+def forget_parametrized(state: dict[str, Any]) -> None:
+    """Empty the cache of ``parametrize.cached()``, which takes a replica for its original."""
+    if "parametrizations" in state[CHILDREN]:
+        parametrize._cache.clear()
 
 
 def is_uninitialized(state: dict[str, Any]) -> bool:

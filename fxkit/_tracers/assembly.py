@@ -100,6 +100,7 @@ class _Root:
             for op in ("call_module", "get_attr")
         }
         self._leaves = {self._by_path.get(node.target) for node in self._targets["call_module"]}
+        self._leaves |= capture.read_leaves
         #: The modules that are arguments of calls, and so need their classes and attributes.
         self._passed = {
             self._by_path.get(node.target)

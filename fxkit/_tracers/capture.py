@@ -23,7 +23,7 @@ from fxkit._torch.tracing import (
     fx_wrapped_names,
     is_compiled,
 )
-from fxkit._tracers import bytecode, call_sites, interception
+from fxkit._tracers import bytecode, call_sites, interception, leaf_attributes
 from fxkit._tracers.leaf_states import LeafStates
 from fxkit._tracers.names import Names
 from fxkit._tracers.notes import CONTEXTS, HELPER
@@ -51,6 +51,8 @@ class Capture:
         self.subgraphs: dict[str, fx.Graph] = {}
         #: The modules that were traced through.
         self.opened: set[nn.Module] = set()
+        #: The leaves whose plain attributes the graph reads, even if it does not call them.
+        self.read_leaves: set[nn.Module] = set()
         #: Hooks that must stay calls, by their code, each with whether it returns something.
         self.whole_hooks: dict[Hashable, bool] = {}
         #: The boxed modules that the tracer is tracing through right now.
@@ -59,6 +61,8 @@ class Capture:
         self._by_path = {path: module for module, path in self.names.modules.items()}
         #: The leaves and boxes that change the lists or dicts which they are given.
         self.changers: set[Any] = set()
+        #: Attributes that are assigned on one path, and were taken as fixed on some path.
+        self.varying: set[tuple[nn.Module, str]] = set()
         #: Whether the model asks if two of its inputs are the same object.
         self.compares_inputs = False
         self.leaf_states = LeafStates(self.names.modules)
@@ -78,6 +82,7 @@ class Capture:
         for kind in {base for own in set(map(type, self.names.modules)) for base in own.__mro__}:
             if "__call__" in vars(kind) and not kind.__module__.startswith(("torch.", "fxkit.")):
                 interception.hear_own_call(kind)
+        leaf_attributes.listen(self)
         if isinstance(self.function, MethodType) and self.function.__self__ is self.model:
             self.reach.module(self.model, frozenset({self.function.__name__}))
         self.reach.callable(self.function)

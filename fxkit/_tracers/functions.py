@@ -13,6 +13,7 @@ from fxkit import _runtime
 from fxkit._tracers import bytecode
 from fxkit._tracers.notes import AUGMENTED, words
 
+SEEDING = "A graph cannot replay the seeding of this generator."
 _NAMES = {"div": "truediv", "remainder": "mod", "positive": "pos", "and": "and_", "or": "or_"}
 _NAMES |= {"idiv": "itruediv", "iremainder": "imod", "bitwise_not": "invert"}
 _OPERATORS = words(

@@ -140,6 +140,17 @@ def hear_own_call(kind: type) -> None:
     _late.once((kind, "__call__"), lambda patches: _hear(patches, kind, "__call__", call))
 
 
+def hear_attributes(kind: type, names: frozenset[str], listener: Callable[..., Any]) -> None:
+    """Pass these attributes of instances through ``listener(run, module, name, value)``."""
+
+    def read(run: Any, original: Any, module: nn.Module, name: str) -> Any:
+        value = original(module, name)
+        is_heard = name in names and type(module) is kind and not callable(value)
+        return listener(run, module, name, value) if is_heard else value
+
+    _late.once((kind, "attributes"), lambda patches: _hear(patches, kind, "__getattribute__", read))
+
+
 def hear_parameters() -> None:
     """Symbolic tracing gives out proxies for parameters."""
 

@@ -28,9 +28,21 @@ def _hooks(module: nn.Module) -> list[int]:
 class LeafStates:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._before = {one: (list(one._parameters.values()), _hooks(one)) for one in modules}
+        #: Any other layer may replace its buffers itself.
+        self._buffers = {
+            one: dict(one._buffers)
+            for one in self._before
+            if one._buffers and type(one).__module__.startswith("torch.nn.modules.")
+        }
+
+    def forget_buffer(self, module: nn.Module, name: str) -> None:
+        """The graph replays an assignment to it."""
+        self._buffers.get(module, {}).pop(name, None)
 
     def has_other_parameters(self, module: nn.Module) -> bool:
-        before = self._before.get(module)
+        before, buffers = self._before.get(module), self._buffers.get(module)
+        if buffers and any(module._buffers.get(name) is not buffers[name] for name in buffers):
+            return True
         return bool(before and any(map(operator.is_not, module._parameters.values(), before[0])))
 
     def new_hooks(self, module: nn.Module) -> set[int]:

@@ -45,6 +45,11 @@ def writes_in_place(target: Any, kwargs: Any) -> bool:
     return target in _WRITERS or is_mutating_operator(target)
 
 
+def updates_statistics(name: str) -> bool:
+    """Whether the call may write to arguments after its first, though nothing says so."""
+    return name.endswith(("batch_norm", "instance_norm"))
+
+
 def drop_unused_helpers(nodes: list[fx.Node]) -> list[fx.Node]:
     """Erase them, and return the nodes that are left."""
     kept = []

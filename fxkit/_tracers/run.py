@@ -30,6 +30,7 @@ from fxkit._tracers.current import KEEP_WHOLE, active, brief, is_model_code, lin
 from fxkit._tracers.hidden import refuse_hidden
 from fxkit._tracers.leaf_states import call_altered
 from fxkit._tracers.listening import FunctionMode, Pause
+from fxkit._tracers.loans import Loans
 from fxkit._tracers.notes import CONTEXTS, EFFECT, HELPER
 from fxkit._tracers.retracing import interpret
 from fxkit._tracers.state import Mode, State
@@ -58,7 +59,7 @@ class Run:
         self.paused_in: FrameType | None = None
         self.contexts, self.state = Contexts(self), State(self)
         self.arguments, self.text = Arguments(self), Text(self)
-        self.function_mode = FunctionMode(self)
+        self.loans, self.function_mode = Loans(self), FunctionMode(self)
         self.watcher = DispatchWatcher(self.see_operator)
         #: The nodes that change something which outlives the call.
         self.effects: list[fx.Node] = []
@@ -70,6 +71,8 @@ class Run:
         self.needs_second_look = ""
         #: The places of the plain values that it has assigned, by what it assigned there.
         self.settings: dict[Any, Any] = {}
+        #: Those of plain values that its graph replaces, such as a ``None`` with a tensor.
+        self.replaced_settings: dict[Any, Any] = {}
         self._entry: FrameType | None = None
         capture.runs.append(self)
 
@@ -141,6 +144,10 @@ class Run:
 
     def number_by_mode(self, module: nn.Module, training: float, evaluating: float) -> Any:
         return training if module.training else evaluating
+
+    def live_number(self, value: float, node: fx.Node) -> Any:
+        """What the model is to see of a number that ``node`` reads anew on each call."""
+        raise NotImplementedError
 
     def result_of(self, value: Any) -> Any:
         """What the model is to see of the value that the tracer's ``call_module`` returned."""

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from fxkit._tracers.notes import CONTEXTS, leaves_of, name_of, words, writes_in_place
+from fxkit._tracers.notes import (
+    CONTEXTS,
+    leaves_of,
+    name_of,
+    updates_statistics,
+    words,
+    writes_in_place,
+)
 
 if TYPE_CHECKING:
     from fxkit._tracers.capture import Capture
@@ -52,6 +59,8 @@ def _fate(capture: Capture, constant: fx.Node) -> tuple[bool, bool]:
                 if is_first:
                     return True, escapes
                 continue
+            elif updates_statistics(name) and not is_first:
+                return True, escapes
             elif name in _FRESH or (target is operator.getitem and not is_first):
                 continue
             elif user.op != "call_method":

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from fxkit._errors import format_line
 from fxkit._isolation import RandomState
@@ -48,7 +48,7 @@ def _settled_runs(make_run: Callable[[Mode], Run], mode: Mode, asked: dict[Any, 
             run.execute()
             draws = generators.python_moved()
             changes = capture.snapshot.changes()
-            run.settings = _settings(run, changes)
+            _note_settings(run, changes)
             if changes or run.needs_second_look:
                 _check_second_run(run, make_run, changes)
             elif run.may_part_next_time():
@@ -123,16 +123,16 @@ def _check_second_run(first: Run, make_run: Callable[[Mode], Run], changes: list
             first.graph.erase_node(node)
 
 
-def _settings(run: Run, changes: list[Place]) -> dict[Any, Place]:
-    """The plain values, such as flags, that a run has assigned and its graph does not."""
-    found: dict[Any, Place] = {}
+def _note_settings(run: Run, changes: list[Place]) -> None:
+    """Note what a run has assigned where another one may have read a plain value."""
     for place in (one for one in changes if isinstance(one, Entries)):
         now = place.read()
         for key in place.changed_keys():
-            is_plain = key in now and issubclass(type(now[key]), LITERALS)
-            if is_plain and (place.owner, key) not in run.state.stores:
-                found[id(place.holder), key, constant_key(now[key])] = place
-    return found
+            if (place.owner, key) in run.state.stores:
+                if not isinstance(place.saved.get(key), Tensor):
+                    run.replaced_settings[place.key, key] = place
+            elif key in now and issubclass(type(now[key]), LITERALS):
+                run.settings[place.key, key, constant_key(now[key])] = place
 
 
 def check_independence(
@@ -171,7 +171,13 @@ def _keeps_moving(run: Run, place: Place) -> bool:
         pairs = [(place.saved, place.read())]
     else:
         return True
-    return any(describe(old) != describe(new) or run.holds_data(new) for old, new in pairs)
+    return any(describe(old) != describe(new) or _matters(run, new) for old, new in pairs)
+
+
+def _matters(run: Run, value: Any) -> bool:
+    """Whether it is more than a cache, as a term of the loss is even if no input affects it."""
+    tensors = (one for one in run.arguments.contents(value) if isinstance(one, Tensor))
+    return run.holds_data(value) or any(one.grad_fn is not None for one in tensors)
 
 
 def _fingerprint(run: Run, settled: set[Any], numbers: dict[Any, int]) -> Any:

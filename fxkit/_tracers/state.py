@@ -108,6 +108,8 @@ class State:
         self.stores: dict[tuple[nn.Module, str], list[fx.Node]] = {}
         #: The modules that those assign to.
         self.owners: set[nn.Module] = set()
+        #: The attributes that it has treated as if no path assigned to them.
+        self.assumed: set[tuple[nn.Module, str]] = set()
         self._replaced: dict[tuple[nn.Module, str], Tensor] = {}
         self._deferred: dict[tuple[nn.Module, str], Any] = {}
 
@@ -163,8 +165,16 @@ class State:
         is_seen_by_graph = name == "training" or self._run.capture.is_in_leaf(module)
         if is_seen_by_graph or self._run.is_traced(value) or isinstance(old, Tensor):
             self._store(module, name, value)
-        elif not isinstance(value, LITERALS) and is_structure(value):
+        elif isinstance(value, LITERALS):
+            if self.varies(module, name):  # As in `self.loss = loss if self.training else None`.
+                self._store(module, name, value)
+        elif is_structure(value):
             self._deferred[module, name] = value  # The model may go on to fill it.
+
+    def varies(self, module: nn.Module, name: str) -> bool:
+        """Whether some path is known to assign to it. If that turns out later, all start again."""
+        self.assumed.add((module, name))
+        return (module, name) in self._run.capture.varying
 
     def put_tensors_back(self) -> None:
         """The graph replays the assignments to these, so they call for no second run."""
@@ -177,6 +187,7 @@ class State:
         node = run.effect(_runtime.store, owner, name, run.tracer.create_arg(value))
         self.stores.setdefault((module, name), []).append(node)
         self.owners.add(module)
+        run.capture.leaf_states.forget_buffer(module, name)
 
     def end(self) -> None:
         for module, node, where in self.choices:

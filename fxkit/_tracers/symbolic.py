@@ -17,12 +17,13 @@ from torch import Tensor, fx
 from fxkit import _runtime
 from fxkit._errors import TraceError
 from fxkit._isolation import RandomState
+from fxkit._places import Pickled
 from fxkit._torch.dispatch import storage_id, version
 from fxkit._torch.tracing import has_hooks
 from fxkit._tracers import bytecode, call_sites, interception
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.current import NEEDS_EXAMPLE
-from fxkit._tracers.functions import is_random, split_call
+from fxkit._tracers.functions import SEEDING, is_random, split_call
 from fxkit._tracers.names import value_of
 from fxkit._tracers.notes import constant_key, frozen, leaves_of, words, writes_in_place
 from fxkit._tracers.reach import is_model_function
@@ -34,10 +35,11 @@ from fxkit._tracers.signature import OMITTED, Parameter, Signature, Slot
 from fxkit._tracers.state import Mode
 from fxkit._tracers.variants import MakeRun
 
+_SIZES = words("shape size dim ndim ndimension numel nelement __len__")
 #: What can be asked of a real tensor without fixing its values.
-_METADATA = words(
-    "shape size dim ndim ndimension numel nelement __len__ dtype device layout is_cuda is_cpu "
-    "is_meta is_sparse is_floating_point is_complex element_size requires_grad"
+_METADATA = _SIZES | words(
+    "dtype device layout is_cuda is_cpu is_meta is_sparse is_floating_point is_complex "
+    "element_size requires_grad"
 )
 _ESCAPES = words(
     "__bool__ __int__ __index__ __float__ __contains__ __array__ __repr__ __format__ numpy"
@@ -217,6 +219,7 @@ class SymbolicRun(Run):
         """A list or a dict that a leaf or a box may add to is checked after the call."""
         given = [one for one in (*args, *kwargs.values()) if type(one) in (list, dict)]
         with self.paused():
+            self.loans.check(kind, target, args)
             may_change = bool(given) and _may_resize_containers(
                 self.capture.module_at(target).forward if kind == "call_module" else target
             )
@@ -262,6 +265,10 @@ class SymbolicRun(Run):
 
     def call_torch(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
         leaves = leaves_of((args, kwargs))
+        if isinstance(generator := kwargs.get("generator"), torch.Generator):
+            place = Pickled(generator)  # Nothing draws in this run, so only seeding moves it.
+            if self.capture.snapshot.held(place) not in (None, place.saved):
+                raise self.refusal(SEEDING)
         if any(isinstance(one, fx.Proxy) for one in leaves):
             if isinstance(args[0] if args else None, Tensor):
                 return self._record(func, args, kwargs, None)
@@ -270,6 +277,7 @@ class SymbolicRun(Run):
         tensors = [one for one in leaves if isinstance(one, Tensor)]
         is_live = any(id(one) not in self._made or id(one) in self._entered for one in tensors)
         if name in _METADATA:
+            self._guard_metadata(name, args[0] if args else None)
             return func(*args, **kwargs)
         if is_live and name in ("__repr__", "__format__"):
             if self.text.sink() == "print":
@@ -288,6 +296,20 @@ class SymbolicRun(Run):
             before.restore()
             return self._record(func, args, kwargs, caller)
         return self._note_made(result, tensors)
+
+    def _guard_metadata(self, name: str, tensor: Any) -> None:
+        """The dtype of the model's state changes with ``to()``, and a buffer may be replaced."""
+        member = self.capture.names.tensors.get(id(tensor))
+        if member and name == "dtype":
+            self._guard_member(member, tensor, "dtype", tensor.dtype)
+        elif member and name in _SIZES and self.state.varies(*member):
+            aspect = "ndim" if "dim" in name else "shape"
+            expected = tensor.ndim if aspect == "ndim" else tuple(tensor.shape)
+            self._guard_member(member, tensor, aspect, expected)
+
+    def _guard_member(self, member: Any, tensor: Tensor, aspect: str, expected: Any) -> None:
+        node = self._pinned.get(id(tensor)) or self.attribute(self.capture.names.member(*member))
+        self.guard(node, aspect, expected, fix=NEEDS_EXAMPLE)
 
     def _record(self, func: Any, args: Any, kwargs: Any, caller: FrameType | None) -> Any:
         kind, target, _, call_args = split_call(func, args, caller)

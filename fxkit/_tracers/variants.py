@@ -12,6 +12,7 @@ from torch import fx
 
 from fxkit import _runtime
 from fxkit._errors import TraceError
+from fxkit._places import Place
 from fxkit._tracers.current import brief, refusal
 from fxkit._tracers.joining import Join
 from fxkit._tracers.notes import CONTEXTS, HELPER, drop_unused_helpers
@@ -34,13 +35,26 @@ class _Variant(NamedTuple):
 
 
 def trace_variants(capture: Capture, calls: Sequence[MakeRun]) -> fx.Graph:
+    while True:
+        runs: list[Run] = []
+        graph = _trace_and_merge(capture, calls, runs)
+        stored = {key for run in runs for key in run.state.stores}
+        misjudged = {key for run in runs for key in run.state.assumed & stored} - capture.varying
+        if not misjudged:
+            return graph
+        capture.varying |= misjudged
+
+
+def _trace_and_merge(capture: Capture, calls: Sequence[MakeRun], kept: list[Run]) -> fx.Graph:
+    """The runs whose graphs are used go into ``kept``."""
     asked: dict[Any, str] = {}
-    paths: dict[tuple[MakeRun, Mode], dict[Any, Any]] = {}
+    paths: dict[tuple[MakeRun, Mode], Run] = {}
 
     def trace(mode: Mode) -> fx.Graph:
         runs = [(call, run) for call in calls for run in settled_runs(call, mode, asked)]
+        kept.extend(run for _, run in runs)
         graph = _merge_calls(capture, [run.graph for _, run in runs], 0)
-        paths.update({(call, mode): run.settings for call, run in reversed(runs)})
+        paths.update({(call, mode): run for call, run in reversed(runs)})
         drop_unused_helpers(list(graph.nodes))
         return graph
 
@@ -57,15 +71,32 @@ def trace_variants(capture: Capture, calls: Sequence[MakeRun]) -> fx.Graph:
         try:
             variants.append(_Variant(mode, trace(mode)))
         except Exception as error:  # Such as a loss that needs labels: that mode gets a guard.
-            first_line = str(error).strip().partition("\n")[0]
-            variants.append(_Variant(mode, None, f"{type(error).__name__}: {first_line}"))
-    for (first, assigned), (second, own) in itertools.permutations(paths.items(), 2):
-        place = next((assigned[key] for key in assigned if key not in own), None)
+            variants.append(_failed(mode, error))
+    for (first, earlier), (second, later) in itertools.permutations(paths.items(), 2):
         # What `train` assigns, it assigns again on the way to the other mode.
-        if place and not (train_does_more and first[1].train != second[1].train):
-            before, after = (functools.partial(call, mode) for call, mode in (first, second))
+        if train_does_more and first[1].train != second[1].train:
+            continue
+        before, after = (functools.partial(call, mode) for call, mode in (first, second))
+        if place := _first_missing(earlier.settings, later.settings):
             check_independence(before, after, place)
+        elif place := _first_missing(earlier.replaced_settings, later.replaced_settings):
+            try:
+                check_independence(before, after, place)
+            except TraceError as error:  # The mode that was asked for is still good by itself.
+                if first[1] == second[1] == given:
+                    raise
+                mode = first[1] if second[1] == given else second[1]
+                variants = [_failed(mode, error) if one.mode == mode else one for one in variants]
     return _merge_modes(capture, variants, asked)
+
+
+def _failed(mode: Mode, error: Exception) -> _Variant:
+    first_line = str(error).strip().partition("\n")[0]
+    return _Variant(mode, None, f"{type(error).__name__}: {first_line}")
+
+
+def _first_missing(some: dict[Any, Place], others: dict[Any, Place]) -> Place | None:
+    return next((place for key, place in some.items() if key not in others), None)
 
 
 def _pattern(capture: Capture, mode: Mode, asked: dict[Any, str]) -> str:

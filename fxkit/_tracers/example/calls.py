@@ -17,8 +17,15 @@ from fxkit._torch.tracing import has_hooks
 from fxkit._tracers.arguments import Tracked
 from fxkit._tracers.example.facts import DATA, NO_INPUTS, STATE, Facts
 from fxkit._tracers.example.numbers import plain
-from fxkit._tracers.functions import is_random
-from fxkit._tracers.notes import HELPER, leaves_of, name_of, words, writes_in_place
+from fxkit._tracers.functions import SEEDING, is_random
+from fxkit._tracers.notes import (
+    HELPER,
+    leaves_of,
+    name_of,
+    updates_statistics,
+    words,
+    writes_in_place,
+)
 
 if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun
@@ -58,7 +65,7 @@ class Calls:
         facts = self._derive(node, DATA if is_random(name) else 0, is_reshape)
         if is_random(name):
             run.effects.append(node)  # It moves the generator on.
-        if name.endswith(("batch_norm", "instance_norm")):  # They update their statistics.
+        if updates_statistics(name):
             for known in (run.facts[one] for one in node.all_input_nodes[1:]):
                 known.memory.written |= 0 if known.memory.is_outside else facts.own
         if name.startswith("squeeze"):
@@ -82,7 +89,7 @@ class Calls:
         run, generator = self._run, kwargs["generator"]
         left = self.generators.get(id(generator))
         if left is not None and not torch.equal(left, generator.get_state()):
-            raise run.refusal("A graph cannot replay the seeding of this generator.")
+            raise run.refusal(SEEDING)
         result = callee(*args, **kwargs)
         self.generators[id(generator)] = generator.get_state()
         run.needs_second_look = run.needs_second_look or run.where()
@@ -131,7 +138,9 @@ class Calls:
         if not is_stock:
             self.generators.clear()  # It may draw from them.
         was_set = is_stock and module in run.state.owners
+        places = [] if is_stock and not module._modules else run.loans.check(kind, target, args)
         result = self._evaluate(callee, args, kwargs, is_stock and not was_set)
+        run.loans.see_changes(places)
         node = run.add_with_value(result, kind, target, *nodes, *naming)
 
         is_fixed = is_stock and not _is_random_layer(type(module).__name__)

@@ -1,0 +1,54 @@
+"""Read from a leaf, when the graph runs, what the leaf assigns, such as an auxiliary loss."""
+
+from __future__ import annotations
+
+import functools
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from fxkit._runtime.guards import describe
+from fxkit._runtime.objects import LITERALS
+from fxkit._tracers import bytecode, interception
+from fxkit._tracers.reach import methods_behind, names_in
+
+if TYPE_CHECKING:
+    from fxkit._tracers.capture import Capture
+    from fxkit._tracers.run import Run
+
+_FIX = "A leaf assigns this attribute. Return the value from the leaf, or trace through the leaf."
+
+
+def listen(capture: Capture) -> None:
+    modules = capture.names.modules
+    for kind in {kind for kind in map(type, modules) if not kind.__module__.startswith("torch.")}:
+        codes = [one.__code__ for one in methods_behind(kind, {"forward"})]
+        assigned = frozenset[str]().union(*map(_assigned_in, codes)) - {"training"}
+        if assigned and any(capture.is_in_leaf(one) for one in modules if type(one) is kind):
+            has_modes = any("training" in names_in(code) for code in codes)
+            interception.hear_attributes(kind, assigned, functools.partial(_read, has_modes))
+
+
+@bytecode.per_code
+def _assigned_in(code: CodeType) -> frozenset[str]:
+    listing = bytecode.instructions(code)
+    return frozenset(one.argval for one in listing if one.opname == "STORE_ATTR")
+
+
+def _read(has_modes: bool, run: Run, module: nn.Module, name: str, value: Any) -> Any:
+    capture = run.capture
+    with run.paused():
+        if module not in capture.names.modules or not capture.is_in_leaf(module):
+            return value
+        is_plain = isinstance(value, (*LITERALS, tuple)) and not run.holds_traced(value)
+        if not (is_plain or (isinstance(value, Tensor) and run.has_values)):
+            return value
+        if has_modes:
+            run.state.ask_training(module)
+        capture.read_leaves.add(module)
+        node = run.attribute(capture.names.member(module, name), is_shared=False)
+        if type(value) in (int, float) and run.has_values:
+            return run.live_number(value, node)
+        run.guard(node, "kind", describe(value), fix=_FIX)
+    return value

@@ -1,0 +1,184 @@
+"""What a body does besides returning fresh tensors reaches its caller, or is reported."""
+
+import random
+import types
+
+import pytest
+import torch
+from common import gradient
+from stages import compiled
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+from torch.testing import assert_close
+
+import fxkit
+
+ONE = torch.ones(1)
+ROUTES = pytest.mark.parametrize(
+    "route",
+    [compiled, lambda module: fxkit.lower(fxkit.trace(nn.Sequential(module), (ONE,)))],
+    ids=["compiled", "lowered"],
+)
+
+
+# Views.
+
+
+def test_a_result_that_stops_being_the_argument_is_reported():
+    scrub = fxkit.wrap(lambda x: x.nan_to_num() if x.isnan().any() else x)
+    function = compiled(lambda x: scrub(x) + 1)
+    assert_close(function(ONE), ONE + 1)
+    with pytest.raises(fxkit.LoweringError, match="Return a clone"):
+        function(ONE * torch.nan)
+
+
+def test_a_view_that_moves_is_reported():
+    crop = fxkit.wrap(lambda x: x[random.randrange(99) :][:2])
+    function = compiled(lambda x: crop(x) + 1)
+    random.seed(0)
+    with pytest.raises(fxkit.LoweringError, match="Return a clone"):
+        for _ in range(3):
+            function(torch.arange(100.0))
+
+
+def test_an_adapter_that_starts_at_zero_is_not_taken_for_its_argument():
+    class Adapter(nn.Linear):
+        def forward(self, x):
+            return x + super().forward(x) * 0 if self.config.is_on else x
+
+    layer = fxkit.wrap(Adapter(1, 1))
+    layer.config = types.SimpleNamespace(is_on=False)
+    function = compiled(layer)
+    function(ONE)
+    layer.config.is_on = True
+    with pytest.raises(fxkit.LoweringError, match="Return a clone"):
+        function(ONE)
+
+
+# Buffers.
+
+
+class Memory(nn.Module):
+    def __init__(self, previous=None):
+        super().__init__()
+        self.register_buffer("current", torch.zeros(1))
+        self.register_buffer("previous", self.current if previous is None else previous)
+
+    def forward(self, x):
+        self.previous, self.current = self.current, x * 2
+        return self.previous
+
+
+@ROUTES
+def test_buffers_that_are_shifted_keep_their_old_values(route):
+    eager, boxed = Memory(torch.zeros(1)), fxkit.wrap(Memory(torch.zeros(1)))
+    function = route(boxed)
+    for step in 1, 2, 3:
+        assert_close(function(ONE * step), eager(ONE * step))
+        assert_close(boxed.state_dict(), eager.state_dict())
+
+
+@ROUTES
+def test_one_tensor_as_two_buffers_is_reported(route):
+    with pytest.raises(fxkit.LoweringError, match="same tensor"):
+        route(fxkit.wrap(Memory()))(ONE)
+
+
+# Variables.
+
+
+def test_a_tensor_in_a_closure_is_assigned():
+    average = torch.zeros(1)
+
+    @fxkit.wrap
+    def smooth(x):
+        nonlocal average
+        average = (average + x) / 2
+        return average + 0
+
+    function = compiled(lambda x: smooth(x))
+    assert [function(ONE).item() for _ in range(3)] == [0.5, 0.75, 0.875]
+
+
+WEIGHT, CALLS = torch.ones(1, requires_grad=True), 0
+
+
+def test_a_global_is_assigned_beside_one_that_is_an_operand(monkeypatch):
+    monkeypatch.setitem(globals(), "CALLS", 0)
+
+    @fxkit.wrap
+    def counted(x):
+        global CALLS
+        CALLS += 1
+        return x * WEIGHT * CALLS
+
+    function = compiled(lambda x: counted(x))
+    assert [function(ONE).item() for _ in range(3)] == [1, 2, 3]
+    assert CALLS == 3
+
+
+def test_a_write_to_a_set_is_reported():
+    class Sizes(nn.Module):
+        def forward(self, x):
+            self.seen.add(len(x))
+            return x + 1
+
+    layer = fxkit.wrap(Sizes())
+    layer.seen = set()
+    with pytest.raises(fxkit.LoweringError, match="a set"):
+        compiled(layer)(ONE)
+
+
+def test_a_hook_inside_may_close_over_a_tensor():
+    shift, layer = torch.ones(1), fxkit.wrap(nn.Sequential(nn.Linear(1, 1)))
+    layer[0].register_forward_hook(lambda _, __, output: output + shift)
+    function = compiled(layer)
+    for shift in ONE, ONE * 5:  # noqa: B007
+        assert_close(function(ONE), layer(ONE))
+
+
+# Gradients.
+
+
+def test_a_stored_tensor_that_a_loss_depends_on_is_reported():
+    losses = []
+
+    @fxkit.wrap
+    def experts(x):
+        losses.append(x.square().sum())
+        return x.sin()
+
+    function, x = compiled(lambda x: experts(x)), ONE.clone().requires_grad_()
+    assert_close(gradient(function, x), x.cos())
+    with pytest.raises(fxkit.LoweringError, match="Return that tensor"):
+        (function(x).sum() + losses[-1]).backward()
+
+
+def test_cached_parametrizations_get_their_gradients():
+    layer = fxkit.wrap(parametrizations.weight_norm(nn.Linear(2, 2)))
+    found = []
+    for function in layer, compiled(layer):
+        with parametrize.cached():
+            y = function(function(torch.ones(2, requires_grad=True)).tanh()) @ layer.weight
+        found.append(torch.autograd.grad(y.sum(), list(layer.parameters())))
+    assert_close(*found)
+
+
+def test_an_attribute_of_a_parameter_is_seen_in_training():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * getattr(self.weight, "scale", 1.0)
+
+    layer = fxkit.wrap(Scaled(1, 1))
+    layer.weight.scale = 0.25
+    assert_close(gradient(compiled(layer), ONE), gradient(layer, ONE))
+
+
+def test_a_recomputed_body_that_starts_to_draw_is_reported():
+    config = types.SimpleNamespace(rate=0.0)
+    drop = fxkit.wrap(lambda x: nn.functional.dropout(x.sin(), config.rate), recompute=True)
+    function = compiled(lambda x: drop(x))
+    assert_close(gradient(function, ONE), ONE.cos())
+    config.rate = 0.5
+    with pytest.raises(fxkit.LoweringError, match="draws random numbers now"):
+        gradient(function, ONE)
