@@ -137,6 +137,53 @@ def test_a_hook_inside_may_close_over_a_tensor():
         assert_close(function(ONE), layer(ONE))
 
 
+# The compiled code around a box.
+
+
+class Totals(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = torch.zeros(())
+
+    def forward(self, x):
+        self.total = x.sum()
+
+
+def test_what_a_box_assigns_is_read_before_it_or_reported():
+    layer = fxkit.wrap(Totals(), effects=True)
+
+    def before(x):
+        y = x + layer.total
+        layer(x)
+        return y
+
+    def after(x):
+        layer(x)
+        return x + layer.total
+
+    function = compiled(before)
+    assert [function(ONE * step).item() for step in (1, 2, 3)] == [1, 3, 5]
+    with pytest.raises(fxkit.LoweringError, match="`total`"):
+        compiled(after)(ONE)
+
+
+def test_a_list_that_a_box_and_the_code_after_it_append_to_is_reported():
+    log = []
+
+    @fxkit.wrap
+    def logged(x):
+        log.append("box")
+        return x * 2
+
+    def step(x):
+        y = logged(x)
+        log.append("caller")
+        return y
+
+    with pytest.raises(fxkit.LoweringError, match="a list"):
+        compiled(step)(ONE)
+
+
 # Gradients.
 
 

@@ -35,6 +35,12 @@ def assigned_by(code: types.CodeType) -> frozenset[int | str]:
     return frozenset(found | {at for at, name in enumerate(code.co_freevars) if name in cells})
 
 
+@functools.lru_cache(maxsize=4096)
+def assigned_attributes(code: types.CodeType) -> frozenset[str]:
+    """The attributes that the code assigns, of whatever object."""
+    return frozenset(one.argval for one in dis.get_instructions(code) if one.opname == "STORE_ATTR")
+
+
 def cell_value(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents

@@ -6,7 +6,6 @@ module, so both happen at compile time, beside the trace.
 
 from __future__ import annotations
 
-import types
 from typing import Any
 
 from torch import nn
@@ -14,13 +13,12 @@ from torch import nn
 from fxkit._errors import FxkitError
 from fxkit._ops.definition import Definition
 from fxkit._ops.entry import entry_plan
-from fxkit._ops.functions import global_names
 from fxkit._ops.register import define
 from fxkit._ops.rehearsal import needs_of, rehearse
-from fxkit._ops.rule import current_autocast
+from fxkit._ops.rule import Purity, current_autocast
 from fxkit._ops.signature import flatten_call, shared_signature
+from fxkit._ops.stale_state import refuse_earlier_changes, refuse_later_uses
 from fxkit._ops.state import Body, CallFlattener, Replica, SameModule
-from fxkit._ops.surroundings import Surroundings, held_by
 from fxkit._ops.tree import (
     ATOMS,
     SINGLE,
@@ -93,7 +91,7 @@ def _add_node(frame: dynamo.Frame) -> None:
     args, kwargs = frame.python(frame.local("args")), frame.python(frame.local("kwargs"))
     flattener = _Flattener(frame, box)
     flat = flatten_call(box, args, kwargs, flattener, (source, (getattr, "body")))
-    _refuse_stale_state(frame, box, flat.form, flattener.copied)
+    refuse_earlier_changes(frame, box, flat.form, flattener.copied)
     module = args[0].value if box.is_module and isinstance(args[0], Traced) else None
     for value, its_source in frame.objects:
         _guard(frame, box, value, its_source, is_callee=value is module)
@@ -105,6 +103,8 @@ def _add_node(frame: dynamo.Frame) -> None:
     operands, examples = list(map(frame.fake, variables)), list(map(frame.example, variables))
     autocast = current_autocast()
     rule = rehearse(signature, operands, needs_of(signature, operands), autocast, examples).rule
+    if rule.purity is Purity.EFFECTS:
+        refuse_later_uses(frame, box, flat.form)
     plan = entry_plan(signature, rule, autocast)
     operator = define(plan)
     results = frame.call(operator.op, operator.packing.pack(variables), box.annotation)
@@ -154,18 +154,3 @@ def _is_shallow(tree: Tree | None) -> bool:
 def _immutable_settings(module: nn.Module) -> list[Any]:
     """Holding on to them keeps a new value from being given the ``id`` of an old one."""
     return [value for value in vars(module).values() if type(value) in (*ATOMS, tuple)]
-
-
-def _refuse_stale_state(frame: dynamo.Frame, box: Definition, form: Any, copied: set[int]) -> None:
-    """Dynamo changes Python objects only after the graph has run, too late for the body."""
-    for thing in Surroundings([box.body, *held_by(form)], arrays=False).objects():
-        stale = id(thing) not in copied and frame.is_modified(thing)
-        if isinstance(thing, types.FunctionType):
-            names = global_names(thing.__code__)
-            stale = any(frame.assigns_global(thing.__globals__, name) for name in names)
-            stale |= any(map(frame.is_modified, thing.__closure__ or ()))
-        if stale:
-            frame.break_graph(
-                f"Box {box.name} reads Python state that the compiled code has just changed.",
-                "Pass the value to the box as an argument.",
-            )

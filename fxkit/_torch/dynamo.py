@@ -8,7 +8,7 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -254,6 +254,20 @@ class Frame:
             )
 
         install_guard(source.make_guard(create))
+
+    def attributes_read(self, names: Collection[str]) -> set[tuple[int, str]]:
+        """Those of these attributes that the traced code has read, with the ids of their owners."""
+        output = self._tx.output
+        sources = (guard.originating_source for guard in output.guards) if names else ()
+        return {
+            (id(output.resolve_source_value(one.base)), one.member)
+            for one in sources
+            if isinstance(one, AttrSource) and one.member in names
+        }
+
+    def at_the_end(self, check: Callable[[], None]) -> None:
+        """Call ``check`` when the graph is complete."""
+        self._tx.output.add_graph_finalizer(lambda _: check())
 
     def may_break_graph(self) -> bool:
         root = self._tx.output.root_tx

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from fxkit._ops.functions import assigned_attributes
 from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS
-from fxkit._tracers import bytecode, interception
+from fxkit._tracers import interception
 from fxkit._tracers.reach import methods_behind, names_in
 
 if TYPE_CHECKING:
@@ -24,16 +24,10 @@ def listen(capture: Capture) -> None:
     modules = capture.names.modules
     for kind in {kind for kind in map(type, modules) if not kind.__module__.startswith("torch.")}:
         codes = [one.__code__ for one in methods_behind(kind, {"forward"})]
-        assigned = frozenset[str]().union(*map(_assigned_in, codes)) - {"training"}
+        assigned = frozenset[str]().union(*map(assigned_attributes, codes)) - {"training"}
         if assigned and any(capture.is_in_leaf(one) for one in modules if type(one) is kind):
             has_modes = any("training" in names_in(code) for code in codes)
             interception.hear_attributes(kind, assigned, functools.partial(_read, has_modes))
-
-
-@bytecode.per_code
-def _assigned_in(code: CodeType) -> frozenset[str]:
-    listing = bytecode.instructions(code)
-    return frozenset(one.argval for one in listing if one.opname == "STORE_ATTR")
 
 
 def _read(has_modes: bool, run: Run, module: nn.Module, name: str, value: Any) -> Any:

@@ -1,0 +1,70 @@
+"""Refuse Python state that passes between a box and the code that Dynamo compiles around it.
+
+Dynamo reads Python objects before its graph runs, and changes them after. Importing this imports
+Dynamo.
+"""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from fxkit._errors import is_user_file
+from fxkit._ops.definition import Definition
+from fxkit._ops.functions import assigned_attributes, global_names
+from fxkit._ops.state import LiveModule
+from fxkit._ops.surroundings import Surroundings, held_by
+from fxkit._ops.tree import walk
+from fxkit._torch import dynamo
+from fxkit._torch.modules import own_attributes
+
+
+def refuse_earlier_changes(
+    frame: dynamo.Frame, box: Definition, form: Any, copied: set[int]
+) -> None:
+    """They would come too late for the body."""
+    for thing in Surroundings([box.body, *held_by(form)], arrays=False).objects():
+        stale = id(thing) not in copied and frame.is_modified(thing)
+        if isinstance(thing, types.FunctionType):
+            names = global_names(thing.__code__)
+            stale = any(frame.assigns_global(thing.__globals__, name) for name in names)
+            stale |= any(map(frame.is_modified, thing.__closure__ or ()))
+        if stale:
+            frame.break_graph(
+                f"Box {box.name} reads Python state that the compiled code has just changed.",
+                "Pass the value to the box as an argument.",
+            )
+
+
+def refuse_later_uses(frame: dynamo.Frame, box: Definition, form: Any) -> None:
+    """The code after a box with effects would not see them, or would write over them."""
+    modules = [one.original.value for one in walk(form) if isinstance(one, LiveModule)]
+    assigned = {(id(module), name) for module in modules for name in _assigned_by(type(module))}
+    names = {name for _, name in assigned}
+    held = [value for module in modules for value in own_attributes(module).values()]
+    around = Surroundings([box.body, *held_by(form), *held], arrays=False).objects()
+    containers = [one for one in around if type(one) in (list, set) and not frame.is_modified(one)]
+    read_before = frame.attributes_read(names)
+
+    def check() -> None:
+        for _, name in assigned & frame.attributes_read(names) - read_before:
+            problem = (
+                f"assigns to `{name}`, and the compiled code after it would read the old value."
+            )
+            raise dynamo.passed_through(box.error(f"{problem} Return the value from the box."))
+        if any(map(frame.is_modified, containers)):
+            problem = (
+                "has effects, and the compiled code after it changes a list or set of its own."
+            )
+            raise dynamo.passed_through(box.error(f"{problem} Make both changes in boxes."))
+
+    frame.at_the_end(check)
+
+
+def _assigned_by(kind: type) -> set[str]:
+    members = (
+        item for base in kind.__mro__ for item in vars(base).items() if item[0] != "__init__"
+    )
+    codes = (one.__code__ for _, one in members if isinstance(one, types.FunctionType))
+    own = (code for code in codes if is_user_file(code.co_filename))
+    return set[str]().union(*map(assigned_attributes, own)) - {"training"}
