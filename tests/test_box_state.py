@@ -55,6 +55,14 @@ def test_an_adapter_that_starts_at_zero_is_not_taken_for_its_argument():
         function(ONE)
 
 
+def test_a_view_that_follows_a_config_is_planned_anew_by_a_new_capture():
+    config, x = types.SimpleNamespace(token=0), torch.arange(4.0).view(2, 2)
+    pool = fxkit.wrap(lambda x: x[:, config.token])
+    for config.token in 0, -1:
+        torch.compiler.reset()
+        assert_close(compiled(lambda x: pool(x) + 1)(x), x[:, config.token] + 1)
+
+
 # Buffers.
 
 
@@ -87,7 +95,7 @@ def test_one_tensor_as_two_buffers_is_reported(route):
 # Variables.
 
 
-def test_a_tensor_in_a_closure_is_assigned():
+def test_an_assignment_to_a_tensor_in_a_closure_is_reported():
     average = torch.zeros(1)
 
     @fxkit.wrap
@@ -96,8 +104,8 @@ def test_a_tensor_in_a_closure_is_assigned():
         average = (average + x) / 2
         return average + 0
 
-    function = compiled(lambda x: smooth(x))
-    assert [function(ONE).item() for _ in range(3)] == [0.5, 0.75, 0.875]
+    with pytest.raises(fxkit.LoweringError, match="changes average"):
+        compiled(lambda x: smooth(x))(ONE)
 
 
 WEIGHT, CALLS = torch.ones(1, requires_grad=True), 0

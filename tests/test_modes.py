@@ -147,19 +147,9 @@ def test_an_autocast_with_no_dtype_takes_the_callers():
         assert traced(x).dtype is torch.float16
 
 
-@pytest.mark.parametrize(
-    ("question", "mode"),
-    [
-        (lambda: torch.is_inference_mode_enabled(), torch.inference_mode),
-        (
-            lambda: torch.get_autocast_dtype("cpu") is torch.float16,
-            lambda: torch.autocast("cpu", torch.float16),
-        ),
-    ],
-)
-def test_a_question_about_the_callers_modes_is_guarded(question, mode):
+def test_the_dtype_of_autocast_is_guarded_once_it_is_read():
     x = torch.ones(2)
-    traced = fxkit.trace(lambda x: x * (2 if question() else 3), (x,))
-    assert torch.equal(traced(x), 3 * x)
-    with mode(), pytest.raises(fxkit.GuardError):
+    traced = fxkit.trace(lambda x: x.to(torch.get_autocast_dtype("cpu")), (x,))
+    assert traced(x).dtype is torch.bfloat16
+    with torch.autocast("cpu", torch.float16), pytest.raises(fxkit.GuardError):
         traced(x)

@@ -1,5 +1,6 @@
 """Python state that passes between calls, paths and leaves is replayed, guarded or refused."""
 
+import collections
 import copy
 import pickle
 import types
@@ -60,12 +61,12 @@ def test_a_loss_that_one_mode_stores_is_cleared_by_the_other(args, training):
     assert traced.loss is None
 
 
-def test_a_penalty_that_is_left_in_a_dict_is_refused():
+def test_a_penalty_that_is_left_in_a_dict_is_warned_of():
     def step(self, x):
         self.losses["decay"] = self.linear.weight.square().sum()
         return x
 
-    with pytest.raises(fxkit.TraceError, match=r"Host\.losses"):
+    with pytest.warns(UserWarning, match=r"Host\.losses"):
         fxkit.trace(Host(step, {"losses": {}}), (SMALL,))
 
 
@@ -84,11 +85,34 @@ def test_the_size_of_a_buffer_that_grows_is_guarded(capture):
         captured(SMALL)
 
 
-@pytest.mark.parametrize(
-    "capture", [fxkit.trace, lambda model: fxkit.stitch(model, (SMALL,)).module]
-)
-def test_the_dtype_of_the_model_is_guarded_once_it_is_read(capture):
-    captured = capture(Host(lambda self, x: x.to(next(self.parameters()).dtype), {}))
+def test_an_attribute_whose_size_nobody_reads_may_change_it():
+    def step(self, x):
+        self.last = x.detach() / x.shape[0]
+        return x + 1
+
+    stitched = fxkit.stitch(Host(step, {"last": torch.empty(0)}), (SMALL,)).module
+    for _ in range(2):
+        assert_close(stitched(SMALL), SMALL + 1)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_cache_for_evaluation_works_in_both_modes(training):
+    def step(self, x):
+        if self.training:
+            self.cached = None
+            return x * self.linear.bias.sum()
+        if self.cached is None:
+            self.cached = self.linear.bias.sum()
+        return x * self.cached
+
+    model = Host(step, {"cached": None}).train(training)
+    traced = fxkit.trace(model, (SMALL,))
+    for mode in True, False, False, True:
+        assert_close(traced.train(mode)(LARGE), model.train(mode)(LARGE))
+
+
+def test_a_symbolic_trace_guards_a_dtype_of_the_model_that_goes_into_a_call():
+    captured = fxkit.trace(Host(lambda self, x: x.to(next(self.parameters()).dtype), {}))
     assert_close(captured(SMALL), SMALL)
     with pytest.raises(fxkit.GuardError, match="float64"):
         captured.double()(SMALL)
@@ -207,6 +231,24 @@ def test_state_that_a_leaf_does_not_read_or_changes_itself_is_no_loan(args):
     assert_close(fxkit.trace(model, args, leaves=Adapter)(LARGE), LARGE + 2)
 
 
+@EXAMPLES
+def test_a_table_that_a_box_can_fill_itself_is_no_loan(args):
+    table = {}
+
+    def scale(size):
+        return table.setdefault(size, size**0.5)
+
+    box = fxkit.wrap(lambda x: x * scale(4))
+    assert_close(fxkit.trace(lambda x: box(x * scale(9)), args)(SMALL), 6 * SMALL)
+
+
+@EXAMPLES
+def test_a_leaf_may_hold_torchscript(args):
+    leaf = Adapter()
+    leaf.act = torch.jit.script(nn.ReLU())
+    assert_close(fxkit.trace(nn.Sequential(leaf), args, leaves=Adapter)(LARGE), LARGE + 1)
+
+
 class Reverse(torch.autograd.Function):
     scale = 1.0
 
@@ -240,12 +282,22 @@ def test_one_tuple_given_twice_is_two_inputs():
     assert_close(traced([(SMALL, 2 * SMALL), (9 * SMALL, SMALL)]), 7 * SMALL)
 
 
-def test_one_dict_given_twice_must_be_one_on_each_call():
+def test_one_dict_given_twice_is_two_inputs():
     first, second = {"x": SMALL}, {"x": 3 * SMALL}
-    traced = fxkit.trace(lambda a, b: a["x"] + b["x"], (first, first))
-    assert_close(traced(second, second), 6 * SMALL)
+    traced = fxkit.trace(lambda a, b: a["x"] - b["x"], (first, first))
+    assert_close(traced(second, first), 2 * SMALL)
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_one_dict_that_is_given_twice_and_changed_must_be_one_on_each_call(kind):
+    def step(first, second):
+        first["x"] = first["x"] * 2
+        return second["x"] + 1
+
+    traced = fxkit.trace(step, (kind(x=SMALL),) * 2)
+    assert_close(traced(*[kind(x=LARGE)] * 2), 2 * LARGE + 1)
     with pytest.raises(fxkit.GuardError, match="one object in two places"):
-        traced(first, second)
+        traced(kind(x=SMALL), kind(x=SMALL))
 
 
 @pytest.mark.parametrize("backend", [None, "eager"])

@@ -55,6 +55,8 @@ class Promises:
     def __init__(self) -> None:
         self.made: list[Promise] = []
         self._expected: dict[Any, list[tuple[Rule, list[Any]]]] = {}
+        #: By the layouts of operands, where the views were found that have passed their check.
+        self.views: dict[Any, list[Any]] = {}
 
     def add(self, rule: Rule, seen: Operands) -> bool:
         """Record a promise, and say whether it is new."""
@@ -62,11 +64,11 @@ class Promises:
         if any(old.rule is rule and old.unguarded == unguarded for old in self.made):
             return False
         self.made.append(Promise(seen.pattern, rule, unguarded))
-        self._expected = {}
+        self._expected, self.views = {}, {}
         return True
 
     def forget(self) -> None:
-        self.made, self._expected = [], {}
+        self.made, self._expected, self.views = [], {}, {}
 
     def check(self, box: Definition, operands: Sequence[Any], results: Sequence[Any]) -> None:
         key = tuple(
@@ -75,7 +77,7 @@ class Promises:
         found = [(one.shape, one.dtype) if isinstance(one, Tensor) else one for one in results]
         if (expected := self._expected.get(key)) is None:
             if len(self._expected) > _REMEMBERED:
-                self._expected = {}
+                self._expected, self.views = {}, {}
             expected = self._expected[key] = self._expectations(operands, len(results))
         for rule, wanted in expected:
             if wanted != found:

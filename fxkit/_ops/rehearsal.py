@@ -67,7 +67,7 @@ def rehearse(
 
     with dispatch.outside_capture():
         rule = _Rehearsal(signature, seen, needs, autocast, examples or operands).rule()
-    if any(old.surroundings != around and _sizes(old) != _sizes(rule) for old in fitting):
+    if any(old.surroundings != around and _outline(old) != _outline(rule) for old in fitting):
         signature.epoch += 1
         known.clear()
     known.append(rule := replace(rule, needs=needs, surroundings=around))
@@ -78,8 +78,12 @@ def _types(pattern: Sequence[Any]) -> tuple[type, ...]:
     return tuple(map(type, pattern))  # Since 1 == 1.0 == True.
 
 
-def _sizes(rule: Rule) -> list[Any]:
-    return [[None if type(n) is Unknown else n for n in leaf.sizes] for leaf in rule.leaves]
+def _outline(rule: Rule) -> list[Any]:
+    """What a graph relies on, and its operator checks."""
+    return [
+        (leaf.view, *[None if type(n) is Unknown else n for n in leaf.sizes])
+        for leaf in rule.leaves
+    ]
 
 
 class _Rehearsal:

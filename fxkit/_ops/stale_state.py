@@ -9,9 +9,8 @@ from __future__ import annotations
 import types
 from typing import Any
 
-from fxkit._errors import is_user_file
 from fxkit._ops.definition import Definition
-from fxkit._ops.functions import assigned_attributes, global_names
+from fxkit._ops.functions import assigned_attributes, global_names, methods_behind
 from fxkit._ops.state import LiveModule
 from fxkit._ops.surroundings import Surroundings, held_by
 from fxkit._ops.tree import walk
@@ -39,11 +38,21 @@ def refuse_earlier_changes(
 def refuse_later_uses(frame: dynamo.Frame, box: Definition, form: Any) -> None:
     """The code after a box with effects would not see them, or would write over them."""
     modules = [one.original.value for one in walk(form) if isinstance(one, LiveModule)]
-    assigned = {(id(module), name) for module in modules for name in _assigned_by(type(module))}
+    methods = {id(module): methods_behind(type(module), "forward") for module in modules}
+    assigned = {
+        (owner, name)
+        for owner, functions in methods.items()
+        for function in functions
+        for name in assigned_attributes(function.__code__) - {"training"}
+    }
     names = {name for _, name in assigned}
-    held = [value for module in modules for value in own_attributes(module).values()]
-    around = Surroundings([box.body, *held_by(form), *held], arrays=False).objects()
-    containers = [one for one in around if type(one) in (list, set) and not frame.is_modified(one)]
+    held = [own_attributes(module) for module in modules]
+    around = Surroundings([box.body, *held_by(form), *methods.values(), *held], arrays=False)
+    containers = [
+        value
+        for value in around.named_values()
+        if type(value) in (list, set) and not frame.is_modified(value)
+    ]
     read_before = frame.attributes_read(names)
 
     def check() -> None:
@@ -59,12 +68,3 @@ def refuse_later_uses(frame: dynamo.Frame, box: Definition, form: Any) -> None:
             raise dynamo.passed_through(box.error(f"{problem} Make both changes in boxes."))
 
     frame.at_the_end(check)
-
-
-def _assigned_by(kind: type) -> set[str]:
-    members = (
-        item for base in kind.__mro__ for item in vars(base).items() if item[0] != "__init__"
-    )
-    codes = (one.__code__ for _, one in members if isinstance(one, types.FunctionType))
-    own = (code for code in codes if is_user_file(code.co_filename))
-    return set[str]().union(*map(assigned_attributes, own)) - {"training"}

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxkit._ops.functions import assigned_by, rebound, surroundings
+from fxkit._ops.functions import assigns_variables, rebound, surroundings
 from fxkit._ops.holding import holds_tensors, is_worth_lifting
 from fxkit._ops.local_classes import picklable_class
 from fxkit._ops.tree import (
@@ -68,7 +68,7 @@ class Rebound(Tree):
         values = {key: value.build(scene) for key, value in self.values}
         original = self.function.build(scene)
         copy = rebound(original, values)
-        if assigned_by(copy.__code__):
+        if assigns_variables(copy.__code__):
             before = dict(surroundings(copy))
             scene.checks.append(functools.partial(_pass_on_writes, original, copy, values, before))
         return copy
@@ -143,7 +143,8 @@ class Replica(Tree):
             state[name] = tree.build(scene)
         if self.derived:
             private.list_recurrent_weights(state)
-        private.forget_parametrized(state)
+        if put_back := private.set_parametrized_aside(state):
+            scene.checks.insert(0, put_back)
         before = state.copy(), buffers.copy(), state[private.PARAMETERS].copy()
         scene.checks.append(functools.partial(self._settle, scene.buffers, state, *before))
         return module
@@ -156,7 +157,6 @@ class Replica(Tree):
         buffers: dict[str, Any],
         parameters: dict[str, Any],
     ) -> str | None:
-        private.forget_parametrized(state)
         for name in buffers | state[private.BUFFERS]:
             old, new = buffers.get(name), state[private.BUFFERS].get(name)
             if new is not old and not _can_overwrite(old, new):
@@ -357,12 +357,9 @@ class CallFlattener(Flattener):
 
     def _function(self, function: types.FunctionType, path: Path) -> Tree | None:
         values: list[tuple[int | str, Tree]] = []
-        assigned = assigned_by(function.__code__)
         for key, value in surroundings(function):
             if not (self.is_pending(value) or is_worth_lifting(value, function, live=self._live)):
                 continue
-            if key in assigned and type(value) is not Traced:
-                continue  # An assignment must reach the real variable.
             if isinstance(key, int):
                 name = function.__code__.co_freevars[key]
                 steps: Path = ((getattr, "__closure__"), (operator.getitem, key))

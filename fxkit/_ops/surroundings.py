@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -49,9 +50,9 @@ class _Named:
 class Surroundings:
     """The cells, globals, containers and attributes that some objects lead to, as they are now."""
 
-    def __init__(self, roots: list[Any], *, arrays: bool = True) -> None:
-        """``arrays`` also keeps NumPy arrays and private generators, which takes longer."""
-        self._keeps_arrays = arrays
+    def __init__(self, roots: list[Any], *, arrays: bool = True, largest: float = math.inf) -> None:
+        """To save time, leave out NumPy's ``arrays`` and generators, or containers above a size."""
+        self._keeps_arrays, self._largest = arrays, largest
         self._seen: dict[int, Any] = {}
         self.places: list[Place] = []
         self._caches: list[tuple[Any, int]] = []
@@ -60,6 +61,22 @@ class Surroundings:
 
     def objects(self) -> list[Any]:
         return list(self._seen.values())
+
+    def names(self) -> set[Any]:
+        """The attributes, globals and constants that the functions among them mention."""
+        codes = [one.__code__ for one in self.objects() if isinstance(one, types.FunctionType)]
+        return {
+            name
+            for code in codes
+            for name in (*code.co_names, *code.co_consts)
+            if type(name) is str
+        }
+
+    def named_values(self) -> list[Any]:
+        """What those functions can take from a variable, or by a name that they mention."""
+        names = self.names() | {""}
+        entries = (place.saved.items() for place in self.places if isinstance(place, Entries))
+        return [value for items in entries for key, value in items if key in names]
 
     def values(self) -> tuple[str, ...]:
         """The plain values among them, on which the shape of a result may depend."""
@@ -96,6 +113,8 @@ class Surroundings:
             self._visit((getattr(value, "__func__", None), value.__self__), depth)
         elif isinstance(value, functools.partial):
             self._visit((value.func, *value.args, *value.keywords.values()), depth)
+        elif type(value) in (tuple, list, dict, set) and len(value) > self._largest:
+            return
         elif isinstance(value, tuple):
             for item in value:
                 self._visit(item, depth)
@@ -108,7 +127,12 @@ class Surroundings:
         elif callable(getattr(type(value), "cache_info", None)):
             self._caches.append((value, value.cache_info().currsize))
         elif hasattr(value, "__dict__") and has_visible_attributes(value.__class__):
-            self._visit(vars(value), depth)
+            self._visit_attributes(vars(value), depth)
+
+    def _visit_attributes(self, attributes: dict[str, Any], depth: int) -> None:
+        if id(attributes) not in self._seen:
+            self._seen[id(attributes)] = attributes
+            self._keep(Entries(attributes), depth)
 
     def _visit_function(self, function: types.FunctionType, depth: int) -> None:
         code, scope = function.__code__, function.__globals__

@@ -2,38 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxkit._ops.operator import Operator
-from fxkit._ops.rule import TensorPattern, layout_of
+from fxkit._ops.rule import TensorPattern, View, layout_of
 from fxkit._sameness import same_values
 from fxkit._torch import dispatch
 
 
 def check_views(operator: Operator, operands: Sequence[Any], results: Sequence[Any]) -> None:
     """The operator drops such a result, and the graph makes the view that was rehearsed."""
+    tensors = [operands[index] for index in operator.plan.signature.tensors]
+    if not all(type(one) in (Tensor, nn.Parameter) for one in tensors):
+        return  # A subclass may have no memory of its own to compare.
+    key = tuple([(one.shape, one.stride()) if isinstance(one, Tensor) else one for one in operands])
+
+    def place(index: int, view: View) -> tuple[Any, ...]:
+        result, base = results[index], (operands if view.of_operand else results)[view.base]
+        return index, view, result.data_ptr() - base.data_ptr(), result.stride()
+
+    known = operator.promises.views.get(key)
+    if known is None or any(place(*one[:2]) != one for one in known):
+        views = list(_checked_views(operator, operands, results))
+        if all(is_view for _, _, is_view in views):
+            operator.promises.views[key] = [place(index, view) for index, view, _ in views]
+
+
+def _checked_views(
+    operator: Operator, operands: Sequence[Any], results: Sequence[Any]
+) -> Iterator[tuple[int, View, bool]]:
+    """Each promised view with its position, and whether the result is it and not a mere copy."""
     box = operator.box
     for promise in operator.promises.made:
-        if (values := promise.values_for(operands)) is None:
-            continue
+        values = promise.values_for(operands)
         for index in operator.plan.views:
-            if (view := promise.rule.leaves[index].view) is None:
+            if values is None or (view := promise.rule.leaves[index].view) is None:
                 continue
             base = (operands if view.of_operand else results)[view.base]
-            if _is_same_memory(planned := view.replay(base.detach(), values), results[index]):
-                continue
-            # A kernel may copy, and `reshape` or `contiguous` does for other strides.
-            may_copy = box.kernels or not all(map(_fits, promise.pattern, operands))
-            if not (may_copy and same_values(planned, results[index])):
-                names = operator.plan.signature.form.names
-                what = names[view.base] if view.of_operand else "another result"
-                raise box.error(
-                    f"returned {what} or a view of it when it was planned, and returns something "
-                    "else now. Return a clone on that path, and a new tensor from register_fake."
-                )
+            planned = view.replay(base.detach(), values)
+            if not (is_view := _is_same_memory(planned, results[index])):
+                # A kernel may copy, a fake may be loose, and `reshape` copies for other strides.
+                may_copy = box.kernels or box.fake or not all(map(_fits, promise.pattern, operands))
+                if not (may_copy and same_values(planned, results[index])):
+                    names = operator.plan.signature.form.names
+                    what = names[view.base] if view.of_operand else "another result"
+                    raise box.error(
+                        f"returned {what} or a view of it when it was planned, and something else "
+                        "now. Return a clone on that path, and a new tensor from register_fake."
+                    )
+            yield index, view, is_view
 
 
 def _is_same_memory(first: Tensor, second: Tensor) -> bool:

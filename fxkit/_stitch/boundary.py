@@ -21,7 +21,6 @@ from fxkit._stitch.recorder import Recorder
 from fxkit._torch.modules import BUFFERS, CALL_HOOKS
 
 _STARS = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
-_SIZES = frozenset({"shape", "size", "numel", "nelement", "len"})
 
 
 class Stored(NamedTuple):
@@ -57,7 +56,7 @@ class Boundary:
         self._objects: dict[int, tuple[Any, fx.Node, Any, dict[str, Any]]] = {}
         self._copies: dict[int, tuple[Any, fx.Node]] = {}
         #: The attributes that the call replaces with a tensor of another shape, as they were.
-        self._resized: list[tuple[str, Tensor]] = []
+        self.resized: list[tuple[str, Tensor]] = []
         self._built: dict[int, Any] = {}
 
     # The arguments.
@@ -121,7 +120,7 @@ class Boundary:
             if not str(node.target).startswith("*"):
                 self._objects[id(twin)] = (twin, node, items_of(twin), attributes_of(twin))
         else:
-            is_scalar = type(value).__module__ == "numpy" and not value.shape
+            is_scalar = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
             tape.guard(node, "value" if is_scalar else "identity", twin := value, where)
         self._copies[id(value)] = twin, node
         return twin
@@ -135,7 +134,7 @@ class Boundary:
             return tensor.detach().requires_grad_(tensor.requires_grad)
         return tensor.view_as(tensor)
 
-    def guard_what_was_read(self, grad_mode: bool) -> None:
+    def guard_what_was_read(self, grad_mode: bool, state_sizes: bool) -> None:
         """Guard the facts about the call that the code which ran may have looked at."""
         recorder, tape, graph = self._recorder, self._tape, self._tape.graph
         with graph.inserting_before(self._start.next):
@@ -157,11 +156,8 @@ class Boundary:
                 ):
                     strides = tape.add("stride", (node,), op="call_method")
                     tape.guard(strides, "value", example.stride(), f"{where}, for its strides")
-            for name, old in self._resized if _SIZES & recorder.names else ():
+            for name, old in self.resized if state_sizes else ():
                 tape.guard(graph.get_attr(name), "shape", tuple(old.shape), f"The attribute {name}")
-            first = next(self._root.named_parameters(), None)
-            if first and "dtype" in recorder.user_names:
-                tape.guard(graph.get_attr(first[0]), "dtype", first[1].dtype, "The model's dtype")
             for name, parameter in self._root.named_parameters():
                 if self._lacks_gradient(parameter):
                     tape.guard(parameter, "requires_grad", False, f"The parameter {name}")
@@ -218,7 +214,7 @@ class Boundary:
                 raise _unreplayable(f"{type(owner).__name__}.{name}")
             self._tape.add(_runtime.store, (owner, name, value))
             if isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape != new.shape:
-                self._resized.append((f"{path}.{name}".lstrip("."), old))
+                self.resized.append((f"{path}.{name}".lstrip("."), old))
             is_new = not isinstance(old, Tensor) and _depends_on_input(sources)
             self.stored.append(Stored(path, name, is_new))
 

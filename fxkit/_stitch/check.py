@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fxkit._errors import GuardError, TraceError
 from fxkit._graph_module import ROOT
-from fxkit._isolation import forked_generators
+from fxkit._isolation import forked_generators, muted
 from fxkit._runtime.objects import LITERALS, attributes_of, is_structure, items_of
 from fxkit._snapshot import Snapshot, preserved
 from fxkit._stitch.boundary import Stored
@@ -59,6 +59,30 @@ def check(
                 "cannot hold, such as Python state that changes. Keep that state in a buffer, or "
                 "that code whole with fxkit.wrap(effects=True)."
             )
+
+
+def sees_other_sizes_next_time(example: Example) -> bool:
+    """Whether the sizes that the model's Python reads follow its state, as of a growing buffer."""
+    sizes: list[list[Any]] = []
+
+    class Sizes(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **kwargs or {})
+            if isinstance(result, torch.Size) or func in (
+                Tensor.size,
+                Tensor.__len__,
+                Tensor.numel,
+            ):
+                sizes[-1].append(result)
+            return result
+
+    with forked_generators(), muted(), torch.compiler.set_stance("force_eager"):
+        for _ in range(2):
+            sizes.append([])
+            with preserved(example.args, example.kwargs), Sizes():
+                example.model(*example.args, **example.kwargs)
+    example.snapshot.restore()
+    return sizes[0] != sizes[1]
 
 
 def _two_calls(

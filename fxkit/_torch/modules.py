@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import types
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor, nn
@@ -77,10 +78,12 @@ def list_recurrent_weights(state: dict[str, Any]) -> None:
         state["_flat_weight_refs"] = [weakref.ref(nn if w is None else w) for w in weights]
 
 
-def forget_parametrized(state: dict[str, Any]) -> None:
-    """Empty the cache of ``parametrize.cached()``, which takes a replica for its original."""
-    if "parametrizations" in state[CHILDREN]:
-        parametrize._cache.clear()
+def set_parametrized_aside(state: dict[str, Any]) -> Callable[[], None] | None:
+    """``parametrize.cached()`` takes a replica for its original. The result restores the cache."""
+    if not (parametrize._cache_enabled and "parametrizations" in state[CHILDREN]):
+        return None
+    before, parametrize._cache = parametrize._cache, {}
+    return functools.partial(setattr, parametrize, "_cache", before)
 
 
 def is_uninitialized(state: dict[str, Any]) -> bool:

@@ -27,7 +27,6 @@ CLOCKS = (time.time, time.perf_counter, time.monotonic, time.time_ns, time.perf_
 MODE_QUESTIONS: dict[Any, str] = {
     torch.is_autocast_enabled: "autocast",
     torch.get_autocast_dtype: "",
-    torch.is_inference_mode_enabled: "inference",
 }
 _REROUTED: tuple[Any, ...] = (
     *(len, int, float, type, min, max, print, isinstance, hasattr, next),

@@ -65,6 +65,8 @@ class Capture:
         self.varying: set[tuple[nn.Module, str]] = set()
         #: Whether the model asks if two of its inputs are the same object.
         self.compares_inputs = False
+        #: Whether it changes an object that the example has in several places.
+        self.shares_inputs = False
         self.leaf_states = LeafStates(self.names.modules)
         self._subgraph_names: dict[Any, str] = {}
         self._in_leaf: dict[nn.Module, bool] = {self.model: False}

@@ -65,6 +65,14 @@ def _is_operator(frame: FrameType) -> bool:
     return bytecode.is_at_operator(frame)
 
 
+def is_own_generator(value: Any) -> bool:
+    """Whether it is a generator that only the calls which are given it draw from."""
+    if not isinstance(value, torch.Generator):
+        return False
+    shared = getattr(torch.get_device_module(value.device), "default_generators", ())
+    return not any(value is one for one in (torch.default_generator, *shared))
+
+
 @functools.cache
 def is_random(name: str) -> bool:
     packet: Any = (

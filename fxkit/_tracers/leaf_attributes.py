@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
-from fxkit._ops.functions import assigned_attributes
+from fxkit._ops.functions import assigned_attributes, methods_behind
 from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS
 from fxkit._tracers import interception
-from fxkit._tracers.reach import methods_behind, names_in
+from fxkit._tracers.reach import names_in
 
 if TYPE_CHECKING:
     from fxkit._tracers.capture import Capture
@@ -23,7 +24,7 @@ _FIX = "A leaf assigns this attribute. Return the value from the leaf, or trace 
 def listen(capture: Capture) -> None:
     modules = capture.names.modules
     for kind in {kind for kind in map(type, modules) if not kind.__module__.startswith("torch.")}:
-        codes = [one.__code__ for one in methods_behind(kind, {"forward"})]
+        codes = [one.__code__ for one in methods_behind(kind, "forward")]
         assigned = frozenset[str]().union(*map(assigned_attributes, codes)) - {"training"}
         if assigned and any(capture.is_in_leaf(one) for one in modules if type(one) is kind):
             has_modes = any("training" in names_in(code) for code in codes)
@@ -35,14 +36,17 @@ def _read(has_modes: bool, run: Run, module: nn.Module, name: str, value: Any) -
     with run.paused():
         if module not in capture.names.modules or not capture.is_in_leaf(module):
             return value
-        is_plain = isinstance(value, (*LITERALS, tuple)) and not run.holds_traced(value)
-        if not (is_plain or (isinstance(value, Tensor) and run.has_values)):
+        if run.has_values:
+            is_plain = isinstance(value, (*LITERALS, tuple)) and not run.holds_traced(value)
+            is_read = is_plain or isinstance(value, Tensor)
+        else:  # The leaf has not run, so all that can be told is that it has stored nothing yet.
+            is_read = value is None
+        if not is_read:
             return value
         if has_modes:
             run.state.ask_training(module)
         capture.read_leaves.add(module)
         node = run.attribute(capture.names.member(module, name), is_shared=False)
-        if type(value) in (int, float) and run.has_values:
-            return run.live_number(value, node)
-        run.guard(node, "kind", describe(value), fix=_FIX)
-    return value
+        if type(value) not in (int, float, torch.Size):
+            run.guard(node, "structure", describe(value, exact=False), fix=_FIX)
+        return value if value is None or isinstance(value, Tensor) else run.live_value(value, node)

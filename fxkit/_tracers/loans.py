@@ -10,22 +10,28 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from fxkit import _runtime
 from fxkit._box import Box
+from fxkit._errors import TraceError
+from fxkit._ops.functions import methods_behind
 from fxkit._ops.surroundings import Surroundings
 from fxkit._places import Entries, Place
 from fxkit._runtime.objects import LITERALS
 from fxkit._sameness import identical
 from fxkit._torch.modules import own_attributes
+from fxkit._tracers.current import refusal
 from fxkit._tracers.notes import constant_key
-from fxkit._tracers.reach import is_model_function, methods_behind, names_in
+from fxkit._tracers.reach import is_model_function
 
 if TYPE_CHECKING:
     from fxkit._tracers.run import Run
 
 _FIX = "Pass the value as an argument, or set it before you trace."
+#: A larger container, such as a vocabulary, would take too long to look at for each call.
+_LARGEST = 64
 _ABSENT: Any = object()
 
 
@@ -34,6 +40,7 @@ class Loans:
         self._run = run
         #: What leaves and boxes themselves have left in places, by the keys of those.
         self._left: dict[Any, Any] = {}
+        self._additions: list[tuple[Place, Any, TraceError]] = []
 
     def check(self, kind: str, target: Any, args: Any) -> list[Place]:
         """Look at what a call can read, and return those places."""
@@ -42,19 +49,36 @@ class Loans:
         # The graph's `train` changes what the model's does.
         if callee is None or (run.mode.train is not None and run.capture.flags.train_does_more()):
             return []
-        modules = list(callee.modules()) if isinstance(callee, nn.Module) else []
-        functions = list(_functions_of(modules or [callee]))
+        inside = callee.modules() if isinstance(callee, nn.Module) else ()
+        modules = [one for one in inside if not isinstance(one, torch.jit.ScriptModule)]
+        functions = list(_functions_of(modules if inside else [callee]))
         if not functions:
             return []
         held = [value for module in modules for value in own_attributes(module).values()]
-        around = Surroundings([*functions, *held], arrays=False)
+        around = Surroundings([*functions, *held], arrays=False, largest=_LARGEST)
         for module in modules:
             self._check_members(module)
         for place in around.places:
-            if (changed := self._changed(place)) and _is_read(place, changed, around):
-                what = f"`{changed[0]}`" if isinstance(changed[0], str) else "a container"
-                raise run.refusal(f"The model changes {what} for this call to read.", _FIX)
+            for key in self._changed(place):
+                self._see_loan(place, key, around)
         return [*around.places, *(Entries(module._modules) for module in modules)]
+
+    def _see_loan(self, place: Place, key: Any, around: Surroundings) -> None:
+        """An addition that stays is a cache, which the callee can fill too."""
+        is_named = key == "" or key in around.names()
+        owners = (getattr(one, "__dict__", None) for one in around.objects())
+        if not is_named and any(one is place.holder for one in owners):
+            return  # Such as a field of a config that only the code around it reads.
+        what = f"`{key}`" if key and isinstance(key, str) else "a variable"
+        error = refusal(f"The model changes {what} for this call to read.", self._run.where(), _FIX)
+        if is_named and self._before(place).get(key) is not None:
+            raise self._run.remember(error)
+        self._additions.append((place, key, error))
+
+    def check_that_additions_stay(self) -> None:
+        for place, key, error in self._additions:
+            if key in _changed_keys(place.saved, place.read(), ignoring_additions=True):
+                raise error
 
     def see_changes(self, places: list[Place]) -> None:
         """The call has been made. What it has changed, it changes in the graph too."""
@@ -78,13 +102,17 @@ class Loans:
         return previous.loans._before(place) if previous else self._run.capture.snapshot.held(place)
 
     def _changed(self, place: Place) -> list[Any]:
-        before, now = self._before(place), place.saved
-        if before is None:
-            return []
-        if not isinstance(now, dict):
-            return [] if identical(before, now) else [None]
-        keys = before | now
-        return [key for key in keys if _differ(before.get(key, _ABSENT), now.get(key, _ABSENT))]
+        before = self._before(place)
+        return [] if before is None else _changed_keys(before, place.saved)
+
+
+def _changed_keys(before: Any, now: Any, *, ignoring_additions: bool = False) -> list[Any]:
+    """A list or a set has the one key ``None``."""
+    if not isinstance(now, dict):
+        is_kept = ignoring_additions and set(map(id, before)) <= set(map(id, now))
+        return [] if is_kept or identical(before, now) else [None]
+    keys = before | now
+    return [key for key in keys if _differ(before.get(key, _ABSENT), now.get(key, _ABSENT))]
 
 
 def _differ(old: Any, new: Any) -> bool:
@@ -105,13 +133,4 @@ def _functions_of(things: list[Any]) -> Iterator[Any]:
         if not isinstance(kind, type):
             yield kind
         elif not kind.__module__.startswith("torch."):
-            yield from methods_behind(kind, {"forward", "backward"})
-
-
-def _is_read(place: Place, keys: list[Any], around: Surroundings) -> bool:
-    """Of an object's attributes, as of a model's config, only those count that the code names."""
-    objects = around.objects()
-    if not any(getattr(one, "__dict__", None) is place.holder for one in objects):
-        return True
-    codes = [one.__code__ for one in objects if isinstance(one, FunctionType)]
-    return any(key in names_in(code) or key in code.co_consts for code in codes for key in keys)
+            yield from methods_behind(kind, "forward", "backward")

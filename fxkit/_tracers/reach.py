@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
@@ -28,21 +27,6 @@ def names_in(code: CodeType) -> frozenset[str]:
     """The globals and attributes that the code, and the functions inside it, name."""
     inner = [names_in(one) for one in code.co_consts if isinstance(one, CodeType)]
     return frozenset(code.co_names).union(*inner)
-
-
-def methods_behind(kind: type, entries: set[str]) -> list[FunctionType]:
-    """The model's own methods that the entries may lead to, without their decorators."""
-    found, seen, pending = list[FunctionType](), {"__init__"}, entries
-    while pending:
-        seen |= pending
-        members = [
-            vars(base)[name] for base in kind.__mro__ for name in vars(base).keys() & pending
-        ]
-        functions = [inspect.unwrap(one) for member in members for one in _functions_in(member)]
-        new = [one for one in functions if isinstance(one, FunctionType) and is_model_function(one)]
-        found += new
-        pending = {name for one in new for name in names_in(one.__code__)} - seen
-    return found
 
 
 def _functions_in(value: Any) -> Iterator[FunctionType]:

@@ -36,7 +36,7 @@ from fxkit._tracers.retracing import interpret
 from fxkit._tracers.state import Mode, State
 from fxkit._tracers.text import Text
 
-_OTHER_MODE = "Trace the model with autocast and inference mode as they are now."
+_AUTOCAST = "Trace the model with autocast as it is now."
 _PAUSED_ALREADY = contextlib.nullcontext()
 
 
@@ -105,7 +105,7 @@ class Run:
         if key not in self._guards and not self.contexts.fixes(MODE_QUESTIONS[question]):
             node = self.helper(question, *args, **kwargs)
             aspect = "bool" if type(answer) is bool else "value"
-            self._guards[key] = self.guard(node, aspect, answer, fix=_OTHER_MODE)
+            self._guards[key] = self.guard(node, aspect, answer, fix=_AUTOCAST)
         return answer
 
     def apply_function(self, kind: Any, forward: Any, context: Any, args: Any, kwargs: Any) -> Any:
@@ -145,8 +145,8 @@ class Run:
     def number_by_mode(self, module: nn.Module, training: float, evaluating: float) -> Any:
         return training if module.training else evaluating
 
-    def live_number(self, value: float, node: fx.Node) -> Any:
-        """What the model is to see of a number that ``node`` reads anew on each call."""
+    def live_value(self, value: Any, node: fx.Node) -> Any:
+        """What the model is to see of a value that ``node`` reads anew on each call."""
         raise NotImplementedError
 
     def result_of(self, value: Any) -> Any:
@@ -248,6 +248,7 @@ class Run:
     def add_output(self, result: Any, annotation: Any = None) -> None:
         with self.paused():
             self.state.end()
+            self.loans.check_that_additions_stay()
             self.arguments.write_back_all()
             with self.arguments.by_reference():
                 value = self.tracer.create_arg(result)

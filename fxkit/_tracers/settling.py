@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -92,6 +93,12 @@ def _check_second_run(first: Run, make_run: Callable[[Mode], Run], changes: list
     second.previous = first
     second.execute()
     moving = [place for place in later.changes() if _keeps_moving(second, place)]
+    for place in filter(functools.partial(_holds_a_new_loss, second), later.changes()):
+        warnings.warn(
+            f"The model leaves a differentiable tensor in {_name(place)} on every call, and the "
+            "graph does not. If a loss needs it, return it or assign it to an attribute.",
+            stacklevel=1,
+        )
     settled = first.state.stores.keys() - second.state.stores.keys()
     numbers: dict[Any, int] = {}
     is_same = _fingerprint(first, settled, numbers) == _fingerprint(second, settled, numbers)
@@ -119,6 +126,7 @@ def _check_second_run(first: Run, make_run: Callable[[Mode], Run], changes: list
             KEEP_WHOLE + _WARM_UP,
         )
     for key in settled:
+        first.replaced_settings.pop(key, None)
         for node in first.state.stores.pop(key):
             first.graph.erase_node(node)
 
@@ -130,7 +138,7 @@ def _note_settings(run: Run, changes: list[Place]) -> None:
         for key in place.changed_keys():
             if (place.owner, key) in run.state.stores:
                 if not isinstance(place.saved.get(key), Tensor):
-                    run.replaced_settings[place.key, key] = place
+                    run.replaced_settings[place.owner, key] = place
             elif key in now and issubclass(type(now[key]), LITERALS):
                 run.settings[place.key, key, constant_key(now[key])] = place
 
@@ -171,13 +179,16 @@ def _keeps_moving(run: Run, place: Place) -> bool:
         pairs = [(place.saved, place.read())]
     else:
         return True
-    return any(describe(old) != describe(new) or _matters(run, new) for old, new in pairs)
+    return any(describe(old) != describe(new) or run.holds_data(new) for old, new in pairs)
 
 
-def _matters(run: Run, value: Any) -> bool:
-    """Whether it is more than a cache, as a term of the loss is even if no input affects it."""
-    tensors = (one for one in run.arguments.contents(value) if isinstance(one, Tensor))
-    return run.holds_data(value) or any(one.grad_fn is not None for one in tensors)
+def _holds_a_new_loss(run: Run, place: Place) -> bool:
+    """It passes for a cache if no input affects it, as with a penalty on the weights."""
+    if not isinstance(place, Entries) or _keeps_moving(run, place):
+        return False
+    keys = (key for key in place.changed_keys() if (place.owner, key) not in run.state.stores)
+    values = run.arguments.contents([place.read()[key] for key in keys])
+    return any(isinstance(one, Tensor) and one.grad_fn is not None for one in values)
 
 
 def _fingerprint(run: Run, settled: set[Any], numbers: dict[Any, int]) -> Any:

@@ -23,7 +23,7 @@ from fxkit._torch.tracing import has_hooks
 from fxkit._tracers import bytecode, call_sites, interception
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.current import NEEDS_EXAMPLE
-from fxkit._tracers.functions import SEEDING, is_random, split_call
+from fxkit._tracers.functions import SEEDING, is_own_generator, is_random, split_call
 from fxkit._tracers.names import value_of
 from fxkit._tracers.notes import constant_key, frozen, leaves_of, words, writes_in_place
 from fxkit._tracers.reach import is_model_function
@@ -265,7 +265,7 @@ class SymbolicRun(Run):
 
     def call_torch(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
         leaves = leaves_of((args, kwargs))
-        if isinstance(generator := kwargs.get("generator"), torch.Generator):
+        if is_own_generator(generator := kwargs.get("generator")):
             place = Pickled(generator)  # Nothing draws in this run, so only seeding moves it.
             if self.capture.snapshot.held(place) not in (None, place.saved):
                 raise self.refusal(SEEDING)
@@ -277,7 +277,7 @@ class SymbolicRun(Run):
         tensors = [one for one in leaves if isinstance(one, Tensor)]
         is_live = any(id(one) not in self._made or id(one) in self._entered for one in tensors)
         if name in _METADATA:
-            self._guard_metadata(name, args[0] if args else None)
+            self._guard_metadata(name, args[0] if args else None, caller)
             return func(*args, **kwargs)
         if is_live and name in ("__repr__", "__format__"):
             if self.text.sink() == "print":
@@ -297,10 +297,10 @@ class SymbolicRun(Run):
             return self._record(func, args, kwargs, caller)
         return self._note_made(result, tensors)
 
-    def _guard_metadata(self, name: str, tensor: Any) -> None:
+    def _guard_metadata(self, name: str, tensor: Any, caller: FrameType) -> None:
         """The dtype of the model's state changes with ``to()``, and a buffer may be replaced."""
         member = self.capture.names.tensors.get(id(tensor))
-        if member and name == "dtype":
+        if member and name == "dtype" and any(map(bytecode.is_call, bytecode.consuming(caller))):
             self._guard_member(member, tensor, "dtype", tensor.dtype)
         elif member and name in _SIZES and self.state.varies(*member):
             aspect = "ndim" if "dim" in name else "shape"

@@ -17,7 +17,7 @@ from fxkit._torch.tracing import has_hooks
 from fxkit._tracers.arguments import Tracked
 from fxkit._tracers.example.facts import DATA, NO_INPUTS, STATE, Facts
 from fxkit._tracers.example.numbers import plain
-from fxkit._tracers.functions import SEEDING, is_random
+from fxkit._tracers.functions import SEEDING, is_own_generator, is_random
 from fxkit._tracers.notes import (
     HELPER,
     leaves_of,
@@ -53,7 +53,7 @@ class Calls:
         nodes = run.arguments.of_call(args, kwargs)
         args, kwargs = plain(args), kwargs and plain(kwargs)
         callee = _callee(kind, target)
-        if isinstance(kwargs.get("generator"), torch.Generator):
+        if is_own_generator(kwargs.get("generator")):
             callee = functools.partial(self._draw, callee)
         result = callee(*args, **kwargs)
         node = run.add_with_value(result, kind, target, *nodes, *naming)

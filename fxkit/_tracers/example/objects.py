@@ -54,8 +54,11 @@ class Objects:
         self.has_twins = False
         self._tensors: list[tuple[Tensor, Tensor]] = []
         self._tensor_ids: set[int] = set()
-        #: For each list, dict and object in the example: the model's copy, and its node.
+        #: The model's copies of the example's lists, dicts and objects, by the ids of those:
+        #: all of them, and the latest of each. A plain list or dict gets one for each place.
+        self._inputs: list[tuple[int, Tracked]] = []
         self._copies: dict[int, Tracked] = {}
+        self._repeated: set[int] = set()
 
     def _step(self, target: Any, parent: fx.Node, key: Any, value: Any) -> fx.Node:
         run = self._run
@@ -130,8 +133,12 @@ class Objects:
         if _is_constant(value):
             return value
         if earlier := self._copies.get(id(value)):
-            run.guard(node, "identity", earlier.node, fix=_SHARED)
-            return earlier.value
+            self._repeated.add(id(value))
+            is_back_reference = earlier.value is value
+            if is_back_reference or run.capture.shares_inputs or type(value) not in (list, dict):
+                if run.capture.shares_inputs or run.holds_traced(earlier.value):
+                    run.guard(node, "identity", earlier.node, fix=_SHARED)
+                return earlier.value
         if not is_structure(value):
             return self._input_object(value, node)
         can_change = not isinstance(value, tuple)
@@ -141,14 +148,19 @@ class Objects:
         result = build(type(value), *contents)
         if can_change:
             self._copies[id(value)] = run.arguments.tracked[id(result)] = Tracked(result, node)
+            self._inputs.append((id(value), self._copies[id(value)]))
         return result
 
     def guard_changed_inputs(self) -> None:
-        """What the model has done to one argument, it has not done to another of its class."""
+        """Once the model changes an argument, it matters which others are the same object."""
         run = self._run
-        inputs = [one for one in self._copies.values() if id(one.value) in run.arguments.tracked]
-        for kind in dict.fromkeys(type(one.value) for one in inputs if one.has_changed()):
-            if len(nodes := [one.node for one in inputs if type(one.value) is kind]) > 1:
+        inputs = [pair for pair in self._inputs if id(pair[1].value) in run.arguments.tracked]
+        changed = [(key, type(one.value)) for key, one in inputs if one.has_changed()]
+        if not run.capture.shares_inputs and any(key in self._repeated for key, _ in changed):
+            run.capture.shares_inputs = True
+            raise StartAgain
+        for kind in dict.fromkeys(kind for _, kind in changed):
+            if len(nodes := [one.node for _, one in inputs if type(one.value) is kind]) > 1:
                 run.add(_runtime.guard, nodes, "distinctness", True, self._definition)
 
     def _input_tensor(self, tensor: Tensor, node: fx.Node) -> Tensor:
@@ -175,7 +187,10 @@ class Objects:
         for name, value in vars(tensor).items() if type(copy) is Tensor else ():
             if name[0] != "_" and (type(value) in (int, float) or isinstance(value, Tensor)):
                 value = alias(value) if isinstance(value, Tensor) else value
-                vars(copy)[name] = self.bind(value, self._step(getattr, node, name, value))
+                step = self._step(getattr, node, name, value)
+                if not isinstance(value, Tensor):  # Export's stand-ins for inputs have none.
+                    step.args = (*step.args, value)
+                vars(copy)[name] = self.bind(value, step)
         return copy
 
     def _input_object(self, value: Any, node: fx.Node) -> Any:

@@ -231,10 +231,10 @@ class ExampleRun(Run):
         self.state.choices.append((module, node, self.where()))
         return self.arithmetic.number(value, node)
 
-    def live_number(self, value: float, node: fx.Node) -> Any:
+    def live_value(self, value: Any, node: fx.Node) -> Any:
         self.note_value(node, value)
         self.facts[node] = Facts(DATA)
-        return self.arithmetic.number(value, node)
+        return self.objects.bind(value, node)
 
     def note_value(self, node: fx.Node, value: Any) -> None:
         node.meta.update(notes_on(plain(value)))
