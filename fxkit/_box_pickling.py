@@ -9,6 +9,7 @@ import io
 import itertools
 import pickle
 import sys
+import types
 import uuid
 import weakref
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 from fxkit._errors import FxkitError
 from fxkit._ops.functions import code_text, surroundings
 from fxkit._ops.plan import digest
-from fxkit._ops.tree import ATOMS
+from fxkit._ops.tree import ATOMS, Constant
 
 _PROCESS = uuid.uuid4().hex
 _may_import = contextvars.ContextVar("may_import", default=True)
@@ -41,19 +42,23 @@ def reduce(box: Any) -> str | tuple[Any, ...]:
     except (pickle.PicklingError, AttributeError, TypeError):  # It has a lambda or a local class.
         recipe = None
     owner = getattr(box.target, "__module__", None) or "torch"
-    return find_box, (box.name, (_PROCESS, box.serial), owner, _fingerprint(box), recipe)
+    origin = _PROCESS, box.serial, digest(_outline(box.body))
+    return find_box, (box.name, origin, owner, _fingerprint(box), recipe)
 
 
 def find_box(
-    name: str, origin: tuple[str, int], owner: str, fingerprint: str | None, recipe: bytes | None
+    name: str, origin: tuple[Any, ...], owner: str, fingerprint: str | None, recipe: bytes | None
 ) -> Any:
-    """The very box, else the latest of its name that this process has made, else a new one."""
+    """The very box, else the latest like it that this process has made, else a new one.
+
+    ``origin`` is the process, the box's serial number there and, but for older files, its outline.
+    """
     if origin[0] == _PROCESS and (box := _boxes.get(origin[1])):
         return box
     _require(owner)
     alike = [box for box in _boxes.values() if (box.name, _fingerprint(box)) == (name, fingerprint)]
     if alike and (recipe is None or fingerprint is None or alike[-1].is_mark):
-        return alike[-1]
+        return alike[-1] if fingerprint is None or not origin[2:] else _closest(alike, origin[2])
     if recipe is None:
         raise FxkitError(
             f"Box {name} is made of local functions or classes, so it cannot be rebuilt from a "
@@ -64,6 +69,30 @@ def find_box(
     box.backward, box.fake, box.onnx, box.kernels = registered
     box.is_bare = not (box.backward or box.onnx or box.kernels)
     return box
+
+
+def _closest(boxes: list[Any], outline: str) -> Any:
+    """One function may make several boxes, which differ only in what they close over."""
+    by_outline = {digest(_outline(box.body)): box for box in boxes}
+    if outline not in by_outline and len(by_outline) > 1:
+        raise FxkitError(
+            f"There are several boxes {boxes[0].name}, and none is like the one that was saved. "
+            "Create it as the program that saved it did, or give each box a name= of its own."
+        )
+    return by_outline.get(outline, boxes[-1])
+
+
+def _outline(value: Any, depth: int = 4) -> Any:
+    """What a callable is made of, in a form that is the same in every process."""
+    if depth and isinstance(value, types.FunctionType):
+        cells = [held for key, held in surroundings(value) if isinstance(key, int)]
+        parts = *cells, value.__defaults__, *(value.__kwdefaults__ or {}).values()
+        return code_text(value.__code__), _outline(parts, depth - 1)
+    if depth and isinstance(value, functools.partial):
+        return _outline((value.func, value.args, *value.keywords.items()), depth - 1)
+    if type(value) is tuple:
+        return [_outline(part, depth) for part in value]
+    return repr(Constant(value))
 
 
 def _fingerprint(box: Any) -> str | None:

@@ -21,6 +21,7 @@ from fxkit._ops.learn import FILLS, made_up
 from fxkit._ops.rehearsal import rehearse
 from fxkit._ops.rule import Operands, Purity
 from fxkit._tags import OPAQUE, tags
+from fxkit._targets import Apply
 from fxkit._thread import thread_state
 from fxkit._torch import shapes
 from fxkit._tracers import trace
@@ -58,7 +59,7 @@ def dissolve(module_or_program: Graphs, boxes: Any = None) -> Graphs:
     chosen = _chooser(boxes, present)
     for node in _nodes(module):
         if (box := box_of(node)) and chosen(box):
-            _check(node, box)
+            _check(node, box, is_program)
     with thread_state(dissolves=chosen):
         if is_program:
             return _dissolve_program(module_or_program, chosen)  # type: ignore[arg-type, return-value]
@@ -96,7 +97,7 @@ def _untraceable(box: Definition, why: str, cause: BaseException | None = None) 
     )
 
 
-def _check(node: fx.Node, box: Definition) -> None:
+def _check(node: fx.Node, box: Definition, is_program: bool) -> None:
     operator = operator_of(node.target)
     if operator is None:
         raise _untraceable(box, "its node is no operator yet. Call fxkit.lower first.")
@@ -109,7 +110,8 @@ def _check(node: fx.Node, box: Definition) -> None:
         raise _untraceable(box, "it has effects, which a trace of its body would not repeat.")
     if purity is Purity.OPAQUE and not operator.is_backward:
         raise _untraceable(box, "its body needs real values, as NumPy or a branch on one does.")
-    if box.backward is not None and not operator.is_backward:
+    loses_backward = box.backward is not None or (is_program and isinstance(box.body, Apply))
+    if loses_backward and not operator.is_backward:
         warnings.warn(
             f"Box {box.name} has a registered backward. Once it is dissolved, its gradient is that "
             "of its body.",

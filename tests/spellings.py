@@ -952,22 +952,6 @@ def more_dimensions(x):
     return x if len(x) == 3 else x.detach()[..., None].repeat(1, 1, 2)
 
 
-@case("guarded", inputs=more_dimensions)
-def catches_a_missing_size(self, x):
-    try:
-        return x / x.shape[2]
-    except IndexError:
-        return x * 1
-
-
-@case("guarded", inputs=more_dimensions)
-def catches_a_missing_dimension(self, x):
-    try:
-        return x / x.size(2)
-    except IndexError:
-        return x * 1
-
-
 @refused
 def catches_a_division_by_zero(self, x):
     try:

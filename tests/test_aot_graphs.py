@@ -145,3 +145,65 @@ def test_a_recurrent_layer_keeps_the_dropout_between_its_layers(kind, options):
     expected = eager_step(model, x)
     torch.manual_seed(1)
     assert_close(graphs.step(x), expected)
+
+
+class Drifting(nn.Module):
+    """Its parameters get one and the same gradient, and its buffers move up by one on each step."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.delta = nn.Parameter(torch.ones(2)), nn.Parameter(torch.zeros(2))
+        self.register_buffer("current", torch.zeros(2))
+        self.register_buffer("previous", torch.zeros(2))
+
+    def loss(self, x):
+        self.previous, self.current = self.current, x * 2
+        return ((self.weight + self.delta) * (x + self.previous)).sum()
+
+
+def test_steps_of_a_method_train_as_eager_does():
+    ours, theirs, x = Drifting(), Drifting(), torch.tensor([1.0, 2.0])
+    for model in ours, theirs:
+        model.delta.register_hook(lambda grad: grad * torch.tensor([1.0, 0.0]))
+    graphs = fxkit.aot_graphs(ours.loss, (x,))
+    for step in 1, 2, 3:
+        theirs.zero_grad()
+        theirs.loss(x * step).backward()
+        gradients = graphs.step(x * step)[1]
+        assert_close(gradients, {name: one.grad for name, one in theirs.named_parameters()})
+        assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_each_gradient_has_memory_of_its_own():
+    model, x = Drifting(), torch.ones(2)
+    gradients = fxkit.aot_graphs(model.loss, (x,)).step(x)[1]
+    gradients["weight"].zero_()
+    assert_close(gradients["delta"], torch.ones(2))
+    assert_close(x, torch.ones(2))
+
+
+def test_what_a_step_would_lose_is_refused():
+    model, x = Drifting(), torch.ones(2)
+    with pytest.raises(fxkit.FxkitError, match="closes over"):
+        fxkit.aot_graphs(lambda x: (model.weight * x).sum(), (x,))
+
+    class Averaging(Drifting):
+        def forward(self, x):
+            self.current.data = self.current.data + x
+            return self.weight.sum()
+
+    with pytest.raises(fxkit.TraceError, match="copy_"):
+        fxkit.aot_graphs(Averaging(), (x,))
+
+
+def test_a_step_guards_autocast_and_shared_arguments():
+    class Writes(nn.Linear):
+        def forward(self, x, state):
+            return (super().forward(x) * state.add_(1)).sum()
+
+    x, state = torch.ones(2), torch.ones(2)
+    graphs = fxkit.aot_graphs(Writes(2, 2), (x, state))
+    with pytest.raises(fxkit.GuardError, match="shares its memory"):
+        graphs.step(x, x)
+    with torch.autocast("cpu"), pytest.raises(fxkit.GuardError, match="autocast"):
+        graphs.step(x, state)

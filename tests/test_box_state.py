@@ -5,7 +5,7 @@ import types
 
 import pytest
 import torch
-from common import gradient
+from common import Calls, gradient
 from stages import compiled
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
@@ -237,3 +237,25 @@ def test_a_recomputed_body_that_starts_to_draw_is_reported():
     config.rate = 0.5
     with pytest.raises(fxkit.LoweringError, match="draws random numbers now"):
         gradient(function, ONE)
+
+
+def test_the_gradients_of_a_dict_are_matched_by_key():
+    product = fxkit.wrap(lambda parts: parts["x"] * parts["w"])
+    product.register_backward(lambda grad, parts: {"w": grad * parts["x"], "x": grad * parts["w"]})
+    assert_close(gradient(lambda x: product({"x": x, "w": 5 * ONE}), 2 * ONE), 5 * ONE)
+
+
+def test_a_leaf_that_assigns_to_a_buffer_dissolves():
+    model = nn.Sequential(Memory(torch.zeros(1)))
+    dissolved = fxkit.dissolve(fxkit.lower(fxkit.trace(model, (ONE,), leaves=Memory)))
+    assert [dissolved(ONE * step).item() for step in (1, 2, 3)] == [0, 2, 4]
+
+
+def test_dissolving_a_function_in_a_program_warns_of_its_backward():
+    class Straight(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.round())
+        backward = staticmethod(lambda ctx, grad: grad)
+
+    program = torch.export.export(Calls(fxkit.wrap(Straight.apply)), (ONE,))
+    with pytest.warns(UserWarning, match="backward"):
+        fxkit.dissolve(program)

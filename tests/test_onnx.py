@@ -328,3 +328,11 @@ def test_a_box_with_more_operands_than_a_schema_has_arguments_is_one_node(path, 
     assert_matches(path, model, input=x)
     fxkit.save(torch.export.export(model, (x,)), tmp_path / "wide.pt2")
     assert_close(fxkit.load(tmp_path / "wide.pt2").module()(x), model(x))
+
+
+@pytest.mark.parametrize("number", [lambda size: size**-0.5, lambda size: size > 3])
+def test_a_number_that_a_box_fixes_is_warned_of(number):
+    scale = fxkit.wrap(lambda x, factor: x * factor)
+    model = Calls(lambda x: scale(x, number(x.shape[0]))).eval()
+    with pytest.warns(UserWarning, match="ONNX cannot hold .* a size"):
+        fxkit.to_onnx(model, (torch.ones(5, 4),), dynamic_shapes=BATCH)

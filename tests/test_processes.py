@@ -133,3 +133,16 @@ def test_two_processes_get_the_gradient_of_one(tmp_path, monkeypatch):
             mp.spawn(work, nprocs=2)
     """
     assert python(tmp_path, script).count("same") == 14
+
+
+def test_boxes_from_one_factory_are_told_apart_in_a_new_process(tmp_path):
+    factory = """
+        import pathlib, pickle, fxkit, torch
+        def gated(activation):
+            return fxkit.wrap(lambda x: activation(x) * x)
+        first, second, x = gated(torch.sigmoid), gated(torch.tanh), torch.ones(1)
+        file, step = pathlib.Path("graph.pickle"), lambda x: (first(x), second(x))
+    """
+    python(tmp_path, factory + "    file.write_bytes(pickle.dumps(fxkit.trace(step, (x,))))")
+    check = "    torch.testing.assert_close(pickle.loads(file.read_bytes())(x), step(x))"
+    python(tmp_path, factory + check)

@@ -15,12 +15,13 @@ from fxkit._errors import FxkitError, TraceError, checked_args, user_line
 from fxkit._interpreter import Interpreter
 from fxkit._isolation import forked_generators, muted
 from fxkit._marks import is_plain_call
-from fxkit._ops.rule import layout_of
+from fxkit._ops.rule import current_autocast, layout_of
 from fxkit._ops.tree import SINGLE, Scene, Tree, Unsupported, flatten_result
 from fxkit._snapshot import Snapshot
 from fxkit._torch.dispatch import FakeTensor, storage_id, tree_leaves, tree_map_only
 
 _FIX = "Make that code a box, with fxkit.wrap or a Registry, or pass fxkit.trace(model, args)."
+_SET_DATA = vars(Tensor.__base__)["data"].__set__
 
 
 def aot_graphs(
@@ -37,7 +38,7 @@ def aot_graphs(
     Nothing is computed twice: what backward needs, forward returns.
 
     Args:
-        model: A module or a function.
+        model: A module, one of its methods, or a function.
         args: An example of its positional arguments.
         kwargs: An example of its keyword arguments.
         loss_index: Which of its flattened results is the scalar to differentiate.
@@ -56,7 +57,8 @@ def aot_graphs(
     if not callable(model):
         raise FxkitError(f"aot_graphs takes a module or a function, not a {type(model).__name__}.")
     args, kwargs = checked_args(args), kwargs or {}
-    module = model if isinstance(model, nn.Module) else nn.Module()
+    owner = getattr(model, "__self__", model)
+    module = owner if isinstance(owner, nn.Module) else nn.Module()
     state = state_of(module)
     tree, _, names = flatten_inputs(model, args, kwargs)
     step = _Step(model, module, state, tree, loss_index)
@@ -68,12 +70,18 @@ def aot_graphs(
         joint = aot.joint_graph(step, mode, fakes, decompositions and dict(decompositions))
 
     _refuse_frozen_state(joint.module, state)
+    if not joint.gradients and module is not owner:
+        raise FxkitError(
+            "The loss has gradients only for tensors that the function closes over, which its "
+            "graphs take for constants. Pass the module itself, or one of its methods."
+        )
     inputs = fakes[len(state) :]
     calling = Calling(
         model=model,
         module=module,
         state={name: _traits(tensor) for name, tensor in state.items()},
         modes=[one.training for one in module.modules()],
+        autocast=current_autocast(),
         inputs=tree,
         layouts=[(one.dtype, one.device, one.ndim, layout_of(one)[0]) for one in inputs],
         sizes_fit=aot.size_check(mode, inputs),
@@ -136,6 +144,8 @@ class _Step:
         for index in self.rebound:
             if getattr(new_values[index], "shape", None) != tensors[index].shape:
                 raise TraceError(f"The model gives its buffer {self._names[index]} another shape.")
+            if new_values[index].dtype != tensors[index].dtype:
+                raise TraceError(f"The model gives its buffer {self._names[index]} another dtype.")
         outputs = [*leaves, *(new_values[index] for index in self.rebound)]
         return tuple(
             value.detach()
@@ -175,6 +185,11 @@ class _Swapping(torch.overrides.TorchFunctionMode):
         if any(id(leaf) in self._traced for leaf in tree_leaves((args, kwargs))):
             args, kwargs = tree_map_only(
                 Tensor, lambda t: self._traced.get(id(t), t), (args, kwargs)
+            )
+        if func == _SET_DATA and any(args[0] is one for one in self._traced.values()):
+            raise TraceError(
+                f"The model assigns to the `data` of its state, which its graphs would not.\n"
+                f"{user_line()}\nCall copy_ under torch.no_grad() instead."
             )
         return func(*args, **(kwargs or {}))
 

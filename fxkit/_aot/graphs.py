@@ -12,8 +12,10 @@ from torch import Tensor, fx, nn
 
 from fxkit._errors import FxkitError, GuardError
 from fxkit._ops.forward import with_order
+from fxkit._ops.rule import Autocast, current_autocast, layout_of
 from fxkit._ops.state import CallFlattener
 from fxkit._ops.tree import Constant, Container, Dictionary, Scene, Tree, Unsupported
+from fxkit._torch.dispatch import has_gradient_hooks, overlap, storage_id
 
 
 def state_of(module: nn.Module) -> dict[str, Tensor]:
@@ -63,6 +65,7 @@ class Calling:
     module: nn.Module
     state: dict[str, tuple[Any, ...]]
     modes: list[bool]
+    autocast: Autocast
     inputs: Tree
     layouts: list[tuple[Any, ...]]
     sizes_fit: Callable[[Sequence[Tensor]], bool]
@@ -84,6 +87,8 @@ class Calling:
             raise _stale("the model's parameters or buffers had other shapes, types or flags")
         if [one.training for one in self.module.modules()] != self.modes:
             raise _stale("the model was in the other of train() and eval()")
+        if current_autocast() not in ((), self.autocast):
+            raise _stale("autocast was off, or had another dtype")
         if tree != self.inputs:
             raise _stale("the arguments had another structure, or other constants")
         if [(one.dtype, one.device, one.ndim) for one in given] != [
@@ -98,11 +103,34 @@ class Calling:
             raise _stale(
                 "the arguments had other sizes", ", with dynamic_shapes= for those that vary"
             )
-        return [*state.values(), *given], [*state.values(), *dense]
+        tensors = [*state.values(), *given]
+        for written in (index for index in self.written if index >= len(state)):
+            if sum(overlap(tensors[written], other) for other in tensors) > 1:
+                raise GuardError(
+                    "The model writes to an argument that shares its memory with another, which "
+                    "its graphs would not see. Pass a clone."
+                )
+        return tensors, [*state.values(), *dense]
 
 
 def _stale(reason: str, advice: str = "") -> GuardError:
     return GuardError(f"When these graphs were traced, {reason}. Call aot_graphs again{advice}.")
+
+
+def _with_own_memory(gradient: Any, taken: set[int]) -> Any:
+    """Optimizers and clipping write to gradients, and backward may give two of them one tensor."""
+    if not isinstance(gradient, Tensor) or gradient.layout is not torch.strided:
+        return gradient
+    if storage_id(gradient) in taken or not layout_of(gradient)[1]:
+        return gradient.clone()
+    taken.add(storage_id(gradient))
+    return gradient
+
+
+def _through_hooks(parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None or not has_gradient_hooks(parameter):
+        return gradient
+    return torch.autograd.grad(parameter, parameter, gradient)[0]
 
 
 @dataclass(eq=False, repr=False)
@@ -156,17 +184,22 @@ class AotGraphs:
             with torch.autocast(tensors[0].device.type if tensors else "cpu", enabled=False):
                 values = self.forward(*tensors)
                 gradients = self.backward(*values[first_saved:])
-            # Backward may read the old values, and so may a result that is a view of one.
-            results = [
+            # Backward may read the old values, and a result or a new value may be a view of one.
+            values = [
                 value.clone() if calling.written and isinstance(value, Tensor) else value
-                for value in values[: calling.result_count]
+                for value in values[:first_saved]
             ]
-            for index, value in zip(calling.written, values[calling.result_count :], strict=False):
+            taken = {storage_id(one) for one in (*tensors, *values) if isinstance(one, Tensor)}
+            gradients = [_with_own_memory(one, taken) for one in gradients]
+            for index, value in zip(calling.written, values[calling.result_count :], strict=True):
                 originals[index].copy_(value)
         found = dict(zip(calling.gradients, gradients, strict=True))
-        parameters = enumerate(calling.module.named_parameters())
-        by_name = {name: found.get(index) for index, (name, one) in parameters if one.requires_grad}
-        return calling.result.build(Scene(results)), by_name
+        by_name = {
+            name: _through_hooks(one, found.get(index))
+            for index, (name, one) in enumerate(calling.module.named_parameters())
+            if one.requires_grad
+        }
+        return calling.result.build(Scene(values[: calling.result_count])), by_name
 
     def __repr__(self) -> str:
         sizes = (len(part.graph.nodes) for part in (self.forward, self.backward))

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import io
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
@@ -28,11 +29,12 @@ from fxkit._registry import Registry
 from fxkit._runtime import apply_function
 from fxkit._tags import OPAQUE, annotating, tags
 from fxkit._thread import this_thread, thread_state
-from fxkit._torch.onnx import subclasses_of, tensor_tables
+from fxkit._torch.onnx import note_fixed_floats, subclasses_of, tensor_tables
 from fxkit._torch.tracing import is_known_to_hold
 
 #: The key, in ``node.meta["custom"]``, of the line that called a box.
 LINE = "fxkit.line"
+_OTHER_SIDE = "the other side of a branch on a size"
 
 
 def prepared(model: fx.GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> nn.Module:
@@ -101,6 +103,13 @@ class Capture:
                 patches.set(kind, "__format__", _formatting(kind.__format__))
             for number in (torch.SymBool, torch.SymInt):
                 patches.set(number, "__bool__", self._noting_branches(number.__bool__))
+            thread = threading.current_thread()
+
+            def note() -> None:
+                if threading.current_thread() is thread:
+                    self._omit("how a float argument follows a size", user_line())
+
+            note_fixed_floats(patches, note)
             with thread_state(tracer=self, printed=_Prints(self._omit)):
                 yield
 
@@ -113,10 +122,9 @@ class Capture:
             ):
                 return original(condition)
             test = condition if isinstance(condition, torch.SymBool) else condition != 0
-            is_settled = is_known_to_hold(test) or is_known_to_hold(torch.sym_not(test))
-            result = original(condition)
+            is_settled, result = _is_settled(test), original(condition)
             if not is_settled:
-                self._omit("the other side of a branch on a size", user_line())
+                self._omit(_OTHER_SIDE, user_line())
             return result
 
         return truth
@@ -139,6 +147,9 @@ class Capture:
                 example = rehearse(call)
             if examples := call.result_tensors(example):
                 return stand_in(self.fragment(call, examples), call, example)
+        for flag in (one for one in (*args, *kwargs.values()) if isinstance(one, torch.SymBool)):
+            if not _is_settled(flag):
+                self._omit(_OTHER_SIDE, user_line())
         # Export notes only the lines of methods named forward. A traced module brings its own.
         has_line = fx.traceback.get_current_meta().get("stack_trace")
         with (
@@ -159,6 +170,10 @@ class Capture:
             for module, index, name, value in self._real_tensors:
                 patches.set_item(tensor_tables(module)[index], name, value)
             yield
+
+
+def _is_settled(test: Any) -> bool:
+    return is_known_to_hold(test) or is_known_to_hold(torch.sym_not(test))
 
 
 def _without_context(args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from fxkit._ops.definition import Definition
 from fxkit._ops.tree import Scene, flatten_result
 from fxkit._torch.dispatch import storage_id
+from fxkit._torch.tracing import without_torch_function
 
 
 def write_back(box: Definition, buffers: Sequence[tuple[str, Any, Any]], result: Any) -> Any:
@@ -23,10 +24,10 @@ def write_back(box: Definition, buffers: Sequence[tuple[str, Any, Any]], result:
                 f"assigns to {assigned[id(old)][0]}, which is the same tensor as {name}. "
                 "Register a tensor of its own for each buffer."
             )
-    overwritten = {storage_id(old) for _, old, _ in assigned.values()}
+    overwritten = {_memory_of(old) for _, old, _ in assigned.values()}
 
     def saved(value: Any) -> Any:
-        is_at_risk = isinstance(value, Tensor) and storage_id(value) in overwritten
+        is_at_risk = isinstance(value, Tensor) and _memory_of(value) in overwritten
         return value.clone() if is_at_risk else value
 
     if result is not NotImplemented:
@@ -35,3 +36,8 @@ def write_back(box: Definition, buffers: Sequence[tuple[str, Any, Any]], result:
     for old, new in [(old, saved(new)) for _, old, new in assigned.values()]:
         old.copy_(new)
     return result
+
+
+def _memory_of(tensor: Tensor) -> int:
+    with without_torch_function():  # A tracer may be listening, as under `dissolve`.
+        return storage_id(tensor)

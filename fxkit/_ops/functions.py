@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -37,9 +38,13 @@ def assigns_variables(code: types.CodeType) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def assigned_attributes(code: types.CodeType) -> frozenset[str]:
-    """The attributes that the code assigns, of whatever object."""
-    return frozenset(one.argval for one in dis.get_instructions(code) if one.opname == "STORE_ATTR")
+def assigned_attributes(code: types.CodeType, *, augmented: bool = True) -> frozenset[str]:
+    """The attributes that the code assigns, of whatever object, with or without ``a.b += c``."""
+    return frozenset(
+        step.argval
+        for last, step in itertools.pairwise(dis.get_instructions(code))
+        if step.opname == "STORE_ATTR" and (augmented or last.opname not in ("SWAP", "ROT_TWO"))
+    )
 
 
 def methods_behind(kind: type, *entries: str) -> list[types.FunctionType]:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fxkit._isolation import RandomState, drawing_again
 from fxkit._ops.differentiation import Gradients, differentiate
-from fxkit._ops.signature import Signature
-from fxkit._ops.tree import Scene, Tree, flatten_result
+from fxkit._ops.signature import Form, Signature
+from fxkit._ops.tree import Dictionary, Scene, Tree, flatten_result, walk
 from fxkit._torch import dispatch
 
 
@@ -37,7 +37,7 @@ def from_registered(
     assert box.backward is not None
     extra = {} if outputs is None else {"output": result.build(Scene(outputs))}
     returned = signature.run_registered(box.backward, operands, result.build(Scene(grads)), **extra)
-    found = _by_operand(signature, dispatch.tree_leaves(returned))
+    found = _by_operand(signature, dispatch.tree_leaves(_in_order(returned, form)))
     for index, grad in found.items():
         if grad is None:
             continue
@@ -53,6 +53,18 @@ def from_registered(
     if rest := [index for index in needs if index not in found]:
         found |= _state_gradients(signature, operands, grads, rest)
     return found
+
+
+def _in_order(returned: Any, form: Form) -> Any:
+    """The gradients of a dict are matched by their keys."""
+    if type(returned) in (tuple, list):
+        return [_in_order(item, form) for item in returned]
+    if not isinstance(returned, dict):
+        return returned
+    given = (one for one in walk((form.args, form.kwargs)) if isinstance(one, Dictionary))
+    orders = ([key.value for key in one.keys] for one in given)
+    keys = next((one for one in orders if returned.keys() <= set(one)), returned)
+    return [_in_order(returned[key], form) for key in keys if key in returned]
 
 
 def _by_operand(signature: Signature, returned: list[Any]) -> Gradients:

@@ -7,7 +7,10 @@ Dynamo.
 from __future__ import annotations
 
 import types
+from collections.abc import Iterator
 from typing import Any
+
+from torch import Tensor, nn
 
 from fxkit._ops.definition import Definition
 from fxkit._ops.functions import assigned_attributes, global_names, methods_behind
@@ -38,16 +41,13 @@ def refuse_earlier_changes(
 def refuse_later_uses(frame: dynamo.Frame, box: Definition, form: Any) -> None:
     """The code after a box with effects would not see them, or would write over them."""
     modules = [one.original.value for one in walk(form) if isinstance(one, LiveModule)]
-    methods = {id(module): methods_behind(type(module), "forward") for module in modules}
-    assigned = {
-        (owner, name)
-        for owner, functions in methods.items()
-        for function in functions
-        for name in assigned_attributes(function.__code__) - {"training"}
-    }
+    methods = [(module, methods_behind(type(module), "forward")) for module in modules]
+    assigned = {(id(one), name) for one, functions in methods for name in _rebound(one, functions)}
     names = {name for _, name in assigned}
     held = [own_attributes(module) for module in modules]
-    around = Surroundings([box.body, *held_by(form), *methods.values(), *held], arrays=False)
+    around = Surroundings(
+        [box.body, *held_by(form), *(some for _, some in methods), *held], arrays=False
+    )
     containers = [
         value
         for value in around.named_values()
@@ -68,3 +68,12 @@ def refuse_later_uses(frame: dynamo.Frame, box: Definition, form: Any) -> None:
             raise dynamo.passed_through(box.error(f"{problem} Make both changes in boxes."))
 
     frame.at_the_end(check)
+
+
+def _rebound(module: nn.Module, methods: list[types.FunctionType]) -> Iterator[str]:
+    """The attributes that get another object, which a tensor does not from ``+=``."""
+    for code in (one.__code__ for one in methods):
+        plainly = assigned_attributes(code, augmented=False)
+        for name in assigned_attributes(code) - {"training"}:
+            if name in plainly or not isinstance(getattr(module, name, None), Tensor):
+                yield name

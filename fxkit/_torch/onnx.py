@@ -10,6 +10,7 @@ import torch
 from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from fxkit._patching import Patches
@@ -112,3 +113,15 @@ def default_opset() -> int:
     from torch.onnx import _constants
 
     return _constants.ONNX_DEFAULT_OPSET
+
+
+def note_fixed_floats(patches: Patches, note: Callable[[], None]) -> None:
+    """Call ``note`` when a float that follows a dynamic size is replaced with its example."""
+    original = SymNode.guard_float
+
+    def guard_float(node: SymNode, *place: Any) -> Any:
+        if node.expr.free_symbols:
+            note()
+        return original(node, *place)
+
+    patches.set(SymNode, "guard_float", guard_float)

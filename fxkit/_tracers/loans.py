@@ -16,9 +16,9 @@ from torch import nn
 from fxkit import _runtime
 from fxkit._box import Box
 from fxkit._errors import TraceError
-from fxkit._ops.functions import methods_behind
+from fxkit._ops.functions import assigns_variables, methods_behind
 from fxkit._ops.surroundings import Surroundings
-from fxkit._places import Entries, Place
+from fxkit._places import Cell, Entries, Place, Variable
 from fxkit._runtime.objects import LITERALS
 from fxkit._sameness import identical
 from fxkit._torch.modules import own_attributes
@@ -71,6 +71,9 @@ class Loans:
             return  # Such as a field of a config that only the code around it reads.
         what = f"`{key}`" if key and isinstance(key, str) else "a variable"
         error = refusal(f"The model changes {what} for this call to read.", self._run.where(), _FIX)
+        codes = (one.__code__ for one in around.objects() if isinstance(one, FunctionType))
+        if isinstance(place, Variable | Cell) and any(map(assigns_variables, codes)):
+            is_named = False  # The callee may set it too, as when a helper warns only once.
         if is_named and self._before(place).get(key) is not None:
             raise self._run.remember(error)
         self._additions.append((place, key, error))
