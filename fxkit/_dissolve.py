@@ -25,7 +25,7 @@ from fxkit._targets import Apply
 from fxkit._thread import thread_state
 from fxkit._torch import shapes
 from fxkit._tracers import trace
-from fxkit._tracers.example.objects import Varying
+from fxkit._tracers.example.inputs import Varying
 
 Graphs = TypeVar("Graphs", fx.GraphModule, ExportedProgram)
 Chosen = Callable[[Definition], bool]

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import dis
 import functools
-import inspect
-import itertools
 import types
 from collections.abc import Iterator
 from typing import Any
-
-from fxkit._errors import is_user_file
 
 EMPTY: Any = object()
 
@@ -25,41 +21,6 @@ def global_names(code: types.CodeType) -> tuple[str, ...]:
     names = [one.argval for one in dis.get_instructions(code) if one.opname.endswith("_GLOBAL")]
     nested = [one for one in code.co_consts if isinstance(one, types.CodeType)]
     return tuple(dict.fromkeys(names + [name for one in nested for name in global_names(one)]))
-
-
-@functools.lru_cache(maxsize=4096)
-def assigns_variables(code: types.CodeType) -> bool:
-    """Whether it, or code nested in it, may assign a cell or a global."""
-    steps = (one.opname for one in dis.get_instructions(code))
-    nested = (one for one in code.co_consts if isinstance(one, types.CodeType))
-    return not {"STORE_DEREF", "STORE_GLOBAL"}.isdisjoint(steps) or any(
-        map(assigns_variables, nested)
-    )
-
-
-@functools.lru_cache(maxsize=4096)
-def assigned_attributes(code: types.CodeType, *, augmented: bool = True) -> frozenset[str]:
-    """The attributes that the code assigns, of whatever object, with or without ``a.b += c``."""
-    return frozenset(
-        step.argval
-        for last, step in itertools.pairwise(dis.get_instructions(code))
-        if step.opname == "STORE_ATTR" and (augmented or last.opname not in ("SWAP", "ROT_TWO"))
-    )
-
-
-def methods_behind(kind: type, *entries: str) -> list[types.FunctionType]:
-    """The user's methods that the entries may lead to, without their decorators."""
-    found, seen, pending = list[types.FunctionType](), {"__init__"}, set(entries)
-    while pending:
-        seen |= pending
-        members = [vars(one)[name] for one in kind.__mro__ for name in vars(one).keys() & pending]
-        methods = [one.__func__ if type(one) is staticmethod else one for one in members]
-        methods = [inspect.unwrap(one) for one in methods if isinstance(one, types.FunctionType)]
-        functions = [one for one in methods if isinstance(one, types.FunctionType)]
-        new = [one for one in functions if is_user_file(one.__code__.co_filename)]
-        found += new
-        pending = {name for one in new for name in one.__code__.co_names} - seen
-    return found
 
 
 def cell_value(cell: types.CellType) -> Any:

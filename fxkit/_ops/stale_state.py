@@ -12,13 +12,23 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fxkit._ops.assignments import assigned_attributes, methods_behind
 from fxkit._ops.definition import Definition
-from fxkit._ops.functions import assigned_attributes, global_names, methods_behind
+from fxkit._ops.functions import global_names
 from fxkit._ops.state import LiveModule
 from fxkit._ops.surroundings import Surroundings, held_by
 from fxkit._ops.tree import walk
 from fxkit._torch import dynamo
 from fxkit._torch.modules import own_attributes
+
+_STALE = (
+    "assigns to `{}`, and the compiled code after it would read the old value. "
+    "Return the value from the box."
+)
+_OVERWRITTEN = (
+    "has effects, and the compiled code after it changes a list or set of the box's. "
+    "Make both changes in boxes."
+)
 
 
 def refuse_earlier_changes(
@@ -56,16 +66,11 @@ def refuse_later_uses(frame: dynamo.Frame, box: Definition, form: Any) -> None:
     read_before = frame.attributes_read(names)
 
     def check() -> None:
-        for _, name in assigned & frame.attributes_read(names) - read_before:
-            problem = (
-                f"assigns to `{name}`, and the compiled code after it would read the old value."
-            )
-            raise dynamo.passed_through(box.error(f"{problem} Return the value from the box."))
+        if stale := assigned & (frame.attributes_read(names) - read_before):
+            problem = _STALE.format(min(name for _, name in stale))
+            raise dynamo.passed_through(box.error(problem))
         if any(map(frame.is_modified, containers)):
-            problem = (
-                "has effects, and the compiled code after it changes a list or set of its own."
-            )
-            raise dynamo.passed_through(box.error(f"{problem} Make both changes in boxes."))
+            raise dynamo.passed_through(box.error(_OVERWRITTEN))
 
     frame.at_the_end(check)
 

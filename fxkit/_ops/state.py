@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxkit._ops.functions import assigns_variables, rebound, surroundings
+from fxkit._ops.assignments import assigns_variables
+from fxkit._ops.functions import rebound, surroundings
 from fxkit._ops.holding import holds_tensors, is_worth_lifting
 from fxkit._ops.local_classes import picklable_class
 from fxkit._ops.tree import (

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from fxkit._ops.functions import assigned_attributes, methods_behind
+from fxkit._ops.assignments import assigned_attributes, methods_behind
 from fxkit._runtime.guards import describe
 from fxkit._runtime.objects import LITERALS
 from fxkit._tracers import interception

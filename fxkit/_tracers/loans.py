@@ -16,7 +16,7 @@ from torch import nn
 from fxkit import _runtime
 from fxkit._box import Box
 from fxkit._errors import TraceError
-from fxkit._ops.functions import assigns_variables, methods_behind
+from fxkit._ops.assignments import assigns_variables, methods_behind
 from fxkit._ops.surroundings import Surroundings
 from fxkit._places import Cell, Entries, Place, Variable
 from fxkit._runtime.objects import LITERALS
@@ -39,7 +39,7 @@ class Loans:
     def __init__(self, run: Run) -> None:
         self._run = run
         #: What leaves and boxes themselves have left in places, by the keys of those.
-        self._left: dict[Any, Any] = {}
+        self._left: dict[Any, Place] = {}
         self._additions: list[tuple[Place, Any, TraceError]] = []
 
     def check(self, kind: str, target: Any, args: Any) -> list[Place]:
@@ -51,7 +51,7 @@ class Loans:
             return []
         inside = callee.modules() if isinstance(callee, nn.Module) else ()
         modules = [one for one in inside if not isinstance(one, torch.jit.ScriptModule)]
-        functions = list(_functions_of(modules if inside else [callee]))
+        functions = list(_functions_of([callee, *modules]))
         if not functions:
             return []
         held = [value for module in modules for value in own_attributes(module).values()]
@@ -74,7 +74,7 @@ class Loans:
         codes = (one.__code__ for one in around.objects() if isinstance(one, FunctionType))
         if isinstance(place, Variable | Cell) and any(map(assigns_variables, codes)):
             is_named = False  # The callee may set it too, as when a helper warns only once.
-        if is_named and self._before(place).get(key) is not None:
+        if is_named and key in place.saved and self._before(place).get(key) is not None:
             raise self._run.remember(error)
         self._additions.append((place, key, error))
 
@@ -85,7 +85,10 @@ class Loans:
 
     def see_changes(self, places: list[Place]) -> None:
         """The call has been made. What it has changed, it changes in the graph too."""
-        self._left.update({place.key: place.read() for place in places if place.has_changed()})
+        changed = {place.key: place.as_it_is_now() for place in places if place.has_changed()}
+        self._left |= changed
+        if changed:
+            self._additions = [one for one in self._additions if one[0].key not in changed]
 
     def _check_members(self, module: nn.Module) -> None:
         """Assignments to attributes are replayed, but not those of children, nor deletions."""
@@ -100,7 +103,7 @@ class Loans:
 
     def _before(self, place: Place) -> Any:
         if place.key in self._left:
-            return self._left[place.key]
+            return self._left[place.key].saved
         previous = self._run.previous
         return previous.loans._before(place) if previous else self._run.capture.snapshot.held(place)
 

@@ -27,9 +27,10 @@ from fxkit._tracers.example.facts import (
     FactsByNode,
     notes_on,
 )
+from fxkit._tracers.example.inputs import Example, Inputs
 from fxkit._tracers.example.lines import Lines
 from fxkit._tracers.example.numbers import TRACED, plain
-from fxkit._tracers.example.objects import Example, Objects
+from fxkit._tracers.example.objects import Objects
 from fxkit._tracers.example.reading import Reading
 from fxkit._tracers.example.tensors import Tensors
 from fxkit._tracers.functions import split_call
@@ -56,7 +57,7 @@ class ExampleRun(Run):
         self._signature, self._example = signature, example
         self.graph.set_codegen(copy.copy(codegen))
         self.facts = FactsByNode()
-        self.tensors, self.objects = Tensors(self), Objects(self)
+        self.inputs, self.tensors, self.objects = Inputs(self), Tensors(self), Objects(self)
         self.arithmetic, self.reading = Arithmetic(self), Reading(self)
         #: The target of the call that is about to be recorded without being looked into.
         self._whole: tuple[Any, Callable[..., Any] | None] = None, None
@@ -68,16 +69,16 @@ class ExampleRun(Run):
             self.calls.generators |= self.previous.calls.generators
         with self._lines.below(sys._getframe()):
             with self.paused():
-                args, kwargs = self.objects.add_inputs(self._signature, self._example)
-            self.objects.see_call(self.capture.function, args, kwargs)
+                args, kwargs = self.inputs.add(self._signature, self._example)
+            self.inputs.see_call(self.capture.function, args, kwargs)
             result = self.call_root(args, kwargs)
             with self.paused():
-                self.objects.guard_changed_inputs()
+                self.inputs.guard_changed()
             self.add_output(result)
         self.reading.forget()
 
     def open_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        self.objects.see_call(module.forward, args, kwargs)
+        self.inputs.see_call(module.forward, args, kwargs)
         with self._lines.below(sys._getframe()):
             return super().open_module(module, *args, **kwargs)
 
