@@ -17,7 +17,7 @@ from typing import Any
 from fxkit._errors import FxkitError
 from fxkit._ops.functions import code_text, surroundings
 from fxkit._ops.plan import digest
-from fxkit._ops.tree import ATOMS, Constant
+from fxkit._ops.tree import ATOMS, Constant, is_immutable
 
 _PROCESS = uuid.uuid4().hex
 _may_import = contextvars.ContextVar("may_import", default=True)
@@ -42,7 +42,9 @@ def reduce(box: Any) -> str | tuple[Any, ...]:
     except (pickle.PicklingError, AttributeError, TypeError):  # It has a lambda or a local class.
         recipe = None
     owner = getattr(box.target, "__module__", None) or "torch"
-    origin = _PROCESS, box.serial, digest(_outline(box.body))
+    outline = digest(_outline(box.body))
+    twins = _with_outline(_alike(box.name, _fingerprint(box)), outline)
+    origin = _PROCESS, box.serial, outline, sum(one.serial > box.serial for one in twins)
     return find_box, (box.name, origin, owner, _fingerprint(box), recipe)
 
 
@@ -51,14 +53,15 @@ def find_box(
 ) -> Any:
     """The very box, else the latest like it that this process has made, else a new one.
 
-    ``origin`` is the process, the box's serial number there and, but for older files, its outline.
+    ``origin`` is the process and the box's serial number there. Except in older files, its outline
+    and the number of later boxes with that outline follow.
     """
     if origin[0] == _PROCESS and (box := _boxes.get(origin[1])):
         return box
     _require(owner)
-    alike = [box for box in _boxes.values() if (box.name, _fingerprint(box)) == (name, fingerprint)]
+    alike = _alike(name, fingerprint)
     if alike and (recipe is None or fingerprint is None or alike[-1].is_mark):
-        return alike[-1] if fingerprint is None or not origin[2:] else _closest(alike, origin[2])
+        return alike[-1] if fingerprint is None or not origin[2:] else _closest(alike, *origin[2:])
     if recipe is None:
         raise FxkitError(
             f"Box {name} is made of local functions or classes, so it cannot be rebuilt from a "
@@ -71,19 +74,28 @@ def find_box(
     return box
 
 
-def _closest(boxes: list[Any], outline: str) -> Any:
-    """One function may make several boxes, which differ only in what they close over."""
-    by_outline = {digest(_outline(box.body)): box for box in boxes}
-    if outline not in by_outline and len(by_outline) > 1:
+def _alike(name: str, fingerprint: str | None) -> list[Any]:
+    return [box for box in _boxes.values() if box.name == name and _fingerprint(box) == fingerprint]
+
+
+def _with_outline(boxes: list[Any], outline: str) -> list[Any]:
+    return [box for box in boxes if digest(_outline(box.body)) == outline]
+
+
+def _closest(boxes: list[Any], outline: str, later: int) -> Any:
+    """One function may make several boxes. They differ in their closures, or in their turn."""
+    twins = _with_outline(boxes, outline)
+    if not twins and len({digest(_outline(box.body)) for box in boxes}) > 1:
         raise FxkitError(
             f"There are several boxes {boxes[0].name}, and none is like the one that was saved. "
             "Create it as the program that saved it did, or give each box a name= of its own."
         )
-    return by_outline.get(outline, boxes[-1])
+    twins = twins or boxes
+    return twins[-1 - later] if later < len(twins) and not twins[-1].is_mark else twins[-1]
 
 
 def _outline(value: Any, depth: int = 4) -> Any:
-    """What a callable is made of, in a form that is the same in every process."""
+    """What a callable is made of, without the state that changes from run to run."""
     if depth and isinstance(value, types.FunctionType):
         cells = [held for key, held in surroundings(value) if isinstance(key, int)]
         parts = *cells, value.__defaults__, *(value.__kwdefaults__ or {}).values()
@@ -92,7 +104,7 @@ def _outline(value: Any, depth: int = 4) -> Any:
         return _outline((value.func, value.args, *value.keywords.items()), depth - 1)
     if type(value) is tuple:
         return [_outline(part, depth) for part in value]
-    return repr(Constant(value))
+    return repr(Constant(value if is_immutable(value) else type(value)))
 
 
 def _fingerprint(box: Any) -> str | None:

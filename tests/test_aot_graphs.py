@@ -196,6 +196,17 @@ def test_what_a_step_would_lose_is_refused():
         fxkit.aot_graphs(Averaging(), (x,))
 
 
+def test_a_step_writes_through_data():
+    class Averaging(Drifting):
+        def forward(self, x):
+            self.current.data += x
+            return self.weight.sum()
+
+    model, x = Averaging(), torch.ones(2)
+    fxkit.aot_graphs(model, (x,)).step(x)
+    assert_close(model.current, x)
+
+
 def test_a_step_guards_autocast_and_shared_arguments():
     class Writes(nn.Linear):
         def forward(self, x, state):

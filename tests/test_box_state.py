@@ -63,6 +63,23 @@ def test_a_view_that_follows_a_config_is_planned_anew_by_a_new_capture():
         assert_close(compiled(lambda x: pool(x) + 1)(x), x[:, config.token] + 1)
 
 
+def test_an_equal_copy_will_do_for_a_view():
+    config = types.SimpleNamespace(copies=False)
+    box = fxkit.wrap(lambda x: x.clone() if config.copies else x)
+    function = compiled(lambda x: box(x) + 1)
+    for config.copies in False, True:
+        assert_close(function(ONE), ONE + 1)
+
+
+def test_a_view_of_a_result_that_has_other_strides_than_its_fake():
+    def body(x):
+        normed = nn.functional.group_norm(x, 1)
+        return normed, normed.flatten(1)
+
+    x = torch.randn(2, 3, 4, 4).to(memory_format=torch.channels_last)
+    assert_close(compiled(fxkit.wrap(body))(x), body(x))
+
+
 # Buffers.
 
 
@@ -157,8 +174,11 @@ class Totals(nn.Module):
         self.total = x.sum()
 
 
-def test_what_a_box_assigns_is_read_before_it_or_reported():
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_what_a_box_assigns_is_read_before_it_or_reported(is_buffer):
     layer = fxkit.wrap(Totals(), effects=True)
+    if is_buffer:
+        layer.register_buffer("total", vars(layer).pop("total"))
 
     def before(x):
         y = x + layer.total
@@ -171,7 +191,7 @@ def test_what_a_box_assigns_is_read_before_it_or_reported():
 
     function = compiled(before)
     assert [function(ONE * step).item() for step in (1, 2, 3)] == [1, 3, 5]
-    with pytest.raises(fxkit.LoweringError, match="`total`"):
+    with pytest.warns(UserWarning, match="`total`"):
         compiled(after)(ONE)
 
 
@@ -188,7 +208,7 @@ def test_a_list_that_a_box_and_the_code_after_it_append_to_is_reported():
         log.append("caller")
         return y
 
-    with pytest.raises(fxkit.LoweringError, match="a list"):
+    with pytest.warns(UserWarning, match="a list"):
         compiled(step)(ONE)
 
 
@@ -243,6 +263,13 @@ def test_the_gradients_of_a_dict_are_matched_by_key():
     product = fxkit.wrap(lambda parts: parts["x"] * parts["w"])
     product.register_backward(lambda grad, parts: {"w": grad * parts["x"], "x": grad * parts["w"]})
     assert_close(gradient(lambda x: product({"x": x, "w": 5 * ONE}), 2 * ONE), 5 * ONE)
+
+
+def test_the_gradients_of_two_dicts_with_the_same_keys_stay_apart():
+    product = fxkit.wrap(lambda p, q: p["a"] * q["a"] + p["b"] * q["b"])
+    product.register_backward(lambda g, p, q: ({k: g * q[k] for k in p}, {k: g * p[k] for k in q}))
+    weights = {"a": 2 * ONE, "b": 5 * ONE}
+    assert_close(gradient(lambda x: product(weights, {"b": x, "a": ONE}), ONE), 5 * ONE)
 
 
 def test_a_leaf_that_assigns_to_a_buffer_dissolves():

@@ -140,8 +140,9 @@ def test_boxes_from_one_factory_are_told_apart_in_a_new_process(tmp_path):
         import pathlib, pickle, fxkit, torch
         def gated(activation):
             return fxkit.wrap(lambda x: activation(x) * x)
-        first, second, x = gated(torch.sigmoid), gated(torch.tanh), torch.ones(1)
-        file, step = pathlib.Path("graph.pickle"), lambda x: (first(x), second(x))
+        parts = torch.sigmoid, torch.tanh, torch.nn.ELU(1.0), torch.nn.ELU(2.0)
+        boxes, x = list(map(gated, parts)), -torch.ones(1)
+        file, step = pathlib.Path("graph.pickle"), lambda x: [box(x) for box in boxes]
     """
     python(tmp_path, factory + "    file.write_bytes(pickle.dumps(fxkit.trace(step, (x,))))")
     check = "    torch.testing.assert_close(pickle.loads(file.read_bytes())(x), step(x))"

@@ -159,6 +159,18 @@ def test_a_symbolic_trace_guards_what_a_leaf_assigns():
         traced.train()(LARGE)
 
 
+@EXAMPLES
+def test_a_warm_up_of_a_leaf_is_repeated(args):
+    def step(self, x):
+        if self.leaf.aux is None:
+            self.leaf(x)
+        return self.leaf(x)
+
+    traced = fxkit.trace(Host(step, {"leaf": Experts()}), args, leaves=Experts)
+    for _ in range(2):
+        assert_close(traced(LARGE), LARGE + 1)
+
+
 def test_a_leaf_that_is_read_and_not_called_stays_in_the_module():
     model = Host(lambda self, x: x + self.leaf.rows, {"leaf": Experts()})
     traced = fxkit.trace(model, (SMALL,), leaves=Experts)

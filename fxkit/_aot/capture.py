@@ -21,7 +21,7 @@ from fxkit._snapshot import Snapshot
 from fxkit._torch.dispatch import FakeTensor, storage_id, tree_leaves, tree_map_only
 
 _FIX = "Make that code a box, with fxkit.wrap or a Registry, or pass fxkit.trace(model, args)."
-_SET_DATA = vars(Tensor.__base__)["data"].__set__
+_DATA = vars(Tensor.__base__)["data"]
 
 
 def aot_graphs(
@@ -57,8 +57,8 @@ def aot_graphs(
     if not callable(model):
         raise FxkitError(f"aot_graphs takes a module or a function, not a {type(model).__name__}.")
     args, kwargs = checked_args(args), kwargs or {}
-    owner = getattr(model, "__self__", model)
-    module = owner if isinstance(owner, nn.Module) else nn.Module()
+    owner = _owner_of(model)
+    module = nn.Module() if owner is None else owner
     state = state_of(module)
     tree, _, names = flatten_inputs(model, args, kwargs)
     step = _Step(model, module, state, tree, loss_index)
@@ -70,7 +70,7 @@ def aot_graphs(
         joint = aot.joint_graph(step, mode, fakes, decompositions and dict(decompositions))
 
     _refuse_frozen_state(joint.module, state)
-    if not joint.gradients and module is not owner:
+    if not joint.gradients and owner is None:
         raise FxkitError(
             "The loss has gradients only for tensors that the function closes over, which its "
             "graphs take for constants. Pass the module itself, or one of its methods."
@@ -94,6 +94,15 @@ def aot_graphs(
     roles = ["parameter" if name in parameters else "buffer" for name in state]
     labels = list(zip([*state, *names], [*roles, *["input"] * len(names)], strict=True))
     return AotGraphs(*split(joint, labels, step.loss, aot.is_backward), calling)
+
+
+def _owner_of(model: Any) -> nn.Module | None:
+    """The module whose state the graphs take. A method brings it only if it can be trained."""
+    if isinstance(model, nn.Module):
+        return model
+    owner = getattr(model, "__self__", None)
+    is_trained = isinstance(owner, nn.Module) and any(p.requires_grad for p in owner.parameters())
+    return owner if is_trained else None
 
 
 def _traits(tensor: Tensor) -> tuple[Any, ...]:
@@ -144,7 +153,7 @@ class _Step:
         for index in self.rebound:
             if getattr(new_values[index], "shape", None) != tensors[index].shape:
                 raise TraceError(f"The model gives its buffer {self._names[index]} another shape.")
-            if new_values[index].dtype != tensors[index].dtype:
+            if not torch.can_cast(new_values[index].dtype, tensors[index].dtype):
                 raise TraceError(f"The model gives its buffer {self._names[index]} another dtype.")
         outputs = [*leaves, *(new_values[index] for index in self.rebound)]
         return tuple(
@@ -180,18 +189,24 @@ class _Swapping(torch.overrides.TorchFunctionMode):
     def __init__(self, traced: dict[int, Tensor]) -> None:
         super().__init__()
         self._traced = traced
+        self._aliases: list[tuple[Tensor, Tensor]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(id(leaf) in self._traced for leaf in tree_leaves((args, kwargs))):
             args, kwargs = tree_map_only(
                 Tensor, lambda t: self._traced.get(id(t), t), (args, kwargs)
             )
-        if func == _SET_DATA and any(args[0] is one for one in self._traced.values()):
+        is_state = func == _DATA.__set__ and any(args[0] is one for one in self._traced.values())
+        # `weight.data *= mask` assigns the alias that it has just read and written to.
+        if is_state and not any(args[0] is a and args[1] is b for a, b in self._aliases):
             raise TraceError(
                 f"The model assigns to the `data` of its state, which its graphs would not.\n"
                 f"{user_line()}\nCall copy_ under torch.no_grad() instead."
             )
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func == _DATA.__get__:
+            self._aliases.append((args[0], result))
+        return result
 
 
 def _refuse_frozen_state(joint: fx.GraphModule, state: dict[str, Tensor]) -> None:

@@ -105,12 +105,19 @@ class Calling:
             )
         tensors = [*state.values(), *given]
         for written in (index for index in self.written if index >= len(state)):
-            if sum(overlap(tensors[written], other) for other in tensors) > 1:
+            if sum(_share_elements(tensors[written], other) for other in tensors) > 1:
                 raise GuardError(
                     "The model writes to an argument that shares its memory with another, which "
                     "its graphs would not see. Pass a clone."
                 )
         return tensors, [*state.values(), *dense]
+
+
+def _share_elements(first: Tensor, second: Tensor) -> bool:
+    """Tensors with gaps may be interleaved, as the columns of one matrix are."""
+    return overlap(first, second) and (
+        first.data_ptr() == second.data_ptr() or layout_of(first)[1] or layout_of(second)[1]
+    )
 
 
 def _stale(reason: str, advice: str = "") -> GuardError:

@@ -56,15 +56,20 @@ def from_registered(
 
 
 def _in_order(returned: Any, form: Form) -> Any:
-    """The gradients of a dict are matched by their keys."""
-    if type(returned) in (tuple, list):
-        return [_in_order(item, form) for item in returned]
-    if not isinstance(returned, dict):
-        return returned
+    """The gradients of a dict are matched by their keys, and the dicts by their order."""
     given = (one for one in walk((form.args, form.kwargs)) if isinstance(one, Dictionary))
-    orders = ([key.value for key in one.keys] for one in given)
-    keys = next((one for one in orders if returned.keys() <= set(one)), returned)
-    return [_in_order(returned[key], form) for key in keys if key in returned]
+    orders = [[key.value for key in one.keys] for one in given]
+
+    def arranged(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return list(map(arranged, value))
+        if not isinstance(value, dict):
+            return value
+        fitting = (at for at, keys in enumerate(orders) if value.keys() <= set(keys))
+        keys = list(value) if (at := next(fitting, None)) is None else orders.pop(at)
+        return [arranged(value[key]) for key in keys if key in value]
+
+    return arranged(returned) if orders else returned
 
 
 def _by_operand(signature: Signature, returned: list[Any]) -> Gradients:

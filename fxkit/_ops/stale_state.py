@@ -1,4 +1,4 @@
-"""Refuse Python state that passes between a box and the code that Dynamo compiles around it.
+"""Report Python state that passes between a box and the code that Dynamo compiles around it.
 
 Dynamo reads Python objects before its graph runs, and changes them after. Importing this imports
 Dynamo.
@@ -7,11 +7,13 @@ Dynamo.
 from __future__ import annotations
 
 import types
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
+from fxkit._errors import user_line
 from fxkit._ops.assignments import assigned_attributes, methods_behind
 from fxkit._ops.definition import Definition
 from fxkit._ops.functions import global_names
@@ -22,12 +24,12 @@ from fxkit._torch import dynamo
 from fxkit._torch.modules import own_attributes
 
 _STALE = (
-    "assigns to `{}`, and the compiled code after it would read the old value. "
+    "may assign to `{}`, and the compiled code after it would read the old value. "
     "Return the value from the box."
 )
 _OVERWRITTEN = (
-    "has effects, and the compiled code after it changes a list or set of the box's. "
-    "Make both changes in boxes."
+    "has effects, and the compiled code after it changes a list or set that it uses, which would "
+    "undo its own changes there. Make both changes in boxes."
 )
 
 
@@ -48,8 +50,11 @@ def refuse_earlier_changes(
             )
 
 
-def refuse_later_uses(frame: dynamo.Frame, box: Definition, form: Any) -> None:
-    """The code after a box with effects would not see them, or would write over them."""
+def warn_of_later_uses(frame: dynamo.Frame, box: Definition, form: Any) -> None:
+    """The code after a box with effects would not see them, or would write over them.
+
+    What the body changes is a guess from its code, so this is no error.
+    """
     modules = [one.original.value for one in walk(form) if isinstance(one, LiveModule)]
     methods = [(module, methods_behind(type(module), "forward")) for module in modules]
     assigned = {(id(one), name) for one, functions in methods for name in _rebound(one, functions)}
@@ -65,12 +70,14 @@ def refuse_later_uses(frame: dynamo.Frame, box: Definition, form: Any) -> None:
     ]
     read_before = frame.attributes_read(names)
 
+    line = user_line()
+
     def check() -> None:
-        if stale := assigned & (frame.attributes_read(names) - read_before):
-            problem = _STALE.format(min(name for _, name in stale))
-            raise dynamo.passed_through(box.error(problem))
-        if any(map(frame.is_modified, containers)):
-            raise dynamo.passed_through(box.error(_OVERWRITTEN))
+        stale = assigned & (frame.attributes_read(names) - read_before)
+        problems = [_STALE.format(name) for _, name in stale]
+        problems += [_OVERWRITTEN] if any(map(frame.is_modified, containers)) else []
+        for problem in problems:
+            warnings.warn(f"Box {box.name} {problem}\n{line}".rstrip(), stacklevel=1)
 
     frame.at_the_end(check)
 

@@ -17,7 +17,7 @@ from fxkit._ops.register import define
 from fxkit._ops.rehearsal import needs_of, rehearse
 from fxkit._ops.rule import Purity, current_autocast
 from fxkit._ops.signature import flatten_call, shared_signature
-from fxkit._ops.stale_state import refuse_earlier_changes, refuse_later_uses
+from fxkit._ops.stale_state import refuse_earlier_changes, warn_of_later_uses
 from fxkit._ops.state import Body, CallFlattener, Replica, SameModule
 from fxkit._ops.tree import (
     ATOMS,
@@ -104,7 +104,7 @@ def _add_node(frame: dynamo.Frame) -> None:
     autocast = current_autocast()
     rule = rehearse(signature, operands, needs_of(signature, operands), autocast, examples).rule
     if rule.purity is Purity.EFFECTS:
-        refuse_later_uses(frame, box, flat.form)
+        warn_of_later_uses(frame, box, flat.form)
     plan = entry_plan(signature, rule, autocast)
     operator = define(plan)
     results = frame.call(operator.op, operator.packing.pack(variables), box.annotation)

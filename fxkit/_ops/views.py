@@ -7,8 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fxkit._ops.definition import Definition
 from fxkit._ops.operator import Operator
-from fxkit._ops.rule import TensorPattern, View, layout_of
+from fxkit._ops.promises import Promise
+from fxkit._ops.rule import TensorPattern, View, empty, layout_of
 from fxkit._sameness import same_values
 from fxkit._torch import dispatch
 
@@ -41,19 +43,31 @@ def _checked_views(
         for index in operator.plan.views:
             if values is None or (view := promise.rule.leaves[index].view) is None:
                 continue
-            base = (operands if view.of_operand else results)[view.base]
-            planned = view.replay(base.detach(), values)
-            if not (is_view := _is_same_memory(planned, results[index])):
-                # A kernel may copy, a fake may be loose, and `reshape` copies for other strides.
-                may_copy = box.kernels or box.fake or not all(map(_fits, promise.pattern, operands))
-                if not (may_copy and same_values(planned, results[index])):
-                    names = operator.plan.signature.form.names
-                    what = names[view.base] if view.of_operand else "another result"
-                    raise box.error(
-                        f"returned {what} or a view of it when it was planned, and something else "
-                        "now. Return a clone on that path, and a new tensor from register_fake."
-                    )
+            base = (operands if view.of_operand else results)[view.base].detach()
+            if not view.of_operand:  # The operator returns it with the strides that were planned.
+                order = promise.rule.leaves[view.base].order
+                if layout_of(base) != (order, True):
+                    base = empty(base.shape, base, order).copy_(base)
+            planned = view.replay(base, values)
+            if not (is_view := _is_same_memory(planned, results[index])) and not (
+                same_values(planned, results[index]) and _may_copy(box, promise, operands, view)
+            ):
+                names = operator.plan.signature.form.names
+                what = names[view.base] if view.of_operand else "another result"
+                raise box.error(
+                    f"returned {what} or a view of it when it was planned, and something else "
+                    "now. Return a clone on that path, and a new tensor from register_fake."
+                )
             yield index, view, is_view
+
+
+def _may_copy(box: Definition, promise: Promise, operands: Sequence[Any], view: View) -> bool:
+    """Whether equal values are enough. With an adapter that starts at zero, a gradient is lost."""
+    others = (one for at, one in enumerate(operands) if at != view.base)
+    if not view.of_operand or not any(getattr(one, "requires_grad", False) for one in others):
+        return True
+    # A kernel may copy, a fake may be loose, and `reshape` copies for other strides.
+    return bool(box.kernels or box.fake) or not all(map(_fits, promise.pattern, operands))
 
 
 def _is_same_memory(first: Tensor, second: Tensor) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -78,12 +79,17 @@ def look_at(value: Any, aspect: str) -> Any:
     if aspect == "len":
         return len(value)
     if aspect == "distinctness":
-        if torch.compiler.is_dynamo_compiling():
-            return not any(one is other for at, one in enumerate(value) for other in value[:at])
-        return len(set(map(id, value))) == len(value)
+        return _are_distinct(*value)
     if aspect == "extras":  # fx.Interpreter passes a list for both *args and **kwargs.
         return describe(value if isinstance(value, dict) else tuple(value)) if value else "nothing"
     return getattr(value, aspect)
+
+
+def _are_distinct(some: Sequence[Any], others: Sequence[Any]) -> bool:
+    """Whether each of ``some`` comes only once among them all."""
+    if torch.compiler.is_dynamo_compiling():
+        return not any(a is b for at, a in enumerate(some) for b in (*some[:at], *others))
+    return len(set(map(id, some)) - set(map(id, others))) == len(some)
 
 
 @stays_a_node

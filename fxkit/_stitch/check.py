@@ -61,7 +61,7 @@ def check(
             )
 
 
-def sees_other_sizes_next_time(example: Example) -> bool:
+def sees_changing_sizes(example: Example) -> bool:
     """Whether the sizes that the model's Python reads follow its state, as of a growing buffer."""
     sizes: list[list[Any]] = []
 
@@ -77,12 +77,12 @@ def sees_other_sizes_next_time(example: Example) -> bool:
             return result
 
     with forked_generators(), muted(), torch.compiler.set_stance("force_eager"):
-        for _ in range(2):
+        for _ in range(3):
             sizes.append([])
             with preserved(example.args, example.kwargs), Sizes():
                 example.model(*example.args, **example.kwargs)
     example.snapshot.restore()
-    return sizes[0] != sizes[1]
+    return sizes[1] != sizes[2]  # The first call may only have built a table.
 
 
 def _two_calls(

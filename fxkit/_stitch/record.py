@@ -14,7 +14,7 @@ from fxkit._patching import Patches
 from fxkit._snapshot import Snapshot, preserved
 from fxkit._stitch.assemble import assemble
 from fxkit._stitch.boundary import Boundary
-from fxkit._stitch.check import Example, check, sees_other_sizes_next_time
+from fxkit._stitch.check import Example, check, sees_changing_sizes
 from fxkit._stitch.eager import EagerWatcher
 from fxkit._stitch.printing import diverted
 from fxkit._stitch.recorder import Recorder
@@ -99,7 +99,7 @@ def _record_once(example: Example, attempt: _Attempt) -> Stitched:
         raise _TryAgain(attempt._replace(needs_gradients=True, may_need_gradients=False))
 
     snapshot.restore()
-    state_sizes = bool(boundary.resized) and sees_other_sizes_next_time(example)
+    state_sizes = bool(boundary.resized) and sees_changing_sizes(example)
     boundary.guard_what_was_read(reads_grad_mode or not grad, state_sizes)
     name = getattr(model, "__name__", type(model).__name__)
     stitched = assemble(

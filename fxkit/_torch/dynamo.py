@@ -258,12 +258,15 @@ class Frame:
     def attributes_read(self, names: Collection[str]) -> set[tuple[int, str]]:
         """Those of these attributes that the traced code has read, with the ids of their owners."""
         output = self._tx.output
-        sources = (guard.originating_source for guard in output.guards) if names else ()
-        return {
-            (id(output.resolve_source_value(one.base)), one.member)
-            for one in sources
-            if isinstance(one, AttrSource) and one.member in names
-        }
+        found = set()
+        for source in (guard.originating_source for guard in output.guards) if names else ():
+            if isinstance(source, AttrSource) and source.member in names:
+                found.add((id(output.resolve_source_value(source.base)), source.member))
+            elif isinstance(source, DictGetItemSource) and isinstance(source.base, AttrSource):
+                is_buffer = source.base.member == "_buffers" and isinstance(source.index, str)
+                if is_buffer and source.index in names:
+                    found.add((id(output.resolve_source_value(source.base.base)), source.index))
+        return found
 
     def at_the_end(self, check: Callable[[], None]) -> None:
         """Call ``check`` when the graph is complete."""

@@ -41,7 +41,8 @@ def _read(has_modes: bool, run: Run, module: nn.Module, name: str, value: Any) -
             is_read = is_plain or isinstance(value, Tensor)
         else:  # The leaf has not run, so all that can be told is that it has stored nothing yet.
             is_read = value is None
-        if not is_read:
+        # Before its call, `None` asks for a warm-up. The graph does what a first call does.
+        if not is_read or (value is None and not _was_called(run, module)):
             return value
         if has_modes:
             run.state.ask_training(module)
@@ -50,3 +51,13 @@ def _read(has_modes: bool, run: Run, module: nn.Module, name: str, value: Any) -
         if type(value) not in (int, float, torch.Size):
             run.guard(node, "structure", describe(value, exact=False), fix=_FIX)
         return value if value is None or isinstance(value, Tensor) else run.live_value(value, node)
+
+
+def _was_called(run: Run, module: nn.Module) -> bool:
+    """Whether this run has called the module, or a leaf around it."""
+    path = run.capture.names.modules[module]
+    while path and run.capture.is_in_leaf(run.capture.module_at(path)):
+        if path in run.tracer.num_calls:
+            return True
+        path = path.rpartition(".")[0]
+    return False

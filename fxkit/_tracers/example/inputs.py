@@ -122,8 +122,11 @@ class Inputs:
             run.capture.shares_inputs = True
             raise StartAgain
         for kind in dict.fromkeys(kind for _, kind in changed):
-            if len(nodes := [one.node for _, one in inputs if type(one.value) is kind]) > 1:
-                run.add(_runtime.guard, nodes, "distinctness", True, self._definition)
+            alike = [one for _, one in inputs if type(one.value) is kind]
+            if len(alike) > 1:
+                written = [one.node for one in alike if one.has_changed()]
+                sides = written, [one.node for one in alike if not one.has_changed()]
+                run.add(_runtime.guard, sides, "distinctness", True, self._definition)
 
     def _input_tensor(self, tensor: Tensor, node: fx.Node) -> Tensor:
         """Each place gets an object of its own, even if the example has one tensor in several."""
@@ -148,12 +151,17 @@ class Inputs:
         run.tensors.nodes[copy] = node
         for name, value in vars(tensor).items() if type(copy) is Tensor else ():
             if name[0] != "_" and (type(value) in (int, float) or isinstance(value, Tensor)):
-                value = alias(value) if isinstance(value, Tensor) else value
-                step = run.objects.step(getattr, node, name, value)
-                if not isinstance(value, Tensor):  # Export's stand-ins for inputs have none.
-                    step.args = (*step.args, value)
-                vars(copy)[name] = run.objects.bind(value, step)
+                vars(copy)[name] = self._attribute(node, name, value)
         return copy
+
+    def _attribute(self, node: fx.Node, name: str, value: Any) -> Any:
+        """Export's stand-ins for inputs have no attributes, and get those of the example."""
+        run, default = self._run, value
+        if isinstance(value, Tensor):
+            value, default = alias(value), run.constant(value.detach()).node
+        step = run.objects.step(getattr, node, name, value)
+        step.args = (*step.args, default)
+        return run.objects.bind(value, step)
 
     def _input_object(self, value: Any, node: fx.Node) -> Any:
         run = self._run
