@@ -42,10 +42,10 @@ def reduce(box: Any) -> str | tuple[Any, ...]:
     except (pickle.PicklingError, AttributeError, TypeError):  # It has a lambda or a local class.
         recipe = None
     owner = getattr(box.target, "__module__", None) or "torch"
-    outline = digest(_outline(box.body))
-    twins = _with_outline(_alike(box.name, _fingerprint(box)), outline)
+    fingerprint, outline = _fingerprint(box), digest(_outline(box.body))
+    twins = _with_outline(_alike(box.name, fingerprint), outline)
     origin = _PROCESS, box.serial, outline, sum(one.serial > box.serial for one in twins)
-    return find_box, (box.name, origin, owner, _fingerprint(box), recipe)
+    return find_box, (box.name, origin, owner, fingerprint, recipe)
 
 
 def find_box(

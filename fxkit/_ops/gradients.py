@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fxkit._isolation import RandomState, drawing_again
 from fxkit._ops.differentiation import Gradients, differentiate
-from fxkit._ops.signature import Form, Signature
-from fxkit._ops.tree import Dictionary, Scene, Tree, flatten_result, walk
+from fxkit._ops.signature import Signature
+from fxkit._ops.tree import Scene, Tree, flatten_result
 from fxkit._torch import dispatch
 
 
@@ -37,7 +37,7 @@ def from_registered(
     assert box.backward is not None
     extra = {} if outputs is None else {"output": result.build(Scene(outputs))}
     returned = signature.run_registered(box.backward, operands, result.build(Scene(grads)), **extra)
-    found = _by_operand(signature, dispatch.tree_leaves(_in_order(returned, form)))
+    found = _by_operand(signature, dispatch.tree_leaves(_in_order(returned, signature)))
     for index, grad in found.items():
         if grad is None:
             continue
@@ -55,10 +55,9 @@ def from_registered(
     return found
 
 
-def _in_order(returned: Any, form: Form) -> Any:
+def _in_order(returned: Any, signature: Signature) -> Any:
     """The gradients of a dict are matched by their keys, and the dicts by their order."""
-    given = (one for one in walk((form.args, form.kwargs)) if isinstance(one, Dictionary))
-    orders = [[key.value for key in one.keys] for one in given]
+    orders = list(signature.dict_keys)
 
     def arranged(value: Any) -> Any:
         if type(value) in (tuple, list):

@@ -18,6 +18,7 @@ from fxkit._ops.definition import Definition, Function
 from fxkit._ops.state import Body, CallFlattener, Entries
 from fxkit._ops.tree import (
     Constant,
+    Dictionary,
     Path,
     Scene,
     Slot,
@@ -101,6 +102,12 @@ class Signature:
         self.rules: dict[Any, list[Any]] = {}
         #: Counts the times that results changed shape, so that old graphs keep their operators.
         self.epoch = 0
+
+    @functools.cached_property
+    def dict_keys(self) -> list[list[Any]]:
+        """The keys of each dict among the arguments."""
+        trees = walk((self.form.args, self.form.kwargs))
+        return [[key.value for key in one.keys] for one in trees if isinstance(one, Dictionary)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return shared_signature, (self.box, self.form)

@@ -67,6 +67,11 @@ def is_structure(value: Any) -> bool:
     return builtin_base(type(value)) is not None
 
 
+def is_numpy_item(value: Any) -> bool:
+    """Whether it is a NumPy scalar, or an array with no dimensions."""
+    return type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
+
+
 def items_of(value: Any) -> Any:
     """A plain list or dict of a container's items. ``None`` for any other object."""
     if isinstance(value, dict):

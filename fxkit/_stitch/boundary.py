@@ -15,7 +15,7 @@ from fxkit._errors import FxkitError, TraceError
 from fxkit._graph_module import ROOT
 from fxkit._places import Entries, Place
 from fxkit._runtime.guards import describe
-from fxkit._runtime.objects import LITERALS, attributes_of, is_structure, items_of
+from fxkit._runtime.objects import LITERALS, attributes_of, is_numpy_item, is_structure, items_of
 from fxkit._stitch.numbers import is_number
 from fxkit._stitch.recorder import Recorder
 from fxkit._torch.modules import BUFFERS, CALL_HOOKS
@@ -120,8 +120,7 @@ class Boundary:
             if not str(node.target).startswith("*"):
                 self._objects[id(twin)] = (twin, node, items_of(twin), attributes_of(twin))
         else:
-            is_scalar = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
-            tape.guard(node, "value" if is_scalar else "identity", twin := value, where)
+            tape.guard(node, "value" if is_numpy_item(value) else "identity", twin := value, where)
         self._copies[id(value)] = twin, node
         return twin
 

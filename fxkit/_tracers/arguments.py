@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from fxkit import _runtime
 from fxkit._places import Cell
 from fxkit._runtime.guards import describe
-from fxkit._runtime.objects import LITERALS, attributes_of, is_structure, items_of
+from fxkit._runtime.objects import LITERALS, attributes_of, is_numpy_item, is_structure, items_of
 from fxkit._sameness import identical
 from fxkit._torch.tracing import HigherOrderOperator, OpOverload, is_proxyable
 from fxkit._tracers.hidden import hides_traced, refuse_hidden
@@ -134,7 +134,7 @@ class Arguments:
             return run.attribute(names.constant(value))
         if hasattr(type(value), "__fx_create_arg__"):
             return value.__fx_create_arg__(run.tracer)
-        if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+        if is_numpy_item(value):
             return value.item()  # Its repr is no code that a graph can run.
         if type(value) is torch.Size:
             sizes = [run.tracer.create_arg(size) for size in value]

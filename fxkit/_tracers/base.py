@@ -28,8 +28,8 @@ from fxkit._tracers.assembly import assemble
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.current import NEEDS_EXAMPLE
 from fxkit._tracers.notes import BOX
+from fxkit._tracers.optional_arguments import symbolic_call
 from fxkit._tracers.run import Run
-from fxkit._tracers.symbolic import symbolic_call
 from fxkit._tracers.variants import MakeRun, trace_variants
 
 _NOTHING = contextlib.nullcontext()

@@ -23,15 +23,10 @@ from fxkit._tracers.current import recording
 from fxkit._tracers.mode_choices import replace_choices
 
 CLOCKS = (time.time, time.perf_counter, time.monotonic, time.time_ns, time.perf_counter_ns)
-#: Each with the kind of context that settles its answer.
-MODE_QUESTIONS: dict[Any, str] = {
-    torch.is_autocast_enabled: "autocast",
-    torch.get_autocast_dtype: "",
-}
 _REROUTED: tuple[Any, ...] = (
     *(len, int, float, type, min, max, print, isinstance, hasattr, next),
     *(torch.is_tensor, torch.is_grad_enabled, torch.cond),
-    *MODE_QUESTIONS,
+    *(torch.is_autocast_enabled, torch.get_autocast_dtype),
     *(value for name, value in vars(math).items() if callable(value) and name[0] != "_"),
     *CLOCKS,
 )

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -23,7 +23,6 @@ from fxkit._torch.tracing import (
 )
 from fxkit._tracers import hooks
 from fxkit._tracers.arguments import Arguments
-from fxkit._tracers.call_sites import MODE_QUESTIONS
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.contexts import Contexts
 from fxkit._tracers.current import KEEP_WHOLE, active, brief, is_model_code, line_of, refusal
@@ -96,13 +95,15 @@ class Run:
             raise self.refusal("The model advances an iterator that outlives the call.")
         if function is torch.is_grad_enabled:
             return self.state.ask_grad()
-        if isinstance(function, BuiltinFunctionType) and function in MODE_QUESTIONS:
-            return self._ask_mode(function, args, kwargs)
+        if function is torch.is_autocast_enabled and self.contexts.fixes("autocast"):
+            return function(*args, **kwargs)
+        if function is torch.is_autocast_enabled or function is torch.get_autocast_dtype:
+            return self._ask_autocast(function, args, kwargs)
         return function(*args, **kwargs)
 
-    def _ask_mode(self, question: Any, args: Any, kwargs: Any) -> Any:
+    def _ask_autocast(self, question: Any, args: Any, kwargs: Any) -> Any:
         answer, key = question(*args, **kwargs), (question, (args, self.contexts.current))
-        if key not in self._guards and not self.contexts.fixes(MODE_QUESTIONS[question]):
+        if key not in self._guards:
             node = self.helper(question, *args, **kwargs)
             aspect = "bool" if type(answer) is bool else "value"
             self._guards[key] = self.guard(node, aspect, answer, fix=_AUTOCAST)

@@ -92,13 +92,16 @@ def _check_second_run(first: Run, make_run: Callable[[Mode], Run], changes: list
     later, second = capture.snapshot.again(), make_run(first.mode)
     second.previous = first
     second.execute()
-    moving = [place for place in later.changes() if _keeps_moving(second, place)]
-    for place in filter(functools.partial(_holds_a_new_loss, second), later.changes()):
-        warnings.warn(
-            f"The model leaves a differentiable tensor in {_name(place)} on every call, and the "
-            "graph does not. If a loss needs it, return it or assign it to an attribute.",
-            stacklevel=1,
-        )
+    moving = []
+    for place in later.changes():
+        if _keeps_moving(second, place):
+            moving.append(place)
+        elif _holds_a_new_loss(second, place):
+            warnings.warn(
+                f"The model leaves a differentiable tensor in {_name(place)} on every call, and "
+                "the graph does not. If a loss needs it, return it or assign it to an attribute.",
+                stacklevel=1,
+            )
     settled = first.state.stores.keys() - second.state.stores.keys()
     numbers: dict[Any, int] = {}
     is_same = _fingerprint(first, settled, numbers) == _fingerprint(second, settled, numbers)
@@ -184,7 +187,7 @@ def _keeps_moving(run: Run, place: Place) -> bool:
 
 def _holds_a_new_loss(run: Run, place: Place) -> bool:
     """It passes for a cache if no input affects it, as with a penalty on the weights."""
-    if not isinstance(place, Entries) or _keeps_moving(run, place):
+    if not isinstance(place, Entries):
         return False
     keys = (key for key in place.changed_keys() if (place.owner, key) not in run.state.stores)
     values = run.arguments.contents([place.read()[key] for key in keys])

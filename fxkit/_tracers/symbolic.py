@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import operator
-import typing
 from collections.abc import Callable
 from types import FrameType, FunctionType
 from typing import Any
@@ -15,25 +13,22 @@ import torch
 from torch import Tensor, fx
 
 from fxkit import _runtime
-from fxkit._errors import TraceError
 from fxkit._isolation import RandomState
 from fxkit._places import Pickled
 from fxkit._torch.dispatch import storage_id, version
 from fxkit._torch.tracing import has_hooks
-from fxkit._tracers import bytecode, call_sites, interception
+from fxkit._tracers import bytecode, call_sites
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.current import NEEDS_EXAMPLE
 from fxkit._tracers.functions import SEEDING, is_own_generator, is_random, split_call
 from fxkit._tracers.names import value_of
-from fxkit._tracers.notes import constant_key, frozen, leaves_of, words, writes_in_place
+from fxkit._tracers.notes import leaves_of, words, writes_in_place
 from fxkit._tracers.reach import is_model_function
 from fxkit._tracers.retracing import interpret_on
 from fxkit._tracers.run import Run
 from fxkit._tracers.scratch import copy_scratch_tensors
-from fxkit._tracers.settling import settled_runs
 from fxkit._tracers.signature import OMITTED, Parameter, Signature, Slot
 from fxkit._tracers.state import Mode
-from fxkit._tracers.variants import MakeRun
 
 _SIZES = words("shape size dim ndim ndimension numel nelement __len__")
 #: What can be asked of a real tensor without fixing its values.
@@ -47,45 +42,6 @@ _ESCAPES = words(
 _RESIZING = ("append", "extend", "insert", "pop", "clear", "update", "setdefault")
 
 
-def symbolic_call(capture: Capture, concrete_args: Any) -> MakeRun:
-    """A proxy is never ``None``, so an argument that the model tests for it gets a guard."""
-    interception.hear_parameters()
-    signature = Signature(capture.function)
-    make = functools.partial(SymbolicRun, capture, signature, concrete_args)
-    optional = [slot.name for slot in signature.slots if _may_be_none(slot, capture.function)]
-    optional = [name for name in optional if name not in (concrete_args or ())]
-    if (
-        not optional
-        or isinstance(concrete_args, tuple)
-        or isinstance(capture.model, fx.GraphModule)
-    ):
-        return functools.partial(make, [], None)
-
-    def steps(absent: str | None) -> list[Any]:
-        mode = Mode(None, torch.is_grad_enabled())
-        return list(settled_runs(functools.partial(make, [], absent), mode, {})[0].graph.nodes)
-
-    def matters(name: str) -> bool:
-        try:
-            return _keys(steps(name), name) != _keys(with_all, name)
-        except TraceError:
-            return True
-
-    with_all = steps(None)
-    return functools.partial(make, [name for name in optional if matters(name)], None)
-
-
-def _may_be_none(slot: Slot, function: Any) -> bool:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    annotation = slot.annotation
-    return not slot.is_variadic and (
-        slot.default is None
-        or type(None) in typing.get_args(annotation)
-        or (isinstance(annotation, str) and ("None" in annotation or "Optional" in annotation))
-        or (code is not None and slot.name in bytecode.compared_with_none(code))
-    )
-
-
 def _may_resize_containers(callee: Any) -> bool:
     function = inspect.unwrap(getattr(callee, "__func__", callee)) if callable(callee) else None
     if not isinstance(function, FunctionType) or not is_model_function(function):
@@ -96,18 +52,6 @@ def _may_resize_containers(callee: Any) -> bool:
         one.argval in parameters and (then.argval in _RESIZING or last.opname == "STORE_SUBSCR")
         for one, then, last in zip(listing, listing[1:], listing[2:], strict=False)
     )
-
-
-def _keys(nodes: list[fx.Node], absent: str) -> list[Any]:
-    position = {node: index for index, node in enumerate(nodes)}
-
-    def leaf(value: Any) -> Any:
-        if isinstance(value, fx.Node):
-            is_absent = value.op == "placeholder" and value.target == absent
-            return constant_key(None) if is_absent else position[value]
-        return constant_key(value)
-
-    return [(node.target, frozen((node.args, node.kwargs), leaf)) for node in nodes]
 
 
 class SymbolicRun(Run):

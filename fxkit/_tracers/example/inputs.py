@@ -117,15 +117,15 @@ class Inputs:
         """Once the model changes an argument, it matters which others are the same object."""
         run = self._run
         inputs = [pair for pair in self._inputs if id(pair[1].value) in run.arguments.tracked]
-        changed = [(key, type(one.value)) for key, one in inputs if one.has_changed()]
-        if not run.capture.shares_inputs and any(key in self._repeated for key, _ in changed):
+        changed = {one.node: key for key, one in inputs if one.has_changed()}
+        if not (run.capture.shares_inputs or self._repeated.isdisjoint(changed.values())):
             run.capture.shares_inputs = True
             raise StartAgain
-        for kind in dict.fromkeys(kind for _, kind in changed):
-            alike = [one for _, one in inputs if type(one.value) is kind]
+        for kind in dict.fromkeys(type(one.value) for _, one in inputs if one.node in changed):
+            alike = [one.node for _, one in inputs if type(one.value) is kind]
             if len(alike) > 1:
-                written = [one.node for one in alike if one.has_changed()]
-                sides = written, [one.node for one in alike if not one.has_changed()]
+                written = [node for node in alike if node in changed]
+                sides = written, [node for node in alike if node not in changed]
                 run.add(_runtime.guard, sides, "distinctness", True, self._definition)
 
     def _input_tensor(self, tensor: Tensor, node: fx.Node) -> Tensor:

@@ -11,7 +11,15 @@ from torch import Tensor, fx
 from torch.utils.hooks import BackwardHook
 
 from fxkit._runtime.guards import describe
-from fxkit._runtime.objects import LITERALS, attributes_of, build, is_structure, items_of, refill
+from fxkit._runtime.objects import (
+    LITERALS,
+    attributes_of,
+    build,
+    is_numpy_item,
+    is_structure,
+    items_of,
+    refill,
+)
 from fxkit._tracers import bytecode
 from fxkit._tracers.arguments import Tracked
 from fxkit._tracers.current import StartAgain
@@ -124,7 +132,7 @@ class Objects:
     def _foreign_result(self, value: Any, node: fx.Node) -> Any:
         """Python could read such an object with no tracer the wiser."""
         run = self._run
-        if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+        if is_numpy_item(value):
             item = run.helper("item", node)
             run.note_value(item, value.item())
             if not isinstance(value.item(), int | float) or isinstance(value.item(), bool):
