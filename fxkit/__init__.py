@@ -1,18 +1,20 @@
 """Keep a function or module as one node, from torch.fx to AOTAutograd, Inductor and ONNX."""
 
-from fxkit._aot import AotGraphs, aot_graphs
-from fxkit._archive import load, save
-from fxkit._audit import AuditReport, AuditRow, audit
-from fxkit._box import Box
-from fxkit._dissolve import dissolve
-from fxkit._draw import draw
+from fxkit._boxes.box import Box
+from fxkit._boxes.marks import box_of
+from fxkit._boxes.registry import Registry
+from fxkit._boxes.wrap import wrap
 from fxkit._errors import FxkitError, GuardError, LoweringError, TraceError
-from fxkit._lower import lower
-from fxkit._marks import box_of
+from fxkit._graph.tags import tag_scope, tags
+from fxkit._inspect.audit import AuditReport, AuditRow, audit
+from fxkit._inspect.draw import draw
+from fxkit._lowering.aot import AotGraphs, aot_graphs
+from fxkit._lowering.archive import load, save
+from fxkit._lowering.dissolve import dissolve
+from fxkit._lowering.lower import lower
 from fxkit._onnx import to_onnx
-from fxkit._registry import Registry
 from fxkit._stitch import Link, Piece, Stitched, stitch
-from fxkit._tags import tag_scope, tags
+from fxkit._stored import install_stored_paths as _install_stored_paths
 from fxkit._tracers import (
     AssertTracer,
     AutowrapTracer,
@@ -22,7 +24,6 @@ from fxkit._tracers import (
     Tracer,
     trace,
 )
-from fxkit._wrap import wrap
 
 __all__ = [
     "AotGraphs",
@@ -58,3 +59,5 @@ __all__ = [
     "trace",
     "wrap",
 ]
+
+_install_stored_paths()

@@ -14,7 +14,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxkit._stored import stored
 
+
+@stored("FxkitError")
 class FxkitError(Exception):
     """Base of every error that fxkit raises. The message names the cause and the fix.
 
@@ -27,6 +30,7 @@ class FxkitError(Exception):
     """
 
 
+@stored("TraceError")
 class TraceError(FxkitError, fx.proxy.TraceError):
     """The model does something that a graph cannot replay. It is also ``torch.fx``'s error.
 
@@ -39,6 +43,7 @@ class TraceError(FxkitError, fx.proxy.TraceError):
     """
 
 
+@stored("LoweringError")
 class LoweringError(FxkitError):
     """A call cannot become an operator, or an operator's body broke what was planned for it.
 
@@ -52,6 +57,7 @@ class LoweringError(FxkitError):
     """
 
 
+@stored("GuardError")
 class GuardError(FxkitError):
     """An input takes a path that the graph does not hold.
 

@@ -7,7 +7,7 @@ import gc
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from fxkit._patching import Patches, SharedPatches
+from fxkit._compat.patching import Patches, SharedPatches
 
 P = ParamSpec("P")
 R = TypeVar("R")

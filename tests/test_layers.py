@@ -1,44 +1,78 @@
-"""The package is laid out as docs/architecture.md says."""
+"""The package is laid out as docs/architecture.md says.
+
+Imports inside functions and under ``TYPE_CHECKING`` count, since a reader must follow them too.
+"""
 
 import ast
+import graphlib
 import re
+import sys
 from pathlib import Path
 
+import fxkit
+
 ROOT = Path(__file__).parents[1]
-SOURCES = [path for path in (ROOT / "fxkit").rglob("*.py") if path != ROOT / "fxkit/__init__.py"]
+PACKAGE = Path(fxkit.__file__).parent
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
+MOST_ENTRIES = 14
 
 
-def part_of(path):
-    return path.relative_to(ROOT).parts[1].removesuffix(".py")
-
-
-def imported_by(statements):
-    for node in statements:
+def imported_by(module):
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            assert not node.level, f"{module} has a relative import"
+            members = (f"{node.module}.{alias.name}" for alias in node.names)
+            is_ours = node.module.startswith("fxkit")
+            yield from (name if name in MODULES or not is_ours else node.module for name in members)
 
 
-def test_imports_point_down():
-    table = (ROOT / "docs/architecture.md").read_text().split("## ")[1]
-    rows = [line.split("|")[1] for line in table.splitlines() if line.startswith("| `")]
-    depth = {name: at for at, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
-    assert depth.keys() == set(map(part_of, SOURCES))
+IMPORTS = {module: set(imported_by(module)) for module in MODULES}
+
+
+def layer_of(module):
+    return module.split(".")[1]
+
+
+def test_imports_have_no_cycle():
+    order = graphlib.TopologicalSorter({name: used - {name} for name, used in IMPORTS.items()})
+    assert set(order.static_order()) >= MODULES.keys()
+
+
+def test_each_layer_imports_only_from_those_before_it():
+    table = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1].split("\n## ")[0]
+    cells = [line.split("|")[1] for line in table.splitlines() if line.startswith("| `")]
+    layers = [name for cell in cells for name in re.findall(r"`(\w+)", cell)]
+    inner = MODULES.keys() - {"fxkit"}
+    assert set(layers) == set(map(layer_of, inner))
     upward = [
-        (path.name, name)
-        for path in SOURCES
-        for name in imported_by(ast.parse(path.read_text()).body)
-        if name.startswith("fxkit.") and depth[name.split(".")[1]] < depth[part_of(path)]
+        (module, name)
+        for module in inner
+        for name in IMPORTS[module] & inner
+        if layers.index(layer_of(name)) > layers.index(layer_of(module))
     ]
     assert not upward
 
 
+def test_no_folder_is_crowded():
+    for folder in {path.parent for path in MODULES.values()}:
+        entries = [*folder.glob("*.py"), *folder.glob("*/__init__.py")]
+        assert len(entries) - 1 <= MOST_ENTRIES, folder
+
+
+def test_no_stored_path_hides_a_module():
+    assert all(hasattr(sys.modules[name], "__file__") for name in MODULES.keys() & sys.modules)
+
+
 def test_private_parts_of_pytorch_are_imported_in_one_place():
     private = [
-        (path.name, name)
-        for path in SOURCES
-        for name in imported_by(ast.walk(ast.parse(path.read_text())))
-        if name.startswith("torch.") and "._" in name and part_of(path) != "_torch"
+        (module, name)
+        for module, names in IMPORTS.items()
+        for name in names
+        if name.startswith("torch.") and "._" in name and not module.startswith("fxkit._compat")
     ]
     assert not private

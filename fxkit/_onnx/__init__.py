@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -57,3 +58,11 @@ def require_extra() -> None:
     for package in ("onnx", "onnxscript"):
         if importlib.util.find_spec(package) is None:
             raise FxkitError(f"ONNX export needs {package}: pip install 'fxkit[onnx]'")
+
+
+def export_pieces(stitched: Any, folder: os.PathLike[str], options: dict[str, Any]) -> Any:
+    """What ``Stitched.to_onnx`` does."""
+    require_extra()
+    from fxkit._onnx import pieces
+
+    return pieces.export_pieces(stitched, Path(folder), options)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxkit._ops import operands_of
-from fxkit._torch.onnx import example_size
+from fxkit._boxes.ops import operands_of
+from fxkit._compat.onnx import example_size
 
 _DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
 _DTYPES |= {int: torch.int64, float: torch.float32, bool: torch.bool}  # type: ignore[dict-item]

@@ -15,22 +15,22 @@ import torch
 import torch.fx.traceback
 from torch import fx, nn
 
-from fxkit._box import Box
+from fxkit._boxes.box import Box
+from fxkit._boxes.marks import box_of
+from fxkit._boxes.ops import operator_of
+from fxkit._boxes.registry import Registry
+from fxkit._compat.onnx import note_fixed_floats, subclasses_of, tensor_tables
+from fxkit._compat.patching import Patches
+from fxkit._compat.tracing import is_known_to_hold
 from fxkit._errors import is_user_file, user_line
-from fxkit._graph_module import copy_graphs, graph_modules
-from fxkit._isolation import muted
-from fxkit._lower.lower import lower
-from fxkit._marks import box_of
+from fxkit._graph.module import copy_graphs, graph_modules
+from fxkit._graph.runtime import apply_function
+from fxkit._graph.tags import OPAQUE, annotating, tags
+from fxkit._lowering.lower import lower
+from fxkit._objects.isolation import muted
+from fxkit._objects.thread import this_thread, thread_state
 from fxkit._onnx.legacy import SymbolicCall, tensors_in
-from fxkit._onnx.symbolics import Fragment, build_fragment, rehearse, stand_in
-from fxkit._ops import operator_of
-from fxkit._patching import Patches
-from fxkit._registry import Registry
-from fxkit._runtime import apply_function
-from fxkit._tags import OPAQUE, annotating, tags
-from fxkit._thread import this_thread, thread_state
-from fxkit._torch.onnx import note_fixed_floats, subclasses_of, tensor_tables
-from fxkit._torch.tracing import is_known_to_hold
+from fxkit._onnx.symbolics import Fragment, build_fragment, infer_metadata, stand_in
 
 #: The key, in ``node.meta["custom"]``, of the line that called a box.
 LINE = "fxkit.line"
@@ -144,7 +144,7 @@ class Capture:
         if box.onnx is not None:
             call = SymbolicCall.of_box(box, args, kwargs)
             with self._real_state():
-                example = rehearse(call)
+                example = infer_metadata(call)
             if examples := call.result_tensors(example):
                 return stand_in(self.fragment(call, examples), call, example)
         for flag in (one for one in (*args, *kwargs.values()) if isinstance(one, torch.SymBool)):

@@ -20,20 +20,20 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
+from fxkit._boxes.ops import operands_of, operator_of
+from fxkit._compat import onnx as exporter
 from fxkit._errors import FxkitError, is_user_file, user_line
-from fxkit._files import replacing
-from fxkit._graph_module import graph_modules
-from fxkit._isolation import forked_generators, muted
+from fxkit._graph.module import graph_modules
+from fxkit._graph.runtime.guards import check_op
+from fxkit._graph.runtime.printing import print_op
+from fxkit._objects.files import replacing
+from fxkit._objects.isolation import forked_generators, muted
+from fxkit._objects.snapshot import Snapshot, preserved
 from fxkit._onnx.bodies import Body, operand_values
 from fxkit._onnx.capture import LINE, Capture, prepared
 from fxkit._onnx.functions import PENDING, Site, fill_in
 from fxkit._onnx.legacy import SymbolicCall, tensors_in
 from fxkit._onnx.symbolics import Fragment, fragment_of
-from fxkit._ops import operands_of, operator_of
-from fxkit._runtime.guards import check_op
-from fxkit._runtime.printing import print_op
-from fxkit._snapshot import Snapshot, preserved
-from fxkit._torch import onnx as exporter
 
 #: PyTorch's exporter keeps its state in globals.
 _one_at_a_time = threading.RLock()

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fxkit._compat.dispatch import tree_leaves, tree_map_only
+from fxkit._compat.onnx import outside_jit_trace
 from fxkit._errors import FxkitError
-from fxkit._torch.dispatch import tree_leaves, tree_map_only
-from fxkit._torch.onnx import outside_jit_trace
 
 if TYPE_CHECKING:
-    from fxkit._box import Box
+    from fxkit._boxes.box import Box
 
 #: Takes a graph context and a value for each tensor argument, and gives the result's values.
 FlatSymbolic = Callable[..., Any]

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxkit._boxes.sketch import TensorSketch
 from fxkit._errors import FxkitError
+from fxkit._graph.runtime import guard, print_text, store
 from fxkit._onnx.bodies import as_tensor
 from fxkit._onnx.capture import prepared
 from fxkit._onnx.export import export, warn_left_out
-from fxkit._runtime import guard, print_text, store
-from fxkit._sketch import TensorSketch
 from fxkit._stitch.result import Piece, Stitched
 
 #: A runtime wants an output even from a piece that has none.

@@ -16,12 +16,12 @@ import onnx_ir as ir
 import torch
 from torch import fx, nn
 
+from fxkit._compat.dispatch import outside_capture, version
+from fxkit._compat.onnx import known_value, made_real, unknown_size
 from fxkit._errors import FxkitError
-from fxkit._isolation import forked_generators, muted
+from fxkit._objects.isolation import forked_generators, muted
+from fxkit._objects.thread import thread_state
 from fxkit._onnx.legacy import SymbolicCall, apply_symbolic, with_tensors
-from fxkit._thread import thread_state
-from fxkit._torch.dispatch import outside_capture, version
-from fxkit._torch.onnx import known_value, made_real, unknown_size
 
 
 class _SizeOf(NamedTuple):
@@ -83,7 +83,7 @@ def stand_in(fragment: Fragment, call: SymbolicCall, example: Any) -> Any:
     return with_tensors(example, outputs)
 
 
-def rehearse(call: SymbolicCall) -> Any:
+def infer_metadata(call: SymbolicCall) -> Any:
     """Run the forward on made-up values, for the dtypes and ranks of its result."""
     failures = []
     # Random numbers suit most arithmetic, zeros every index, and an identity matrix linear algebra.
@@ -92,7 +92,7 @@ def rehearse(call: SymbolicCall) -> Any:
             tensors = [_made_up(tensor, fill) for tensor in call.tensors]
             versions = list(map(version, tensors))
             try:
-                with thread_state(tracer=None, rehearsing=True):
+                with thread_state(tracer=None, in_dry_run=True):
                     result = call.run(*tensors)
             except Exception as error:
                 failures.append(error)

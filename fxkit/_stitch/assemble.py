@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxkit._boxes.sketch import Sketch
 from fxkit._errors import TraceError
-from fxkit._graph_module import copy_attributes, on_root
-from fxkit._sketch import Sketch
+from fxkit._graph.module import copy_attributes, on_root
 from fxkit._stitch import pieces
-from fxkit._stitch.boundary import Boundary
 from fxkit._stitch.checkpoints import checkpoint_result, outline_checkpoints, refuse_leaks
+from fxkit._stitch.inputs_outputs import Boundary
 from fxkit._stitch.modes import Modes, run_in
 from fxkit._stitch.result import Link, Piece, Stitched
 from fxkit._stitch.tape import Stretch, Tape

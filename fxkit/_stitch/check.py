@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from fxkit._errors import GuardError, TraceError
-from fxkit._graph_module import ROOT
-from fxkit._isolation import forked_generators, muted
-from fxkit._runtime.objects import LITERALS, attributes_of, is_structure, items_of
-from fxkit._snapshot import Snapshot, preserved
-from fxkit._stitch.boundary import Stored
+from fxkit._graph.module import ROOT
+from fxkit._graph.runtime.objects import LITERALS, attributes_of, is_structure, items_of
+from fxkit._objects.isolation import forked_generators, muted
+from fxkit._objects.snapshot import Snapshot, preserved
+from fxkit._stitch.inputs_outputs import Stored
 from fxkit._stitch.printing import diverted
 
 #: Rounding, as a share of a tensor's largest value. Libraries take other paths when compiled.

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fxkit import _runtime
 from fxkit._errors import TraceError
+from fxkit._graph import runtime
 from fxkit._stitch import pieces
 
 
@@ -93,9 +93,7 @@ def _outline(graph: fx.Graph, nodes: list[fx.Node], name: str, region: Region) -
         function = graph.create_node("get_attr", name)
         if closure:
             function = graph.call_function(functools.partial, (function, *closure))
-        call = graph.call_function(
-            _runtime.run_checkpointed, (function, *arguments), region.options
-        )
+        call = graph.call_function(runtime.run_checkpointed, (function, *arguments), region.options)
         for position, node in enumerate(returns):
             item = graph.call_function(operator.getitem, (call, position))
             item.meta = pieces.notes_of(node)

@@ -13,14 +13,14 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fxkit import _runtime
-from fxkit._ops.functions import surroundings
+from fxkit._compat import stitching as dynamo
+from fxkit._compat.stitching import disabled, never_compiled
+from fxkit._graph import runtime
+from fxkit._objects.functions import surroundings
 from fxkit._stitch.modes import Modes
 from fxkit._stitch.numbers import is_number, leaves, map_leaves, plain
 from fxkit._stitch.recorder import Recorder
 from fxkit._stitch.tape import refusal
-from fxkit._torch import stitching as dynamo
-from fxkit._torch.stitching import disabled, never_compiled
 
 #: Facts about a tensor that follow from the guards on the inputs, unless its size is in doubt.
 _SIZES = {"shape", "size", "numel", "nelement", "__len__", "nbytes", "is_same_size"}
@@ -89,7 +89,7 @@ class EagerWatcher:
 
     def _register_hook(self, tensor: Tensor, hook: Callable[..., Any]) -> Any:
         self.refuse_closures([hook])
-        self._tape.add(_runtime.register_hook, (tensor, hook))
+        self._tape.add(runtime.register_hook, (tensor, hook))
         handle: Any = tensor.register_hook(hook)
 
         def remove() -> None:
@@ -177,7 +177,7 @@ def _spelled(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, 
     if function.__name__ == "__get__":
         return Call(getattr, (args[0], name), {})
     if function.__name__ == "__set__":
-        return Call(_runtime.store, (args[0], name, args[1]), {})
+        return Call(runtime.store, (args[0], name, args[1]), {})
     is_method = "Tensor" in getattr(function, "__qualname__", "").partition(".")[0]
     if name and is_method and args and isinstance(args[0], Tensor) and hasattr(Tensor, name):
         return Call(name, args, kwargs, "call_method")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fxkit import _runtime
-from fxkit._torch.dispatch import autocast_device_types
-from fxkit._torch.stitching import SET_GRAD_ENABLED
+from fxkit._compat.dispatch import autocast_device_types
+from fxkit._compat.stitching import SET_GRAD_ENABLED
+from fxkit._graph import runtime
 
 
 class Modes(NamedTuple):
@@ -44,7 +44,7 @@ def run_in(graph: fx.Graph, modes: Modes, usual: Modes) -> None:
                 switch.args = (switch.args[0] and enabled,)
         if switches or modes.grad != usual.grad:
             changes.append(("grad", modes.grad and enabled))
-        entered = [graph.call_function(_runtime.enter_mode, change) for change in changes]
+        entered = [graph.call_function(runtime.enter_mode, change) for change in changes]
     with graph.inserting_before(graph.output_node()):
         for token in reversed(entered):
-            graph.call_function(_runtime.leave_mode, (token,))
+            graph.call_function(runtime.leave_mode, (token,))

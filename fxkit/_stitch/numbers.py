@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from fxkit._torch.stitching import disabled
+from fxkit._compat.stitching import disabled
 
 
 class Follower(Protocol):

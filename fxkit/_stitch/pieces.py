@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxkit import _runtime
+from fxkit._boxes.sketch import TreeSketch, sketch
+from fxkit._compat import stitching as dynamo
 from fxkit._errors import is_user_file
-from fxkit._graph_module import GraphModule
-from fxkit._sketch import TreeSketch, sketch
-from fxkit._torch import stitching as dynamo
+from fxkit._graph import runtime
+from fxkit._graph.module import GraphModule
 
 _ASIDES = r" with argument types| with config\.| \(reason:|\. "
 _NOTES = ("stack_trace", "nn_module_stack", "custom", "fxkit_sketch")
@@ -109,7 +109,7 @@ def _plain_copy(module: fx.GraphModule) -> tuple[fx.Graph, nn.Module]:
                 vars(owner)[twin.target] = value
         elif dynamo.is_checkpoint(node):
             # Dynamo's own node only marks the region, and draws other random numbers in backward.
-            twin.target = _runtime.run_checkpointed
+            twin.target = runtime.run_checkpointed
             twin.kwargs = {**twin.kwargs, "use_reentrant": False}
     return graph, owner
 

@@ -15,10 +15,10 @@ from typing import Any, TextIO
 
 from torch import fx
 
+from fxkit._compat.patching import Patches
+from fxkit._compat.stitching import disabled
 from fxkit._errors import is_user_file
-from fxkit._patching import Patches
-from fxkit._runtime.printing import escape
-from fxkit._torch.stitching import disabled
+from fxkit._graph.runtime.printing import escape
 
 _START, _END, _FIRST_NUMBER = "\u2063", "\u2064", 0xF0000
 _MARKED = re.compile(f"{_START}[^{_END}]*{_END}(.)")

@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fxkit._compat import stitching as dynamo
+from fxkit._compat.patching import Patches
 from fxkit._errors import FxkitError
-from fxkit._isolation import forked_generators
-from fxkit._patching import Patches
-from fxkit._snapshot import Snapshot, preserved
+from fxkit._objects.isolation import forked_generators
+from fxkit._objects.snapshot import Snapshot, preserved
+from fxkit._objects.thread import thread_state
 from fxkit._stitch.assemble import assemble
-from fxkit._stitch.boundary import Boundary
 from fxkit._stitch.check import Example, check, sees_changing_sizes
 from fxkit._stitch.eager import EagerWatcher
+from fxkit._stitch.inputs_outputs import Boundary
 from fxkit._stitch.printing import diverted
 from fxkit._stitch.recorder import Recorder
 from fxkit._stitch.result import Stitched
 from fxkit._stitch.tape import Tape
 from fxkit._stitch.wholes import WholeCalls
-from fxkit._thread import thread_state
-from fxkit._torch import stitching as dynamo
 
 
 class _Attempt(NamedTuple):
@@ -52,7 +52,7 @@ def record(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Stitche
         raise FxkitError("The model has lazy parameters. Call it once before stitching it.")
 
     attempt = _Attempt()
-    with preserved(root, args, kwargs) as snapshot, thread_state(rehearsing=True):
+    with preserved(root, args, kwargs) as snapshot, thread_state(in_dry_run=True):
         example = Example(model, root, args, kwargs, snapshot)
         while True:
             try:

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxkit._compat import stitching as dynamo
+from fxkit._compat.dispatch import in_functorch
 from fxkit._errors import TraceError, is_user_file, user_line
-from fxkit._isolation import RandomState
-from fxkit._runtime.objects import LITERALS
+from fxkit._graph.runtime.objects import LITERALS
+from fxkit._objects.isolation import RandomState
 from fxkit._stitch.checkpoints import Region
 from fxkit._stitch.modes import Modes
 from fxkit._stitch.numbers import Number, is_number, leaves, plain
 from fxkit._stitch.printing import Marks
 from fxkit._stitch.tape import Stretch, Tape, refusal
-from fxkit._torch import stitching as dynamo
-from fxkit._torch.dispatch import in_functorch
 
 #: A longer list is guarded as a whole, since each number costs a node.
 _MOST_NUMBERS_FOLLOWED = 1024

@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fxkit._sketch import Sketch
+from fxkit._boxes.sketch import Sketch
+from fxkit._late_bound import late_bound
+from fxkit._stored import stored
 
 
+@stored("Link")
 class Link(NamedTuple):
     """Result ``output`` of piece ``producer`` is argument ``input`` of piece ``consumer``.
 
@@ -31,6 +34,7 @@ class Link(NamedTuple):
     input: int
 
 
+@stored("Piece")
 @dataclass(frozen=True, eq=False)
 class Piece:
     """One of Dynamo's graphs, or the tensor work that ran eagerly between two of them.
@@ -56,6 +60,7 @@ class Piece:
     outputs: tuple[str, ...]
 
 
+@stored("Stitched")
 @dataclass(frozen=True, eq=False, repr=False)
 class Stitched:
     """A model's pieces, how they link, and the module that runs them all. It prints as a table.
@@ -85,12 +90,8 @@ class Stitched:
         A value has one name in all files: the model's inputs are named as in ``forward``, and its
         flattened results ``output_0``, ``output_1``, ... ``options`` are those of ``to_onnx``.
         """
-        from fxkit._onnx import require_extra
-
-        require_extra()
-        from fxkit._onnx.pieces import export_pieces
-
-        return export_pieces(self, Path(folder), options)
+        paths: list[Path] = late_bound("export_pieces")(self, Path(folder), options)
+        return paths
 
     def __repr__(self) -> str:
         table = [("piece", "kind", "calls", "takes", "ended by")]
@@ -105,9 +106,8 @@ class Stitched:
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        from fxkit._draw import mimebundle
-
-        return mimebundle(self)
+        bundle: dict[str, str] = late_bound("mimebundle")(self)
+        return bundle
 
 
 def calls_of(piece: Piece) -> list[fx.Node]:

@@ -13,16 +13,16 @@ from torch import Tensor, fx, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxkit import _runtime
+from fxkit._boxes.sketch import sketch
+from fxkit._compat.dispatch import storage_id, version
 from fxkit._errors import TraceError, user_line
-from fxkit._graph_module import ROOT
-from fxkit._runtime.objects import LITERALS
-from fxkit._sketch import sketch
-from fxkit._snapshot import Snapshot
+from fxkit._graph import runtime
+from fxkit._graph.module import ROOT
+from fxkit._graph.runtime.objects import LITERALS
+from fxkit._objects.snapshot import Snapshot
 from fxkit._stitch.checkpoints import Region
 from fxkit._stitch.modes import Modes
 from fxkit._stitch.numbers import Number, is_number, leaves, map_leaves
-from fxkit._torch.dispatch import storage_id, version
 
 _FIX = "A stitch holds one path, at the sizes of its example. Stitch again with an input like this."
 
@@ -109,16 +109,16 @@ class Tape:
         if within is None:
             self._close()
         args = (value, aspect, expected, (where or user_line()).strip())
-        self.add_to(within, _runtime.guard, args, {"fix": _FIX})
+        self.add_to(within, runtime.guard, args, {"fix": _FIX})
 
     def print(self, template: str, values: list[fx.Node], stream: str) -> None:
         """One ``print`` writes several times, and becomes one node."""
         last = next(iter(reversed(self.graph.nodes)))
-        goes_on = last.target is _runtime.print_text and not str(last.args[0]).endswith("\n")
+        goes_on = last.target is runtime.print_text and not str(last.args[0]).endswith("\n")
         if goes_on and (last.kwargs["stream"], last.meta["regions"]) == (stream, self.regions):
             last.args = (f"{last.args[0]}{template}", *last.args[1:], *values)
         else:
-            self.add(_runtime.print_text, (template, *values), {"stream": stream})
+            self.add(runtime.print_text, (template, *values), {"stream": stream})
 
     def attribute(self, path: str, value: Any = None) -> fx.Node:
         if path not in self._attributes:

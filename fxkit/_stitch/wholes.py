@@ -11,18 +11,18 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.utils.checkpoint import CheckpointFunction
 
-from fxkit import _runtime
-from fxkit._patching import Patches
+from fxkit._compat.dispatch import version
+from fxkit._compat.onnx import subclasses_of
+from fxkit._compat.patching import Patches
+from fxkit._compat.stitching import break_graph, disabled, never_compiled
+from fxkit._graph import runtime
+from fxkit._objects.thread import thread_state
 from fxkit._stitch.checkpoints import Region, checkpoint_arguments, checkpoint_result
 from fxkit._stitch.eager import Call, EagerWatcher
 from fxkit._stitch.modes import Modes
 from fxkit._stitch.numbers import leaves, map_leaves, plain
 from fxkit._stitch.recorder import Recorder
 from fxkit._stitch.tape import refusal
-from fxkit._thread import thread_state
-from fxkit._torch.dispatch import version
-from fxkit._torch.onnx import subclasses_of
-from fxkit._torch.stitching import break_graph, disabled, never_compiled
 
 
 class WholeCalls:
@@ -100,7 +100,7 @@ class WholeCalls:
                 raise refusal("a module has a backward hook.", "Use Tensor.register_hook instead.")
             modes = Modes.now()
             modes = modes._replace(grad=self._recorder.grad and not modes.inference)
-            return self._record(Call(_runtime.apply_function, (kind, *given), kwargs), run, modes)
+            return self._record(Call(runtime.apply_function, (kind, *given), kwargs), run, modes)
 
     @disabled
     def _begin_checkpoint(self, preserve_rng_state: bool, *args: Any) -> bool:

@@ -13,12 +13,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxkit import _runtime
-from fxkit._places import Cell
-from fxkit._runtime.guards import describe
-from fxkit._runtime.objects import LITERALS, attributes_of, is_numpy_item, is_structure, items_of
-from fxkit._sameness import identical
-from fxkit._torch.tracing import HigherOrderOperator, OpOverload, is_proxyable
+from fxkit._compat.tracing import HigherOrderOperator, OpOverload, is_proxyable
+from fxkit._graph import runtime
+from fxkit._graph.runtime.guards import describe
+from fxkit._graph.runtime.objects import (
+    LITERALS,
+    attributes_of,
+    is_numpy_item,
+    is_structure,
+    items_of,
+)
+from fxkit._objects.equality import identical
+from fxkit._objects.places import Cell
 from fxkit._tracers.hidden import hides_traced, refuse_hidden
 
 if TYPE_CHECKING:
@@ -197,7 +203,7 @@ class Arguments:
         template = FunctionType(function.__code__, function.__globals__, None, None, closure)
         name = run.capture.names.constant(template, (function.__code__, *fixed, *traced))
         return run.helper(
-            _runtime.rebind, run.attribute(name), *run.tracer.create_arg((traced, *defaults))
+            runtime.rebind, run.attribute(name), *run.tracer.create_arg((traced, *defaults))
         )
 
     def _build(self, value: Any) -> fx.Node:
@@ -216,7 +222,7 @@ class Arguments:
             with self.by_reference(may_change=True):
                 contents = self._contents_as_arguments(items, attributes)
             node = run.helper(
-                _runtime.build, run.attribute(run.capture.names.constant(kind)), *contents
+                runtime.build, run.attribute(run.capture.names.constant(kind)), *contents
             )
         self._being_built.remove(id(value))
         run.note_value(node, value)
@@ -273,4 +279,4 @@ class Arguments:
             self.tracked[id(now.value)] = now
             with self.by_reference(may_change=True):
                 contents = self._contents_as_arguments(items, changed)
-            self._run.effect(_runtime.refill, now.node, *contents, deleted)
+            self._run.effect(runtime.refill, now.node, *contents, deleted)

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fxkit import _runtime
-from fxkit._graph_module import ROOT, GraphModule, Subgraph, copy_attributes, subgraph_of
-from fxkit._torch.modules import plain_tensors
-from fxkit._torch.tracing import CALL_HOOKS, MEMBERS, STATE_HOOKS, STATE_METHODS
+from fxkit._compat.modules import plain_tensors
+from fxkit._compat.tracing import CALL_HOOKS, MEMBERS, STATE_HOOKS, STATE_METHODS
+from fxkit._graph import runtime
+from fxkit._graph.module import ROOT, GraphModule, Subgraph, copy_attributes, subgraph_of
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.contexts import materialise
 from fxkit._tracers.notes import AUGMENTED, CONTEXTS, EFFECT, HELPER, drop_unused_helpers
@@ -54,7 +54,7 @@ def _name_what_subgraphs_use(capture: Capture, graph: fx.Graph, subgraphs: list[
             members = [
                 add(name) for name in dict.fromkeys(one.partition(".")[0] for one in missing)
             ]
-            for node in (*members, add(_runtime.keep, *members)):
+            for node in (*members, add(runtime.keep, *members)):
                 node.meta.pop(HELPER, None)
                 del node.meta[CONTEXTS]
 
@@ -71,7 +71,7 @@ def _finish(capture: Capture, graph: fx.Graph) -> None:
             and (node.op != "call_function" or not node.is_impure())
         ):
             with capture.inserting_before(node.next, meta.get(CONTEXTS, ())) as add:
-                add(_runtime.keep, node)
+                add(runtime.keep, node)
         if node.op == "call_function" and node.target in _AUGMENTED_NAMES:
             _keep_left_operand(capture, node)
     if has_contexts:
@@ -86,7 +86,7 @@ def _keep_left_operand(capture: Capture, node: fx.Node) -> None:
     left = node.args[0]
     if not isinstance(left, fx.Node) or (not capture.has_values and max(left.users) is not node):
         node.args = (_AUGMENTED_NAMES[node.target], *node.args)
-        node.target = _runtime.augmented
+        node.target = runtime.augmented
 
 
 class _Root:
@@ -105,7 +105,7 @@ class _Root:
         self._passed = {
             self._by_path.get(node.target)
             for node in self._targets["get_attr"]
-            if any(user.target is not _runtime.store for user in node.users)
+            if any(user.target is not runtime.store for user in node.users)
         }
         self._read = {node.target for nodes in self._targets.values() for node in nodes}
         self._copies: dict[int, Any] = {}
@@ -185,7 +185,7 @@ def _respell(capture: Capture, root: nn.Module, graph: fx.Graph) -> None:
     """Reach members whose names generated code cannot spell, and those that it assigns to."""
     stored = {
         node.args[1]
-        for node in graph.find_nodes(op="call_function", target=_runtime.store, sort=False)
+        for node in graph.find_nodes(op="call_function", target=runtime.store, sort=False)
         if getattr(node.args[0], "target", None) == ROOT
     }
     for op in ("call_module", "get_attr"):
@@ -218,7 +218,7 @@ def _respell_one(capture: Capture, root: nn.Module, node: fx.Node, parts: list[s
             with capture.inserting_before(node) as add:
                 holder = add(".".join(path) or ROOT)
             del holder.meta[HELPER], holder.meta[CONTEXTS]
-            node.op, node.target, node.args = "call_function", _runtime.member, (holder, name)
+            node.op, node.target, node.args = "call_function", runtime.member, (holder, name)
             return
         if _is_unspellable(name) or (not depth and name in _taken_names()):
             name = "".join(letter if letter.isalnum() else "_" for letter in name) + "_"

@@ -10,14 +10,16 @@ from typing import Any
 
 from torch import fx
 
-from fxkit import _runtime
-from fxkit._runtime.printing import escape
-from fxkit._tracers import bytecode
+from fxkit._compat import bytecode
+from fxkit._graph import runtime
+from fxkit._graph.runtime.printing import escape
+from fxkit._stored import stored
 from fxkit._tracers.base import BaseTracer
 from fxkit._tracers.current import brief
 from fxkit._tracers.run import Run
 
 
+@stored("AssertTracer")
 class AssertTracer(BaseTracer):
     """Turns an ``assert`` on traced values into a node, with its message, at any call depth.
 
@@ -51,11 +53,10 @@ class AssertTracer(BaseTracer):
             return None
         statement = id(frame), test.failure, run.graph
         if test.outcome != test.is_needed:
-            condition = run.helper(_runtime.holds, condition, "bool", False)
+            condition = run.helper(runtime.holds, condition, "bool", False)
         if self._passed and self._passed[0] == statement:
             either = [
-                run.helper(_runtime.holds, one, "bool", True)
-                for one in (self._passed[1], condition)
+                run.helper(runtime.holds, one, "bool", True) for one in (self._passed[1], condition)
             ]
             condition = run.helper(operator.or_, *either)
         if test.is_needed:
@@ -63,9 +64,7 @@ class AssertTracer(BaseTracer):
             message, values = (
                 _message(run, frame) if test.message is None else (escape(test.message), [])
             )
-            run.add(
-                _runtime.check_assert, condition, message or escape(brief(run.where())), *values
-            )
+            run.add(runtime.check_assert, condition, message or escape(brief(run.where())), *values)
         else:
             self._passed = statement, condition
         return test.outcome

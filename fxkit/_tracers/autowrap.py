@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from fxkit._registry import Registry
+from fxkit._boxes.registry import Registry
+from fxkit._stored import stored
 from fxkit._tracers.base import BaseTracer
 
 
+@stored("AutowrapTracer")
 class AutowrapTracer(BaseTracer):
     """Makes boxes of ``wrap``, a ``Registry`` or its targets, for this tracer alone.
 

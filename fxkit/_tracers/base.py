@@ -16,13 +16,14 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.traceback import has_preserved_node_meta
 
-from fxkit._box import Box
+from fxkit._boxes.box import Box
+from fxkit._boxes.marks import box_of
+from fxkit._boxes.registry import Registry
+from fxkit._compat.tracing import append_node, fx_tracing_flag
 from fxkit._errors import FxkitError, TraceError, did_you_mean, is_user_file
+from fxkit._graph.tags import as_annotation, tags
 from fxkit._haste import builds_graphs
-from fxkit._marks import box_of
-from fxkit._registry import Registry
-from fxkit._tags import as_annotation, tags
-from fxkit._torch.tracing import append_node, fx_tracing_flag
+from fxkit._stored import stored
 from fxkit._tracers import interception, proxies
 from fxkit._tracers.assembly import assemble
 from fxkit._tracers.capture import Capture
@@ -39,7 +40,11 @@ class _TracerType(abc.ABCMeta):
     def mro(cls) -> list[type]:
         """``BaseTracer`` stands in for ``fx.Tracer``, so other people's overrides come first."""
         order = super().mro()
-        base = [kind for kind in order if vars(kind).get("__module__") == __name__]
+        base = [
+            kind
+            for kind in order
+            if kind.__qualname__ == "BaseTracer" and kind.__module__ == "fxkit._stored"
+        ]
         rest = [kind for kind in order if kind not in base]
         at = rest.index(fx.Tracer)
         return [*rest[:at], *base, *rest[at:]]
@@ -61,6 +66,7 @@ class _TracerType(abc.ABCMeta):
         return super().__call__(*args, **options)
 
 
+@stored("BaseTracer")
 class BaseTracer(fx.Tracer, metaclass=_TracerType):
     """An ``fx.Tracer`` that is safe beside other threads, and leaves the model as it was.
 

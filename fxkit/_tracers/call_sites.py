@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from fxkit._tracers import bytecode
+from fxkit._compat import bytecode
 from fxkit._tracers.current import recording
 from fxkit._tracers.mode_choices import replace_choices
 

@@ -13,17 +13,18 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx, nn
 
-from fxkit._errors import TraceError
-from fxkit._places import Cell
-from fxkit._snapshot import Snapshot
-from fxkit._torch.tracing import (
+from fxkit._compat import bytecode
+from fxkit._compat.tracing import (
     autowrapped_ids,
     autowrapped_modules,
     force_recompile,
     fx_wrapped_names,
     is_compiled,
 )
-from fxkit._tracers import bytecode, call_sites, interception, leaf_attributes
+from fxkit._errors import TraceError
+from fxkit._objects.places import Cell
+from fxkit._objects.snapshot import Snapshot
+from fxkit._tracers import call_sites, interception, leaf_attributes
 from fxkit._tracers.leaf_states import LeafStates
 from fxkit._tracers.names import Names
 from fxkit._tracers.notes import CONTEXTS, HELPER

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch.utils.checkpoint
 from torch import fx
 
-from fxkit import _runtime
+from fxkit._graph import runtime
 from fxkit._tracers.notes import CONTEXTS
 from fxkit._tracers.subgraphs import copy_value_notes, free_variables, outline
 
@@ -95,15 +95,15 @@ def _materialise(capture: Capture, nodes: list[fx.Node], depth: int, outer: fx.N
     for found, group in [(key, list(group)) for key, group in itertools.groupby(nodes, context_of)]:
         if not found:
             for node in group if outer is not None else ():
-                if node.target in (_runtime.guard, _runtime.check_assert):
+                if node.target in (runtime.guard, runtime.check_assert):
                     node.update_kwarg("modes", outer)
         elif found[0][0] == CHECKPOINT:
             _checkpoint(capture, group, depth + 1, dict(found[0][2]))
         else:
             with capture.inserting_before(group[0]) as add:
-                entered = add(_runtime.enter_mode, *found[0], **({"outer": outer} if outer else {}))
+                entered = add(runtime.enter_mode, *found[0], **({"outer": outer} if outer else {}))
             with capture.inserting_before(group[-1].next) as add:
-                add(_runtime.leave_mode, entered)
+                add(runtime.leave_mode, entered)
             _materialise(capture, group, depth + 1, entered)
 
 
@@ -118,7 +118,7 @@ def _checkpoint(
     with capture.inserting_before(nodes[0]) as add:
         if "context_fn" in options:
             options["context_fn"] = add(capture.names.constant(options["context_fn"]))
-        call = add(_runtime.run_checkpointed, add(name), *operands, **options)
+        call = add(runtime.run_checkpointed, add(name), *operands, **options)
         for index, result in enumerate(results):
             item = copy_value_notes(result, add(operator.getitem, call, index))
             result.replace_all_uses_with(item, lambda user: user not in inside)

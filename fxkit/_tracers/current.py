@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from fxkit._compat import bytecode
 from fxkit._errors import TraceError, format_line, is_user_file
-from fxkit._thread import this_thread
-from fxkit._tracers import bytecode
+from fxkit._objects.thread import this_thread
 
 if TYPE_CHECKING:
     from fxkit._tracers.run import Run

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fxkit import _runtime
-from fxkit._tracers import bytecode
+from fxkit._compat import bytecode
+from fxkit._graph import runtime
 from fxkit._tracers.notes import AUGMENTED, words
 
 SEEDING = "A graph cannot replay the seeding of this generator."
@@ -50,7 +50,7 @@ def split_call(
         attribute = getattr(descriptor, "fget", descriptor).__name__
         if name == "__get__":
             return "call_function", getattr, attribute, (args[0], attribute)
-        return "call_function", _runtime.store, name, (args[0], attribute, args[1])
+        return "call_function", runtime.store, name, (args[0], attribute, args[1])
     if not getattr(func, "__qualname__", "").startswith(("TensorBase.", "Tensor.")):
         return "call_function", func, name, tuple(args)
     found = _as_operator(name)

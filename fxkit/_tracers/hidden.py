@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from fxkit._runtime.objects import LITERALS
+from fxkit._graph.runtime.objects import LITERALS
 
 if TYPE_CHECKING:
     from fxkit._tracers.run import Run
@@ -42,7 +42,7 @@ def _references(run: Run, value: Any) -> Iterable[Any]:
         return [value()]
     if kind.__name__ == "ndarray" and value.dtype == object:
         return list(value.flat)
-    return () if str(kind.__module__).startswith("fxkit.") else gc.get_referents(value)
+    return () if str(kind.__module__).partition(".")[0] == "fxkit" else gc.get_referents(value)
 
 
 def refuse_hidden(run: Run, value: Any) -> None:

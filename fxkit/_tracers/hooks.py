@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from fxkit import _runtime
+from fxkit._compat.tracing import backward_hook_kinds, forward_hooks, has_hooks
 from fxkit._errors import TraceError
-from fxkit._snapshot import Snapshot
-from fxkit._torch.tracing import backward_hook_kinds, forward_hooks, has_hooks
+from fxkit._graph import runtime
+from fxkit._objects.snapshot import Snapshot
 from fxkit._tracers.current import StartAgain
 from fxkit._tracers.reach import Reach
 
@@ -43,7 +43,7 @@ def call_with_hooks(
         )
     if has_backward_hooks:
         hooks, hooked = run.call_whole(
-            "call_function", _runtime.begin_backward_hooks, (run.constant(module), *args), {}
+            "call_function", runtime.begin_backward_hooks, (run.constant(module), *args), {}
         )
         args = tuple(operator.getitem(hooked, index) for index in range(len(args)))
 
@@ -52,7 +52,7 @@ def call_with_hooks(
         result = _call(run, hook, module, args, *[kwargs][:takes_kwargs], output)
         output = output if result is None else result
     if has_backward_hooks:
-        output = run.call_whole("call_function", _runtime.end_backward_hooks, (hooks, output), {})
+        output = run.call_whole("call_function", runtime.end_backward_hooks, (hooks, output), {})
     return output
 
 
@@ -62,7 +62,7 @@ def _call(run: Run, hook: Any, module: nn.Module, *args: Any) -> Any:
     if key in capture.whole_hooks:
         # Hooks often look their module up in a dict, so they get the model's own and no copy.
         call = run.constant(hook), run.constant(module), *args
-        result = run.call_whole("call_function", _runtime.call_hook, call, {})
+        result = run.call_whole("call_function", runtime.call_hook, call, {})
         if run.has_values or capture.whole_hooks[key]:
             return result
         run.guard(result.node, "presence", False, fix="Trace with an example.")

@@ -20,14 +20,14 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, fx, nn
 
-from fxkit import _runtime
-from fxkit._patching import Patches, SharedPatches
-from fxkit._torch.tracing import (
+from fxkit._compat.patching import Patches, SharedPatches
+from fxkit._compat.tracing import (
     INHERITS_DTYPE,
     autocast_settings,
     checkpoint_generator,
     function_of_context,
 )
+from fxkit._graph import runtime
 from fxkit._tracers.current import active, recording
 
 
@@ -202,7 +202,7 @@ def _hear_checkpoints(patches: Patches) -> None:
             tensors = [run.node_of(one) for one in args if isinstance(one, Tensor | fx.Proxy)]
         with run.contexts.checkpoint(use_reentrant=True, preserve_rng_state=preserve):
             # Even an unused one matters: there are gradients only if an argument needs one.
-            run.add(_runtime.keep, *tensors)
+            run.add(runtime.keep, *tensors)
             return function(*args)
 
     _hear(patches, torch.utils.checkpoint, name, around)

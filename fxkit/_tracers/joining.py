@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
-from fxkit import _runtime
-from fxkit._graph_state import copy_node
-from fxkit._sketch import sketch
+from fxkit._boxes.sketch import sketch
+from fxkit._graph import runtime
+from fxkit._graph.pickling import copy_node
 from fxkit._tracers.contexts import CHECKPOINT
 from fxkit._tracers.notes import CONTEXTS, SKETCH, constant_key, frozen, leaves_of
 from fxkit._tracers.subgraphs import copy_value_notes, free_variables, outline
@@ -42,7 +42,7 @@ class Join:
     def __init__(self, capture: Capture, condition: fx.Node, twins: dict[fx.Node, fx.Node]) -> None:
         self._capture, self._condition, self._twins = capture, condition, twins
         # Such a condition may be a tensor, which `choose` cannot take under a compiler.
-        self._picks_once = condition.target is _runtime.holds
+        self._picks_once = condition.target is runtime.holds
         self._forks: list[_Fork] = []
         self._fork_of: dict[fx.Node, int] = {}
         self._forks_before: dict[fx.Node, int] = {}
@@ -79,7 +79,7 @@ class Join:
     def _fork(self, first: list[fx.Node], second: list[fx.Node], following: fx.Node) -> None:
         shared = _shared_contexts(first + second)
         with self._capture.inserting_before(following, shared) as add:
-            fork = _Fork((first, second), add(_runtime.pick))
+            fork = _Fork((first, second), add(runtime.pick))
         self._fork_of |= dict.fromkeys(first + second, len(self._forks))
         self._forks.append(fork)
 
@@ -122,7 +122,7 @@ class Join:
         if key not in self._chosen:
             values = fx.map_arg((first, second), self._outside)
             with self._capture.inserting_before(user, user.meta.get(CONTEXTS, ())) as add:
-                self._chosen[key] = _note(first, add(_runtime.choose, self._condition, *values))
+                self._chosen[key] = _note(first, add(runtime.choose, self._condition, *values))
         return self._chosen[key]
 
     def _result(self, fork: _Fork, first: Any, second: Any) -> fx.Node:

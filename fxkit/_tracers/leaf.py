@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxkit._box import Box
-from fxkit._registry import Registry
-from fxkit._selectors import Selection, Selectors
-from fxkit._tags import OPAQUE, tags
+from fxkit._boxes.box import Box
+from fxkit._boxes.registry import Registry
+from fxkit._graph.tags import OPAQUE, tags
+from fxkit._stored import stored
 from fxkit._tracers.base import BaseTracer
+from fxkit._tracers.selectors import Selection, Selectors
 
 
+@stored("LeafTracer")
 class LeafTracer(BaseTracer):
     """Keeps the modules in ``leaves`` as single nodes, and traces through those in ``inline``.
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from fxkit._ops.assignments import assigned_attributes, methods_behind
-from fxkit._runtime.guards import describe
-from fxkit._runtime.objects import LITERALS
+from fxkit._graph.runtime.guards import describe
+from fxkit._graph.runtime.objects import LITERALS
+from fxkit._objects.assignments import assigned_attributes, methods_behind
 from fxkit._tracers import interception
 from fxkit._tracers.reach import names_in
 

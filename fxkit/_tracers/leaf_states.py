@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from fxkit._patching import Patches
+from fxkit._compat.patching import Patches
 
 if TYPE_CHECKING:
     from fxkit._tracers.run import Run

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.overrides import TorchFunctionMode
 
-from fxkit._thread import this_thread
-from fxkit._torch.tracing import put_on_function_mode, take_off_function_mode
+from fxkit._compat.tracing import put_on_function_mode, take_off_function_mode
+from fxkit._objects.thread import this_thread
 from fxkit._tracers.current import active
 
 if TYPE_CHECKING:

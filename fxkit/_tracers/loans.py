@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from fxkit import _runtime
-from fxkit._box import Box
+from fxkit._boxes.box import Box
+from fxkit._boxes.ops.infer.surroundings import Surroundings
+from fxkit._compat.modules import own_attributes
 from fxkit._errors import TraceError
-from fxkit._ops.assignments import assigns_variables, methods_behind
-from fxkit._ops.surroundings import Surroundings
-from fxkit._places import Cell, Entries, Place, Variable
-from fxkit._runtime.objects import LITERALS
-from fxkit._sameness import identical
-from fxkit._torch.modules import own_attributes
+from fxkit._graph import runtime
+from fxkit._graph.runtime.objects import LITERALS
+from fxkit._objects.assignments import assigns_variables, methods_behind
+from fxkit._objects.equality import identical
+from fxkit._objects.places import Cell, Entries, Place, Variable
 from fxkit._tracers.current import refusal
 from fxkit._tracers.notes import constant_key
 from fxkit._tracers.reach import is_model_function
@@ -127,7 +127,7 @@ def _differ(old: Any, new: Any) -> bool:
 
 
 def _callee(target: Any, args: Any) -> Any:
-    if target is _runtime.apply_function or target is _runtime.call_hook:
+    if target is runtime.apply_function or target is runtime.call_hook:
         return args[0]
     if isinstance(target, Box):
         return args[0] if target.is_module else getattr(target.body, "kind", target.body)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxkit._graph_module import ROOT, copy_attributes
-from fxkit._torch.modules import BUFFERS, PARAMETERS, plain_tensors
+from fxkit._compat.modules import BUFFERS, PARAMETERS, plain_tensors
+from fxkit._graph.module import ROOT, copy_attributes
 
 
 class Names:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from fxkit._torch.tracing import is_mutating_operator
+from fxkit._compat.tracing import is_mutating_operator
 
 #: The modes and checkpoints that a node runs in, outermost first. It is removed at the end.
 CONTEXTS = "fxkit_contexts"

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxkit._compat import bytecode
 from fxkit._errors import TraceError
-from fxkit._tracers import bytecode, interception
+from fxkit._tracers import interception
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.notes import constant_key, frozen
 from fxkit._tracers.settling import settled_runs

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from fxkit._tags import tags
+from fxkit._graph.tags import tags
 from fxkit._tracers.joining import Pairs
 from fxkit._tracers.notes import CONTEXTS, constant_key, frozen, leaves_of
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import fx
 
-from fxkit import _runtime
+from fxkit._compat import bytecode
 from fxkit._errors import is_user_file
-from fxkit._tracers import bytecode
+from fxkit._graph import runtime
 from fxkit._tracers.current import NEEDS_EXAMPLE, recording
 from fxkit._tracers.notes import AUGMENTED
 
@@ -31,7 +31,7 @@ class Proxy(fx.Proxy):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTABLE:
-            self.tracer.create_proxy("call_function", _runtime.store, (self, name, value), {})
+            self.tracer.create_proxy("call_function", runtime.store, (self, name, value), {})
         else:
             vars(self)[name] = value
 
@@ -43,7 +43,7 @@ class Proxy(fx.Proxy):
         self.tracer.create_proxy("call_function", operator.setitem, (self, index, value), {})
 
     def register_hook(self, hook: Any) -> None:
-        self.tracer.create_proxy("call_function", _runtime.register_hook, (self, hook), {})
+        self.tracer.create_proxy("call_function", runtime.register_hook, (self, hook), {})
 
     def __deepcopy__(self, memo: Any) -> Any:
         if run := recording():

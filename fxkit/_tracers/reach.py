@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from fxkit._places import Cell, Variable
-from fxkit._snapshot import Snapshot
-from fxkit._tracers import bytecode
+from fxkit._compat import bytecode
+from fxkit._objects.places import Cell, Variable
+from fxkit._objects.snapshot import Snapshot
 from fxkit._tracers.current import is_installed, is_model_file
 
 _FORWARD = frozenset({"forward"})

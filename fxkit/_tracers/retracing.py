@@ -12,19 +12,19 @@ import torch
 import torch.utils.checkpoint
 from torch import fx
 
-from fxkit import _runtime
-from fxkit._box import Box
-from fxkit._graph_module import ROOT, Subgraph
+from fxkit._boxes.box import Box
+from fxkit._graph import runtime
+from fxkit._graph.module import ROOT, Subgraph
 
 if TYPE_CHECKING:
     from fxkit._tracers.run import Run
 
 #: Running these tells the new trace all that it needs.
-_RUN_AGAIN = (_runtime.modes_are, _runtime.guard_modes)
+_RUN_AGAIN = (runtime.modes_are, runtime.guard_modes)
 #: These would not come out as one node each if they ran again.
 _RECORDED_AGAIN = (
-    *(_runtime.call_hook, _runtime.begin_backward_hooks, _runtime.end_backward_hooks),
-    _runtime.print_text,
+    *(runtime.call_hook, runtime.begin_backward_hooks, runtime.end_backward_hooks),
+    runtime.print_text,
 )
 
 
@@ -68,7 +68,7 @@ def _step(run: Run, module: fx.GraphModule, node: fx.Node, args: Any, kwargs: An
         return _attribute(run, module, target)
     if node.op == "call_module":
         return module.get_submodule(target)(*args, **kwargs)
-    if getattr(target, "__module__", "").startswith(_runtime.__name__):
+    if getattr(target, "__module__", "") == runtime.guard.__module__:
         result = _step_of_runtime(run, module, node, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -101,32 +101,32 @@ def _attribute(run: Run, module: fx.GraphModule, target: str) -> Any:
 
 def _step_of_runtime(run: Run, module: Any, node: fx.Node, args: Any, kwargs: Any) -> Any:
     target: Any = node.target
-    if target is _runtime.enter_mode:
+    if target is runtime.enter_mode:
         run.contexts.enter(args, node)
         with run.paused():
             return node, target(*args)
-    if target is _runtime.leave_mode:
+    if target is runtime.leave_mode:
         run.contexts.leave(args[0][0])
         with run.paused():
             return target(args[0][1])
-    if target in (_runtime.guard, _runtime.check_assert):
+    if target in (runtime.guard, runtime.check_assert):
         return _check(run, target, args, {key: kwargs[key] for key in kwargs.keys() - {"modes"}})
-    if target is _runtime.run_checkpointed:
+    if target is runtime.run_checkpointed:
         body = functools.partial(interpret, run, args[0])
         return torch.utils.checkpoint.checkpoint(body, *args[1:], **kwargs)
-    if target is _runtime.pick:
+    if target is runtime.pick:
         if not isinstance(args[0], fx.Proxy):
             return interpret(run, args[1] if args[0] else args[2], *args[3:])
         paths = [_path(run, path) for path in args[1:3]]
         return run.call_whole("call_function", target, (args[0], *paths, *args[3:]), {})
-    if target is _runtime.store and args[0] is vars(module).get(ROOT):
+    if target is runtime.store and args[0] is vars(module).get(ROOT):
         owners = (one for one in run.capture.names.modules if one._modules is args[0]._modules)
         return setattr(next(owners), *args[1:])
-    if target is _runtime.member and isinstance(args[0], torch.nn.Module):
+    if target is runtime.member and isinstance(args[0], torch.nn.Module):
         return getattr(*args)
-    if target in _RUN_AGAIN or (target is _runtime.choose and type(args[0]) is bool):
+    if target in _RUN_AGAIN or (target is runtime.choose and type(args[0]) is bool):
         return target(*args)
-    return None if target is _runtime.keep else NotImplemented
+    return None if target is runtime.keep else NotImplemented
 
 
 def _check(run: Run, check: Any, args: Any, kwargs: Any) -> None:

@@ -12,15 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxkit import _runtime
+from fxkit._boxes.marks import box_of
+from fxkit._compat.tracing import DispatchWatcher, autowrapped_ids
 from fxkit._errors import FxkitError, TraceError, user_line
-from fxkit._isolation import muted
-from fxkit._marks import box_of
-from fxkit._thread import this_thread, thread_state
-from fxkit._torch.tracing import (
-    DispatchWatcher,
-    autowrapped_ids,
-)
+from fxkit._graph import runtime
+from fxkit._objects.isolation import muted
+from fxkit._objects.thread import this_thread, thread_state
 from fxkit._tracers import hooks
 from fxkit._tracers.arguments import Arguments
 from fxkit._tracers.capture import Capture
@@ -214,7 +211,7 @@ class Run:
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
         with (
-            thread_state(tracer=self.tracer, printed=self.text, rehearsing=True),
+            thread_state(tracer=self.tracer, printed=self.text, in_dry_run=True),
             self.function_mode,
         ):
             self.watcher.start()
@@ -352,7 +349,7 @@ class Run:
         self, node: fx.Node, aspect: str, expected: Any, *, once: bool = True, **options: Any
     ) -> fx.Node:
         if not once or (node, aspect) not in self._guards:
-            guard = self.add(_runtime.guard, node, aspect, expected, brief(self.where()), **options)
+            guard = self.add(runtime.guard, node, aspect, expected, brief(self.where()), **options)
             self._guards[node, aspect] = guard
         return self._guards[node, aspect]
 

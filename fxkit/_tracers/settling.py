@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, fx
 
 from fxkit._errors import format_line
-from fxkit._isolation import RandomState
-from fxkit._places import Entries, Items, Place
-from fxkit._runtime.guards import describe
-from fxkit._runtime.objects import LITERALS
+from fxkit._graph.runtime.guards import describe
+from fxkit._graph.runtime.objects import LITERALS
+from fxkit._objects.isolation import RandomState
+from fxkit._objects.places import Entries, Items, Place
 from fxkit._tracers.current import KEEP_WHOLE, StartAgain, is_model_code, recording, refusal
 from fxkit._tracers.notes import CONTEXTS, constant_key, frozen
 from fxkit._tracers.state import Mode

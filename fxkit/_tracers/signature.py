@@ -10,7 +10,8 @@ import torch
 from torch import fx
 
 from fxkit._errors import TraceError
-from fxkit._runtime.objects import LITERALS
+from fxkit._graph.runtime.objects import LITERALS
+from fxkit._stored import stored
 
 Parameter = inspect.Parameter
 #: The default of a parameter whose own default cannot be written in generated code.
@@ -111,6 +112,7 @@ class Signature:
         return KeywordCodeGen(slots, keyword_only, keywords, positional)
 
 
+@stored("KeywordCodeGen")
 class KeywordCodeGen(fx.graph.CodeGen):
     """FX's own code knows no keyword-only parameters, and its interpreter no keywords at all."""
 

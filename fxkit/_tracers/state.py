@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from fxkit import _runtime
-from fxkit._runtime.objects import LITERALS, is_structure
-from fxkit._snapshot import Snapshot, preserved
+from fxkit._graph import runtime
+from fxkit._graph.runtime.objects import LITERALS, is_structure
+from fxkit._objects.snapshot import Snapshot, preserved
 from fxkit._tracers.current import active
 from fxkit._tracers.notes import leaves_of, name_of
 
@@ -184,7 +184,7 @@ class State:
     def _store(self, module: nn.Module, name: str, value: Any) -> None:
         run = self._run
         owner = run.attribute(run.capture.names.target_of(module))
-        node = run.effect(_runtime.store, owner, name, run.tracer.create_arg(value))
+        node = run.effect(runtime.store, owner, name, run.tracer.create_arg(value))
         self.stores.setdefault((module, name), []).append(node)
         self.owners.add(module)
         run.capture.leaf_states.forget_buffer(module, name)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from fxkit._graph_state import copy_node
+from fxkit._graph.pickling import copy_node
 from fxkit._tracers.notes import CONTEXTS, SKETCH, leaves_of
 
 

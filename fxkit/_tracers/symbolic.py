@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxkit import _runtime
-from fxkit._isolation import RandomState
-from fxkit._places import Pickled
-from fxkit._torch.dispatch import storage_id, version
-from fxkit._torch.tracing import has_hooks
-from fxkit._tracers import bytecode, call_sites
+from fxkit._compat import bytecode
+from fxkit._compat.dispatch import storage_id, version
+from fxkit._compat.tracing import has_hooks
+from fxkit._graph import runtime
+from fxkit._objects.isolation import RandomState
+from fxkit._objects.places import Pickled
+from fxkit._tracers import call_sites
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.current import NEEDS_EXAMPLE
 from fxkit._tracers.functions import SEEDING, is_own_generator, is_random, split_call
@@ -142,7 +143,7 @@ class SymbolicRun(Run):
         if slot.default_args == (OMITTED,) and slot.default is not OMITTED:
             is_omitted = self.call_whole("call_function", operator.is_, (proxy, OMITTED), {})
             return self.call_whole(
-                "call_function", _runtime.choose, (is_omitted, slot.default, proxy), {}
+                "call_function", runtime.choose, (is_omitted, slot.default, proxy), {}
             )
         return self._optional(slot.name, proxy)
 
@@ -176,7 +177,7 @@ class SymbolicRun(Run):
             return self.tracer.proxy(node)
 
     def apply_function(self, kind: Any, forward: Any, context: Any, args: Any, kwargs: Any) -> Any:
-        return self.call_whole("call_function", _runtime.apply_function, (kind, *args), kwargs)
+        return self.call_whole("call_function", runtime.apply_function, (kind, *args), kwargs)
 
     def set_up_context(self, original: Callable[..., None], args: Any) -> None:
         """No backward pass follows a symbolic run."""
@@ -327,7 +328,7 @@ class SymbolicRun(Run):
             node
             for node in self.graph.nodes
             if node in known
-            or node.target is _runtime.store
+            or node.target is runtime.store
             or writes_in_place(node.target, node.kwargs)
         ]
 

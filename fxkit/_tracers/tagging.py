@@ -9,11 +9,13 @@ from typing import Any
 from torch import fx, nn
 
 from fxkit._errors import FxkitError
-from fxkit._selectors import Selection, Selectors
-from fxkit._tags import check_tag, tags
+from fxkit._graph.tags import check_tag, tags
+from fxkit._stored import stored
 from fxkit._tracers.base import BaseTracer
+from fxkit._tracers.selectors import Selection, Selectors
 
 
+@stored("TaggingTracer")
 class TaggingTracer(BaseTracer):
     """Tags the nodes that ``tags={"name": selectors}`` selects.
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
-from fxkit import _runtime
-from fxkit._runtime.printing import escape
-from fxkit._thread import thread_state
-from fxkit._tracers import bytecode
+from fxkit._compat import bytecode
+from fxkit._graph import runtime
+from fxkit._graph.runtime.printing import escape
+from fxkit._objects.thread import thread_state
 from fxkit._tracers.current import recording
 
 if TYPE_CHECKING:
@@ -91,9 +91,9 @@ class Text(io.StringIO):
         template, values = self.template(text)
         options = {} if stream == "stdout" else {"stream": stream}
         last = next(iter(reversed(run.graph.nodes)), None)
-        if last and last.target is _runtime.print_text and last.kwargs == options:
+        if last and last.target is runtime.print_text and last.kwargs == options:
             before = str(last.args[0])
             if not before.endswith("\n"):  # `print` writes a line in pieces.
                 last.args = (before + template, *last.args[1:], *values)
                 return
-        run.effect(_runtime.print_text, template, *values, **options)
+        run.effect(runtime.print_text, template, *values, **options)

@@ -8,8 +8,9 @@ from typing import Any
 from torch import fx, nn
 
 from fxkit._errors import FxkitError
-from fxkit._graph_module import GraphModule, on_root
+from fxkit._graph.module import GraphModule, on_root
 from fxkit._haste import builds_graphs
+from fxkit._stored import stored
 from fxkit._tracers.asserts import AssertTracer
 from fxkit._tracers.autowrap import AutowrapTracer
 from fxkit._tracers.base import BaseTracer
@@ -18,6 +19,7 @@ from fxkit._tracers.leaf import LeafTracer
 from fxkit._tracers.tagging import TaggingTracer
 
 
+@stored("Tracer")
 class Tracer(TaggingTracer, LeafTracer, AutowrapTracer, AssertTracer, ExampleTracer):
     """All of fxkit's tracers in one, with all of their options.
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import fx
 
-from fxkit import _runtime
 from fxkit._errors import TraceError
-from fxkit._places import Place
+from fxkit._graph import runtime
+from fxkit._objects.places import Place
 from fxkit._tracers.current import brief, refusal
 from fxkit._tracers.joining import Join
 from fxkit._tracers.notes import CONTEXTS, HELPER, drop_unused_helpers
@@ -134,12 +134,12 @@ def _merge_modes(capture: Capture, variants: list[_Variant], asked: dict[Any, st
         if len(flags) == 1 and rest:
             conditions = flags
             if patterns == ["f"]:
-                conditions = [add(_runtime.modes_are, patterns, *flags)]
+                conditions = [add(runtime.modes_are, patterns, *flags)]
         else:
-            add(_runtime.guard_modes, known, where, *flags)
+            add(runtime.guard_modes, known, where, *flags)
             conditions = []
             for _, more in rest:
-                conditions.append(add(_runtime.modes_are, patterns, *flags))
+                conditions.append(add(runtime.modes_are, patterns, *flags))
                 patterns = patterns + more
     for condition, (other, _) in zip(conditions, rest, strict=True):
         first = list(graph.nodes)
@@ -171,7 +171,7 @@ def _merge_calls(capture: Capture, graphs: list[fx.Graph], start: int) -> fx.Gra
     second = list(_merge_calls(capture, others, split).nodes)
     twins = dict(zip(second[:split], first[:split], strict=True))
     with capture.inserting_before(guards[0], guards[0].meta.get(CONTEXTS, ())) as add:
-        condition = add(_runtime.holds, value, aspect, expected)
+        condition = add(runtime.holds, value, aspect, expected)
     condition.meta[HELPER] = True
     if guards[0].stack_trace:
         condition.stack_trace = guards[0].stack_trace
@@ -185,7 +185,7 @@ def _merge_calls(capture: Capture, graphs: list[fx.Graph], start: int) -> fx.Gra
 def _check_parting(guards: list[fx.Node], listings: list[list[fx.Node]]) -> None:
     questions = {
         (nodes.index(node.all_input_nodes[0]), node.args[1])
-        if node.target is _runtime.guard
+        if node.target is runtime.guard
         else None
         for node, nodes in zip(guards, listings, strict=True)
     }

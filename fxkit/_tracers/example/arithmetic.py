@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fxkit._runtime.guards import describe
+from fxkit._graph.runtime.guards import describe
 from fxkit._tracers.example.facts import DATA, SIZES, STALE, Facts
 from fxkit._tracers.example.numbers import TRACED, Traced, TracedFloat, TracedInt, TracedSize, plain
 from fxkit._tracers.example.tensors import stale_value

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxkit import _runtime
-from fxkit._box import Box
-from fxkit._runtime.guards import describe
-from fxkit._runtime.objects import LITERALS, is_structure
-from fxkit._torch.dispatch import storage_id, version
-from fxkit._torch.tracing import has_hooks
+from fxkit._boxes.box import Box
+from fxkit._compat.dispatch import storage_id, version
+from fxkit._compat.tracing import has_hooks
+from fxkit._graph import runtime
+from fxkit._graph.runtime.guards import describe
+from fxkit._graph.runtime.objects import LITERALS, is_structure
 from fxkit._tracers.arguments import Tracked
 from fxkit._tracers.example.facts import DATA, NO_INPUTS, STATE, Facts
 from fxkit._tracers.example.numbers import plain
@@ -70,10 +70,10 @@ class Calls:
                 known.memory.written |= 0 if known.memory.is_outside else facts.own
         if name.startswith("squeeze"):
             facts.rank_from = None
-        if target is _runtime.store:
+        if target is runtime.store:
             run.forget_helpers()  # `x.data = y` may change the shape.
         written = None
-        if is_write := writes_in_place(target, kwargs) or target is _runtime.store:
+        if is_write := writes_in_place(target, kwargs) or target is runtime.store:
             written = _destination(args, kwargs)
             self._see_write(node, leaves_of(_destination(node.args, node.kwargs)), facts.own)
         if args and isinstance(args[0], Tensor) and isinstance(first := node.args[0], fx.Node):
@@ -153,7 +153,7 @@ class Calls:
             if not isinstance(result, Tensor):
                 run.guard(node, "structure", describe(result, exact=False))
         run.objects.see_changes(target, objects)
-        is_dirty = target is _runtime.apply_function and any(result is one for one in written)
+        is_dirty = target is runtime.apply_function and any(result is one for one in written)
         return node, run.objects.bind(result, node, result if is_dirty else None)
 
     def _evaluate(self, callee: Any, args: Any, kwargs: Any, is_plain: bool) -> Any:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
-from fxkit._sketch import TensorSketch, sketch
-from fxkit._torch.tracing import without_torch_function
+from fxkit._boxes.sketch import TensorSketch, sketch
+from fxkit._compat.tracing import without_torch_function
 from fxkit._tracers.notes import SKETCH
 
 # What a value may depend on. One that depends on nothing is a constant, and needs no guards.

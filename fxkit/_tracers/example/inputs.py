@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fxkit import _runtime
-from fxkit._runtime.guards import describe
-from fxkit._runtime.objects import build, is_structure
-from fxkit._torch.dispatch import storage_id
-from fxkit._tracers import bytecode
+from fxkit._compat import bytecode
+from fxkit._compat.dispatch import storage_id
+from fxkit._graph import runtime
+from fxkit._graph.runtime.guards import describe
+from fxkit._graph.runtime.objects import build, is_structure
 from fxkit._tracers.arguments import Tracked
 from fxkit._tracers.current import StartAgain, brief, is_model_file
 from fxkit._tracers.example.facts import DATA, Facts, Memory, notes_on
@@ -82,11 +82,11 @@ class Inputs:
         if slot.is_variadic:
             extras = given.get(slot.name)
             self._run.add(
-                _runtime.guard, node, "extras", describe(extras) if extras else "nothing", where
+                runtime.guard, node, "extras", describe(extras) if extras else "nothing", where
             )
         else:
             value = given[slot.name] if slot.name in given else slot.default_args[0]
-            self._run.add(_runtime.guard, node, "kind", describe(value), where)
+            self._run.add(runtime.guard, node, "kind", describe(value), where)
 
     def _input(self, value: Any, node: fx.Node) -> Any:
         run = self._run
@@ -126,7 +126,7 @@ class Inputs:
             if len(alike) > 1:
                 written = [node for node in alike if node in changed]
                 sides = written, [node for node in alike if node not in changed]
-                run.add(_runtime.guard, sides, "distinctness", True, self._definition)
+                run.add(runtime.guard, sides, "distinctness", True, self._definition)
 
     def _input_tensor(self, tensor: Tensor, node: fx.Node) -> Tensor:
         """Each place gets an object of its own, even if the example has one tensor in several."""

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import fx
 
+from fxkit._compat import bytecode
 from fxkit._errors import TraceError, format_line
-from fxkit._tracers import bytecode
 from fxkit._tracers.current import KEEP_WHOLE, holds_model_code, line_of, refusal
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from fxkit._torch.tracing import constant_sym_node
-from fxkit._tracers import bytecode
+from fxkit._compat import bytecode
+from fxkit._compat.tracing import constant_sym_node
 from fxkit._tracers.current import recording
 from fxkit._tracers.notes import words
 

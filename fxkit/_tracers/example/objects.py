@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, fx
 from torch.utils.hooks import BackwardHook
 
-from fxkit._runtime.guards import describe
-from fxkit._runtime.objects import (
+from fxkit._compat import bytecode
+from fxkit._graph.runtime.guards import describe
+from fxkit._graph.runtime.objects import (
     LITERALS,
     attributes_of,
     build,
@@ -20,7 +21,6 @@ from fxkit._runtime.objects import (
     items_of,
     refill,
 )
-from fxkit._tracers import bytecode
 from fxkit._tracers.arguments import Tracked
 from fxkit._tracers.current import StartAgain
 from fxkit._tracers.example.facts import DATA, Facts, notes_on

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fxkit import _runtime
-from fxkit._tracers import bytecode, call_sites
+from fxkit._compat import bytecode
+from fxkit._graph import runtime
+from fxkit._tracers import call_sites
 from fxkit._tracers.example.facts import NO_INPUTS
 from fxkit._tracers.example.numbers import TRACED, TracedFloat, TracedInt, plain
 from fxkit._tracers.notes import leaves_of
@@ -232,7 +233,7 @@ class Reading:
         run = self._run
         if not args[0].requires_grad:
             return func(*args, **kwargs)  # It raises.
-        run.effect(_runtime.register_hook, *run.tracer.create_arg((*args, *kwargs.values())))
+        run.effect(runtime.register_hook, *run.tracer.create_arg((*args, *kwargs.values())))
         return _Handle(run)
 
     # Built-in functions.

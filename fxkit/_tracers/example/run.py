@@ -12,21 +12,14 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fxkit import _runtime
-from fxkit._thread import this_thread, thread_state
-from fxkit._torch.tracing import without_torch_function
+from fxkit._compat.tracing import without_torch_function
+from fxkit._graph import runtime
+from fxkit._objects.thread import this_thread, thread_state
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.current import KEEP_WHOLE
 from fxkit._tracers.example.arithmetic import Arithmetic
 from fxkit._tracers.example.calls import Calls
-from fxkit._tracers.example.facts import (
-    CARRIED,
-    DATA,
-    STATE,
-    Facts,
-    FactsByNode,
-    notes_on,
-)
+from fxkit._tracers.example.facts import CARRIED, DATA, STATE, Facts, FactsByNode, notes_on
 from fxkit._tracers.example.inputs import Example, Inputs
 from fxkit._tracers.example.lines import Lines
 from fxkit._tracers.example.numbers import TRACED, plain
@@ -133,7 +126,7 @@ class ExampleRun(Run):
             return forward(*[context] * (context is not None), *args, **kwargs)
 
         return self.call_whole(
-            "call_function", _runtime.apply_function, (kind, *args), kwargs, compute
+            "call_function", runtime.apply_function, (kind, *args), kwargs, compute
         )
 
     def set_up_context(self, original: Callable[..., None], args: Any) -> None:
@@ -226,7 +219,7 @@ class ExampleRun(Run):
         with self.paused():
             value = super().number_by_mode(module, training, evaluating)
             flag = self.attribute(self.capture.flags.target(module), is_shared=False)
-            node = self.helper(_runtime.choose, flag, training, evaluating)
+            node = self.helper(runtime.choose, flag, training, evaluating)
         self.note_value(node, value)
         self.facts[node] = Facts(STATE)
         self.state.choices.append((module, node, self.where()))

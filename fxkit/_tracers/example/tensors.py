@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import torch
 from torch import Tensor, fx, nn
 
-from fxkit._torch.dispatch import storage_id
-from fxkit._torch.tracing import is_functorch_wrapper
+from fxkit._compat.dispatch import storage_id
+from fxkit._compat.tracing import is_functorch_wrapper
 from fxkit._tracers.example.facts import CARRIED, DATA, SIZES, STALE, STATE, Facts, Memory, notes_on
 from fxkit._tracers.names import value_of
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fxkit._errors import FxkitError
+from fxkit._stored import stored
 from fxkit._tracers.base import BaseTracer
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.example.inputs import Example
@@ -15,6 +16,7 @@ from fxkit._tracers.signature import Signature
 from fxkit._tracers.variants import MakeRun
 
 
+@stored("ExampleTracer")
 class ExampleTracer(BaseTracer):
     """Traces by running the model on ``args`` and ``kwargs``, so that ordinary Python works.
 

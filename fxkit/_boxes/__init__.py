@@ -1,0 +1,1 @@
+"""What is kept as one node, and how its calls are intercepted."""

@@ -1,0 +1,289 @@
+"""A callable that stays one node."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import torch
+from torch import Tensor, fx
+from torch.compiler import is_dynamo_compiling
+
+from fxkit._boxes import pickling
+from fxkit._boxes.marks import is_whole_call
+from fxkit._boxes.names import checked_name, derived_name, named_thing
+from fxkit._boxes.ops import Definition, call_captured, call_eagerly, made_up_result, signature_of
+from fxkit._boxes.ops.flatten.tree import ATOMS
+from fxkit._compat import dispatch
+from fxkit._compat.dispatch import fx_is_tracing, fx_state, is_capturing, mode_count
+from fxkit._errors import FxkitError, did_you_mean
+from fxkit._graph.tags import OPAQUE, as_annotation, check_tag
+from fxkit._graph.tags import tags as tags_of
+from fxkit._late_bound import late_bound
+from fxkit._objects.thread import this_thread
+from fxkit._stored import stored
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+_FLAGS = ("effects", "compile", "recompute")
+_NEVER_TRACED = frozenset({Tensor, torch.nn.Parameter, *ATOMS})
+OPTIONS = ("name", "tags", *_FLAGS)
+
+
+@stored("Box")
+class Box(Definition, Generic[P, R]):
+    """A function, method or module that stays one node. :func:`wrap` and ``Registry`` make them.
+
+    Attributes:
+        name: The name of its operator, ``"namespace::name"``.
+        tags: The tags of its nodes.
+
+    Example:
+        >>> @fxkit.wrap(name="docs::swish")
+        ... def swish(x):
+        ...     return x * x.sigmoid()
+        >>> isinstance(swish, fxkit.Box), swish.name
+        (True, 'docs::swish')
+    """
+
+    __name__: str
+    #: How to make it again: a function and its arguments, to which the options are added.
+    recipe: tuple[Any, ...] = ()
+    #: ``wrap`` has put it on a module for good.
+    is_mark = False
+
+    def __init__(
+        self, body: Callable[P, R], target: Any, options: dict[str, Any], *, is_module: bool = False
+    ) -> None:
+        """``target`` is what the user named, which for a module is its class."""
+        check_options(options)
+        given = options.get("name")
+        name = derived_name(target) if given is None else checked_name(given)
+        flags = {flag: options.get(flag, False) for flag in _FLAGS}
+        super().__init__(body, name, is_module=is_module, **flags)
+        self.tags = frozenset([OPAQUE, *_tag_list(options.get("tags", ()))])
+        self.annotation = as_annotation(sorted(self.tags))
+        self.target, self.options = target, options
+        if isinstance(target, type) and issubclass(target, torch.autograd.Function):
+            self.onnx = getattr(target, "symbolic", None)
+            self.is_bare = self.onnx is None
+        self._take_looks(named_thing(target))
+        dispatch.keep_through_dead_code_elimination(self)
+        pickling.remember(self)
+
+    def _take_looks(self, named: Any) -> None:
+        self.__wrapped__, self.__doc__ = self.body, named.__doc__
+        self.__annotations__ = getattr(self.body, "__annotations__", {})
+        is_legal = named.__name__.isidentifier()
+        self.__name__ = named.__name__ if is_legal else self.name.partition("::")[2]
+        self.__qualname__ = getattr(named, "__qualname__", self.__name__)
+        module = getattr(named, "__module__", None) or "torch"
+        # FX writes a function of these modules by its name, which would skip the box.
+        is_built_in = module.partition(".")[0] in ("torch", "_operator", "builtins")
+        self.__module__ = "fxkit" if is_built_in else module
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if is_dynamo_compiling():
+            from fxkit._boxes.ops import under_dynamo
+
+            return under_dynamo.call(self, args, kwargs)  # type: ignore[no-any-return]
+        # An eager call on tensors and numbers must cost next to nothing.
+        if self.is_bare and not (this_thread.is_busy or fx_state.CURRENT_PATCHER or mode_count()):
+            for value in (*args, *kwargs.values()) if kwargs else args:
+                if type(value) not in _NEVER_TRACED:
+                    break
+            else:
+                return self.body(*args, **kwargs) if kwargs else self.body(*args)  # type: ignore[no-any-return]
+        return self._route(args, kwargs)  # type: ignore[no-any-return]
+
+    def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if this_thread.dissolves is not None and this_thread.dissolves(self):
+            return self.body(*args, **kwargs)
+        if this_thread.tracer is not None:
+            return this_thread.tracer.call_box(self, args, kwargs)
+        if is_capturing():
+            if not dispatch.in_functorch():
+                return call_captured(*signature_of(self, args, kwargs))
+        elif tracer := _stock_tracer(args, kwargs):
+            return self._add_node(tracer, args, kwargs)
+        elif self.onnx is not None and dispatch.jit_is_tracing():
+            return late_bound("call_with_symbolic")(self, args, kwargs)
+        return self.run(*args, **kwargs)
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The eager call, whoever may be tracing."""
+        if self.effects and this_thread.in_dry_run:
+            return made_up_result(*signature_of(self, args, kwargs))
+        if self.backward is None and not self.kernels:
+            return self.body(*args, **kwargs)
+        return call_eagerly(*signature_of(self, args, kwargs))
+
+    def _add_node(self, tracer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """One node in the graph of a tracer that knows nothing of boxes."""
+        root = getattr(tracer, "root", None)
+        if args and (args[0] is root or isinstance(args[0], type)):  # No node can name these.
+            if self.is_module:
+                return self.body(*args, **kwargs)
+            bound = types.MethodType(self, args[0])
+            proxy = tracer.create_proxy("call_function", bound, args[1:], kwargs)
+        elif self.is_module and root is not None and is_whole_call(self, args[0], tracer):
+            proxy = tracer.create_proxy("call_module", tracer.scope.module_path, args[1:], kwargs)
+            proxy.node.meta["fxkit_box"] = self
+        else:
+            proxy = tracer.create_proxy("call_function", self, args, kwargs)
+        tags_of(proxy.node).update(self.tags)
+        return proxy
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Box[P, R]: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., R]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., R]:
+        # A built-in or a callable object in a class body does not become a method either.
+        if instance is None or not isinstance(self.body, types.FunctionType | Box):
+            return self
+        if is_dynamo_compiling():
+            return functools.partial(self, instance)  # type: ignore[arg-type]
+        return types.MethodType(self, instance)
+
+    def register_backward(self, function: F) -> F:
+        """Give the gradient, which becomes the operator ``<name>_backward``.
+
+        ``function(grad, *args, **kwargs)`` gets ``grad`` shaped like the result, and returns a
+        gradient or ``None`` for each tensor argument. A keyword-only ``output`` gets the result.
+        For a module, the module comes first, and the gradients of its parameters come from the
+        body unless ``function`` returns them after those of the arguments.
+
+        Example:
+            >>> @fxkit.wrap
+            ... def rounded(x):
+            ...     return x.round()
+            >>> @rounded.register_backward
+            ... def straight_through(grad, x):
+            ...     return grad
+            >>> torch.func.grad(rounded)(torch.tensor(0.3))
+            tensor(1.)
+        """
+        self.backward = self._registering("register_backward", function)
+        return function
+
+    def register_fake(self, function: F) -> F:
+        """Say what the body returns. ``function`` takes its arguments and returns empty tensors.
+
+        Example:
+            >>> distinct = fxkit.wrap(lambda x: torch.tensor(sorted(set(x.tolist()))))
+            >>> @distinct.register_fake
+            ... def _(x):
+            ...     return x.new_empty(torch.library.get_ctx().new_dynamic_size())
+            >>> torch.compile(distinct, backend="aot_eager", fullgraph=True)(torch.ones(3))
+            tensor([1.])
+        """
+        self.fake = self._registering("register_fake", function)
+        return function
+
+    def register_kernel(self, device: str | torch.device) -> Callable[[F], F]:
+        """Give a faster forward for one type of device. It may return ``NotImplemented``.
+
+        The body still gives the shapes and, by running again in backward, the gradients.
+
+        Example:
+            >>> cube = fxkit.wrap(lambda x: x**3)
+            >>> @cube.register_kernel("cpu")
+            ... def _(x):
+            ...     return x * x * x if x.ndim == 1 else NotImplemented
+            >>> cube(torch.tensor([2.0]))
+            tensor([8.])
+        """
+        try:
+            kind = torch.device(device).type
+        except (RuntimeError, TypeError):
+            raise FxkitError(
+                f"{device!r} is no type of device. Write @box.register_kernel('cpu') or 'cuda'."
+            ) from None
+
+        def register(function: F) -> F:
+            self.kernels = {**self.kernels, kind: self._registering("register_kernel", function)}
+            return function
+
+        return register
+
+    def register_onnx(self, function: F) -> F:
+        """Give the ONNX nodes. ``function(g, *args)`` gets a graph context and ONNX values.
+
+        Example:
+            >>> gelu = fxkit.wrap(lambda x: x * torch.sigmoid(1.702 * x))
+            >>> @gelu.register_onnx
+            ... def _(g, x):
+            ...     return g.op("com.microsoft::QuickGelu", x, alpha_f=1.702)
+        """
+        self.onnx = self._registering("register_onnx", function)
+        return function
+
+    def _registering(self, method: str, function: F) -> F:
+        if not callable(function):
+            raise FxkitError(f"{method} of box {self.name} takes a function, not {function!r}.")
+        self.is_bare &= method == "register_fake"
+        for signature in self.signatures:
+            signature.start_over(self)
+        if self.signatures:
+            dispatch.forget_compiled_code()
+        return function
+
+    def __repr__(self) -> str:
+        return f"<Box {self.name}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return pickling.reduce(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Box[P, R]:
+        return self
+
+    def __copy__(self) -> Box[P, R]:
+        return self
+
+
+def check_options(options: dict[str, Any]) -> None:
+    for option, value in options.items():
+        if option not in OPTIONS:
+            raise FxkitError(
+                f"A box has no option {option!r}.{did_you_mean(option, OPTIONS)} "
+                f"The options are {', '.join(OPTIONS)}."
+            )
+        if option in _FLAGS and not isinstance(value, bool):
+            raise FxkitError(f"The option {option} is True or False, not {value!r}.")
+    if options.get("effects") and (options.get("recompute") or options.get("compile")):
+        raise FxkitError(
+            "A box with effects=True runs its own body exactly once, so it can have neither "
+            "recompute=True nor compile=True. Move the effects into a box of their own."
+        )
+
+
+def _tag_list(tags: object) -> list[str]:
+    is_several = isinstance(tags, Iterable) and not isinstance(tags, str)
+    return [check_tag(tag) for tag in (tags if is_several else [tags])]  # type: ignore[attr-defined]
+
+
+def _stock_tracer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The ``torch.fx`` tracer that should see this call, if any."""
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) is Tensor:
+            continue
+        for leaf in (
+            dispatch.tree_leaves(value) if isinstance(value, list | tuple | dict) else (value,)
+        ):
+            if isinstance(leaf, fx.Proxy):
+                return leaf.tracer
+    if not fx_is_tracing() or this_thread.in_dry_run:
+        return None
+    # A box with no traced argument may still be random or have effects.
+    frame: Any = sys._getframe()
+    while frame and frame.f_code is not inspect.unwrap(fx.Tracer.trace).__code__:
+        frame = frame.f_back
+    tracer = frame and frame.f_locals["self"]
+    is_symbolic = tracer and not hasattr(tracer, "call_box") and not dispatch.is_aten_tracer(tracer)
+    return tracer if is_symbolic else None

@@ -1,0 +1,1 @@
+"""Find out what a body does with operands like the given ones."""

@@ -1,0 +1,185 @@
+"""What a body does with operands of some pattern, as plain values."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxkit._boxes.ops.flatten.tree import Tree
+from fxkit._compat import shapes
+from fxkit._compat.dispatch import any_autocast_enabled, autocast_device_types, tree_map_only
+from fxkit._stored import stored
+
+#: An ``int``, a SymPy expression of the pattern's variables, or an ``Unknown``.
+Size = Any
+#: Dimensions from outermost to innermost in memory, or ``None`` for contiguous.
+Order = tuple[int, ...] | None
+Autocast = tuple[tuple[str, torch.dtype], ...]
+
+
+@stored("Purity")
+class Purity(enum.IntEnum):
+    PURE = 0
+    #: PyTorch cannot see into the body, so two calls are never merged.
+    OPAQUE = 1
+    #: It draws from PyTorch's generator.
+    RANDOM = 2
+    #: It prints or changes Python state, so every call is kept, in order.
+    EFFECTS = 3
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """A number that depends on a tensor's data. Equal labels mean equal numbers."""
+
+    label: str
+
+
+class TensorPattern(NamedTuple):
+    sizes: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+    order: Order
+    #: Given only when the tensor has gaps or overlaps, and then in the example's sizes.
+    strides: tuple[int, ...] | None
+
+
+class View(NamedTuple):
+    """How a result is made from an operand, or from another result, without a copy."""
+
+    of_operand: bool
+    base: int
+    #: ``(operator, arguments after the tensor, keywords, which of its results or None)``.
+    steps: tuple[tuple[Any, tuple[Any, ...], dict[str, Any], int | None], ...]
+
+    def replay(self, tensor: Tensor, values: dict[Any, Any]) -> Tensor:
+        for op, args, kwargs, index in self.steps:
+            args = tree_map_only(shapes.is_formula, lambda f: shapes.evaluate(f, values), args)
+            made = op(tensor, *args, **kwargs)
+            tensor = made if index is None else made[index]
+        return tensor
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A tensor or number in the result, or the new value of an operand that was written to."""
+
+    kind: str
+    #: A number has its value as its only size.
+    sizes: tuple[Size, ...]
+    dtype: torch.dtype | None = None
+    device: torch.device | None = None
+    order: Order = None
+    view: View | None = None
+    #: It shares an operand's memory but has a gradient of its own, so it must be copied.
+    is_disguised: bool = False
+    #: The operands that get a gradient through it.
+    reach: frozenset[int] = frozenset()
+
+    @property
+    def is_floating(self) -> bool:
+        return self.dtype is not None and (self.dtype.is_floating_point or self.dtype.is_complex)
+
+
+@dataclass(frozen=True)
+class OutputMetadata:
+    result: Tree
+    #: The leaves of the result, then one for each of ``written``.
+    leaves: tuple[Leaf, ...]
+    written: tuple[int, ...] = ()
+    #: The operands that autograd keeps for backward.
+    saved: frozenset[int] = frozenset()
+    purity: Purity = Purity.PURE
+    #: The body has drawn from a generator, PyTorch's or another.
+    draws: bool = False
+    #: What must hold of the variables for the rest to be true.
+    conditions: tuple[Any, ...] = ()
+    #: Where the sizes come from: ``"derived"``, ``"learned"`` or ``"registered"``.
+    origin: str = "derived"
+    #: The operands that required a gradient, or ``None`` if gradients were off.
+    needs: tuple[int, ...] | None = None
+    #: The plain values that the body saw in its cells and globals.
+    surroundings: tuple[Any, ...] = field(default=(), repr=False)
+
+    def with_leaves(self, leaves: Sequence[Leaf], **changes: Any) -> OutputMetadata:
+        return replace(self, leaves=tuple(leaves), **changes)
+
+    def holds_at(self, hints: Sequence[int]) -> bool:
+        values = {shapes.variable(index): hint for index, hint in enumerate(hints)}
+        return all(shapes.evaluate(condition, values) for condition in self.conditions)
+
+
+class Operands:
+    """Operands seen as a pattern in which each distinct symbolic size is a variable."""
+
+    def __init__(self, operands: Sequence[Any]) -> None:
+        self._variables: dict[Any, Any] = {}
+        #: The symbolic size that each variable stands for.
+        self.values: dict[Any, Any] = {}
+        self.pattern = tuple(map(self._describe, operands))
+        self.hints = [shapes.estimate(value) for value in self.values.values()]
+
+    def _describe(self, operand: Any) -> Any:
+        if not isinstance(operand, Tensor):
+            return self._size(operand)
+        sizes = tuple(map(self._size, operand.shape))
+        order, is_dense = layout_of(operand)
+        strides = None if is_dense else tuple(map(shapes.estimate, operand.stride()))
+        return TensorPattern(sizes, operand.dtype, operand.device, order, strides)
+
+    def _size(self, number: Any) -> Size:
+        formula = shapes.expression(number)
+        if not shapes.is_formula(formula):
+            return formula
+        example = shapes.hint(number)
+        if not isinstance(number, torch.SymInt):
+            return Unknown(type(number).__name__) if example is None else type(example)(number)
+        if example is not None and example < 2:
+            return int(number)  # PyTorch's symbolic sizes are at least 2.
+        if formula not in self._variables:
+            self._variables[formula] = shapes.variable(len(self._variables))
+            self.values[self._variables[formula]] = number
+        return self._variables[formula]
+
+
+def layout_of(tensor: Tensor) -> tuple[Order, bool]:
+    """The order of the tensor's dimensions in memory, and whether it fills that memory."""
+    sizes = [shapes.estimate(size) for size in tensor.shape]
+    strides = [shapes.estimate(stride) for stride in tensor.stride()]
+    # Dimensions that do not move in memory keep their place.
+    moving = [dim for dim, size in enumerate(sizes) if size > 1 and strides[dim]]
+    ranked = iter(sorted(moving, key=lambda dim: -strides[dim]))
+    order = tuple(next(ranked) if dim in moving else dim for dim in range(len(sizes)))
+    is_dense, step = True, 1
+    for dim in reversed(order):
+        is_dense &= sizes[dim] == 1 or strides[dim] == step
+        step *= sizes[dim]
+    return (None if order == tuple(range(len(sizes))) else order), is_dense or not step
+
+
+def empty(sizes: Sequence[Any], like: TensorPattern | Leaf | Tensor, order: Order) -> Tensor:
+    if order is None:
+        return torch.empty(sizes, dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(sizes, order, dtype=like.dtype, device=like.device)
+
+
+def current_autocast() -> Autocast:
+    if not any_autocast_enabled():
+        return ()
+    enabled = filter(torch.is_autocast_enabled, autocast_device_types())
+    return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
+
+
+@contextlib.contextmanager
+def autocasting(autocast: Autocast) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device, dtype in autocast:
+            # The cache would keep casts of tensors that are made anew for each call.
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        yield

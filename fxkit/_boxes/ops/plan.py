@@ -1,0 +1,227 @@
+"""What an operator promises, as a plain value, and the name and schema that follow from it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from fxkit._boxes.ops.flatten.signature import Signature, schema_names
+from fxkit._boxes.ops.flatten.tree import SINGLE, Container, Slot, Tree
+from fxkit._boxes.ops.infer.metadata import Autocast, Leaf, Order, OutputMetadata, Purity, Unknown
+from fxkit._boxes.ops.overload_names import named_fields, overload_name
+from fxkit._compat.dispatch import in_torch_compile
+from fxkit._compat.shapes import is_formula
+from fxkit._stored import stored
+
+_RETURN_TYPES = {"Tensor": "Tensor", "SymInt": "SymInt", "float": "Scalar", "bool": "Scalar"}
+
+
+@stored("Output")
+class Output(NamedTuple):
+    kind: str
+    order: Order = None
+    #: False for a view or a known number, which the caller makes itself.
+    is_returned: bool = True
+    #: It is known to share an operand's memory and is copied all the same.
+    is_disguised: bool = False
+
+
+@stored("Plan")
+@dataclass(frozen=True)
+class Plan:
+    """A forward operator.
+
+    A functional one returns only fresh tensors: the leaves of the result, then the new values of
+    the operands in ``written``. A composite one does exactly what the body does, views and writes
+    included, and picks a functional one when it is captured, as ``aten::batch_norm`` does.
+    """
+
+    signature: Signature
+    result: Tree
+    outputs: tuple[Output, ...]
+    written: tuple[int, ...] = ()
+    purity: Purity = Purity.PURE
+    draws: bool = False
+    autocast: Autocast = ()
+    #: AOTAutograd chains it to the other effects.
+    is_ordered: bool = False
+    is_composite: bool = False
+    epoch: int = 0
+
+    @functools.cached_property
+    def returned(self) -> tuple[int, ...]:
+        return tuple(index for index, output in enumerate(self.outputs) if output.is_returned)
+
+    @functools.cached_property
+    def views(self) -> tuple[int, ...]:
+        """The tensors among the results that the caller makes itself."""
+        outputs = enumerate(self.outputs)
+        return tuple(at for at, one in outputs if one.kind == "Tensor" and not one.is_returned)
+
+    @property
+    def result_count(self) -> int:
+        return len(self.outputs) - len(self.written)
+
+    @property
+    def must_be_kept(self) -> bool:
+        return self.purity is Purity.EFFECTS or not self.returned or self.is_composite
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether calling the operator is all there is to calling the box."""
+        in_one_piece = not self.written and len(self.returned) == len(self.outputs)
+        is_contiguous = all(output.order is None for output in self.outputs)
+        return in_one_piece and is_contiguous and not self.must_be_kept and not self.autocast
+
+    @property
+    def is_default(self) -> bool:
+        """Whether this is the overload that one would write by hand.
+
+        No two calls that differ in more than their sizes may claim it, or the name would depend
+        on which came first.
+        """
+        form = self.signature.form
+        all_tensors = all(output.kind == "Tensor" for output in self.outputs)
+        is_tuple = self.result == Container(tuple, tuple(map(Slot, range(len(self.outputs)))))
+        has_no_switch = set(form.kinds) <= {"Tensor", "float"}
+        is_fixed = self.result == SINGLE or (is_tuple and has_no_switch)
+        may_not_draw = self.purity is Purity.RANDOM and self.signature.box.backward is None
+        return self.is_plain and form.is_natural and all_tensors and is_fixed and not may_not_draw
+
+    def overload(self) -> str:
+        if self.is_default:
+            return "default"
+        box, facts = self.signature.box, named_fields(self) | {"signature": self.signature.form}
+        return overload_name(facts, box.effects, box.compile)
+
+    def arguments(self, taken: tuple[str, ...] = ()) -> list[str]:
+        form = self.signature.form
+        names = schema_names(form, taken)
+        return [f"{kind} {name}" for kind, name in zip(form.kinds, names, strict=True)]
+
+    def returns(self) -> list[str]:
+        kinds = [_RETURN_TYPES[self.outputs[index].kind] for index in self.returned]
+        return kinds + ["Tensor"] * self.is_padded
+
+    @functools.cached_property
+    def is_padded(self) -> bool:
+        """Compilers drop and repeat a node that is only a number, so an empty tensor follows it."""
+        return [self.outputs[index].kind != "Tensor" for index in self.returned] == [True]
+
+    def packed(self, values: Sequence[Any]) -> Any:
+        """The values as the operator returns them."""
+        return (*values, torch.empty(0, device="cpu")) if self.is_padded else as_returned(values)
+
+    def unpacked(self, returned: Any) -> list[Any]:
+        return as_list(returned)[: len(self.returned)]
+
+
+def functional_plan(
+    signature: Signature,
+    metadata: OutputMetadata,
+    autocast: Autocast,
+    numbers: Collection[int] = (),
+) -> Plan:
+    """``numbers`` are leaves that the operator returns even if their values are known."""
+
+    def output(index: int, leaf: Leaf) -> Output:
+        if leaf.kind != "Tensor":
+            is_asked_for = index in numbers and not is_formula(leaf.sizes[0])
+            return Output(leaf.kind, is_returned=is_asked_for or type(leaf.sizes[0]) is Unknown)
+        if leaf.view and signature.box.backward is None:
+            return Output("Tensor", is_returned=False)
+        return Output("Tensor", leaf.order, is_disguised=leaf.is_disguised)
+
+    outputs = tuple(output(index, leaf) for index, leaf in enumerate(metadata.leaves))
+    is_kept = metadata.purity is Purity.EFFECTS or not any(one.is_returned for one in outputs)
+    return Plan(
+        *(
+            signature,
+            metadata.result,
+            outputs,
+            metadata.written,
+            metadata.purity,
+            metadata.draws,
+            autocast,
+        ),
+        is_ordered=is_kept and in_torch_compile(),
+        epoch=signature.epoch,
+    )
+
+
+def composite_plan(signature: Signature, result: Tree, kinds: list[str]) -> Plan:
+    return Plan(signature, result, tuple(map(Output, kinds)), is_composite=True)
+
+
+@stored("GradientPlan")
+@dataclass(frozen=True)
+class GradientPlan:
+    """A backward operator.
+
+    ``"registered"`` and ``"recomputed"`` take gradients and operands, as one written by hand does.
+    ``"taped"`` first takes a residual, which a training overload of the forward operator returns.
+    """
+
+    forward: Plan
+    style: Literal["registered", "recomputed", "taped"]
+    #: The positions, among what the forward operator returns, of the differentiable tensors.
+    outputs: tuple[int, ...]
+    #: The operands that the body is differentiated for.
+    inputs: tuple[int, ...]
+    #: The operands whose gradients the operator returns.
+    given: tuple[int, ...]
+    #: The registered function asks for the result.
+    wants_output: bool = False
+
+    def overload(self) -> str:
+        form = self.forward.signature.form
+        by_hand = self.style != "taped" and self.forward.is_default and not any(form.is_state)
+        if by_hand:
+            return "default"
+        facts = self.style, self.outputs, self.inputs, self.given, self.wants_output
+        return overload_name(self.forward.overload(), form, facts)
+
+    def arguments(self) -> list[str]:
+        count = len(self.outputs)
+        grads = ["grad"] if count == 1 else [f"grad_{index}" for index in range(count)]
+        # The gradient of an unused result is left out, not zero: zero times infinity is not zero.
+        optional = "?" if count > 1 and self.style != "registered" else ""
+        before = [f"Tensor{optional} {name}" for name in grads]
+        after = []
+        if self.style == "taped":
+            before, after = ["Tensor residual", *before], ["bool intact"]
+        elif self.wants_output:
+            count = [
+                output.kind for output in self.forward.outputs[: self.forward.result_count]
+            ].count("Tensor")
+            after = (
+                ["Tensor output"] if count == 1 else [f"Tensor output_{i}" for i in range(count)]
+            )
+        taken = tuple(argument.split()[1] for argument in (*before, *after))
+        return [*before, *self.forward.arguments(taken), *after]
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
+
+
+def schema(overload: str, arguments: list[str], returns: list[str]) -> str:
+    if overload != "default":
+        # Two overloads with the same arguments can abort Python at exit, so each gets its own.
+        arguments = [*arguments, "*", f"bool {overload}=True"]
+    returned = returns[0] if len(returns) == 1 else f"({', '.join(returns)})"
+    return f"({', '.join(arguments)}) -> {returned}"
+
+
+def as_returned(values: Sequence[Any]) -> Any:
+    """Values as the dispatcher wants them: ``None``, one alone, or a tuple."""
+    return tuple(values) if len(values) > 1 else values[0] if values else None
+
+
+def as_list(returned: Any) -> list[Any]:
+    return list(returned) if isinstance(returned, tuple) else [] if returned is None else [returned]

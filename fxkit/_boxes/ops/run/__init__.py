@@ -1,0 +1,1 @@
+"""What the forward and the backward operator do on every step."""

@@ -1,0 +1,180 @@
+"""Call a box with a registered backward or kernel when nothing is capturing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxkit._boxes.ops.flatten.signature import Signature
+from fxkit._boxes.ops.flatten.tree import SINGLE, Tree, UnflattenContext, flatten_result
+from fxkit._boxes.ops.infer.metadata import OutputMetadata, autocasting, current_autocast
+from fxkit._boxes.ops.run import gradients
+from fxkit._boxes.ops.run.differentiation import Gradients, differentiate
+from fxkit._compat import dispatch
+from fxkit._objects.isolation import RandomState, drawing_again
+
+
+def call_eagerly(signature: Signature, operands: Sequence[Any]) -> Any:
+    """Do what the body does, views and writes included, with the box's own gradient."""
+    box = signature.box
+    if box.backward is None and not box.kernels and not box.recompute:
+        return signature.run_fastest(operands)
+    is_transformed = dispatch.in_functorch() or dispatch.in_forward_ad()
+    if is_transformed and box.backward is None:
+        return signature.run_body(operands)
+    if not is_transformed and not (
+        torch.is_grad_enabled() and dispatch.any_requires_grad(*operands)
+    ):
+        return signature.run_forward(operands)
+    call = _Call(signature, operands)
+    leaves = _OwnGradient.apply(call, *operands)
+    return call.result.build(UnflattenContext(leaves))
+
+
+class _Call:
+    """What backward needs to know about one call, but for its tensors."""
+
+    def __init__(self, signature: Signature, operands: Sequence[Any]) -> None:
+        self.signature = signature
+        self.result: Tree = SINGLE
+        self.needs = [index for index in signature.tensors if operands[index].requires_grad]
+        self.runs_again = signature.box.backward is None
+        if self.runs_again:
+            self.generators, self.autocast = RandomState(), current_autocast()
+            copies = gradients.with_own_buffers(signature, operands)
+            self.old_buffers = {
+                i: copies[i] for i in signature.tensors if copies[i] is not operands[i]
+            }
+            for index in _known_writes(signature).difference(self.needs, self.old_buffers):
+                self.old_buffers[index] = operands[index].clone()
+
+    def forward(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        signature = self.signature
+        watched = self.needs
+        if self.runs_again:
+            watched = [index for index in signature.tensors if index not in self.old_buffers]
+        versions = [dispatch.version(operands[index]) for index in watched]
+        self.result, leaves = flatten_result(signature.run_forward(operands))
+        for index, old in zip(watched, versions, strict=True):
+            if dispatch.version(operands[index]) != old:
+                raise write_without_gradient(signature, index)
+        return tuple(_as_output(leaf, operands) for leaf in leaves)
+
+    def gradients(
+        self, operands: list[Any], outputs: list[Any] | None, grads: Sequence[Any]
+    ) -> Gradients:
+        signature = self.signature
+        if not self.runs_again:
+            state = [index for index in self.needs if signature.form.is_state[index]]
+            return gradients.from_registered(
+                signature, operands, self.result, grads, outputs, state
+            )
+        if signature.box.effects:
+            raise signature.box.error(
+                "has effects, so its body cannot run again for its gradients."
+            )
+        for index, old in self.old_buffers.items():
+            operands[index] = old.clone()
+
+        def run(inputs: Sequence[Any]) -> list[Any]:
+            with autocasting(self.autocast):
+                return flatten_result(signature.run_fastest(inputs))[1]
+
+        with drawing_again(self.generators):
+            return differentiate(run, operands, grads, self.needs)
+
+
+def _known_writes(signature: Signature) -> set[int]:
+    """The operands that a rehearsal has seen the body write to."""
+    rules = (metadata for known in signature.rules.values() for metadata in known)
+    return {
+        index
+        for metadata in rules
+        if isinstance(metadata, OutputMetadata)
+        for index in metadata.written
+    }
+
+
+def write_without_gradient(signature: Signature, index: int) -> Exception:
+    return signature.box.error(
+        f"writes to {signature.form.names[index]}, and its gradient, which is registered or "
+        "recomputed, cannot account for that. Write to a copy and return it."
+    )
+
+
+def _as_output(leaf: Any, operands: Sequence[Any]) -> Any:
+    """Autograd forbids writing to a view that a ``Function`` returns, so hide the harmless ones."""
+    if not isinstance(leaf, Tensor):
+        return leaf
+    base = dispatch.base_of(leaf)
+    shared = any(isinstance(one, Tensor) and dispatch.base_of(one) is base for one in operands)
+    return leaf.view_as(leaf) if shared else leaf.detach()
+
+
+def _is_floating(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+class _OwnGradient(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Any, ...]:
+        call: _Call = inputs[0]
+        return call.forward(inputs[1:])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        call, *operands = inputs
+        ctx.call, ctx.count = call, len(operands)
+        backward = call.signature.box.backward
+        ctx.wants_output = backward is not None and gradients.wants_output(backward)
+        if call.runs_again:
+            operands = [None if i in call.old_buffers else one for i, one in enumerate(operands)]
+        values = [*operands, *(output if ctx.wants_output else ())]
+        ctx.others = [None if isinstance(value, Tensor) else value for value in values]
+        tensors = [value if isinstance(value, Tensor) else None for value in values]
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.floating = [
+            (one.shape, one.dtype, one.device) if _is_floating(one) else None for one in output
+        ]
+        ctx.set_materialize_grads(not call.runs_again)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        found = _OwnGradient.pull_back(ctx, grads)
+        return None, *(found.get(index) for index in range(ctx.count))
+
+    @staticmethod
+    def pull_back(ctx: Any, grads: Sequence[Any]) -> Gradients:
+        saved = zip(ctx.saved_tensors, ctx.others, strict=True)
+        values = [other if tensor is None else tensor for tensor, other in saved]
+        grads = [grad if like else None for grad, like in zip(grads, ctx.floating, strict=True)]
+        outputs = values[ctx.count :] if ctx.wants_output else None
+        call: _Call = ctx.call
+        return call.gradients(values[: ctx.count], outputs, grads)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
+        """Backward is linear in the gradient, so its own backward is the forward derivative."""
+        moving = {index: one for index, one in enumerate(tangents[1:]) if _is_floating(one)}
+
+        def pull_back(*floating: Tensor) -> dict[int, Tensor]:
+            given = iter(floating)
+            found = _OwnGradient.pull_back(ctx, [like and next(given) for like in ctx.floating])
+            grads = {i: grad for i, grad in found.items() if grad is not None and i in moving}
+            if not all(grad.requires_grad for grad in grads.values()):
+                raise ctx.call.signature.box.error(
+                    "has no forward-mode derivative, because PyTorch cannot differentiate its "
+                    "register_backward function. Write that function with PyTorch's operators."
+                )
+            return grads
+
+        zeros = [torch.zeros(one[0], dtype=one[1], device=one[2]) for one in ctx.floating if one]
+        grads, push_forward, *_ = torch.func.vjp(pull_back, *zeros)
+        pushed = iter(push_forward({index: moving[index] for index in grads}))
+        return tuple(like and next(pushed) for like in ctx.floating)

@@ -1,0 +1,179 @@
+"""What a forward operator does on every step."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxkit._boxes.ops.flatten.tree import SINGLE, Unsupported, flatten_result, number_kind
+from fxkit._boxes.ops.infer.metadata import Order, Purity, autocasting
+from fxkit._boxes.ops.operator import Operator
+from fxkit._boxes.ops.plan import Output, Plan
+from fxkit._boxes.ops.run.views import check_views
+from fxkit._compat import dispatch
+from fxkit._compat.dispatch import version
+from fxkit._objects.equality import same_values
+from fxkit._objects.thread import this_thread
+
+Run = Callable[[Sequence[Any]], Any]
+_NUMBERS: dict[str, Any] = {"SymInt": int, "float": float, "bool": bool}
+
+
+def result_leaves(plan: Plan, result: Any) -> list[Any]:
+    """The leaves of a result, which must have the planned structure."""
+    if isinstance(result, Tensor) and plan.result == SINGLE and plan.outputs[0].kind == "Tensor":
+        return [result]
+    box = plan.signature.box
+    try:
+        tree, leaves = flatten_result(result)
+    except Unsupported as error:
+        raise box.error(f"returns {error}, which no operator can return.") from None
+    kinds = [number_kind(leaf) or "Tensor" for leaf in leaves]
+    if tree != plan.result or kinds != [one.kind for one in plan.outputs[: plan.result_count]]:
+        raise box.error(
+            f"returned a {type(result).__name__} of another structure than its operator was "
+            "defined for. Make every path return the same structure; say what that is with "
+            "register_fake, or lower again with an example of this call."
+        )
+    return [
+        _NUMBERS[kind](leaf) if type(leaf).__module__ == "numpy" else leaf
+        for leaf, kind in zip(leaves, kinds, strict=True)
+    ]
+
+
+def run_functional(operator: Operator, operands: Sequence[Any], run: Run) -> list[Any]:
+    """Run the body without changing any operand. Autograd sees through this."""
+    plan = operator.plan
+    signature, inputs = plan.signature, operands
+    if signature.box.effects and this_thread.in_dry_run and operator.stand_in:
+        run = operator.stand_in
+    if plan.written:
+        refuse_overlap(plan, operands)
+        inputs = [one.clone() if i in plan.written else one for i, one in enumerate(operands)]
+    versions = [version(operands[index]) for index in signature.tensors]
+    if plan.autocast:
+        with autocasting(plan.autocast):
+            leaves = result_leaves(plan, run(inputs))
+    else:
+        leaves = result_leaves(plan, run(inputs))
+    for index, old in zip(signature.tensors, versions):  # noqa: B905
+        if version(operands[index]) != old:
+            raise unplanned_write(plan, index)
+    # An autocast block around a graph that was captured without one changes its dtypes.
+    if operator.promises.made and (plan.autocast or not dispatch.any_autocast_enabled()):
+        operator.promises.check(signature.box, operands, leaves)
+        if plan.views and run is not operator.stand_in and not dispatch.in_functorch():
+            check_views(operator, inputs, leaves)
+    if len(plan.returned) == len(leaves) == len(plan.outputs):
+        return leaves
+    leaves += [inputs[index] for index in plan.written]
+    return [leaves[index] for index in plan.returned]
+
+
+def unplanned_write(plan: Plan, index: int) -> Exception:
+    return plan.signature.box.error(
+        f"wrote to {plan.signature.form.names[index]}, which it did not do when it was planned. "
+        "Write to it on every path, or to a copy; a register_fake function must write to it too."
+    )
+
+
+def refuse_overlap(plan: Plan, operands: Sequence[Any]) -> None:
+    """The operator writes to a copy, which another operand in the same memory would not see."""
+    signature = plan.signature
+    for written in plan.written:
+        for other in signature.tensors:
+            if other != written and dispatch.overlap(operands[written], operands[other]):
+                names = signature.form.names
+                raise signature.box.error(
+                    f"writes to {names[written]}, which shares its memory with {names[other]}. "
+                    "Pass a clone for one of them."
+                )
+
+
+def laid_out(plan: Plan, values: list[Any]) -> list[Any]:
+    """Give the results the strides that the graph around the operator expects."""
+    for position, index in enumerate(plan.returned):
+        if isinstance(values[position], Tensor):
+            values[position] = with_order(values[position], plan.outputs[index].order)
+    return values
+
+
+def released(plan: Plan, values: list[Any], operands: Sequence[Any]) -> list[Any]:
+    """Make the results a compiler's to overwrite: copy those that anything else can see.
+
+    ``values`` must hold the last references to them.
+    """
+    for position, index in enumerate(plan.returned):
+        if isinstance(values[position], Tensor):
+            values[position] = values[position].detach()
+            values[position] = _released(plan, plan.outputs[index], values[position], operands)
+    return values
+
+
+def _released(plan: Plan, output: Output, value: Tensor, operands: Sequence[Any]) -> Tensor:
+    if type(value) is dispatch.FakeTensor:
+        raise plan.signature.box.error(
+            "returned a fake tensor, which a cache inside it kept from capture. "
+            "Fill that cache with an eager call before capturing."
+        )
+    if is_private(value) and _has_order(value, output.order):
+        return value
+    if not output.is_disguised:
+        for index in plan.signature.tensors:
+            if dispatch.is_alias_of(value, operands[index]):
+                warnings.warn(
+                    f"Box {plan.signature.box.name} returns {plan.signature.form.names[index]} or "
+                    "a view of it on only some calls, so its operator returns a copy, and a later "
+                    "write to one does not reach the other. Return a clone to make eager agree.",
+                    stacklevel=1,
+                )
+    return _copy(value, output.order)
+
+
+def is_private(value: Tensor) -> bool:
+    is_plain = not (value.storage_offset() or value.is_conj() or value.is_neg())
+    return is_plain and dispatch.owns_its_memory(value)
+
+
+def is_fresh_like(operand: Tensor, grad: Tensor) -> bool:
+    """Whether nothing else can see a gradient, and it has the strides of the fake kernel's."""
+    return is_private(grad) and (
+        (operand.is_contiguous() and grad.is_contiguous())
+        or grad.stride() == torch.empty_like(operand, device="meta").stride()
+    )
+
+
+def with_order(value: Tensor, order: Order) -> Tensor:
+    return value if _has_order(value, order) else _copy(value, order)
+
+
+def _has_order(value: Tensor, order: Order) -> bool:
+    return (value if order is None else value.permute(order)).is_contiguous()
+
+
+def _copy(value: Tensor, order: Order) -> Tensor:
+    if order is None:
+        return value.clone(memory_format=torch.contiguous_format)
+    inverse = sorted(range(len(order)), key=order.__getitem__)
+    return value.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse)
+
+
+def run_kernel(operator: Operator, operands: Sequence[Any]) -> list[Any]:
+    """A functional operator below autograd."""
+    if dispatch.autograd_is_hidden():
+        with dispatch.autograd_restored(), torch.no_grad():
+            return run_kernel(operator, operands)
+    plan, before = operator.plan, {}
+    # No rehearsal has seen such a body, and a write through NumPy shows only in the values.
+    if not operator.has_run and operator.box.fake is not None and plan.purity is not Purity.PURE:
+        before = {index: operands[index].clone() for index in plan.signature.tensors}
+    values = run_functional(operator, operands, plan.signature.run_forward)
+    for index, old in before.items():
+        if not same_values(old, operands[index]):
+            raise unplanned_write(plan, index)
+    operator.has_run = True
+    return released(plan, values, operands)

@@ -1,0 +1,121 @@
+"""A box's gradients, from its registered backward or from running its body again."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fxkit._boxes.ops.flatten.signature import Signature
+from fxkit._boxes.ops.flatten.tree import Tree, UnflattenContext, flatten_result
+from fxkit._boxes.ops.run.differentiation import Gradients, differentiate
+from fxkit._compat import dispatch
+from fxkit._objects.isolation import RandomState, drawing_again
+
+
+@functools.lru_cache(maxsize=256)
+def wants_output(backward: Callable[..., Any]) -> bool:
+    if not inspect.isfunction(backward) and not isinstance(backward, functools.partial):
+        return False
+    parameter = inspect.signature(backward).parameters.get("output")
+    return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+
+
+def from_registered(
+    signature: Signature,
+    operands: Sequence[Any],
+    result: Tree,
+    grads: Sequence[Tensor | None],
+    outputs: Sequence[Any] | None,
+    needs: Sequence[int],
+) -> Gradients:
+    """Call the registered backward. What it leaves out of ``needs`` comes from the body."""
+    box, form = signature.box, signature.form
+    assert box.backward is not None
+    extra = {} if outputs is None else {"output": result.build(UnflattenContext(outputs))}
+    returned = signature.run_registered(
+        box.backward, operands, result.build(UnflattenContext(grads)), **extra
+    )
+    found = _by_operand(signature, dispatch.tree_leaves(_in_order(returned, signature)))
+    for index, grad in found.items():
+        if grad is None:
+            continue
+        operand = operands[index]
+        if not isinstance(grad, Tensor) or grad.shape != operand.shape:
+            got = f"shape {tuple(grad.shape)}" if isinstance(grad, Tensor) else type(grad).__name__
+            raise box.error(
+                f"has a register_backward function that returns {got} for {form.names[index]}, "
+                f"which has shape {tuple(operand.shape)}. Return a tensor of that shape, or None."
+            )
+        is_floating = operand.is_floating_point() or operand.is_complex()
+        found[index] = grad.to(operand.dtype) if is_floating else None
+    if rest := [index for index in needs if index not in found]:
+        found |= _state_gradients(signature, operands, grads, rest)
+    return found
+
+
+def _in_order(returned: Any, signature: Signature) -> Any:
+    """The gradients of a dict are matched by their keys, and the dicts by their order."""
+    orders = list(signature.dict_keys)
+
+    def arranged(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return list(map(arranged, value))
+        if not isinstance(value, dict):
+            return value
+        fitting = (at for at, keys in enumerate(orders) if value.keys() <= set(keys))
+        keys = list(value) if (at := next(fitting, None)) is None else orders.pop(at)
+        return [arranged(value[key]) for key in keys if key in value]
+
+    return arranged(returned) if orders else returned
+
+
+def _by_operand(signature: Signature, returned: list[Any]) -> Gradients:
+    form = signature.form
+    arguments = [index for index in signature.tensors if not form.is_state[index]]
+    for slots in arguments, form.argument_slots(), arguments + form.parameter_slots():
+        pairs = list(zip(slots, returned, strict=False))
+        if len(slots) == len(returned) and all(g is None for slot, g in pairs if slot is None):
+            return {slot: grad for slot, grad in pairs if slot is not None}
+    if not arguments and returned == [None]:
+        return {}
+    names = ", ".join(form.names[index] for index in arguments)
+    raise signature.box.error(
+        f"has a register_backward function that returns {len(returned)} gradients. "
+        f"Return one, or None, for each of its {len(arguments)} tensor arguments: {names}."
+    )
+
+
+def _state_gradients(
+    signature: Signature, operands: Sequence[Any], grads: Sequence[Any], needs: Sequence[int]
+) -> Gradients:
+    def refuse() -> Exception:
+        names = ", ".join(signature.form.names[index] for index in needs)
+        return signature.box.error(
+            f"has a register_backward function that gives no gradient for {names}, and a body "
+            "that cannot run twice to supply it. Return the gradients of the module's parameters "
+            "after those of the arguments, or pass such tensors as arguments."
+        )
+
+    def run(inputs: Sequence[Any]) -> list[Any]:
+        versions = [dispatch.version(inputs[index]) for index in signature.tensors]
+        generators = RandomState()
+        leaves = flatten_result(signature.run_body(inputs))[1]
+        wrote = versions != [dispatch.version(inputs[index]) for index in signature.tensors]
+        if wrote or generators.torch_moved() or generators.python_moved():
+            raise refuse()
+        return leaves
+
+    if signature.box.effects:
+        raise refuse()
+    with drawing_again():
+        return differentiate(run, with_own_buffers(signature, operands), grads, needs)
+
+
+def with_own_buffers(signature: Signature, operands: Sequence[Any]) -> list[Any]:
+    """The operands with copies of the buffers, which running the body again must not update."""
+    buffers = [i for i in signature.form.buffer_slots() if not operands[i].requires_grad]
+    return [one.clone() if index in buffers else one for index, one in enumerate(operands)]

@@ -1,0 +1,86 @@
+"""Check that a result which a graph takes as a view is one on this call too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxkit._boxes.ops.definition import Definition
+from fxkit._boxes.ops.infer.metadata import TensorPattern, View, empty, layout_of
+from fxkit._boxes.ops.operator import Operator
+from fxkit._boxes.ops.run.shape_checks import ShapeCheck
+from fxkit._compat import dispatch
+from fxkit._objects.equality import same_values
+
+
+def check_views(operator: Operator, operands: Sequence[Any], results: Sequence[Any]) -> None:
+    """The operator drops such a result, and the graph makes the view that was rehearsed."""
+    tensors = [operands[index] for index in operator.plan.signature.tensors]
+    if not all(type(one) in (Tensor, nn.Parameter) for one in tensors):
+        return  # A subclass may have no memory of its own to compare.
+    key = tuple([(one.shape, one.stride()) if isinstance(one, Tensor) else one for one in operands])
+
+    def place(index: int, view: View) -> tuple[Any, ...]:
+        result, base = results[index], (operands if view.of_operand else results)[view.base]
+        return index, view, result.data_ptr() - base.data_ptr(), result.stride()
+
+    known = operator.promises.views.get(key)
+    if known is None or any(place(*one[:2]) != one for one in known):
+        views = list(_checked_views(operator, operands, results))
+        if all(is_view for _, _, is_view in views):
+            operator.promises.views[key] = [place(index, view) for index, view, _ in views]
+
+
+def _checked_views(
+    operator: Operator, operands: Sequence[Any], results: Sequence[Any]
+) -> Iterator[tuple[int, View, bool]]:
+    """Each promised view with its position, and whether the result is it and not a mere copy."""
+    box = operator.box
+    for promise in operator.promises.made:
+        values = promise.values_for(operands)
+        for index in operator.plan.views:
+            if values is None or (view := promise.metadata.leaves[index].view) is None:
+                continue
+            base = (operands if view.of_operand else results)[view.base].detach()
+            if not view.of_operand:  # The operator returns it with the strides that were planned.
+                order = promise.metadata.leaves[view.base].order
+                if layout_of(base) != (order, True):
+                    base = empty(base.shape, base, order).copy_(base)
+            planned = view.replay(base, values)
+            if not (is_view := _is_same_memory(planned, results[index])) and not (
+                same_values(planned, results[index]) and _may_copy(box, promise, operands, view)
+            ):
+                names = operator.plan.signature.form.names
+                what = names[view.base] if view.of_operand else "another result"
+                raise box.error(
+                    f"returned {what} or a view of it when it was planned, and something else "
+                    "now. Return a clone on that path, and a new tensor from register_fake."
+                )
+            yield index, view, is_view
+
+
+def _may_copy(box: Definition, promise: ShapeCheck, operands: Sequence[Any], view: View) -> bool:
+    """Whether equal values are enough. With an adapter that starts at zero, a gradient is lost."""
+    others = (one for at, one in enumerate(operands) if at != view.base)
+    if not view.of_operand or not any(getattr(one, "requires_grad", False) for one in others):
+        return True
+    # A kernel may copy, a fake may be loose, and `reshape` copies for other strides.
+    return bool(box.kernels or box.fake) or not all(map(_fits, promise.pattern, operands))
+
+
+def _is_same_memory(first: Tensor, second: Tensor) -> bool:
+    def walk(tensor: Tensor) -> list[int]:
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        return [int(tensor.storage_offset()), *(stride for size, stride in steps if size > 1)]
+
+    is_shared = dispatch.storage_id(first) == dispatch.storage_id(second)
+    return not first.numel() or (is_shared and walk(first) == walk(second))
+
+
+def _fits(pattern: Any, operand: Any) -> bool:
+    """Whether the operand is sure to be laid out as the one of the rehearsal."""
+    return not isinstance(pattern, TensorPattern) or (
+        not pattern.strides and layout_of(operand) == (pattern.order, True)
+    )

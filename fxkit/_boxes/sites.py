@@ -1,0 +1,189 @@
+"""Intercept calls of code that cannot be edited, for as long as some registry wants that."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import inspect
+import sys
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxkit._boxes.box import Box
+from fxkit._boxes.marks import (
+    MARK,
+    OWN_FORWARD,
+    instance_attributes,
+    is_function_class,
+    mark_on,
+    stand_in,
+)
+from fxkit._boxes.targets import Apply
+from fxkit._compat.patching import Patches
+from fxkit._objects.functions import rebound
+from fxkit._objects.thread import this_thread
+from fxkit._stored import stored
+
+#: The sites that are patched now, by the ``id`` of their targets. Swapped code looks itself up.
+SITES: dict[int, Site] = {}
+_lock = threading.RLock()
+
+
+class Site:
+    """Stands where a target was, and calls its box if it has one in this thread."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        #: The box of the latest enabled registry.
+        self.enabled: Box[..., Any] | None = None
+        self.enabled_boxes: list[Box[..., Any]] = []
+        self.holders = 0
+        self.patches = Patches()
+        self.replaced: Any = None
+        #: What runs when there is no box. Like a box's body, it takes a module first.
+        self.body: Any = None
+
+    def box(self) -> Box[..., Any] | None:
+        registry = this_thread.registry
+        if registry is not None and self.target in registry:
+            return registry[self.target]  # type: ignore[no-any-return]
+        below = self.body if isinstance(self.body, Box) else mark_on(self.body)
+        return self.enabled or (below if isinstance(below, Box) else None)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return (self.body if self.enabled is None else self.enabled)(*args, **kwargs)
+        box = self.box()
+        if box is None:
+            return self.body(*args, **kwargs)
+        if isinstance(self.target, types.FunctionType):
+            args, kwargs = _as_written(self.target, args, kwargs)
+        return box(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a module that is made meanwhile does not stay intercepted."""
+        return _itself, (self.body if isinstance(self.body, Box) else _call_class_forward,)
+
+    def install(self) -> None:
+        target, patches = self.target, self.patches
+        if isinstance(target, nn.Module):
+            mark = mark_on(vars(target).get("forward"))
+            self.body = mark or _call_class_forward
+            for name, value in instance_attributes(target, self).items():
+                patches.set_item(vars(target), name, value)
+        elif is_function_class(target):
+            self.body, self.replaced = Apply(target), vars(target).get("apply")
+            apply = stand_in(target.forward, self)
+            for scope, name in _aliases_of_apply(target):
+                patches.set_item(scope, name, apply)
+            # A subclass would inherit the stand-in and run this class's forward.
+            patches.set(target, "apply", _OwnApply(apply, target))
+        elif isinstance(target, type):
+            self.body = target.forward  # type: ignore[attr-defined]
+            patches.set(target, "forward", stand_in(self.body, self))
+        else:
+            # Every alias, partial and bound method of a function shares its code.
+            self.body = rebound(target, {})
+            patches.set(target, "__code__", _trampoline(target.__code__, id(target)))
+            patches.set_item(vars(target), MARK, (target.__code__, self))
+
+
+class _OwnApply(staticmethod):  # type: ignore[type-arg]
+    def __init__(self, apply: Any, kind: type) -> None:
+        super().__init__(apply)
+        self._kind = kind
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self.__func__ if owner is self._kind else Apply(owner)
+
+
+@stored("_itself")
+def _itself(value: Any) -> Any:
+    return value
+
+
+@stored("_call_class_forward")
+def _call_class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if own := vars(module).get(OWN_FORWARD):
+        return own(*args, **kwargs)
+    return type(module).forward(module, *args, **kwargs)
+
+
+def _aliases_of_apply(kind: type) -> Iterator[tuple[dict[str, Any], str]]:
+    """The globals that hold ``kind.apply``, as after ``reverse = Reverse.apply``."""
+    scope = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    methods = types.MethodType, types.BuiltinMethodType
+    for alias in [v for v in scope.values() if isinstance(v, methods) and v.__self__ is kind]:
+        for holder in gc.get_referrers(alias) if alias.__name__ == "apply" else ():
+            if isinstance(holder, dict) and "__name__" in holder and "__builtins__" in holder:
+                yield from [(holder, name) for name, value in holder.items() if value is alias]
+
+
+def _trampoline(code: types.CodeType, key: int) -> types.CodeType:
+    """Code with the same parameters and free variables, as Dynamo and ``__code__`` demand."""
+    positional, count = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+    names, rest = code.co_varnames[:count], iter(code.co_varnames[count:])
+    star = f"*{next(rest)}" if code.co_flags & inspect.CO_VARARGS else "*" * (count > positional)
+    keywords = [f"**{next(rest)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+    parameters = [*names[:positional], star, *names[positional:], *keywords]
+    if code.co_posonlyargcount:
+        parameters.insert(code.co_posonlyargcount, "/")
+    arguments = [*names[:positional], star * (star != "*")]
+    arguments += [*(f"{name}={name}" for name in names[positional:]), *keywords]
+    free = ", ".join(code.co_freevars)
+    source = (
+        f"def outer({free}):\n"
+        f"    def inner({', '.join(filter(None, parameters))}):\n"
+        f"        {f'nonlocal {free}' if free else 'pass'}\n"
+        "        from fxkit._boxes.sites import SITES as __fxkit_sites\n"
+        f"        return __fxkit_sites[{key}]({', '.join(filter(None, arguments))})\n"
+    )
+    outer = next(c for c in compile(source, __file__, "exec").co_consts if inspect.iscode(c))
+    inner = next(one for one in outer.co_consts if inspect.iscode(one))
+    return inner.replace(co_name=code.co_name)
+
+
+def _as_written(
+    function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Leave out the defaults that the trampoline has filled in."""
+    defaults, named = list(function.__defaults__ or ()), function.__kwdefaults__ or {}
+    if len(args) == function.__code__.co_argcount:
+        while defaults and args[-1] is defaults.pop():
+            args = args[:-1]
+    return args, {key: value for key, value in kwargs.items() if named.get(key, args) is not value}
+
+
+@contextlib.contextmanager
+def intercepted(target: Any, box: Box[..., Any] | None) -> Iterator[None]:
+    """Intercept a target. With a box, that is the target's box for every thread."""
+    with _lock:
+        site = SITES.get(id(target))
+        if site is None:
+            site = SITES[id(target)] = Site(target)
+            try:
+                site.install()
+            except BaseException:
+                site.patches.close()
+                del SITES[id(target)]
+                raise
+        site.holders += 1
+        if box is not None:
+            site.enabled_boxes.append(box)
+            site.enabled = box
+    try:
+        yield
+    finally:
+        with _lock:
+            if box is not None:
+                site.enabled_boxes.remove(box)
+                site.enabled = site.enabled_boxes[-1] if site.enabled_boxes else None
+            site.holders -= 1
+            if not site.holders:
+                site.patches.close()
+                del SITES[id(target)]

@@ -1,0 +1,82 @@
+"""Make a box for any kind of target. Pickled boxes name these functions, so they stay here."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from fxkit._boxes.box import Box
+from fxkit._boxes.marks import OWN_FORWARD, is_function_class, is_module_target, mark_on, unmarked
+from fxkit._boxes.ops import call_module
+from fxkit._errors import FxkitError
+from fxkit._objects.functions import rebound
+from fxkit._stored import stored
+
+
+@stored("Apply")
+@dataclass(frozen=True)
+class Apply:
+    """The ``apply`` of an ``autograd.Function``, whatever has been put in its place since."""
+
+    kind: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for base in self.kind.__mro__:
+            found = vars(base).get("apply")
+            if site := mark_on(getattr(found, "__func__", None)):
+                found = site.replaced
+            if found is not None:
+                return found.__get__(None, self.kind)(*args, **kwargs)
+
+
+@stored("call_own_forward")
+def call_own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return vars(module).get(OWN_FORWARD, module.forward)(*args, **kwargs)
+
+
+@stored("function_box")
+def function_box(target: Any, options: dict[str, Any]) -> Box[..., Any]:
+    if is_function_class(owner := getattr(target, "__self__", None)) and target.__name__ == "apply":
+        target = owner
+    body = Apply(target) if is_function_class(target) else unmarked(target)
+    if isinstance(body, types.FunctionType):
+        body = rebound(body, {})  # A registry may swap the code of the original.
+    plain = inspect.unwrap(body) if isinstance(body, types.FunctionType) else body
+    if inspect.isgeneratorfunction(plain) or inspect.iscoroutinefunction(plain):
+        raise FxkitError(
+            f"{target.__name__} cannot be a box: it must return its result, not yield it."
+        )
+    box = Box(body, target, options)
+    box.recipe = function_box, target
+    return box
+
+
+@stored("module_box")
+def module_box(kind: type[nn.Module], body: Any, options: dict[str, Any]) -> Box[..., Any]:
+    """``body`` is ``None`` for the class's ``forward``."""
+    if body is None and kind.forward is nn.Module.forward:
+        raise FxkitError(
+            f"{kind.__name__} has no forward, so it cannot be a box. Box the modules inside it."
+        )
+    box = Box(body or unmarked(kind.forward), kind, options, is_module=True)
+    box.recipe = module_box, kind, body
+    return box
+
+
+def new_box(target: Any, options: dict[str, Any]) -> Box[..., Any]:
+    if not is_module_target(target):
+        return function_box(target, options)
+    if isinstance(target, type):
+        return module_box(target, None, options)
+    state = vars(target)
+    has_own = OWN_FORWARD in state or ("forward" in state and mark_on(state["forward"]) is None)
+    return module_box(type(target), call_own_forward if has_own else None, options)
+
+
+def whole_call_box(module: nn.Module, inner: Box[..., Any] | None) -> Box[..., Any]:
+    """A box around a module's hooks and its ``forward``, which may be a box too."""
+    return module_box(type(module), call_module, inner.options if inner else {})

@@ -1,0 +1,383 @@
+"""The dispatcher, dispatch modes and autograd."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._dispatch.python import no_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.autograd.graph import GradientEdge
+from torch.fx import _symbolic_trace
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
+from torch.utils._pytree import is_structseq_class, tree_flatten, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fxkit._compat.patching import SharedPatches
+from fxkit._compat.shapes import estimate
+from fxkit._errors import is_user_file
+
+__all__ = [
+    "PYTREE_NODES",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "is_structseq_class",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+F = TypeVar("F", bound=Callable[..., Any])
+_C: Any = torch._C
+_Key = _C.DispatchKey
+_MODE_KEYS = _C._TorchDispatchModeKey
+
+any_requires_grad: Callable[..., bool] = _C._any_requires_grad
+any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+below_autograd: Callable[[], contextlib.AbstractContextManager[None]] = (
+    _C._AutoDispatchBelowAutograd
+)
+in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
+is_alias_of: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+jit_is_tracing: Callable[[], bool] = _C._is_tracing
+backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+
+mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+#: Its ``CURRENT_PATCHER`` is ``None`` unless an ``fx.Tracer``, or ``make_fx``, runs in some thread.
+fx_state: Any = _symbolic_trace
+_is_included = _C._dispatch_tls_is_dispatch_key_included
+_is_excluded = _C._dispatch_tls_is_dispatch_key_excluded
+_NOTHING = contextlib.nullcontext()
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
+_PRE_DISPATCH, _AUTOGRAD = _Key.PreDispatch, _Key.AutogradFunctionality
+
+
+def is_capturing() -> bool:
+    """Whether this thread is being traced by ``make_fx``, AOTAutograd or export, or runs on fakes.
+
+    ``torch.compiler.is_compiling()`` would also say so for every other thread.
+    """
+    if mode_count():
+        get = _C._get_dispatch_mode
+        if get(_MODE_KEYS.FAKE) or get(_MODE_KEYS.PROXY) or get(_MODE_KEYS.FUNCTIONAL):
+            return True
+    # Tracing before dispatch puts no mode on the ordinary stack.
+    if fx_state.CURRENT_PATCHER is None:
+        return False
+    return bool(_is_included(_PRE_DISPATCH) and not _is_excluded(_PRE_DISPATCH))
+
+
+def is_ordinary(args: Sequence[Any]) -> bool:
+    """Whether below autograd the dispatcher would go straight to the kernel for real tensors."""
+    for arg in args:
+        if arg.is_meta if type(arg) in _PLAIN_TENSORS else isinstance(arg, Tensor):
+            return False
+    return not mode_count()
+
+
+def is_transforming() -> bool:
+    """Whether operators do anything other than compute their plain results."""
+    return bool(
+        mode_count()
+        or in_functorch()
+        or in_forward_ad()
+        or any_autocast_enabled()
+        or torch.is_inference_mode_enabled()
+        or is_capturing()
+    )
+
+
+def description(value: Any) -> Any:
+    """All that a kernel is compiled for, or ``None`` for a tensor that is not plain and dense."""
+    if type(value) not in _PLAIN_TENSORS:
+        return None if isinstance(value, Tensor) else repr(value)
+    if value.layout is not torch.strided:
+        return None
+    keys = _C._dispatch_keys(value).raw_repr()
+    return value.shape, value.stride(), value.storage_offset(), value.dtype, value.device, keys
+
+
+def fake_mode() -> FakeTensorMode | None:
+    mode: FakeTensorMode | None = _C._get_dispatch_mode(_MODE_KEYS.FAKE)
+    return mode
+
+
+def as_traced(tensor: Tensor) -> Tensor:
+    """What export traces in place of a real parameter, which a closure may still hold."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
+
+    mode, tracing = fake_mode(), get_proxy_mode()
+    is_functional = _C._get_dispatch_mode(_MODE_KEYS.FUNCTIONAL) is not None
+    if mode is None or tracing is None or is_functional or not has_values(tensor):
+        return tensor
+    fake = mode.fake_tensor_converter._get_memo(tensor)
+    return fake if fake is not None and has_proxy_slot(fake, tracing.tracer) else tensor
+
+
+def forbid_recomputing_last_call() -> None:
+    """Keep the partitioner from running the operator just traced again, short of a checkpoint."""
+    mode = _C._get_dispatch_mode(_MODE_KEYS.PROXY)
+    nodes = reversed(mode.tracer.graph.nodes) if mode and in_torch_compile() else ()
+    for node in nodes:
+        if getattr(node.target, "namespace", "aten") not in ("aten", "prims"):
+            for one in (node, *node.users):
+                one.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+            return
+
+
+def in_torch_compile() -> bool:
+    """Whether the capture belongs to ``torch.compile``, which unlike export can order effects."""
+    return torch._guards.CompileContext.try_get() is not None and not torch.compiler.is_exporting()
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+#: Whether an ``fx.Tracer`` may be running.
+fx_is_tracing: Callable[[], bool] = getattr(
+    _symbolic_trace, "_get_is_fx_tracing", lambda: vars(_symbolic_trace)["_is_fx_tracing_flag"]
+)
+
+
+def functions_wrapped_by_fx() -> list[Any]:
+    """The user's Python functions that ``torch.fx.wrap`` has been applied to."""
+    found = [scope.get(name) for (_, name), scope in _symbolic_trace._wrapped_fns_to_patch.items()]
+    functions = [one for one in found if isinstance(one, types.FunctionType)]
+    return [one for one in functions if is_user_file(one.__code__.co_filename)]
+
+
+def is_aten_tracer(tracer: object) -> bool:
+    """Whether it is the tracer of ``make_fx``, which records operators and makes no proxies."""
+    return hasattr(tracer, "tensor_tracker")
+
+
+def keep_through_dead_code_elimination(target: Any) -> None:
+    """``fx.node.has_side_effect`` does this too, but keeps its argument alive for good."""
+    target._nondeterministic_seeded = True
+
+
+def autograd_is_hidden() -> bool:
+    """Whether the dispatcher skips autograd, as it does below a dispatch mode."""
+    return bool(_is_excluded(_AUTOGRAD)) and not torch.is_inference_mode_enabled()
+
+
+class grad_mode:
+    """``torch.set_grad_enabled`` without its layers of Python, for code that runs on every step."""
+
+    __slots__ = ("_before", "_enabled")
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+
+    def __enter__(self) -> None:
+        self._before = torch.is_grad_enabled()
+        _C._set_grad_enabled(self._enabled)
+
+    def __exit__(self, *error: object) -> None:
+        _C._set_grad_enabled(self._before)
+
+
+def autograd_restored() -> contextlib.AbstractContextManager[None]:
+    """Let autograd and ``torch.func`` work inside a kernel."""
+    if not _is_excluded(_AUTOGRAD):
+        return _NOTHING
+    excluded = _C._dispatch_tls_local_exclude_set() & _autocast_keys().add(_PRE_DISPATCH)
+    guard: contextlib.AbstractContextManager[None] = _C._ForceDispatchKeyGuard(
+        _C._dispatch_tls_local_include_set(), excluded
+    )
+    return guard
+
+
+#: Fake tensors log each operator that fails, and a rehearsal expects some to.
+_quiet_fakes = SharedPatches(
+    lambda patches: patches.set(logging.getLogger(FakeTensor.__module__), "disabled", True)
+)
+
+
+@contextlib.contextmanager
+def outside_capture() -> Iterator[None]:
+    """Run as a new thread would: no modes, no autocast, no hooks on saved tensors."""
+    included = _C.DispatchKeySet(_Key.BackendSelect) | _C.DispatchKeySet(_Key.ADInplaceOrView)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(_function_modes_popped())
+        stack.enter_context(no_python_dispatcher())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(_C._ForceDispatchKeyGuard(included, _autocast_keys()))
+        stack.enter_context(_C._EnableTorchFunction())
+        stack.enter_context(_quiet_fakes.held())
+        # PyTorch skips the hooks on saved tensors while this flag is set.
+        hooks_off = _C._autograd._saved_tensors_hooks_set_tracing
+        stack.callback(hooks_off, hooks_off(True))
+        yield
+
+
+def without_modes() -> contextlib.AbstractContextManager[Any]:
+    """For bookkeeping on real tensors, which no tracer or fake mode should see."""
+    return _disable_current_modes() if is_capturing() or mode_count() else contextlib.nullcontext()
+
+
+@functools.cache
+def _autocast_keys() -> Any:
+    """Not all of them have a name in Python, but they are just what a new thread excludes."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_C._dispatch_tls_local_exclude_set).result()
+
+
+@contextlib.contextmanager
+def _function_modes_popped() -> Iterator[None]:
+    modes = [torch.overrides._pop_mode() for _ in range(_C._len_torch_function_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch.overrides._push_mode(mode)
+
+
+def autocast_device_types() -> list[str]:
+    return list(_C._autocast_supported_devices())
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """Keep Dynamo out of this function's frames and all below them, at no cost to a call."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def forget_compiled_code() -> None:
+    """Make ``torch.compile`` look at everything again. It misses some changes by itself."""
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset_code_caches()
+
+
+def dynamo_config() -> Any:
+    import torch._dynamo.config
+
+    return torch._dynamo.config
+
+
+def salt_compile_caches(key: str, salt: str) -> None:
+    """Add to the key of the on-disk caches, which know an operator by its name alone."""
+    if config := sys.modules.get("torch._inductor.config"):
+        marked = config.unsafe_marked_cacheable_functions
+        if marked.get(key) != salt:
+            config.unsafe_marked_cacheable_functions = {**marked, key: salt}  # type: ignore[attr-defined]
+
+
+def order_effects(library: torch.library.Library, op: OpOverload) -> None:
+    """Have AOTAutograd chain this operator to the other effects with a token."""
+    library._register_effectful_op(op.name(), torch._library.effects.EffectType.ORDERED)
+
+
+def keep_twins_apart(op: OpOverload) -> None:
+    """Torch 2.13 merges equal calls, whatever their tags, unless their operator is listed."""
+    from torch._functorch import compile_utils
+
+    listed = getattr(compile_utils, "rand_ops", [])
+    if op.overloadpacket not in listed:
+        listed.append(op.overloadpacket)
+
+
+def is_defined(name: str, overload: str) -> bool:
+    return _C._get_operation_overload(name, "" if overload == "default" else overload) is not None
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the writes to the tensor and its views. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_of_normal(tensors: Sequence[Tensor]) -> list[int]:
+    """Quicker than ``version``, for tensors that were not made in inference mode."""
+    return [one._version for one in tensors]
+
+
+def has_values(tensor: Tensor) -> bool:
+    fake = isinstance(tensor, FakeTensor | FunctionalTensor) or torch._is_functional_tensor(tensor)
+    return not fake and not tensor.is_meta
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that share memory."""
+    return int(tensor.untyped_storage()._cdata) if _C._has_storage(tensor) else id(tensor)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether the stretches of memory that two tensors cover have anything in common."""
+    if in_functorch():
+        return first is second
+    if not is_alias_of(first, second) and base_of(first) is not base_of(second):
+        return False
+
+    def span(tensor: Tensor) -> range:
+        start = estimate(tensor.storage_offset())
+        steps = zip(map(estimate, tensor.shape), map(estimate, tensor.stride()), strict=True)
+        return range(start, start + 1 + sum((size - 1) * stride for size, stride in steps))
+
+    return span(first).start < span(second).stop and span(second).start < span(first).stop
+
+
+def owns_its_memory(tensor: Tensor) -> bool:
+    """Whether no other tensor or array can see this tensor's memory."""
+    storage = tensor.untyped_storage()
+    # One use is the tensor's and one is that of ``storage``. NumPy's memory is not resizable.
+    return bool(_C._storage_Use_Count(storage._cdata) == 2 and storage.resizable())
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def is_custom_backward(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def saved_by(node: Any) -> Iterator[Tensor]:
+    """The tensors that a node of the autograd graph keeps, without unpacking them."""
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        saved = getattr(node, name)
+        for one in saved if isinstance(saved, tuple) else (saved,):
+            if one is not None and isinstance(one.data, Tensor):
+                yield one.data
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def run_backward(
+    edges: list[GradientEdge], grads: list[Tensor], inputs: list[Tensor], keep_graph: bool
+) -> tuple[Tensor | None, ...]:
+    """``torch.autograd.grad`` without its checks in Python, which the engine repeats."""
+    gradients: tuple[Tensor | None, ...] = torch.autograd.graph._engine_run_backward(
+        tuple(edges), tuple(grads), keep_graph, False, tuple(inputs), True, accumulate_grad=False
+    )
+    return gradients

@@ -1,0 +1,127 @@
+"""The private parts of PyTorch's ONNX exporter and of the ``torch.export`` beneath it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.export import ExportedProgram
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+
+from fxkit._compat.patching import Patches
+
+Translations = dict[Callable[..., Any], Callable[..., Any]]
+
+
+@contextlib.contextmanager
+def exporter_hooks(
+    capturing: Callable[[], contextlib.AbstractContextManager[Any]],
+    before_decomposing: Callable[[ExportedProgram], None],
+    before_translating: Callable[[ExportedProgram], Translations],
+) -> Iterator[None]:
+    """Step in between the stages of ``torch.onnx.export``, so that all of its options still work.
+
+    The exporter's second try, through Dynamo, is switched off: it would ignore every ``symbolic``.
+    """
+    from torch.onnx._internal.exporter import _capture_strategies, _core
+
+    prepare = _core._prepare_exported_program_for_export
+
+    class Strategy(_capture_strategies.TorchExportNonStrictStrategy):
+        def _capture(self, *args: Any, **kwargs: Any) -> Any:
+            with capturing():
+                return super()._capture(*args, **kwargs)
+
+    def prepare_with_hooks(program: ExportedProgram, *, registry: Any) -> ExportedProgram:
+        before_decomposing(program)
+        program = prepare(program, registry=registry)
+        for target, translate in before_translating(program).items():
+            for is_complex in (False, True):
+                registry.register_op(target, translate, is_complex=is_complex)
+        return program
+
+    with Patches() as patches:
+        patches.set(_capture_strategies, "CAPTURE_STRATEGIES", (Strategy,))
+        patches.set(_core, "_prepare_exported_program_for_export", prepare_with_hooks)
+        yield
+
+
+def emit_node(domain: str, kind: str, inputs: Sequence[Any], outputs: int) -> Any:
+    """Add an ONNX node from inside a translation, and return its outputs."""
+    from torch.onnx._internal.exporter._torchlib.ops.hop import call_op
+
+    return call_op(kind, *inputs, _num_outputs=outputs, _domain=domain)
+
+
+@contextlib.contextmanager
+def outside_jit_trace() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dicts in which export swaps a module's own tensors for fake ones."""
+    return module._parameters, module._buffers, vars(module)
+
+
+def known_value(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The real tensor, if this one is a constant of the export."""
+    return tensor.constant if isinstance(tensor, FakeTensor) else tensor
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    return optimization_hint(size, fallback=2)
+
+
+def unknown_size(example: int) -> Any:
+    """A size for a fake kernel that only the runtime knows.
+
+    Python that cannot do without it gets the example, and the export notes that as an assertion.
+    """
+    size: Any = torch.library.get_ctx().new_dynamic_size()
+    size.node.shape_env.set_real_tensor_prop_unbacked_vals(size.node.expr, example)
+    return size
+
+
+def is_assertion(node: fx.Node) -> bool:
+    """Whether the node is one of the checks that the exporter drops without a word."""
+    aten = torch.ops.aten
+    return node.target in (aten._assert_async.default, aten._assert_async.msg)
+
+
+def subclasses_of(kind: Any) -> list[Any]:
+    found = [one for child in kind.__subclasses__() for one in (child, *subclasses_of(child))]
+    return list(dict.fromkeys(found))
+
+
+def made_real(fake: torch.Tensor) -> torch.Tensor:
+    """Zeros like the tensor of the example."""
+    sizes = list(map(example_size, fake.shape))
+    return torch.zeros(sizes, dtype=fake.dtype, device=fake.device)
+
+
+def default_opset() -> int:
+    from torch.onnx import _constants
+
+    return _constants.ONNX_DEFAULT_OPSET
+
+
+def note_fixed_floats(patches: Patches, note: Callable[[], None]) -> None:
+    """Call ``note`` when a float that follows a dynamic size is replaced with its example."""
+    original = SymNode.guard_float
+
+    def guard_float(node: SymNode, *place: Any) -> Any:
+        if node.expr.free_symbols:
+            note()
+        return original(node, *place)
+
+    patches.set(SymNode, "guard_float", guard_float)

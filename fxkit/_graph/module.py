@@ -1,0 +1,253 @@
+"""A ``GraphModule`` that is copied and pickled as it is, without being traced again."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.fx.traceback
+from torch import fx, nn
+
+from fxkit._compat.tracing import MEMBERS
+from fxkit._graph.pickling import copy_graph, graph_from_state, graph_state
+from fxkit._graph.runtime.modes import enter_mode, leave_after_error
+from fxkit._late_bound import late_bound
+from fxkit._stored import stored
+
+#: The attribute that holds the stand-in for the traced model, in which targets are also looked up.
+ROOT = "_root"
+
+
+@stored("GraphModule")
+class GraphModule(fx.GraphModule):
+    """What fxkit's tracers return.
+
+    The outermost one shares its dicts of parameters, buffers and children with its ``_root``.
+    A subgraph has none of its own and finds them there, so no ``state_dict`` key comes twice.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        state = self.__dict__
+        if "_modules" in state and name in state["_modules"]:
+            return state["_modules"][name]
+        root = state.get(ROOT)
+        if root is not None and name not in self._parameters and name not in self._buffers:
+            for members in (root._modules, root._parameters, root._buffers, root.__dict__):
+                if name in members:
+                    return members[name]
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, fx.Graph):  # The model may have a child that is called `graph`.
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def train(self, mode: bool = True) -> Any:
+        super().train(mode)
+        if (root := self._own_root()) is not None:
+            root.train(mode)  # The model's class may keep parts of it frozen.
+        return self
+
+    def _own_root(self) -> nn.Module | None:
+        root: nn.Module | None = vars(self).get(ROOT)
+        return root if root is not None and root._modules is self._modules else None
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        saver: Any = super() if self._own_root() is None else self._own_root()
+        saver._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        loader: Any = super() if self._own_root() is None else self._own_root()
+        loader._load_from_state_dict(*args)
+
+    def delete_all_unused_submodules(self) -> None:
+        """What a subgraph uses counts as used."""
+        graph = fx.Graph()
+        for module in (self, *[one for one in self.children() if isinstance(one, Subgraph)]):
+            for node in module.graph.nodes:
+                if node.op in ("get_attr", "call_module"):
+                    graph.create_node(node.op, node.target)
+        own, vars(self)["_graph"] = self.graph, graph
+        try:
+            super().delete_all_unused_submodules()
+        finally:
+            vars(self)["_graph"] = own
+
+    def recompile(self) -> fx.graph.PythonCode:
+        code = super().recompile()
+        if self.graph.find_nodes(op="call_function", target=enter_mode, sort=False):
+            type(self).forward = _leaving_modes(type(self).forward)
+        return code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {name: value for name, value in vars(self).items() if name != "_graph"}
+        state["_tracer_cls"] = None
+        return _blank, (_kind(self), type(self).__name__), (state, graph_state(self.graph))
+
+    def __setstate__(self, state: Any) -> None:
+        attributes, graph = state
+        vars(self).update(attributes)
+        self.graph = graph_from_state(graph)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> GraphModule:
+        result: GraphModule = _blank(_kind(self), type(self).__name__)
+        memo[id(self)] = result
+        state = {name: value for name, value in vars(self).items() if name != "_graph"}
+        for value in vars(state.get(ROOT, self)).values():
+            if isinstance(value, torch.jit.ScriptFunction):  # It cannot be copied, and need not be.
+                memo[id(value)] = value
+        vars(result).update(copy.deepcopy(state, memo))
+        result.graph = copy_graph(self.graph)
+        return result
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        bundle: dict[str, str] = late_bound("mimebundle")(self)
+        return bundle
+
+    def __copy__(self) -> GraphModule:
+        return copy_graphs(self)
+
+
+@stored("Subgraph")
+class Subgraph(GraphModule):
+    """A path or a checkpointed region, which one node of another graph runs."""
+
+    def __call__(self, *args: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and (
+            torch.fx.traceback.has_preserved_node_meta()
+        ):
+            return fx.Interpreter(self).run(*args)  # It hands the tags on to export.
+        return self.forward(*args)
+
+    def for_dynamo(self) -> Subgraph:
+        """``torch.cond`` runs the generated code, so the tags must be written into that."""
+        graph = copy_graph(self.graph)
+        for node in graph.nodes:
+            if node.op.startswith("call_") and node.meta.get("custom"):
+                node.op, node.target = "call_function", _annotated(node.meta["custom"], node, self)
+        twin: Subgraph = _blank(Subgraph, type(self).__name__)
+        vars(twin).update(vars(self))
+        twin.graph = graph
+        return twin
+
+
+def _annotated(annotation: dict[str, Any], node: fx.Node, owner: nn.Module) -> Callable[..., Any]:
+    op, target = node.op, node.target
+    callee: Any = owner.get_submodule(str(target)) if op == "call_module" else target
+
+    def annotated(*args: Any, **kwargs: Any) -> Any:
+        with torch.fx.traceback.annotate(annotation):
+            if op == "call_method":
+                return getattr(args[0], callee)(*args[1:], **kwargs)
+            return callee(*args, **kwargs)
+
+    return annotated
+
+
+def _kind(module: fx.GraphModule) -> type[GraphModule]:
+    return Subgraph if isinstance(module, Subgraph) else GraphModule
+
+
+@stored("_blank")
+def _blank(kind: type[GraphModule], name: str) -> Any:
+    module = kind.__new__(kind)
+    type(module).__name__ = name
+    return module
+
+
+def _leaving_modes(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def forward_or_leave(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return forward(*args, **kwargs)
+        try:
+            return forward(*args, **kwargs)
+        except BaseException as error:
+            leave_after_error(error.__traceback__ and error.__traceback__.tb_next)
+            raise
+
+    return forward_or_leave
+
+
+def on_root(root: nn.Module, graph: fx.Graph, name: str) -> GraphModule:
+    """The graph module that has all the state of ``root``, which it takes over."""
+    module = GraphModule(nn.Module(), fx.Graph(), name)
+    shared = (*MEMBERS, "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+    vars(module).update({key: vars(root)[key] for key in shared})
+    vars(module).update({ROOT: root, "training": root.training})
+    module.graph = graph
+    return module
+
+
+def subgraph_of(root: nn.Module, graph: fx.Graph, name: str) -> Subgraph:
+    module = Subgraph(nn.Module(), fx.Graph(), name)
+    vars(module).update({ROOT: root, "training": root.training})
+    module.graph = graph
+    return module
+
+
+def graph_modules(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
+    """The module and all its subgraphs. Each of them resolves the targets of its own nodes."""
+    return (one for one in _containers(module) if isinstance(one, fx.GraphModule))
+
+
+def _containers(module: fx.GraphModule) -> list[nn.Module]:
+    """The modules below ``module`` that are no leaves and lie in none."""
+    leaves = {
+        id(owner.get_submodule(str(node.target)))
+        for owner in module.modules()
+        if isinstance(owner, fx.GraphModule)
+        for node in owner.graph.find_nodes(op="call_module", sort=False)
+    }
+    found: dict[int, nn.Module] = {}
+    pending = collections.deque[Any]([module])
+    while pending:
+        one = pending.popleft()
+        if one is None or id(one) in found:
+            continue
+        if id(one) not in leaves or isinstance(one, fx.GraphModule):
+            found[id(one)] = one
+            pending += one._modules.values()
+            pending += [vars(one).get(ROOT)] if isinstance(one, GraphModule) else []
+    return list(found.values())
+
+
+def copy_graphs(module: fx.GraphModule) -> GraphModule:
+    """A copy with new graphs and containers, but the same parameters, buffers and leaves."""
+    originals = _containers(module)
+    copies: dict[int, Any] = {
+        id(one): _blank(_kind(one), type(one).__name__)
+        if isinstance(one, fx.GraphModule)
+        else object.__new__(type(one))
+        for one in originals
+    }
+    for one in originals:
+        copy_attributes(one, copies[id(one)], copies)
+    for one in originals:
+        if isinstance(one, fx.GraphModule):
+            copies[id(one)].graph = copy_graph(one.graph)
+    result: GraphModule = copies[id(module)]
+    return result
+
+
+def copy_attributes(source: nn.Module, target: nn.Module, copies: dict[int, Any]) -> None:
+    """Give ``target`` its own copy of each container, with the objects in ``copies`` replaced."""
+
+    def swap(value: Any) -> Any:
+        if isinstance(value, types.MethodType) and id(value.__self__) in copies:
+            return types.MethodType(value.__func__, copies[id(value.__self__)])
+        return copies.get(id(value), value)
+
+    for name, value in vars(source).items():
+        kind = type(value)
+        if id(value) not in copies and kind in (dict, collections.OrderedDict):
+            copies[id(value)] = kind({key: swap(item) for key, item in value.items()})
+        elif id(value) not in copies and kind in (list, set):
+            copies[id(value)] = kind(map(swap, value))
+        vars(target)[name] = swap(value)

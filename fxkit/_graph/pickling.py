@@ -1,0 +1,139 @@
+"""Copy a graph, or turn it into a flat list that can be pickled."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import importlib
+import pickle
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.passes.shape_prop import TensorMetadata
+
+from fxkit._compat.tracing import HigherOrderOperator, OpOverload, OpOverloadPacket, codegen_of
+from fxkit._stored import stored
+
+_UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError, RuntimeError)
+
+
+def copy_node(node: fx.Node, graph: fx.Graph, args: Any, kwargs: Any) -> fx.Node:
+    """A twin of ``node`` with other arguments. It keeps what people have set on the original."""
+    twin = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
+    vars(twin).update(vars(node))
+    twin.meta = dict(node.meta)
+    return twin
+
+
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    result = fx.Graph()
+    result.set_codegen(copy.deepcopy(codegen_of(graph)))
+    twins: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), twins.__getitem__)
+        twins[node] = twin = result.create_node(
+            node.op, node.target, args, kwargs, node.name, node.type
+        )
+        twin.meta = dict(node.meta)
+    return result
+
+
+@stored("_NodeName")
+@dataclass(frozen=True)
+class _NodeName:
+    name: str
+
+
+@dataclass(frozen=True)
+class _Imported:
+    """Pickles as the thing at ``module.path``, which pickle would not find by itself."""
+
+    module: str
+    path: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _look_up, (self.module, self.path)
+
+
+@stored("_look_up")
+def _look_up(module: str, path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+
+
+def _by_name(value: Any) -> Any:
+    if isinstance(value, OpOverload | OpOverloadPacket):
+        pickles_itself = type(value).__module__.startswith("fxkit") or "__reduce_ex__" in vars(
+            value
+        )
+        return value if pickles_itself else _Imported("torch", f"ops.{value}")
+    if isinstance(value, torch.memory_format):  # The protocol of `torch.save` fails on it.
+        return _Imported("torch", str(value).removeprefix("torch."))
+    if isinstance(value, HigherOrderOperator):
+        return _Imported("torch", f"ops.{value.namespace}.{value.name()}")
+    module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
+    if callable(value) and name and getattr(sys.modules.get(module or ""), name, None) is value:
+        return _Imported(str(module), name)
+    return value
+
+
+def _can_pickle(value: Any) -> bool:
+    try:
+        pickle.dumps(value, torch.serialization.DEFAULT_PROTOCOL)
+    except _UNPICKLABLE:
+        return False
+    return True
+
+
+def graph_state(graph: fx.Graph) -> Any:
+    """Notes on nodes that cannot be pickled, such as fake tensors, are left out."""
+    can_pickle_type = functools.cache(_can_pickle)
+
+    def notes(node: fx.Node) -> dict[str, Any]:
+        meta = dict(node.meta)
+        if isinstance(found := meta.get("tensor_meta"), TensorMetadata):
+            meta["tensor_meta"] = found._replace(memory_format=_by_name(found.memory_format))
+        if stack := meta.get("nn_module_stack"):
+            meta["nn_module_stack"] = {
+                key: (path, kind if can_pickle_type(kind) else kind.__qualname__)
+                for key, (path, kind) in stack.items()
+            }
+        return {
+            key: value
+            for key, value in meta.items()
+            if not isinstance(value, torch.Tensor) and _can_pickle(value)
+        }
+
+    def flat(value: Any) -> Any:
+        return _NodeName(value.name) if isinstance(value, fx.Node) else _by_name(value)
+
+    nodes = [
+        (
+            (
+                node.op,
+                _by_name(node.target),
+                node.name,
+                node.type if _can_pickle(node.type) else None,
+            ),
+            fx.node.map_aggregate((node.args, node.kwargs), flat),
+            notes(node),
+        )
+        for node in graph.nodes
+    ]
+    return nodes, codegen_of(graph)
+
+
+def graph_from_state(state: Any) -> fx.Graph:
+    nodes, codegen = state
+    graph = fx.Graph()
+    graph.set_codegen(codegen)
+    made: dict[str, fx.Node] = {}
+    for (op, target, name, annotation), arguments, meta in nodes:
+        args, kwargs = fx.node.map_aggregate(
+            arguments, lambda one: made[one.name] if isinstance(one, _NodeName) else one
+        )
+        made[name] = graph.create_node(op, target, args, kwargs, name, annotation)
+        made[name].meta = meta
+    return graph

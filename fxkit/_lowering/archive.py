@@ -1,0 +1,153 @@
+"""Save and load exported programs together with the definitions of their operators."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import os
+import pickle
+import re
+import zipfile
+from typing import IO, Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from fxkit._boxes.ops import operator_of
+from fxkit._boxes.pickling import load_without_importing
+from fxkit._errors import FxkitError
+from fxkit._objects.files import replacing
+
+#: Raise it with every change that an earlier release could not read, and keep reading the old.
+FORMAT_VERSION = 1
+_RECORD = "fxkit.json"
+File = str | os.PathLike[str] | IO[bytes]
+
+
+def save(program: ExportedProgram, path: File, **options: Any) -> None:
+    """``torch.export.save`` for a program with boxes. A failure leaves an earlier file whole.
+
+    The file names each box and holds the settings of each leaf, but no Python code.
+
+    Example:
+        >>> model = nn.Sequential(fxkit.wrap(nn.Tanh()))
+        >>> fxkit.save(torch.export.export(model, (torch.zeros(1),)), "model.pt2")
+        >>> fxkit.load("model.pt2").module()(torch.zeros(1))
+        tensor([0.])
+    """
+    if not isinstance(program, ExportedProgram):
+        raise FxkitError(
+            f"save takes an ExportedProgram, not a {type(program).__name__}. "
+            "Call torch.export.export(model, args) first."
+        )
+    operators = {str(op): _pickled(op) for op in _operators_in(program.graph_module)}
+    ties = _ties(program.state_dict)
+    record = json.dumps({"format_version": FORMAT_VERSION, "operators": operators, "ties": ties})
+    options["extra_files"] = {**(options.get("extra_files") or {}), _RECORD: record}
+    if not isinstance(path, str | os.PathLike):
+        torch.export.save(program, path, **options)
+        return
+    with replacing(path) as scratch, open(scratch, "wb") as file:
+        torch.export.save(program, file, **options)
+
+
+def load(path: File, **options: Any) -> ExportedProgram:
+    """Load a file from :func:`save`, and define its operators from their boxes.
+
+    It imports nothing: import the modules that define the boxes first. Like
+    ``torch.export.load`` it unpickles, so load only files that you trust.
+
+    Example:
+        >>> fxkit.save(torch.export.export(nn.ReLU(), (torch.ones(1),)), "model.pt2")
+        >>> fxkit.load("model.pt2").module()(-torch.ones(1))
+        tensor([0.])
+    """
+    if not isinstance(path, str | os.PathLike):
+        return _load(path, "The file", options)
+    if not os.path.isfile(path):
+        raise _Missing(f"There is no file {os.fspath(path)!r}.")
+    with open(path, "rb") as file:
+        return _load(file, repr(os.fspath(path)), options)
+
+
+class _Missing(FxkitError, FileNotFoundError):
+    pass
+
+
+def _operators_in(module: fx.GraphModule) -> list[Any]:
+    parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+    used = [one for part in parts for node in part.graph.nodes for one in (node.target, *node.args)]
+    return list(dict.fromkeys(one for one in used if operator_of(one)))
+
+
+def _ties(state: dict[str, Any]) -> dict[str, str]:
+    """For each later name of a tied weight, its first. PyTorch's loader makes them two."""
+    first: dict[int, str] = {}
+    pairs = [(name, first.setdefault(id(tensor), name)) for name, tensor in state.items()]
+    return {name: original for name, original in pairs if name != original}
+
+
+def _pickled(op: Any) -> str:
+    try:
+        return base64.b64encode(pickle.dumps(op, protocol=5)).decode()
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise FxkitError(
+            f"The operator {op} cannot be saved, because its box holds something that cannot be "
+            f"pickled: {error}. Define that at the top level of a module, or dissolve the box."
+        ) from error
+
+
+def _load(file: IO[bytes], label: str, options: dict[str, Any]) -> ExportedProgram:
+    start = file.tell()
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(f"{damaged} is damaged")
+            record = _record(archive, label)
+            ops = {
+                old: load_without_importing(base64.b64decode(data))
+                for old, data in record["operators"].items()
+            }
+            ties = record["ties"]
+            renamed = {old: str(op) for old, op in ops.items() if old != str(op)}
+            source = _with_names(archive, renamed) if renamed else file
+    except (zipfile.BadZipFile, pickle.UnpicklingError, EOFError, ValueError, KeyError) as error:
+        raise FxkitError(
+            f"{label} is truncated, damaged or not from fxkit.save: {error}. Save it again."
+        ) from error
+    file.seek(start)
+    program = torch.export.load(source, **options)
+    program.state_dict.update({name: program.state_dict[first] for name, first in ties.items()})
+    return program
+
+
+def _record(archive: zipfile.ZipFile, label: str) -> dict[str, Any]:
+    names = [name for name in archive.namelist() if name.endswith(f"/{_RECORD}")]
+    if not names:
+        raise FxkitError(
+            f"{label} is truncated, or not from fxkit.save. "
+            "If torch.export.save wrote it, use torch.export.load."
+        )
+    record: dict[str, Any] = json.loads(archive.read(names[0]))
+    if record["format_version"] > FORMAT_VERSION:
+        raise FxkitError(
+            f"{label} has format version {record['format_version']}, which is newer than this "
+            f"fxkit's {FORMAT_VERSION}. Upgrade fxkit."
+        )
+    return record
+
+
+def _with_names(archive: zipfile.ZipFile, renamed: dict[str, str]) -> IO[bytes]:
+    """A copy for a process in which other boxes have taken some of the overload names."""
+    pattern = re.compile(rf'"torch\.ops\.({"|".join(map(re.escape, renamed))})"')
+    copy = io.BytesIO()
+    with zipfile.ZipFile(copy, "w") as output:
+        for name in archive.namelist():
+            data = archive.read(name)
+            if name.endswith(".json") and "/models/" in name:
+                data = pattern.sub(lambda m: f'"torch.ops.{renamed[m[1]]}"', data.decode()).encode()
+            output.writestr(name, data)
+    copy.seek(0)
+    return copy

@@ -1,0 +1,1 @@
+"""Python objects: walking them, comparing them, and undoing what a run did to them."""

@@ -1,0 +1,95 @@
+"""What a Python function reads from around it."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+EMPTY: Any = object()
+
+
+@functools.lru_cache(maxsize=4096)
+def global_names(code: types.CodeType) -> tuple[str, ...]:
+    """The globals that the code, or code nested in it, reads or writes."""
+    names = [one.argval for one in dis.get_instructions(code) if one.opname.endswith("_GLOBAL")]
+    nested = [one for one in code.co_consts if isinstance(one, types.CodeType)]
+    return tuple(dict.fromkeys(names + [name for one in nested for name in global_names(one)]))
+
+
+def cell_value(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return EMPTY
+
+
+def surroundings(function: types.FunctionType) -> Iterator[tuple[int | str, Any]]:
+    """The function's cells by position and the globals that it uses by name, with their values."""
+    yield from enumerate(map(cell_value, function.__closure__ or ()))
+    scope = function.__globals__
+    yield from ((name, scope[name]) for name in global_names(function.__code__) if name in scope)
+
+
+def rebound(function: types.FunctionType, values: dict[int | str, Any]) -> types.FunctionType:
+    """A copy of the function that sees other values in some cells and globals."""
+    cells = enumerate(function.__closure__ or ())
+    closure = tuple(types.CellType(values[i]) if i in values else cell for i, cell in cells)
+    scope = function.__globals__
+    if named := {name: value for name, value in values.items() if isinstance(name, str)}:
+        scope = scope | named
+    copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    for name in functools.WRAPPER_ASSIGNMENTS:
+        if hasattr(function, name):
+            setattr(copy, name, getattr(function, name))
+    vars(copy).update(vars(function))
+    return copy
+
+
+def same_function(first: Any, second: Any) -> bool:
+    """Whether two callables do the same for good, as when a notebook's cell runs again."""
+    if first is second or not type(first) is type(second) is types.FunctionType:
+        return first is second
+    if code_text(first.__code__) != code_text(second.__code__):
+        return False
+    if _defaults(first) != _defaults(second):
+        return False
+    cells = zip(first.__closure__ or (), second.__closure__ or (), strict=True)
+    if not all(one is other for one, other in cells):
+        return False
+    if first.__globals__ is second.__globals__:
+        return True
+    # Two scopes can drift apart later, except in what they import.
+    return all(
+        (value := first.__globals__.get(name, EMPTY)) is second.__globals__.get(name, EMPTY)
+        and (value is EMPTY or isinstance(value, types.ModuleType) or callable(value))
+        for name in global_names(first.__code__)
+    )
+
+
+def _defaults(function: types.FunctionType) -> list[Any]:
+    values = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    return [repr(one) if isinstance(one, int | float | str) else id(one) for one in values]
+
+
+def code_text(code: types.CodeType) -> str:
+    """The code without its place in a file."""
+    constants = [code_text(c) if isinstance(c, types.CodeType) else c for c in code.co_consts]
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_argcount
+    return repr((code.co_code, constants, names))
+
+
+def returns_a_value(function: Any) -> bool:
+    """Whether a ``return`` statement has a value. A lambda has no choice, so it does not count."""
+    code = getattr(function, "__code__", None)
+    if code is None or code.co_name == "<lambda>":
+        return False
+    steps = list(dis.get_instructions(code))
+    return any(
+        (step.opname == "RETURN_CONST" and step.argval is not None)
+        or (step.opname == "RETURN_VALUE" and (last.opname, last.argval) != ("LOAD_CONST", None))
+        for last, step in zip(steps, steps[1:], strict=False)  # noqa: RUF007
+    )

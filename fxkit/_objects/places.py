@@ -1,0 +1,243 @@
+"""The kinds of Python state that can be remembered, compared and put back."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import pickle
+import random
+import sys
+import types
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxkit._graph.runtime.objects import attributes_of, builtin_base, stored_items
+from fxkit._objects.equality import identical, same_values
+
+_NAMESPACES = ("SimpleNamespace", "Namespace", "UserDict", "UserList")
+_LEFT_ALONE = ("torch", "fxkit", "numpy", "logging", "threading", "queue", "_io", "enum")
+_ABSENT: Any = object()
+
+
+class Place:
+    """Something that can change, with a copy of what it held."""
+
+    #: How an error names it.
+    label = ""
+    #: The innermost module that it belongs to.
+    owner: nn.Module | None = None
+
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+        self.saved = self.read()
+
+    @property
+    def key(self) -> Any:
+        """Equal for two places that are one and the same."""
+        return id(self.holder)
+
+    def read(self) -> Any:
+        raise NotImplementedError
+
+    def write(self, saved: Any) -> None:
+        raise NotImplementedError
+
+    def has_changed(self) -> bool:
+        return bool(self.read() != self.saved)
+
+    def restore(self) -> None:
+        self.write(self.saved)
+
+    def as_it_is_now(self) -> Place:
+        place = copy.copy(self)
+        place.saved = self.read()
+        return place
+
+
+class Entries(Place):
+    """A dict, which may be the ``__dict__`` of an object."""
+
+    def read(self) -> dict[Any, Any]:
+        return self.holder.copy() if type(self.holder) is dict else stored_items(self.holder)
+
+    def write(self, saved: dict[Any, Any]) -> None:
+        base, now = builtin_base(type(self.holder)) or dict, self.read()
+        # Another thread may be reading, so the dict is never empty in between.
+        for key in [key for key in now if key not in saved]:
+            base.__delitem__(self.holder, key)
+        is_in_order = [key for key in now if key in saved] == list(saved)
+        for key, value in saved.items():
+            if not is_in_order and key in now:
+                base.__delitem__(self.holder, key)
+            base.__setitem__(self.holder, key, value)
+
+    def has_changed(self) -> bool:
+        now = self.holder if type(self) is Entries and type(self.holder) is dict else self.read()
+        return not (identical(now.values(), self.saved.values()) and identical(now, self.saved))
+
+    def changed_keys(self) -> list[Any]:
+        now, saved = self.read(), self.saved
+        return [key for key in saved | now if now.get(key, _ABSENT) is not saved.get(key, _ABSENT)]
+
+
+class Variable(Entries):
+    """One global variable or class attribute."""
+
+    def __init__(self, namespace: Any, name: str) -> None:
+        self.name = name
+        super().__init__(namespace)
+
+    @property
+    def key(self) -> Any:
+        return id(self.holder), self.name
+
+    def read(self) -> dict[Any, Any]:
+        names = self.holder if isinstance(self.holder, dict) else vars(self.holder)
+        return {self.name: names[self.name]} if self.name in names else {}
+
+    def write(self, saved: dict[Any, Any]) -> None:
+        if isinstance(self.holder, dict):
+            self.holder.update(saved) if saved else self.holder.pop(self.name)
+        elif saved:
+            setattr(self.holder, self.name, saved[self.name])
+        else:
+            delattr(self.holder, self.name)
+
+
+class Slots(Entries):
+    """The attributes of an object that has ``__slots__``."""
+
+    def read(self) -> dict[Any, Any]:
+        return attributes_of(self.holder)
+
+    def write(self, saved: dict[Any, Any]) -> None:
+        for name in self.read().keys() - saved.keys():
+            object.__delattr__(self.holder, name)
+        for name, value in saved.items():
+            object.__setattr__(self.holder, name, value)
+
+
+class Cell(Entries):
+    """A variable of a closure."""
+
+    def read(self) -> dict[Any, Any]:
+        try:
+            return {"": self.holder.cell_contents}
+        except ValueError:  # It is not assigned yet.
+            return {}
+
+    def write(self, saved: dict[Any, Any]) -> None:
+        if saved:
+            self.holder.cell_contents = saved[""]
+        else:
+            del self.holder.cell_contents
+
+
+class Items(Place):
+    """A list, a set or a deque."""
+
+    def read(self) -> list[Any]:
+        return list(self.holder)
+
+    def write(self, saved: list[Any]) -> None:
+        self.holder.clear()
+        (self.holder.update if isinstance(self.holder, set) else self.holder.extend)(saved)
+
+    def has_changed(self) -> bool:
+        return not identical(self.holder, self.saved)
+
+
+class Pickled(Place):
+    """A NumPy array, a generator of random numbers or a counter."""
+
+    def read(self) -> Any:
+        holder = self.holder
+        if isinstance(holder, torch.Generator):
+            return holder.get_state().tolist()
+        if type(holder).__module__ == "itertools":
+            return repr(holder)
+        return pickle.dumps(getattr(holder, "bit_generator", holder))
+
+    def write(self, saved: Any) -> None:
+        holder = self.holder
+        if isinstance(holder, torch.Generator):
+            holder.set_state(torch.tensor(saved, dtype=torch.uint8))
+        elif isinstance(saved, bytes):
+            old = pickle.loads(saved)
+            if isinstance(holder, random.Random):
+                holder.setstate(old.getstate())
+            elif hasattr(holder, "bit_generator"):
+                holder.bit_generator.state = old.state
+            elif hasattr(holder, "set_state"):
+                holder.set_state(old.get_state())
+            else:
+                holder[...] = old
+
+
+class Values(Place):
+    """The values of a tensor. They are kept on the host, since the device may be full."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.holder, self.data = tensor, tensor.data
+        self.saved = None
+        self.requires_grad = tensor.requires_grad
+        self.grad = tensor.grad if tensor.is_leaf else None
+        self.grad_values = self.grad if self.grad is None else self.grad.to("cpu", copy=True)
+        self.hooks = list(tensor._backward_hooks or ())
+
+    def keep_copy(self) -> None:
+        self.saved = self.data.to("cpu", copy=True)
+
+    def restore(self) -> None:
+        """Versions are no guide: ``.data`` and batch norm's kernels write without raising them."""
+        tensor, data = self.holder, self.data
+        is_plain = type(data) is Tensor and data.layout is torch.strided and not data.is_quantized
+        if is_plain and (tensor.dtype != data.dtype or not tensor.is_set_to(data)):
+            tensor.data = data
+        if self.saved is not None and not (is_plain and same_values(data.cpu(), self.saved)):
+            with torch.inference_mode(data.is_inference()):
+                data.copy_(self.saved)
+        if tensor.grad_fn is not None and not self.requires_grad:
+            tensor.detach_()
+        if tensor.is_leaf:
+            tensor.requires_grad = self.requires_grad
+            if self.grad is not None and self.grad_values is not None:
+                self.grad.data.copy_(self.grad_values)
+            tensor.grad = self.grad
+        for key in list(tensor._backward_hooks or ()):
+            if key not in self.hooks:
+                del tensor._backward_hooks[key]
+
+
+def is_pickled(value: Any) -> bool:
+    kind = type(value)
+    if kind.__module__.startswith("numpy"):
+        return kind.__name__ in ("Generator", "RandomState") or (
+            kind.__name__ == "ndarray" and value.flags.writeable and value.dtype != object
+        )
+    is_counter = kind.__module__ == "itertools" and kind.__name__ == "count"
+    return is_counter or kind is random.Random or kind is torch.Generator
+
+
+@functools.lru_cache(maxsize=256)
+def has_visible_attributes(kind: type) -> bool:
+    """Loggers, locks, graphs and the like have lives of their own, and are left alone."""
+    if issubclass(kind, type | types.ModuleType):
+        return False
+    if kind.__name__ in _NAMESPACES:
+        return True
+    # Compiled code may point into such an object's attributes, as Numba's does, so putting old
+    # ones back could crash the process.
+    if any(map(_is_an_extension_type, kind.__mro__)):
+        return False
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    return packages.isdisjoint(_LEFT_ALONE) and (
+        str(kind.__module__).partition(".")[0] not in sys.stdlib_module_names
+    )
+
+
+def _is_an_extension_type(kind: type) -> bool:
+    is_compiled = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    return is_compiled and str(kind.__module__).partition(".")[0] not in sys.stdlib_module_names

@@ -1,0 +1,46 @@
+"""What the current thread is doing, as far as a box needs to know."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+
+class Recorder(Protocol):
+    """A tracer, as a box sees it."""
+
+    def call_box(self, box: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Record one call of ``box``. For a module's box, the module is the first argument."""
+
+
+class _Thread(threading.local):
+    #: Some attribute below has been set. Every call of a box reads this one, and only this one.
+    is_busy = False
+    #: The fxkit tracer that is recording. It is ``None`` inside a leaf or a box.
+    tracer: Recorder | None = None
+    #: The registry that this tracer was given as ``wrap=``.
+    registry: Any = None
+    #: Code runs only to be looked at, so a box with effects gives made-up results instead.
+    in_dry_run: bool = False
+    #: Says which boxes run their bodies even under capture, while ``dissolve`` is at work.
+    dissolves: Callable[[Any], bool] | None = None
+    #: Where this thread's printing goes, if not to ``sys.stdout``.
+    printed: io.StringIO | None = None
+
+
+this_thread = _Thread()
+
+
+@contextlib.contextmanager
+def thread_state(**values: Any) -> Iterator[None]:
+    """Set attributes of ``this_thread`` for the length of a block."""
+    values["is_busy"] = True
+    before = {name: getattr(this_thread, name) for name in values}
+    vars(this_thread).update(values)
+    try:
+        yield
+    finally:
+        vars(this_thread).update(before)
