@@ -252,9 +252,12 @@ def _scripted(y: torch.Tensor) -> torch.Tensor:
     return y.sin() * 2 if bool(y.abs().sum() > 0) else y
 
 
-@case("ok")
-def torchscript(m, x, scripted=torch.jit.script(_scripted)):  # noqa: B008
-    return m.other(eagerly(lambda y: scripted(y.detach()))(m.linear(x)))
+if hasattr(torch.jit, "script"):
+    scripted = torch.jit.script(_scripted)
+
+    @case("ok")
+    def torchscript(m, x):
+        return m.other(eagerly(lambda y: scripted(y.detach()))(m.linear(x)))
 
 
 @case("refused")
