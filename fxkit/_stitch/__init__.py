@@ -37,10 +37,14 @@ def stitch(
         largest: 0.0
         tensor([0., 0.])
     """
-    if not callable(model):
+    if not callable(model) or isinstance(model, type):
         raise FxkitError(f"stitch takes a module or a function, not a {type(model).__name__}.")
     if not isinstance(args, tuple | list):
         raise FxkitError(f"args is a tuple, not a {type(args).__name__}: stitch(model, (x,)).")
+    if not isinstance(kwargs, Mapping | None):
+        raise FxkitError(
+            f"kwargs is a dict of the model's keyword arguments, not a {type(kwargs).__name__}."
+        )
     from fxkit._stitch.record import record  # It imports Dynamo.
 
     return record(model, tuple(args), dict(kwargs or {}))

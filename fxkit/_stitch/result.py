@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fxkit._boxes.sketch import Sketch
+from fxkit._errors import FxkitError
 from fxkit._late_bound import late_bound
 from fxkit._stored import stored
 
@@ -90,6 +91,8 @@ class Stitched:
         A value has one name in all files: the model's inputs are named as in ``forward``, and its
         flattened results ``output_0``, ``output_1``, ... ``options`` are those of ``to_onnx``.
         """
+        if not isinstance(folder, str | os.PathLike):
+            raise FxkitError(f"folder is the path of a folder, not a {type(folder).__name__}.")
         paths: list[Path] = late_bound("export_pieces")(self, Path(folder), options)
         return paths
 

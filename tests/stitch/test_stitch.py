@@ -213,6 +213,28 @@ def test_errors_of_the_model_and_of_the_call_reach_the_caller():
         fxkit.stitch(nn.ReLU(), ())
 
 
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ((3, (torch.ones(2),)), "module or a function"),
+        ((nn.ReLU, (torch.ones(2),)), "module or a function"),
+        ((nn.ReLU(), None), "tuple"),
+        ((nn.ReLU(), (torch.ones(2),), 3), "kwargs"),
+        ((nn.ReLU(), (torch.ones(2),), 0), "kwargs"),
+        ((nn.ReLU(), (torch.ones(2),), {1: 2}), "does not fit|kwargs"),
+        ((nn.ReLU(), (torch.ones(2),), {"other": 2}), "does not fit"),
+    ],
+)
+def test_a_bad_argument_is_explained(call, message):
+    with pytest.raises(fxkit.FxkitError, match=message):
+        fxkit.stitch(*call)
+
+
+def test_a_bad_folder_is_explained():
+    with pytest.raises(fxkit.FxkitError, match="folder"):
+        fxkit.stitch(torch.sin, (torch.ones(2),)).to_onnx(None)
+
+
 def test_faster_rcnn_stitches_into_one_module():
     pytest.importorskip("torchvision")
     case = zoo.CASES["tv/faster_rcnn"]()
