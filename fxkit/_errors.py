@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import difflib
+import functools
 import os
 import sys
+import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -74,15 +75,24 @@ class GuardError(FxkitError):
 _LIBRARIES = (
     os.path.dirname(__file__) + os.sep,
     os.path.dirname(torch.__file__) + os.sep,
-    contextlib.__file__,
     "<eval_with_key>",
     "<frozen",
 )
 
 
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+
+
+def is_installed(filename: str) -> bool:
+    """Whether the file belongs to an installed package, and so not to the user's own project."""
+    return "site-packages" in filename or "dist-packages" in filename
+
+
+@functools.lru_cache(maxsize=4096)
 def is_user_file(filename: str) -> bool:
-    """Whether the file belongs to neither fxkit nor PyTorch."""
-    return not filename.startswith(_LIBRARIES)
+    """Whether the file belongs to neither fxkit, PyTorch nor Python's standard library."""
+    is_standard = filename.startswith(_STDLIB) and not is_installed(filename)
+    return not is_standard and not filename.startswith(_LIBRARIES)
 
 
 def user_line(error: BaseException | None = None) -> str:
@@ -114,3 +124,14 @@ def checked_args(args: object) -> tuple[Any, ...]:
             "For one argument, write (x,)."
         )
     return tuple(args or ())
+
+
+def checked_kwargs(kwargs: object) -> dict[str, Any]:
+    """A ``kwargs=`` parameter as a dict."""
+    if kwargs is None:
+        return {}
+    if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+        raise FxkitError(
+            f"kwargs is a dict of the model's keyword arguments by name, not {kwargs!r:.60}."
+        )
+    return dict(kwargs)

@@ -1,4 +1,8 @@
-"""The one way in which fxkit changes other people's objects for a while."""
+"""The one way in which fxkit changes other people's objects for a while.
+
+Ctrl-C can arrive between any two instructions, and must leave no patch behind. So the way to undo a
+change is noted before the change is made, and undoing twice does no harm.
+"""
 
 from __future__ import annotations
 
@@ -13,22 +17,36 @@ _ABSENT: Any = object()
 class Patches(contextlib.ExitStack):
     """Changes that are undone, last first, when the stack closes."""
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
+    def set(self, owner: object, name: str, value: object) -> None:
         """Set an attribute. One that a class only inherited is deleted again afterwards."""
         old = vars(owner).get(name, _ABSENT) if isinstance(owner, type) else getattr(owner, name)
-        setattr(owner, name, value)
-        if old is _ABSENT:
-            self.callback(delattr, owner, name)
-        else:
-            self.callback(setattr, owner, name, old)
 
-    def set_item(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+        def undo() -> None:
+            if old is not _ABSENT:
+                setattr(owner, name, old)
+            elif name in vars(owner):
+                delattr(owner, name)
+
+        self._note(undo)
+        setattr(owner, name, value)
+
+    def set_item(self, mapping: MutableMapping[Any, Any], key: object, value: object) -> None:
+        """Set an entry. One that was not there is removed again afterwards."""
         old = mapping.get(key, _ABSENT)
+
+        def undo() -> None:
+            if old is _ABSENT:
+                mapping.pop(key, None)
+            else:
+                mapping[key] = old
+
+        self._note(undo)
         mapping[key] = value
-        if old is _ABSENT:
-            self.callback(mapping.pop, key, None)
-        else:
-            self.callback(mapping.__setitem__, key, old)
+
+    def _note(self, undo: Callable[[], None]) -> None:
+        # An interrupt while the stack closes costs it one callback, so each is there twice.
+        self.callback(undo)
+        self.callback(undo)
 
 
 class SharedPatches:
@@ -37,21 +55,32 @@ class SharedPatches:
     def __init__(self, install: Callable[[Patches], None]) -> None:
         self._install = install
         self._patches = Patches()
-        self._holders = 0
+        self._is_installed = False
+        self._holders: set[object] = set()
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        with self._lock:
-            if not self._holders:
-                with Patches() as patches:
-                    self._install(patches)
-                    self._patches = patches.pop_all()
-            self._holders += 1
+        """Have the patches in place for the length of a block."""
+        holder = object()
         try:
+            with self._lock:
+                self._holders.add(holder)
+                if not self._is_installed:
+                    self._patches.close()  # Another holder may have failed halfway.
+                    self._install(self._patches)
+                    self._is_installed = True
             yield
         finally:
-            with self._lock:
-                self._holders -= 1
-                if not self._holders:
-                    self._patches.close()
+            try:
+                self._release(holder)
+            except KeyboardInterrupt:
+                self._release(holder)
+                raise
+
+    def _release(self, holder: object) -> None:
+        with self._lock:
+            self._holders.discard(holder)
+            if not self._holders:
+                self._is_installed = False
+                self._patches.close()

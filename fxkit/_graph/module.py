@@ -6,7 +6,7 @@ import collections
 import copy
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -220,20 +220,29 @@ def _containers(module: fx.GraphModule) -> list[nn.Module]:
 
 def copy_graphs(module: fx.GraphModule) -> GraphModule:
     """A copy with new graphs and containers, but the same parameters, buffers and leaves."""
-    originals = _containers(module)
-    copies: dict[int, Any] = {
-        id(one): _blank(_kind(one), type(one).__name__)
-        if isinstance(one, fx.GraphModule)
-        else object.__new__(type(one))
-        for one in originals
-    }
-    for one in originals:
-        copy_attributes(one, copies[id(one)], copies)
-    for one in originals:
-        if isinstance(one, fx.GraphModule):
-            copies[id(one)].graph = copy_graph(one.graph)
-    result: GraphModule = copies[id(module)]
+    result: GraphModule = copy_modules(_containers(module))[id(module)]
     return result
+
+
+def copy_modules(originals: Iterable[nn.Module]) -> dict[int, Any]:
+    """Copy some modules of a tree, and give the copies by the ``id`` of their originals.
+
+    Each copy has dicts, lists and a graph of its own, which refer to the other copies. Tensors,
+    and the modules that are not among ``originals``, are shared.
+    """
+    originals = list(originals)
+    copies: dict[int, Any] = {
+        id(module): _blank(_kind(module), type(module).__name__)
+        if isinstance(module, fx.GraphModule)
+        else object.__new__(type(module))
+        for module in originals
+    }
+    for module in originals:
+        copy_attributes(module, copies[id(module)], copies)
+    for module in originals:
+        if isinstance(module, fx.GraphModule):
+            copies[id(module)].graph = copy_graph(module.graph)
+    return copies
 
 
 def copy_attributes(source: nn.Module, target: nn.Module, copies: dict[int, Any]) -> None:

@@ -4,11 +4,29 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
+import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 EMPTY: Any = object()
+
+
+def signature_of_function(function: Callable[..., Any], **options: Any) -> inspect.Signature:
+    """``inspect.signature``, also for annotations that name what does not exist at run time.
+
+    From Python 3.14 annotations are evaluated when they are first read. One that cannot be is
+    given as its source text, as under ``from __future__ import annotations``.
+    """
+    if sys.version_info >= (3, 14) and not options.get("eval_str"):
+        import annotationlib
+
+        try:
+            return inspect.signature(function, **options)
+        except (NameError, AttributeError):
+            options["annotation_format"] = annotationlib.Format.STRING
+    return inspect.signature(function, **options)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -42,7 +60,7 @@ def rebound(function: types.FunctionType, values: dict[int | str, Any]) -> types
         scope = scope | named
     copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
-    for name in functools.WRAPPER_ASSIGNMENTS:
+    for name in functools.WRAPPER_ASSIGNMENTS:  # From Python 3.14 they leave annotations deferred.
         if hasattr(function, name):
             setattr(copy, name, getattr(function, name))
     vars(copy).update(vars(function))

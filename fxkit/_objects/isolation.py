@@ -7,7 +7,7 @@ import io
 import pickle
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 import torch
@@ -18,30 +18,36 @@ from fxkit._objects.thread import this_thread, thread_state
 
 
 class TorchGenerators:
-    """PyTorch's global generators at one moment."""
+    """PyTorch's global generators at one moment: the CPU's, and those of some accelerators."""
 
-    def __init__(self) -> None:
+    def __init__(self, devices: Iterable[torch.device] | None = None) -> None:
+        """With ``devices=None``, those of all devices that the process has begun to use."""
+        chosen = _devices_in_use() if devices is None else devices
+        self._devices = list({device for device in chosen if device.type not in ("cpu", "meta")})
         with without_modes():
-            self._cpu = torch.get_rng_state()
-            self._devices = [module.get_rng_state(index) for module, index in _devices_in_use()]
+            self.states = [torch.get_rng_state()] + [
+                torch.get_device_module(device).get_rng_state(device) for device in self._devices
+            ]
 
     def restore(self) -> None:
         with without_modes():
-            torch.set_rng_state(self._cpu)
-            for (module, index), state in zip(_devices_in_use(), self._devices, strict=False):
-                module.set_rng_state(state, index)
+            torch.set_rng_state(self.states[0])
+            for device, state in zip(self._devices, self.states[1:], strict=True):
+                torch.get_device_module(device).set_rng_state(state, device)
 
     def moved(self) -> bool:
-        now = TorchGenerators()
+        now = TorchGenerators(self._devices)
         with without_modes():
-            return not all(map(torch.equal, [self._cpu, *self._devices], [now._cpu, *now._devices]))
+            return not all(map(torch.equal, self.states, now.states))
 
 
 class RandomState:
     """The global generators of PyTorch, Python and NumPy at one moment."""
 
-    def __init__(self) -> None:
-        self._torch, self._python = TorchGenerators(), random.getstate()
+    def __init__(self, devices: Iterable[torch.device] | None = None) -> None:
+        """``devices`` are as for ``TorchGenerators``. A rerun passes those of its operands."""
+        self.devices = None if devices is None else list(devices)
+        self._torch, self._python = TorchGenerators(self.devices), random.getstate()
         numpy = sys.modules.get("numpy.random")
         self._numpy = numpy and numpy.get_state(legacy=False)
 
@@ -57,23 +63,23 @@ class RandomState:
 
     def python_moved(self) -> bool:
         """Whether Python or NumPy has drawn a number since."""
-        now = RandomState()
+        now = RandomState(())
         numpy_moved = bool(self._numpy) and pickle.dumps(self._numpy) != pickle.dumps(now._numpy)
         return numpy_moved or self._python != now._python
 
 
-def _devices_in_use() -> list[tuple[Any, int]]:
+def _devices_in_use() -> list[torch.device]:
     accelerator = torch.accelerator.current_accelerator()
     module: Any = accelerator and torch.get_device_module(accelerator)
-    if not module or not getattr(module, "is_initialized", module.is_available)():
+    if not accelerator or not getattr(module, "is_initialized", module.is_available)():
         return []
-    return [(module, index) for index in range(module.device_count())]
+    return [torch.device(accelerator.type, index) for index in range(module.device_count())]
 
 
 @contextlib.contextmanager
-def forked_generators() -> Iterator[RandomState]:
-    """Put every global generator back afterwards."""
-    state = RandomState()
+def forked_generators(devices: Iterable[torch.device] | None = None) -> Iterator[RandomState]:
+    """Put the global generators back afterwards."""
+    state = RandomState(devices)
     try:
         yield state
     finally:
@@ -109,7 +115,7 @@ def muted() -> Iterator[io.StringIO]:
 @contextlib.contextmanager
 def drawing_again(generators: RandomState | None = None) -> Iterator[None]:
     """Run a body a second time: silently, with the random numbers that it drew the first time."""
-    with muted(), forked_generators():
+    with muted(), forked_generators(generators.devices if generators else None):
         if generators:
             generators.restore()
         yield

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxkit._graph.runtime.objects import attributes_of, builtin_base, stored_items
 from fxkit._objects.equality import identical, same_values
+from fxkit._objects.structure import attributes_of, builtin_base, stored_items
 
 _NAMESPACES = ("SimpleNamespace", "Namespace", "UserDict", "UserList")
 _LEFT_ALONE = ("torch", "fxkit", "numpy", "logging", "threading", "queue", "_io", "enum")

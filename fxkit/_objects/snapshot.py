@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxkit._graph.runtime.objects import LITERALS
 from fxkit._objects.places import (
     Cell,
     Entries,
@@ -25,6 +24,7 @@ from fxkit._objects.places import (
     has_visible_attributes,
     is_pickled,
 )
+from fxkit._objects.structure import LITERALS
 
 _ATOMS = frozenset({*LITERALS, type, types.FunctionType, types.BuiltinFunctionType, torch.Size})
 _OFTEN_EMPTY = frozenset({collections.OrderedDict, dict, set})
