@@ -16,7 +16,6 @@ from fxkit._graph.interpreter import Interpreter
 from fxkit._graph.module import Subgraph, copy_graphs, graph_modules
 from fxkit._graph.runtime import pick, run_checkpointed
 from fxkit._graph.tags import OPAQUE, check_tag, tags
-from fxkit._haste import builds_graphs
 from fxkit._lowering.planning import Lowering, Planner, attribute, is_selected
 from fxkit._lowering.rewriting import Rewriter
 from fxkit._objects.isolation import forked_generators, muted
@@ -24,7 +23,6 @@ from fxkit._objects.snapshot import preserved
 from fxkit._objects.thread import thread_state
 
 
-@builds_graphs
 def lower(
     module: fx.GraphModule,
     args: Sequence[Any] | None = None,
