@@ -22,7 +22,6 @@ from fxkit._boxes.registry import Registry
 from fxkit._compat.tracing import append_node, fx_tracing_flag
 from fxkit._errors import FxkitError, TraceError, did_you_mean, is_user_file
 from fxkit._graph.tags import as_annotation, tags
-from fxkit._haste import builds_graphs
 from fxkit._stored import stored
 from fxkit._tracers import interception, proxies
 from fxkit._tracers.assembly import assemble
@@ -90,7 +89,6 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
             if inspect.isfunction(value) and is_user_file(value.__code__.co_filename)
         }
 
-    @builds_graphs
     def trace(self, root: nn.Module | Callable[..., Any], concrete_args: Any = None) -> fx.Graph:
         capture = Capture(self, root, has_values=self._has_examples())
         self.root, self.submodule_paths = capture.names.root, dict(capture.names.modules)

@@ -9,7 +9,6 @@ from torch import fx, nn
 
 from fxkit._errors import FxkitError
 from fxkit._graph.module import GraphModule, on_root
-from fxkit._haste import builds_graphs
 from fxkit._stored import stored
 from fxkit._tracers.asserts import AssertTracer
 from fxkit._tracers.autowrap import AutowrapTracer
@@ -31,7 +30,6 @@ class Tracer(TaggingTracer, LeafTracer, AutowrapTracer, AssertTracer, ExampleTra
     """
 
 
-@builds_graphs
 def trace(
     root: nn.Module | Callable[..., Any],
     args: Sequence[Any] | None = None,
@@ -59,7 +57,9 @@ def trace(
             f"tracer= takes a subclass of torch.fx.Tracer, not {tracer!r}. "
             "Pass the class, and its options as keywords of trace()."
         )
-    given = {"args": args, "kwargs": kwargs, "more_examples": more_examples or None}
+    given = {"args": args, "kwargs": kwargs, "more_examples": more_examples}
+    if isinstance(more_examples, list | tuple) and not more_examples:
+        del given["more_examples"]
     examples: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     needed = ExampleTracer if examples else BaseTracer
     if tracer is fx.Tracer:

@@ -680,14 +680,15 @@ def prints(self, x):
     return x + 1
 
 
-@torch.jit.script
-def scripted(x):
-    return x * 2 if bool(x.mean() > 2) else x
+if hasattr(torch.jit, "script"):
 
+    @torch.jit.script
+    def scripted(x):
+        return x * 2 if bool(x.mean() > 2) else x
 
-@ok
-def torchscript_function(self, x):
-    return scripted(x) + 1
+    @ok
+    def torchscript_function(self, x):
+        return scripted(x) + 1
 
 
 @case(state=lambda: {"inner": torch.compile(nn.Linear(4, 4), backend="eager")})

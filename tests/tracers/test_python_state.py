@@ -254,6 +254,7 @@ def test_a_table_that_a_box_can_fill_itself_is_no_loan(args):
     assert_close(fxkit.trace(lambda x: box(x * scale(9)), args)(SMALL), 6 * SMALL)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @EXAMPLES
 def test_a_leaf_may_hold_torchscript(args):
     leaf = Adapter()
