@@ -15,8 +15,8 @@ from fxkit._graph import runtime
 from fxkit._graph.runtime.printing import escape
 from fxkit._stored import stored
 from fxkit._tracers.base import BaseTracer
-from fxkit._tracers.current import brief
-from fxkit._tracers.run import Run
+from fxkit._tracers.recording.current import brief
+from fxkit._tracers.runs.run import Run
 
 
 @stored("AssertTracer")

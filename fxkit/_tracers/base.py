@@ -23,14 +23,15 @@ from fxkit._compat.tracing import append_node, fx_tracing_flag
 from fxkit._errors import FxkitError, TraceError, did_you_mean, is_user_file
 from fxkit._graph.tags import as_annotation, tags
 from fxkit._stored import stored
-from fxkit._tracers import interception, proxies
-from fxkit._tracers.assembly import assemble
-from fxkit._tracers.capture import Capture
-from fxkit._tracers.current import NEEDS_EXAMPLE
-from fxkit._tracers.notes import BOX
-from fxkit._tracers.optional_arguments import symbolic_call
-from fxkit._tracers.run import Run
-from fxkit._tracers.variants import MakeRun, trace_variants
+from fxkit._tracers.assembly.module import assemble
+from fxkit._tracers.recording.current import NEEDS_EXAMPLE
+from fxkit._tracers.recording.interception import patches as interception
+from fxkit._tracers.recording.node_meta import BOX
+from fxkit._tracers.runs.capture import Capture
+from fxkit._tracers.runs.run import Run
+from fxkit._tracers.runs.schedule import MakeRun, trace_variants
+from fxkit._tracers.symbolic import proxies
+from fxkit._tracers.symbolic.optional_arguments import symbolic_call
 
 _NOTHING = contextlib.nullcontext()
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from fxkit._graph.runtime.objects import LITERALS
 
 if TYPE_CHECKING:
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.run import Run
 
 #: How many references away from the object they are looked for.
 _DEPTH = 6

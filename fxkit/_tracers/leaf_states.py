@@ -11,7 +11,7 @@ from torch import nn
 from fxkit._compat.patching import Patches
 
 if TYPE_CHECKING:
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.run import Run
 
 _FIX = "Trace through it with inline=, or pass the module around it in leaves=."
 

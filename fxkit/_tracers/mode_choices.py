@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fxkit._compat import bytecode
-from fxkit._tracers.current import recording
+from fxkit._tracers.recording.current import recording
 
 _LOADS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF")
 

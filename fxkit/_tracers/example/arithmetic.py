@@ -14,7 +14,7 @@ from fxkit._graph.runtime.guards import describe
 from fxkit._tracers.example.facts import DATA, SIZES, STALE, Facts
 from fxkit._tracers.example.numbers import TRACED, Traced, TracedFloat, TracedInt, TracedSize, plain
 from fxkit._tracers.example.tensors import stale_value
-from fxkit._tracers.notes import HELPER, constant_key, frozen, leaves_of
+from fxkit._tracers.recording.node_meta import HELPER, constant_key, frozen, leaves_of
 
 if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun

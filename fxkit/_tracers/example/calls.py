@@ -14,11 +14,10 @@ from fxkit._compat.tracing import has_hooks
 from fxkit._graph import runtime
 from fxkit._graph.runtime.guards import describe
 from fxkit._graph.runtime.objects import LITERALS, is_structure
-from fxkit._tracers.arguments import Tracked
 from fxkit._tracers.example.facts import DATA, NO_INPUTS, STATE, Facts
 from fxkit._tracers.example.numbers import plain
-from fxkit._tracers.functions import SEEDING, is_own_generator, is_random
-from fxkit._tracers.notes import (
+from fxkit._tracers.recording.arguments import Tracked
+from fxkit._tracers.recording.node_meta import (
     HELPER,
     leaves_of,
     name_of,
@@ -26,6 +25,7 @@ from fxkit._tracers.notes import (
     words,
     writes_in_place,
 )
+from fxkit._tracers.recording.torch_calls import SEEDING, is_own_generator, is_random
 
 if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun

@@ -11,7 +11,7 @@ from torch.fx.passes.shape_prop import TensorMetadata
 
 from fxkit._boxes.sketch import TensorSketch, sketch
 from fxkit._compat.tracing import without_torch_function
-from fxkit._tracers.notes import SKETCH
+from fxkit._tracers.recording.node_meta import SKETCH
 
 # What a value may depend on. One that depends on nothing is a constant, and needs no guards.
 #: The values of the inputs, or chance.

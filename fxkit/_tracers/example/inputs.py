@@ -15,12 +15,12 @@ from fxkit._compat.dispatch import storage_id
 from fxkit._graph import runtime
 from fxkit._graph.runtime.guards import describe
 from fxkit._graph.runtime.objects import build, is_structure
-from fxkit._tracers.arguments import Tracked
-from fxkit._tracers.current import StartAgain, brief, is_model_file
 from fxkit._tracers.example.facts import DATA, Facts, Memory, notes_on
 from fxkit._tracers.example.objects import is_constant
 from fxkit._tracers.example.tensors import alias
-from fxkit._tracers.signature import Signature, Slot
+from fxkit._tracers.recording.arguments import Tracked
+from fxkit._tracers.recording.current import StartAgain, brief, is_model_file
+from fxkit._tracers.recording.signature import Signature, Slot
 
 if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun

@@ -13,10 +13,10 @@ from torch import fx
 
 from fxkit._compat import bytecode
 from fxkit._errors import TraceError, format_line
-from fxkit._tracers.current import KEEP_WHOLE, holds_model_code, line_of, refusal
+from fxkit._tracers.recording.current import KEEP_WHOLE, holds_model_code, line_of, refusal
 
 if TYPE_CHECKING:
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.run import Run
 
 
 class _Outer(NamedTuple):

@@ -17,8 +17,8 @@ from torch import fx
 
 from fxkit._compat import bytecode
 from fxkit._compat.tracing import constant_sym_node
-from fxkit._tracers.current import recording
-from fxkit._tracers.notes import words
+from fxkit._tracers.recording.current import recording
+from fxkit._tracers.recording.node_meta import words
 
 if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun

@@ -21,11 +21,11 @@ from fxkit._graph.runtime.objects import (
     items_of,
     refill,
 )
-from fxkit._tracers.arguments import Tracked
-from fxkit._tracers.current import StartAgain
 from fxkit._tracers.example.facts import DATA, Facts, notes_on
 from fxkit._tracers.example.numbers import TRACED
 from fxkit._tracers.example.tensors import alias
+from fxkit._tracers.recording.arguments import Tracked
+from fxkit._tracers.recording.current import StartAgain
 
 if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun

@@ -13,10 +13,10 @@ from torch import Tensor, fx
 
 from fxkit._compat import bytecode
 from fxkit._graph import runtime
-from fxkit._tracers import call_sites
 from fxkit._tracers.example.facts import NO_INPUTS
 from fxkit._tracers.example.numbers import TRACED, TracedFloat, TracedInt, plain
-from fxkit._tracers.notes import leaves_of
+from fxkit._tracers.recording.interception import call_sites
+from fxkit._tracers.recording.node_meta import leaves_of
 
 if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun

@@ -15,8 +15,6 @@ from torch import Tensor, fx, nn
 from fxkit._compat.tracing import without_torch_function
 from fxkit._graph import runtime
 from fxkit._objects.thread import this_thread, thread_state
-from fxkit._tracers.capture import Capture
-from fxkit._tracers.current import KEEP_WHOLE
 from fxkit._tracers.example.arithmetic import Arithmetic
 from fxkit._tracers.example.calls import Calls
 from fxkit._tracers.example.facts import CARRIED, DATA, STATE, Facts, FactsByNode, notes_on
@@ -26,11 +24,13 @@ from fxkit._tracers.example.numbers import TRACED, plain
 from fxkit._tracers.example.objects import Objects
 from fxkit._tracers.example.reading import Reading
 from fxkit._tracers.example.tensors import Tensors
-from fxkit._tracers.functions import split_call
-from fxkit._tracers.notes import leaves_of
-from fxkit._tracers.run import Run
-from fxkit._tracers.signature import Signature
-from fxkit._tracers.state import Mode
+from fxkit._tracers.recording.current import KEEP_WHOLE
+from fxkit._tracers.recording.node_meta import leaves_of
+from fxkit._tracers.recording.signature import Signature
+from fxkit._tracers.recording.torch_calls import split_call
+from fxkit._tracers.runs.attributes import Mode
+from fxkit._tracers.runs.capture import Capture
+from fxkit._tracers.runs.run import Run
 
 
 class ExampleRun(Run):

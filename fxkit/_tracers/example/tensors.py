@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from fxkit._compat.dispatch import storage_id
 from fxkit._compat.tracing import is_functorch_wrapper
 from fxkit._tracers.example.facts import CARRIED, DATA, SIZES, STALE, STATE, Facts, Memory, notes_on
-from fxkit._tracers.names import value_of
+from fxkit._tracers.recording.names import value_of
 
 if TYPE_CHECKING:
     from fxkit._tracers.example.run import ExampleRun

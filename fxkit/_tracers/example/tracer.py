@@ -9,11 +9,11 @@ from typing import Any
 from fxkit._errors import FxkitError
 from fxkit._stored import stored
 from fxkit._tracers.base import BaseTracer
-from fxkit._tracers.capture import Capture
 from fxkit._tracers.example.inputs import Example
 from fxkit._tracers.example.run import ExampleRun
-from fxkit._tracers.signature import Signature
-from fxkit._tracers.variants import MakeRun
+from fxkit._tracers.recording.signature import Signature
+from fxkit._tracers.runs.capture import Capture
+from fxkit._tracers.runs.schedule import MakeRun
 
 
 @stored("ExampleTracer")

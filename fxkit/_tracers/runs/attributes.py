@@ -11,12 +11,12 @@ from torch import Tensor, fx, nn
 from fxkit._graph import runtime
 from fxkit._graph.runtime.objects import LITERALS, is_structure
 from fxkit._objects.snapshot import Snapshot, preserved
-from fxkit._tracers.current import active
-from fxkit._tracers.notes import leaves_of, name_of
+from fxkit._tracers.recording.current import active
+from fxkit._tracers.recording.node_meta import leaves_of, name_of
 
 if TYPE_CHECKING:
-    from fxkit._tracers.capture import Capture
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.capture import Capture
+    from fxkit._tracers.runs.run import Run
 
 #: Among the flags that a model asks about, this stands for ``torch.is_grad_enabled()``.
 GRAD = "grad"

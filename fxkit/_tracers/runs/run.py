@@ -18,19 +18,26 @@ from fxkit._errors import FxkitError, TraceError, user_line
 from fxkit._graph import runtime
 from fxkit._objects.isolation import muted
 from fxkit._objects.thread import this_thread, thread_state
-from fxkit._tracers import hooks
-from fxkit._tracers.arguments import Arguments
-from fxkit._tracers.capture import Capture
-from fxkit._tracers.contexts import Contexts
-from fxkit._tracers.current import KEEP_WHOLE, active, brief, is_model_code, line_of, refusal
 from fxkit._tracers.hidden import refuse_hidden
 from fxkit._tracers.leaf_states import call_altered
-from fxkit._tracers.listening import FunctionMode, Pause
-from fxkit._tracers.loans import Loans
-from fxkit._tracers.notes import CONTEXTS, EFFECT, HELPER
-from fxkit._tracers.retracing import interpret
-from fxkit._tracers.state import Mode, State
-from fxkit._tracers.text import Text
+from fxkit._tracers.recording.arguments import Arguments
+from fxkit._tracers.recording.contexts import Contexts
+from fxkit._tracers.recording.current import (
+    KEEP_WHOLE,
+    active,
+    brief,
+    is_model_code,
+    line_of,
+    refusal,
+)
+from fxkit._tracers.recording.node_meta import CONTEXTS, EFFECT, HELPER
+from fxkit._tracers.recording.recorder import FunctionMode, Pause
+from fxkit._tracers.recording.text import Text
+from fxkit._tracers.runs import hooks
+from fxkit._tracers.runs.attributes import Mode, State
+from fxkit._tracers.runs.capture import Capture
+from fxkit._tracers.runs.leaf_state import Loans
+from fxkit._tracers.runs.retracing import interpret
 
 _AUTOCAST = "Trace the model with autocast as it is now."
 _PAUSED_ALREADY = contextlib.nullcontext()

@@ -28,7 +28,7 @@ from fxkit._compat.tracing import (
     function_of_context,
 )
 from fxkit._graph import runtime
-from fxkit._tracers.current import active, recording
+from fxkit._tracers.recording.current import active, recording
 
 
 class _LatePatches:

@@ -16,11 +16,11 @@ from fxkit._compat.tracing import backward_hook_kinds, forward_hooks, has_hooks
 from fxkit._errors import TraceError
 from fxkit._graph import runtime
 from fxkit._objects.snapshot import Snapshot
-from fxkit._tracers.current import StartAgain
-from fxkit._tracers.reach import Reach
+from fxkit._tracers.recording.current import StartAgain
+from fxkit._tracers.recording.interception.functions import Reach
 
 if TYPE_CHECKING:
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.run import Run
 
 
 def call_with_hooks(

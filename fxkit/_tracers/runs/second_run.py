@@ -21,12 +21,18 @@ from fxkit._graph.runtime.guards import describe
 from fxkit._graph.runtime.objects import LITERALS
 from fxkit._objects.isolation import RandomState
 from fxkit._objects.places import Entries, Items, Place
-from fxkit._tracers.current import KEEP_WHOLE, StartAgain, is_model_code, recording, refusal
-from fxkit._tracers.notes import CONTEXTS, constant_key, frozen
-from fxkit._tracers.state import Mode
+from fxkit._tracers.recording.current import (
+    KEEP_WHOLE,
+    StartAgain,
+    is_model_code,
+    recording,
+    refusal,
+)
+from fxkit._tracers.recording.node_meta import CONTEXTS, constant_key, frozen
+from fxkit._tracers.runs.attributes import Mode
 
 if TYPE_CHECKING:
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.run import Run
 
 _WARM_UP = " If this happens on the first call only, call the model once before you trace it."
 

@@ -13,16 +13,16 @@ from torch import fx
 from fxkit._errors import TraceError
 from fxkit._graph import runtime
 from fxkit._objects.places import Place
-from fxkit._tracers.current import brief, refusal
-from fxkit._tracers.joining import Join
-from fxkit._tracers.notes import CONTEXTS, HELPER, drop_unused_helpers
-from fxkit._tracers.pairing import exact_keys, pair_ends, pair_throughout
-from fxkit._tracers.settling import check_independence, settled_runs
-from fxkit._tracers.state import GRAD, Mode
+from fxkit._tracers.assembly.joining import Join
+from fxkit._tracers.assembly.pairing import exact_keys, pair_ends, pair_throughout
+from fxkit._tracers.recording.current import brief, refusal
+from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER, drop_unused_helpers
+from fxkit._tracers.runs.attributes import GRAD, Mode
+from fxkit._tracers.runs.second_run import check_independence, settled_runs
 
 if TYPE_CHECKING:
-    from fxkit._tracers.capture import Capture
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.capture import Capture
+    from fxkit._tracers.runs.run import Run
 
 MakeRun = Callable[[Mode], "Run"]
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import fx
 
 from fxkit._graph.tags import tags
-from fxkit._tracers.joining import Pairs
-from fxkit._tracers.notes import CONTEXTS, constant_key, frozen, leaves_of
+from fxkit._tracers.assembly.joining import Pairs
+from fxkit._tracers.recording.node_meta import CONTEXTS, constant_key, frozen, leaves_of
 
 
 def _call(node: fx.Node) -> tuple[Any, ...]:

@@ -24,13 +24,15 @@ from fxkit._compat.tracing import (
 from fxkit._errors import TraceError
 from fxkit._objects.places import Cell
 from fxkit._objects.snapshot import Snapshot
-from fxkit._tracers import call_sites, interception, leaf_attributes
+from fxkit._tracers.assembly.pairing import exact_keys
 from fxkit._tracers.leaf_states import LeafStates
-from fxkit._tracers.names import Names
-from fxkit._tracers.notes import CONTEXTS, HELPER
-from fxkit._tracers.pairing import exact_keys
-from fxkit._tracers.reach import Reach, names_in
-from fxkit._tracers.state import Flags
+from fxkit._tracers.recording.interception import call_sites
+from fxkit._tracers.recording.interception import patches as interception
+from fxkit._tracers.recording.interception.functions import Reach, names_in
+from fxkit._tracers.recording.names import Names
+from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER
+from fxkit._tracers.runs import leaf_attributes
+from fxkit._tracers.runs.attributes import Flags
 
 if TYPE_CHECKING:
     from fxkit._tracers.base import BaseTracer

@@ -9,10 +9,10 @@ from torch.overrides import TorchFunctionMode
 
 from fxkit._compat.tracing import put_on_function_mode, take_off_function_mode
 from fxkit._objects.thread import this_thread
-from fxkit._tracers.current import active
+from fxkit._tracers.recording.current import active
 
 if TYPE_CHECKING:
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.run import Run
 
 
 class Pause:

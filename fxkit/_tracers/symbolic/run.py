@@ -18,18 +18,18 @@ from fxkit._compat.tracing import has_hooks
 from fxkit._graph import runtime
 from fxkit._objects.isolation import RandomState
 from fxkit._objects.places import Pickled
-from fxkit._tracers import call_sites
-from fxkit._tracers.capture import Capture
-from fxkit._tracers.current import NEEDS_EXAMPLE
-from fxkit._tracers.functions import SEEDING, is_own_generator, is_random, split_call
-from fxkit._tracers.names import value_of
-from fxkit._tracers.notes import leaves_of, words, writes_in_place
-from fxkit._tracers.reach import is_model_function
-from fxkit._tracers.retracing import interpret_on
-from fxkit._tracers.run import Run
-from fxkit._tracers.scratch import copy_scratch_tensors
-from fxkit._tracers.signature import OMITTED, Parameter, Signature, Slot
-from fxkit._tracers.state import Mode
+from fxkit._tracers.recording.current import NEEDS_EXAMPLE
+from fxkit._tracers.recording.interception import call_sites
+from fxkit._tracers.recording.interception.functions import is_model_function
+from fxkit._tracers.recording.names import value_of
+from fxkit._tracers.recording.node_meta import leaves_of, words, writes_in_place
+from fxkit._tracers.recording.signature import OMITTED, Parameter, Signature, Slot
+from fxkit._tracers.recording.torch_calls import SEEDING, is_own_generator, is_random, split_call
+from fxkit._tracers.runs.attributes import Mode
+from fxkit._tracers.runs.capture import Capture
+from fxkit._tracers.runs.retracing import interpret_on
+from fxkit._tracers.runs.run import Run
+from fxkit._tracers.symbolic.constants import copy_scratch_tensors
 
 _SIZES = words("shape size dim ndim ndimension numel nelement __len__")
 #: What can be asked of a real tensor without fixing its values.

@@ -12,9 +12,15 @@ from fxkit._compat.modules import plain_tensors
 from fxkit._compat.tracing import CALL_HOOKS, MEMBERS, STATE_HOOKS, STATE_METHODS
 from fxkit._graph import runtime
 from fxkit._graph.module import ROOT, GraphModule, Subgraph, copy_attributes, subgraph_of
-from fxkit._tracers.capture import Capture
-from fxkit._tracers.contexts import materialise
-from fxkit._tracers.notes import AUGMENTED, CONTEXTS, EFFECT, HELPER, drop_unused_helpers
+from fxkit._tracers.recording.contexts import materialise
+from fxkit._tracers.recording.node_meta import (
+    AUGMENTED,
+    CONTEXTS,
+    EFFECT,
+    HELPER,
+    drop_unused_helpers,
+)
+from fxkit._tracers.runs.capture import Capture
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _STOCK_METHODS = {name: getattr(nn.Module, name) for name in ("train", *STATE_METHODS)}

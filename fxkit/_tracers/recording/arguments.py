@@ -28,7 +28,7 @@ from fxkit._objects.places import Cell
 from fxkit._tracers.hidden import hides_traced, refuse_hidden
 
 if TYPE_CHECKING:
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.run import Run
 
 _PLAIN = frozenset({*LITERALS, fx.Node, OpOverload}) - {range}
 _LISTS = (list, fx.immutable_collections.immutable_list)

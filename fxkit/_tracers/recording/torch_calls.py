@@ -11,7 +11,7 @@ import torch
 
 from fxkit._compat import bytecode
 from fxkit._graph import runtime
-from fxkit._tracers.notes import AUGMENTED, words
+from fxkit._tracers.recording.node_meta import AUGMENTED, words
 
 SEEDING = "A graph cannot replay the seeding of this generator."
 _NAMES = {"div": "truediv", "remainder": "mod", "positive": "pos", "and": "and_", "or": "or_"}

@@ -12,14 +12,14 @@ from torch import fx
 
 from fxkit._compat import bytecode
 from fxkit._errors import TraceError
-from fxkit._tracers import interception
-from fxkit._tracers.capture import Capture
-from fxkit._tracers.notes import constant_key, frozen
-from fxkit._tracers.settling import settled_runs
-from fxkit._tracers.signature import Signature, Slot
-from fxkit._tracers.state import Mode
-from fxkit._tracers.symbolic import SymbolicRun
-from fxkit._tracers.variants import MakeRun
+from fxkit._tracers.recording.interception import patches as interception
+from fxkit._tracers.recording.node_meta import constant_key, frozen
+from fxkit._tracers.recording.signature import Signature, Slot
+from fxkit._tracers.runs.attributes import Mode
+from fxkit._tracers.runs.capture import Capture
+from fxkit._tracers.runs.schedule import MakeRun
+from fxkit._tracers.runs.second_run import settled_runs
+from fxkit._tracers.symbolic.run import SymbolicRun
 
 
 def symbolic_call(capture: Capture, concrete_args: Any) -> MakeRun:

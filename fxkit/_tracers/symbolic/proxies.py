@@ -12,8 +12,8 @@ from torch import fx
 from fxkit._compat import bytecode
 from fxkit._errors import is_user_file
 from fxkit._graph import runtime
-from fxkit._tracers.current import NEEDS_EXAMPLE, recording
-from fxkit._tracers.notes import AUGMENTED
+from fxkit._tracers.recording.current import NEEDS_EXAMPLE, recording
+from fxkit._tracers.recording.node_meta import AUGMENTED
 
 _SETTABLE = ("data", "grad", "requires_grad")
 _BRANCHED_ON = ("shape", "dtype", "device", "layout", "grad", "grad_fn")

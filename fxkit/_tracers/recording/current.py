@@ -18,7 +18,7 @@ from fxkit._errors import TraceError, format_line, is_user_file
 from fxkit._objects.thread import this_thread
 
 if TYPE_CHECKING:
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.run import Run
 
 KEEP_WHOLE = "Keep that code as one node: pass its function in wrap= or its module in leaves=."
 NEEDS_EXAMPLE = (

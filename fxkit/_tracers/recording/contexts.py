@@ -15,12 +15,12 @@ import torch.utils.checkpoint
 from torch import fx
 
 from fxkit._graph import runtime
-from fxkit._tracers.notes import CONTEXTS
-from fxkit._tracers.subgraphs import copy_value_notes, free_variables, outline
+from fxkit._tracers.assembly.editor import copy_value_notes, free_variables, outline
+from fxkit._tracers.recording.node_meta import CONTEXTS
 
 if TYPE_CHECKING:
-    from fxkit._tracers.capture import Capture
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.capture import Capture
+    from fxkit._tracers.runs.run import Run
 
 Context = tuple[Any, ...]
 CHECKPOINT = "checkpoint"

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from fxkit._graph.pickling import copy_node
-from fxkit._tracers.notes import CONTEXTS, SKETCH, leaves_of
+from fxkit._tracers.recording.node_meta import CONTEXTS, SKETCH, leaves_of
 
 
 def copy_value_notes(source: fx.Node, target: fx.Node) -> fx.Node:

@@ -19,8 +19,8 @@ from typing import Any
 import torch
 
 from fxkit._compat import bytecode
-from fxkit._tracers.current import recording
 from fxkit._tracers.mode_choices import replace_choices
+from fxkit._tracers.recording.current import recording
 
 CLOCKS = (time.time, time.perf_counter, time.monotonic, time.time_ns, time.perf_counter_ns)
 _REROUTED: tuple[Any, ...] = (

@@ -15,12 +15,12 @@ from torch import fx
 from fxkit._boxes.sketch import sketch
 from fxkit._graph import runtime
 from fxkit._graph.pickling import copy_node
-from fxkit._tracers.contexts import CHECKPOINT
-from fxkit._tracers.notes import CONTEXTS, SKETCH, constant_key, frozen, leaves_of
-from fxkit._tracers.subgraphs import copy_value_notes, free_variables, outline
+from fxkit._tracers.assembly.editor import copy_value_notes, free_variables, outline
+from fxkit._tracers.recording.contexts import CHECKPOINT
+from fxkit._tracers.recording.node_meta import CONTEXTS, SKETCH, constant_key, frozen, leaves_of
 
 if TYPE_CHECKING:
-    from fxkit._tracers.capture import Capture
+    from fxkit._tracers.runs.capture import Capture
 
 Pairs = list[tuple[int, int]]
 

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from fxkit._graph.runtime.guards import describe
 from fxkit._graph.runtime.objects import LITERALS
 from fxkit._objects.assignments import assigned_attributes, methods_behind
-from fxkit._tracers import interception
-from fxkit._tracers.reach import names_in
+from fxkit._tracers.recording.interception import patches as interception
+from fxkit._tracers.recording.interception.functions import names_in
 
 if TYPE_CHECKING:
-    from fxkit._tracers.capture import Capture
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.capture import Capture
+    from fxkit._tracers.runs.run import Run
 
 _FIX = "A leaf assigns this attribute. Return the value from the leaf, or trace through the leaf."
 

@@ -12,7 +12,7 @@ from torch import nn
 from fxkit._compat import bytecode
 from fxkit._objects.places import Cell, Variable
 from fxkit._objects.snapshot import Snapshot
-from fxkit._tracers.current import is_installed, is_model_file
+from fxkit._tracers.recording.current import is_installed, is_model_file
 
 _FORWARD = frozenset({"forward"})
 _ENTRIES = frozenset({"__init__", "__post_init__", "__call__", "forward"})

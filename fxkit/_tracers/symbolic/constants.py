@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from fxkit._tracers.notes import (
+from fxkit._tracers.recording.node_meta import (
     CONTEXTS,
     leaves_of,
     name_of,
@@ -19,7 +19,7 @@ from fxkit._tracers.notes import (
 )
 
 if TYPE_CHECKING:
-    from fxkit._tracers.capture import Capture
+    from fxkit._tracers.runs.capture import Capture
 
 #: Calls whose results never share memory with their arguments.
 _FRESH = words(

@@ -22,12 +22,12 @@ from fxkit._graph.runtime.objects import LITERALS
 from fxkit._objects.assignments import assigns_variables, methods_behind
 from fxkit._objects.equality import identical
 from fxkit._objects.places import Cell, Entries, Place, Variable
-from fxkit._tracers.current import refusal
-from fxkit._tracers.notes import constant_key
-from fxkit._tracers.reach import is_model_function
+from fxkit._tracers.recording.current import refusal
+from fxkit._tracers.recording.interception.functions import is_model_function
+from fxkit._tracers.recording.node_meta import constant_key
 
 if TYPE_CHECKING:
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.run import Run
 
 _FIX = "Pass the value as an argument, or set it before you trace."
 #: A larger container, such as a vocabulary, would take too long to look at for each call.

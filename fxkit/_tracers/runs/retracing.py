@@ -17,7 +17,7 @@ from fxkit._graph import runtime
 from fxkit._graph.module import ROOT, Subgraph
 
 if TYPE_CHECKING:
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.run import Run
 
 #: Running these tells the new trace all that it needs.
 _RUN_AGAIN = (runtime.modes_are, runtime.guard_modes)

@@ -16,10 +16,10 @@ from fxkit._compat import bytecode
 from fxkit._graph import runtime
 from fxkit._graph.runtime.printing import escape
 from fxkit._objects.thread import thread_state
-from fxkit._tracers.current import recording
+from fxkit._tracers.recording.current import recording
 
 if TYPE_CHECKING:
-    from fxkit._tracers.run import Run
+    from fxkit._tracers.runs.run import Run
 
 #: Unicode's private-use characters mark where a traced value goes.
 _MARK = re.compile("\ue000(\\d+)\ue001")

@@ -1,0 +1,1 @@
+"""From the graphs of single runs to one module."""

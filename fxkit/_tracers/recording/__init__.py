@@ -1,0 +1,1 @@
+"""What every kind of run needs to write a graph."""

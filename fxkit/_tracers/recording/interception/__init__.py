@@ -1,0 +1,1 @@
+"""How a tracer learns what the model does."""
