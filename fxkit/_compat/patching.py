@@ -64,19 +64,22 @@ class SharedPatches:
         """Have the patches in place for the length of a block."""
         holder = object()
         try:
-            with self._lock:
-                self._holders.add(holder)
-                if not self._is_installed:
-                    self._patches.close()  # Another holder may have failed halfway.
-                    self._install(self._patches)
-                    self._is_installed = True
-            yield
-        finally:
             try:
+                self._acquire(holder)
+                yield
+            finally:
                 self._release(holder)
-            except KeyboardInterrupt:
-                self._release(holder)
-                raise
+        except KeyboardInterrupt:  # It may have cut the release short.
+            self._release(holder)
+            raise
+
+    def _acquire(self, holder: object) -> None:
+        with self._lock:
+            self._holders.add(holder)
+            if not self._is_installed:
+                self._patches.close()  # Another holder may have failed halfway.
+                self._install(self._patches)
+                self._is_installed = True
 
     def _release(self, holder: object) -> None:
         with self._lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import math
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -31,10 +32,40 @@ def signature_of_function(function: Callable[..., Any], **options: Any) -> inspe
 
 @functools.lru_cache(maxsize=4096)
 def global_names(code: types.CodeType) -> tuple[str, ...]:
-    """The globals that the code, or code nested in it, reads or writes."""
-    names = [one.argval for one in dis.get_instructions(code) if one.opname.endswith("_GLOBAL")]
-    nested = [one for one in code.co_consts if isinstance(one, types.CodeType)]
-    return tuple(dict.fromkeys(names + [name for one in nested for name in global_names(one)]))
+    """The globals that the code, or code nested in it, reads or writes.
+
+    Their order is that of an operator's operands, so it must not depend on the version of Python.
+    A comprehension counts as nested code, as it was before Python 3.12.
+    """
+    own, inlined, end = list[str](), list[str](), 0.0
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_FAST_AND_CLEAR" and step.offset >= end:  # A comprehension begins.
+            end = math.inf
+        elif step.opname == "FOR_ITER" and end == math.inf:
+            end = step.argval
+        elif step.opname.endswith("_GLOBAL"):
+            (inlined if step.offset < end else own).append(step.argval)
+    nested = [name for inner in nested_code(code) for name in global_names(inner)]
+    return tuple(dict.fromkeys([*own, *inlined, *nested]))
+
+
+@functools.lru_cache(maxsize=4096)
+def mentioned_names(code: types.CodeType) -> frozenset[str]:
+    """The globals, attributes and strings that the code, or code nested in it, spells out."""
+    strings = (constant for constant in code.co_consts if type(constant) is str)
+    return frozenset([*code.co_names, *strings]).union(*map(mentioned_names, nested_code(code)))
+
+
+@functools.lru_cache(maxsize=4096)
+def imported_modules(code: types.CodeType) -> tuple[str, ...]:
+    """The modules that ``import`` statements in the code name."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
+    return (*names, *(name for inner in nested_code(code) for name in imported_modules(inner)))
+
+
+def nested_code(code: types.CodeType) -> list[types.CodeType]:
+    """The code of the functions, lambdas and classes that are defined directly inside."""
+    return [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
 
 
 def cell_value(cell: types.CellType) -> Any:

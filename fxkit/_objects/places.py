@@ -1,18 +1,31 @@
-"""The kinds of Python state that can be remembered, compared and put back."""
+"""The kinds of mutable storage in Python, each of which can be read, compared and put back.
+
+A ``Place`` keeps a shallow copy of what it held when it was made::
+
+    place = Items(history)
+    history.append(1)
+    place.has_changed()  # True
+    place.restore()      # `history` is the same list, with its old items.
+"""
 
 from __future__ import annotations
 
+import collections
 import copy
 import functools
+import inspect
 import pickle
 import random
 import sys
 import types
+import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fxkit._errors import FxkitError
 from fxkit._objects.equality import identical, same_values
 from fxkit._objects.structure import attributes_of, builtin_base, stored_items
 
@@ -28,6 +41,8 @@ class Place:
     label = ""
     #: The innermost module that it belongs to.
     owner: nn.Module | None = None
+    #: Whether it belongs to an installed package, and not to the model or the user's project.
+    is_library = False
 
     def __init__(self, holder: Any) -> None:
         self.holder = holder
@@ -43,6 +58,10 @@ class Place:
 
     def write(self, saved: Any) -> None:
         raise NotImplementedError
+
+    def children(self) -> Iterable[tuple[Any, Any]]:
+        """The objects that it held, each after its key."""
+        return ()
 
     def has_changed(self) -> bool:
         return bool(self.read() != self.saved)
@@ -77,6 +96,9 @@ class Entries(Place):
         now = self.holder if type(self) is Entries and type(self.holder) is dict else self.read()
         return not (identical(now.values(), self.saved.values()) and identical(now, self.saved))
 
+    def children(self) -> Iterable[tuple[Any, Any]]:
+        return self.saved.items()  # type: ignore[no-any-return]
+
     def changed_keys(self) -> list[Any]:
         now, saved = self.read(), self.saved
         return [key for key in saved | now if now.get(key, _ABSENT) is not saved.get(key, _ABSENT)]
@@ -85,8 +107,8 @@ class Entries(Place):
 class Variable(Entries):
     """One global variable or class attribute."""
 
-    def __init__(self, namespace: Any, name: str) -> None:
-        self.name = name
+    def __init__(self, namespace: Any, name: str, *, is_library: bool = False) -> None:
+        self.name, self.is_library = name, is_library
         super().__init__(namespace)
 
     @property
@@ -99,11 +121,38 @@ class Variable(Entries):
 
     def write(self, saved: dict[Any, Any]) -> None:
         if isinstance(self.holder, dict):
-            self.holder.update(saved) if saved else self.holder.pop(self.name)
+            self.holder.update(saved) if saved else self.holder.pop(self.name, None)
         elif saved:
             setattr(self.holder, self.name, saved[self.name])
         else:
             delattr(self.holder, self.name)
+
+
+class Namespace(Entries):
+    """All variables of a class, a Python module or a dict of globals, but for Python's own."""
+
+    def read(self) -> dict[Any, Any]:
+        names = self.holder if isinstance(self.holder, dict) else vars(self.holder)
+        return {
+            name: value
+            for name, value in list(names.items())
+            if not name.startswith(("__", "_abc_")) or isinstance(value, types.FunctionType)
+        }
+
+    def changed_keys(self) -> list[Any]:
+        """A submodule that was imported meanwhile is no change."""
+        now = self.read()
+        keys = super().changed_keys()
+        return [key for key in keys if key in self.saved or not inspect.ismodule(now[key])]
+
+    def has_changed(self) -> bool:
+        return bool(self.changed_keys())
+
+    def restore(self) -> None:
+        for name in self.changed_keys():
+            Variable(self.holder, name).write(
+                {name: self.saved[name]} if name in self.saved else {}
+            )
 
 
 class Slots(Entries):
@@ -120,7 +169,14 @@ class Slots(Entries):
 
 
 class Cell(Entries):
-    """A variable of a closure."""
+    """A variable of a closure. Its one key is the empty string."""
+
+    def __init__(self, cell: types.CellType, name: str = "") -> None:
+        self.name = name
+        super().__init__(cell)
+
+    def children(self) -> Iterable[tuple[Any, Any]]:
+        return [(self.name, value) for value in self.saved.values()]
 
     def read(self) -> dict[Any, Any]:
         try:
@@ -145,8 +201,40 @@ class Items(Place):
         self.holder.clear()
         (self.holder.update if isinstance(self.holder, set) else self.holder.extend)(saved)
 
+    def children(self) -> Iterable[tuple[Any, Any]]:
+        return enumerate(self.saved)
+
     def has_changed(self) -> bool:
         return not identical(self.holder, self.saved)
+
+
+class Array(Place):
+    """A NumPy array. Nothing tells when one is written to, so a checksum shows it afterwards.
+
+    A copy is made only by ``keep_copy``, since the array may be a data set that nobody reads.
+    """
+
+    def __init__(self, array: Any) -> None:
+        super().__init__(array)
+        self._copy = None
+
+    def read(self) -> Any:
+        numpy, checksum = sys.modules["numpy"], 0
+        flags = ["external_loop", "buffered", "zerosize_ok"]
+        for chunk in numpy.nditer(self.holder, flags, buffersize=2**16):
+            checksum = zlib.crc32(chunk.tobytes(), checksum)
+        return self.holder.shape, checksum
+
+    def keep_copy(self) -> None:
+        self._copy = self.holder.copy() if self._copy is None else self._copy
+
+    def write(self, saved: Any) -> None:
+        if self._copy is None:
+            raise FxkitError(
+                f"The model wrote to the large NumPy array `{self.label}` from code that fxkit "
+                "cannot see, so the write could not be undone. Keep it in a box with effects=True."
+            )
+        self.holder[...] = self._copy
 
 
 class Pickled(Place):
@@ -211,6 +299,31 @@ class Values(Place):
                 del tensor._backward_hooks[key]
 
 
+def places_in(value: Any) -> list[Place]:
+    """The mutable storage in one object that is neither a function nor a namespace."""
+    kind = type(value)
+    if kind is dict or kind is collections.OrderedDict:
+        return [Entries(value)]
+    if issubclass(kind, nn.Module):
+        return [Entries(vars(value))]
+    if issubclass(kind, Tensor):  # Its values are the business of ``TensorState``.
+        has_attributes = kind in (Tensor, nn.Parameter) and vars(value)
+        return [Entries(vars(value))] if has_attributes else []
+    places: list[Place] = []
+    if issubclass(kind, dict):
+        places.append(Entries(value))
+    elif issubclass(kind, list | set | collections.deque | bytearray):
+        places.append(Items(value))
+    elif is_pickled(value):
+        return [Array(value) if kind.__name__ == "ndarray" else Pickled(value)]
+    if has_visible_attributes(kind):
+        if hasattr(kind, "__slots__"):
+            places.append(Slots(value))
+        elif isinstance(getattr(value, "__dict__", None), dict):
+            places.append(Entries(vars(value)))
+    return places
+
+
 def is_pickled(value: Any) -> bool:
     kind = type(value)
     if kind.__module__.startswith("numpy"):
@@ -222,7 +335,7 @@ def is_pickled(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def has_visible_attributes(kind: type) -> bool:
+def has_visible_attributes(kind: Any) -> bool:
     """Loggers, locks, graphs and the like have lives of their own, and are left alone."""
     if issubclass(kind, type | types.ModuleType):
         return False
