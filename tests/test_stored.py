@@ -1,20 +1,27 @@
 """What users have stored keeps opening, and operators keep their names."""
 
 import dataclasses
+import gc
 import pickle
 import pickletools
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from common import python
 from expecttest import assert_expected_inline
 
+import fxkit
+from fxkit._boxes import pickling
+from fxkit._boxes.fingerprints import portable_text
 from fxkit._lowering.archive import FORMAT_VERSION
+from fxkit._objects.functions import global_names
 from fxkit._stored import STORED_NAMES
 
 STORED = Path(__file__).parent / "stored"
+SCALE = 2
 VERSIONS = range(1, FORMAT_VERSION + 1)
 OPEN_EVERY_NAME = """
 import json, pathlib, pickle, sys
@@ -75,6 +82,44 @@ def test_new_pickles_open_under_another_hash_seed_and_name_lasting_paths(tmp_pat
         for folder in (tmp_path / "new", STORED / f"format_{FORMAT_VERSION}")
     )
     assert written == latest
+
+
+def test_a_fingerprint_is_the_same_on_every_python():
+    def local(x, sizes):
+        while x.sum() > 1.5 and x.ndim in {1, 2}:
+            x /= -2
+        return [x[:, :size].sum(dim=0) @ ~SCALE for size in sizes], lambda y: f"{y} of 'b'"
+
+    assert_expected_inline(
+        portable_text(local.__code__),
+        """['" of \\'b\\'"', "'dim'", '-2', '/', '0', '1', '1.5', '2', '>', '@', 'SCALE', 'UNARY_INVERT', 'ndim', 'sum']""",
+    )
+    texts = [portable_text(f.__code__) for f in (lambda x: x * 2, lambda x: x + 2, lambda x: x * 3)]
+    assert len(set(texts)) == 3
+
+
+def test_globals_come_in_the_same_order_on_every_python():
+    def body(x):
+        return [SCALE * row for row in STORED], VERSIONS
+
+    assert global_names(body.__code__) == ("STORED", "VERSIONS", "SCALE")
+
+
+def test_the_wrong_box_of_a_factory_is_not_taken_for_a_saved_one(monkeypatch):
+    def scaled(factor):
+        return fxkit.wrap(lambda x: x * factor)
+
+    for python_that_saved in sys.implementation.cache_tag, "another":
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr(pickling, "_PROCESS", "another")
+            elsewhere.setattr(sys.implementation, "cache_tag", python_that_saved)
+            data = pickle.dumps(scaled(len(python_that_saved)))
+        gc.collect()
+        wrong = scaled(-1)
+        with pytest.raises(fxkit.FxkitError, match="Create it"):
+            pickle.loads(data)
+        right = scaled(len(python_that_saved))
+        assert pickle.loads(data) is right is not wrong
 
 
 def words_in(folder):

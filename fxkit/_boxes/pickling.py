@@ -1,4 +1,11 @@
-"""Pickle a box so that another process finds its own box, or makes an equal one."""
+"""Pickle a box so that another process finds its own box, or makes an equal one.
+
+A box that is a global is pickled by name, like a function. Any other is looked for in this order:
+
+1. the very box, if the pickle is opened in the process that made it;
+2. a box of this process that is like it, going by its name and its fingerprints;
+3. a new box, made from a recipe: its target, its options and its registered functions.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +16,20 @@ import io
 import itertools
 import pickle
 import sys
-import types
 import uuid
+import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from fxkit._boxes.ops.flatten.tree import ATOMS, Constant, is_immutable
-from fxkit._boxes.ops.plan import digest
+from fxkit._boxes import fingerprints
+from fxkit._boxes.fingerprints import CodeText, deep_fingerprint, fingerprint, portable_text
 from fxkit._errors import FxkitError
-from fxkit._objects.functions import code_text, surroundings
+from fxkit._objects.functions import code_text
 from fxkit._stored import stored
+
+#: A box's fingerprint, its deep fingerprint, and the number of later boxes that have both.
+Description = tuple[str | None, str | None, int]
 
 _PROCESS = uuid.uuid4().hex
 _may_import = contextvars.ContextVar("may_import", default=True)
@@ -28,42 +39,130 @@ _boxes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def remember(box: Any) -> None:
+    """Number a new box, so that pickles can find it."""
     box.serial = next(_serials)
     _boxes[box.serial] = box
 
 
 def reduce(box: Any) -> str | tuple[Any, ...]:
+    """``Box.__reduce__``."""
     parts = box.__qualname__.split(".")
     module: Any = sys.modules.get(box.__module__)
     if functools.reduce(lambda owner, name: getattr(owner, name, None), parts, module) is box:
         return str(box.__qualname__)
     registered = box.backward, box.fake, box.onnx, box.kernels
     try:
-        recipe = pickle.dumps((box.recipe, box.options, registered))
+        recipe = pickle.dumps((box.recipe, box.options, registered), protocol=4)
     except (pickle.PicklingError, AttributeError, TypeError):  # It has a lambda or a local class.
         recipe = None
     owner = getattr(box.target, "__module__", None) or "torch"
-    fingerprint, outline = _fingerprint(box), digest(_outline(box.body))
-    twins = _with_outline(_alike(box.name, fingerprint), outline)
-    origin = _PROCESS, box.serial, outline, sum(one.serial > box.serial for one in twins)
-    return find_box, (box.name, origin, owner, fingerprint, recipe)
+    descriptions = {
+        sys.implementation.cache_tag: _describe(box, code_text),
+        "any": _describe(box, portable_text),
+    }
+    return load_box, (box.name, (_PROCESS, box.serial), owner, descriptions, recipe)
 
 
-@stored("find_box")
-def find_box(
-    name: str, origin: tuple[Any, ...], owner: str, fingerprint: str | None, recipe: bytes | None
+def _describe(box: Any, text_of: CodeText) -> Description:
+    shallow, deep = fingerprint(box, text_of), deep_fingerprint(box, text_of)
+    later = [
+        other
+        for other in _named(box.name)
+        if other.serial > box.serial
+        and (fingerprint(other, text_of), deep_fingerprint(other, text_of)) == (shallow, deep)
+    ]
+    return shallow, deep, len(later)
+
+
+@stored("load_box")
+def load_box(
+    name: str,
+    origin: tuple[str, int],
+    owner: str,
+    descriptions: dict[str, Description],
+    recipe: bytes | None,
 ) -> Any:
-    """The very box, else the latest like it that this process has made, else a new one.
-
-    ``origin`` is the process and the box's serial number there. Except in older files, its outline
-    and the number of later boxes with that outline follow.
-    """
+    """The box that ``reduce`` described. ``origin`` is its process and its number there."""
     if origin[0] == _PROCESS and (box := _boxes.get(origin[1])):
         return box
     _require(owner)
-    alike = _alike(name, fingerprint)
-    if alike and (recipe is None or fingerprint is None or alike[-1].is_mark):
-        return alike[-1] if fingerprint is None or not origin[2:] else _closest(alike, *origin[2:])
+    exact = descriptions.get(sys.implementation.cache_tag)
+    description, text_of = (exact, code_text) if exact else (descriptions["any"], portable_text)
+    return _find(name, description, lambda box: text_of, recipe) or _rebuild(name, recipe)
+
+
+@stored("find_box")
+def load_box_of_format_1(
+    name: str, origin: tuple[Any, ...], owner: str, shallow: str | None, recipe: bytes | None
+) -> Any:
+    """Like ``load_box``. Only some of these files have the rest of a description in ``origin``."""
+    _require(owner)
+    _, serial, deep, later = (*origin, None, 0)[:4]
+
+    def text_for(box: Any) -> CodeText:
+        code = getattr(box.body, "__code__", text_for.__code__)
+        texts = list(fingerprints.format_1_texts(code))
+        return next((text for text in texts if fingerprint(box, text) == shallow), texts[0])
+
+    box = _find(name, (shallow, deep, later), text_for, recipe)
+    if box is None and recipe is None:
+        box = _from_another_python(name, serial)
+    return box or _rebuild(name, recipe)
+
+
+def _named(name: str) -> list[Any]:
+    return [box for box in list(_boxes.values()) if box.name == name]
+
+
+def _find(
+    name: str, description: Description, text_for: Callable[[Any], CodeText], recipe: bytes | None
+) -> Any:
+    """The box of this process that is like the described one, unless a new one should be made."""
+    shallow, deep, later = description
+    alike = [box for box in _named(name) if fingerprint(box, text_for(box)) == shallow]
+    if not alike or not (recipe is None or shallow is None or alike[-1].is_mark):
+        return None
+    if shallow is None or deep is None:
+        return alike[-1]
+    # One factory may make several boxes. They differ in their closures, or else in their turn.
+    found = [deep_fingerprint(box, text_for(box)) for box in alike]
+    if deep not in found and len(set(found)) > 1:
+        raise FxkitError(
+            f"There are several boxes {name}, and none is like the one that was saved. "
+            "Create it as the program that saved it did, or give each box a name= of its own."
+        )
+    twins = [box for box, own in zip(alike, found, strict=True) if own == deep] or alike
+    return twins[-1 - later] if later < len(twins) and not twins[-1].is_mark else twins[-1]
+
+
+def _from_another_python(name: str, serial: int) -> Any:
+    """Format 1 holds only a digest of bytecode, which no other version of Python can compare.
+
+    A lambda is then found as a named function is, whatever its code: by its name if that is
+    enough, and else by its turn. A box that closes over a literal is one of a factory's, and the
+    wrong one would differ in just that literal, so it is not guessed at.
+    """
+    boxes = _named(name)
+    boxes = boxes if len(boxes) == 1 else [box for box in boxes if box.serial == serial]
+    if not boxes or not fingerprints.is_known_by_its_code(boxes[0]):
+        return None
+    if fingerprints.closed_over_literals(boxes[0]):
+        raise FxkitError(
+            f"Box {name} is not like the one that was saved. Create it as the program that saved "
+            "it did. If that ran on another version of Python, load and save the file there once "
+            "with this version of fxkit, and it will open anywhere."
+        )
+    code = boxes[0].body.__code__
+    warnings.warn(
+        f"This file of format 1 was written by another version of Python, or box {name} has "
+        f"changed since. Its body is taken to be the one at {code.co_filename}:"
+        f"{code.co_firstlineno}. Check that, and save the file again.",
+        stacklevel=2,
+    )
+    return boxes[0]
+
+
+def _rebuild(name: str, recipe: bytes | None) -> Any:
     if recipe is None:
         raise FxkitError(
             f"Box {name} is made of local functions or classes, so it cannot be rebuilt from a "
@@ -75,49 +174,6 @@ def find_box(
     box.backward, box.fake, box.onnx, box.kernels = registered
     box.is_bare = not (box.backward or box.onnx or box.kernels)
     return box
-
-
-def _alike(name: str, fingerprint: str | None) -> list[Any]:
-    return [box for box in _boxes.values() if box.name == name and _fingerprint(box) == fingerprint]
-
-
-def _with_outline(boxes: list[Any], outline: str) -> list[Any]:
-    return [box for box in boxes if digest(_outline(box.body)) == outline]
-
-
-def _closest(boxes: list[Any], outline: str, later: int) -> Any:
-    """One function may make several boxes. They differ in their closures, or in their turn."""
-    twins = _with_outline(boxes, outline)
-    if not twins and len({digest(_outline(box.body)) for box in boxes}) > 1:
-        raise FxkitError(
-            f"There are several boxes {boxes[0].name}, and none is like the one that was saved. "
-            "Create it as the program that saved it did, or give each box a name= of its own."
-        )
-    twins = twins or boxes
-    return twins[-1 - later] if later < len(twins) and not twins[-1].is_mark else twins[-1]
-
-
-def _outline(value: Any, depth: int = 4) -> Any:
-    """What a callable is made of, without the state that changes from run to run."""
-    if depth and isinstance(value, types.FunctionType):
-        cells = [held for key, held in surroundings(value) if isinstance(key, int)]
-        parts = *cells, value.__defaults__, *(value.__kwdefaults__ or {}).values()
-        return code_text(value.__code__), _outline(parts, depth - 1)
-    if depth and isinstance(value, functools.partial):
-        return _outline((value.func, value.args, *value.keywords.items()), depth - 1)
-    if type(value) is tuple:
-        return [_outline(part, depth) for part in value]
-    return repr(Constant(value if is_immutable(value) else type(value)))
-
-
-def _fingerprint(box: Any) -> str | None:
-    """Tells apart boxes with one derived name, such as two lambdas of one module."""
-    if box.options.get("name") is not None:
-        return None
-    if not hasattr(box.body, "__code__") or "<" not in box.__qualname__ or box.is_module:
-        return type(box.body).__name__ + getattr(box.body, "__name__", "")
-    cells = [value for key, value in surroundings(box.body) if isinstance(key, int)]
-    return digest(code_text(box.body.__code__), [v for v in cells if type(v) in ATOMS])
 
 
 def load_without_importing(data: bytes) -> Any:

@@ -123,8 +123,10 @@ def tag_scope(name: str) -> contextlib.AbstractContextManager[Any]:
 def annotating(annotation: dict[str, Any]) -> Iterator[None]:
     """``fx.traceback.annotate``, which by itself does not reach the nodes of an export."""
     is_ignored = torch.compiler.is_exporting() and not torch.fx.traceback.has_preserved_node_meta()
-    with (
-        torch.fx.traceback.preserve_node_meta() if is_ignored else contextlib.nullcontext(),
-        torch.fx.traceback.annotate(annotation),
-    ):
-        yield
+    with torch.fx.traceback.preserve_node_meta() if is_ignored else contextlib.nullcontext():
+        # Older versions of ``annotate`` write into this dict, which outlives the block in the copy
+        # that ``preserve_node_meta`` has kept. So they get a dict of their own.
+        if is_ignored:
+            torch.fx.traceback.get_current_meta()["custom"] = {}
+        with torch.fx.traceback.annotate(annotation):
+            yield

@@ -1,4 +1,11 @@
-"""Save and load exported programs together with the definitions of their operators."""
+"""Save and load exported programs together with the definitions of their operators.
+
+A file is PyTorch's own archive with one more entry, ``fxkit.json``::
+
+    {"format_version": 2, "operators": {"mylib.gelu.default": "<a pickled plan>"}, "ties": {}}
+
+Unpickling a plan defines its operator, which must exist before PyTorch's loader meets its name.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +15,8 @@ import json
 import os
 import pickle
 import re
+import shutil
+import tempfile
 import zipfile
 from typing import IO, Any
 
@@ -17,11 +26,12 @@ from torch.export import ExportedProgram
 
 from fxkit._boxes.ops import operator_of
 from fxkit._boxes.pickling import load_without_importing
+from fxkit._compat.serialization import loading_numbers, saving_numbers
 from fxkit._errors import FxkitError
 from fxkit._objects.files import replacing
 
 #: Raise it with every change that an earlier release could not read, and keep reading the old.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RECORD = "fxkit.json"
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -46,11 +56,16 @@ def save(program: ExportedProgram, path: File, **options: Any) -> None:
     ties = _ties(program.state_dict)
     record = json.dumps({"format_version": FORMAT_VERSION, "operators": operators, "ties": ties})
     options["extra_files"] = {**(options.get("extra_files") or {}), _RECORD: record}
-    if not isinstance(path, str | os.PathLike):
-        torch.export.save(program, path, **options)
+    if isinstance(path, str | os.PathLike):
+        with replacing(path) as scratch, open(scratch, "wb") as file, saving_numbers():
+            torch.export.save(program, file, **options)
         return
-    with replacing(path) as scratch, open(scratch, "wb") as file:
-        torch.export.save(program, file, **options)
+    # PyTorch's writer aborts the process if a write fails, so it gets a file that cannot.
+    _check_file(path, "save", "writable", "wb")
+    with tempfile.TemporaryFile() as scratch_file, saving_numbers():
+        torch.export.save(program, scratch_file, **options)
+        scratch_file.seek(0)
+        shutil.copyfileobj(scratch_file, path)
 
 
 def load(path: File, **options: Any) -> ExportedProgram:
@@ -65,6 +80,7 @@ def load(path: File, **options: Any) -> ExportedProgram:
         tensor([0.])
     """
     if not isinstance(path, str | os.PathLike):
+        _check_file(path, "load", "readable", "rb")
         return _load(path, "The file", options)
     if not os.path.isfile(path):
         raise _Missing(f"There is no file {os.fspath(path)!r}.")
@@ -73,13 +89,25 @@ def load(path: File, **options: Any) -> ExportedProgram:
 
 
 class _Missing(FxkitError, FileNotFoundError):
-    pass
+    """Callers may catch it as either."""
+
+
+def _check_file(file: object, function: str, ability: str, mode: str) -> None:
+    """Refuse all but an open, binary file that has this ability."""
+    method = "write" if ability == "writable" else "read"
+    is_binary = hasattr(file, method) and not hasattr(file, "encoding")
+    is_open = not getattr(file, "closed", False) and getattr(file, ability, lambda: True)()
+    if not (is_binary and is_open):
+        raise FxkitError(
+            f"{function} takes a path or a file that is open with mode {mode!r}, not {file!r:.100}."
+        )
 
 
 def _operators_in(module: fx.GraphModule) -> list[Any]:
-    parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
-    used = [one for part in parts for node in part.graph.nodes for one in (node.target, *node.args)]
-    return list(dict.fromkeys(one for one in used if operator_of(one)))
+    """The operators of boxes that are called, or are passed to a higher-order operator."""
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    used = [value for graph in graphs for n in graph.nodes for value in (n.target, *n.args)]
+    return list(dict.fromkeys(filter(operator_of, used)))
 
 
 def _ties(state: dict[str, Any]) -> dict[str, str]:
@@ -118,7 +146,8 @@ def _load(file: IO[bytes], label: str, options: dict[str, Any]) -> ExportedProgr
             f"{label} is truncated, damaged or not from fxkit.save: {error}. Save it again."
         ) from error
     file.seek(start)
-    program = torch.export.load(source, **options)
+    with loading_numbers():
+        program = torch.export.load(source, **options)
     program.state_dict.update({name: program.state_dict[first] for name, first in ties.items()})
     return program
 

@@ -124,11 +124,19 @@ def _defaults(function: types.FunctionType) -> list[Any]:
     return [repr(one) if isinstance(one, int | float | str) else id(one) for one in values]
 
 
-def code_text(code: types.CodeType) -> str:
-    """The code without its place in a file."""
-    constants = [code_text(c) if isinstance(c, types.CodeType) else c for c in code.co_consts]
+def code_text(code: types.CodeType, ordered: Callable[[Any], Any] | None = None) -> str:
+    """The code without its place in a file. ``ordered`` may put each set's items in some order."""
+
+    def text(constant: Any) -> str:
+        if isinstance(constant, types.CodeType):
+            return repr(code_text(constant, ordered))
+        if not (isinstance(constant, frozenset) and constant):
+            return repr(constant)
+        items = (ordered and ordered(constant)) or sorted(constant, key=repr)
+        return f"frozenset({{{', '.join(map(repr, items))}}})"
+
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_argcount
-    return repr((code.co_code, constants, names))
+    return f"({code.co_code!r}, [{', '.join(map(text, code.co_consts))}], {names!r})"
 
 
 def returns_a_value(function: Any) -> bool:

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+import torch
+
 
 class Recorder(Protocol):
     """A tracer, as a box sees it."""
@@ -36,11 +38,16 @@ this_thread = _Thread()
 
 @contextlib.contextmanager
 def thread_state(**values: Any) -> Iterator[None]:
-    """Set attributes of ``this_thread`` for the length of a block."""
+    """Set attributes of ``this_thread`` for the length of a block.
+
+    Autograd would run an accelerator's backward on a thread of its own, which has none of them. So
+    meanwhile it runs on this one, as it does while AOTAutograd traces.
+    """
     values["is_busy"] = True
     before = {name: getattr(this_thread, name) for name in values}
-    vars(this_thread).update(values)
     try:
-        yield
+        vars(this_thread).update(values)
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
         vars(this_thread).update(before)

@@ -123,3 +123,17 @@ def test_tags_for_sees_the_shape_of_the_example():
 def test_a_mistake_is_explained(mistake, message):
     with pytest.raises(fxkit.FxkitError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_box_and_a_scope_keep_their_tags_apart_in_an_export(strict):
+    box = fxkit.wrap(lambda x: x.sin())
+
+    def layer(x):
+        x = box(x).exp()
+        with fxkit.tag_scope("gate"):
+            return x.relu()
+
+    program = torch.export.export(Calls(lambda x: layer(layer(x))), (X,), strict=strict)
+    nodes = [node for node in program.graph.nodes if node.op == "call_function"]
+    assert [set(fxkit.tags(node)) for node in nodes] == [{"opaque"}, set(), {"gate"}] * 2

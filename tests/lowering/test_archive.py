@@ -109,6 +109,41 @@ def test_a_bad_file_is_explained(saved, tmp_path):
             fxkit.load(bad)
 
 
+def test_what_is_no_open_binary_file_is_explained(saved):
+    program, closed = fxkit.load(saved), io.BytesIO()
+    closed.close()
+    with open(saved) as text, open(saved, "rb") as reading, open(saved, "ab") as writing:
+        for file in text, reading, closed, io.StringIO(), None, 3:
+            with pytest.raises(fxkit.FxkitError, match="mode 'wb'"):
+                fxkit.save(program, file)
+        for file in text, writing, closed, io.StringIO(), None, b"model.pt2":
+            with pytest.raises(fxkit.FxkitError, match="mode 'rb'"):
+                fxkit.load(file)
+
+
+def test_a_write_that_fails_raises(saved):
+    class Full(io.BytesIO):
+        def write(self, data):
+            raise OSError("No space left on device")
+
+    with pytest.raises(OSError, match="No space"):
+        fxkit.save(fxkit.load(saved), Full())
+
+
+@pytest.mark.parametrize("kind", [int, float, bool])
+def test_a_box_that_returns_a_number_is_saved(kind):
+    alone = fxkit.wrap(lambda x: kind(x.sum()))
+    beside = fxkit.wrap(lambda x: (x + 1, kind(x.sum())))
+
+    def model(x):
+        y, number = beside(x)
+        return y * torch.scalar_tensor(number) + torch.scalar_tensor(alone(y))
+
+    fxkit.save(torch.export.export(Calls(model), (torch.randn(3),)), file := io.BytesIO())
+    file.seek(0)
+    assert_close(fxkit.load(file).module()(torch.ones(3)), model(torch.ones(3)))
+
+
 def test_a_failed_save_leaves_the_old_file_whole(saved, monkeypatch):
     before, program = saved.read_bytes(), fxkit.load(saved)
     box = fxkit.wrap(lambda f, x: f(x))
