@@ -5,7 +5,8 @@ TORCH ?=
 VISION ?= torchvision timm
 VENV ?= .venv$(if $(TORCH),-$(TORCH))
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet $(if $(TORCH),torch==$(TORCH))
+INSTALLER ?= $(BIN)/python -m pip install
+INSTALL := $(INSTALLER) --quiet $(if $(TORCH),torch==$(TORCH))
 
 .PHONY: demo test lint bench clean
 

@@ -90,10 +90,9 @@ def test_a_fingerprint_is_the_same_on_every_python():
             x /= -2
         return [x[:, :size].sum(dim=0) @ ~SCALE for size in sizes], lambda y: f"{y} of 'b'"
 
-    assert_expected_inline(
-        portable_text(local.__code__),
-        """['" of \\'b\\'"', "'dim'", '-2', '/', '0', '1', '1.5', '2', '>', '@', 'SCALE', 'UNARY_INVERT', 'ndim', 'sum']""",
-    )
+    words = {"sum", "ndim", "SCALE", "'dim'", repr(" of 'b'"), "/", ">", "@"}
+    words |= {repr(number) for number in (-2, 0, 1, 1.5, 2)}
+    assert portable_text(local.__code__) == repr(sorted({*words, "UNARY_INVERT"}))
     texts = [portable_text(f.__code__) for f in (lambda x: x * 2, lambda x: x + 2, lambda x: x * 3)]
     assert len(set(texts)) == 3
 

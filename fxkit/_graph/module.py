@@ -1,4 +1,14 @@
-"""A ``GraphModule`` that is copied and pickled as it is, without being traced again."""
+"""A ``GraphModule`` that is copied and pickled as it is, without being traced again.
+
+PyTorch's own class pickles its code and traces that when it is loaded, which loses tags and turns
+``+=`` into ``+``. This one stores its nodes. It also stands on a *root*: a copy of the traced
+model's tree of modules, which shares the model's tensors and leaves::
+
+    traced._root.blocks is traced.blocks  # The two share their dicts of members.
+    traced.path_0                         # A ``Subgraph``. It finds `blocks.0` on the same root.
+
+The root is what keeps the model's own ``train()``, ``state_dict`` keys and plain attributes.
+"""
 
 from __future__ import annotations
 
@@ -55,6 +65,7 @@ class GraphModule(fx.GraphModule):
         return self
 
     def _own_root(self) -> nn.Module | None:
+        """The root, unless this is a subgraph, which only borrows it."""
         root: nn.Module | None = vars(self).get(ROOT)
         return root if root is not None and root._modules is self._modules else None
 
@@ -67,9 +78,9 @@ class GraphModule(fx.GraphModule):
         loader._load_from_state_dict(*args)
 
     def delete_all_unused_submodules(self) -> None:
-        """What a subgraph uses counts as used."""
+        """Like PyTorch's, but a module that only a subgraph uses counts as used."""
         graph = fx.Graph()
-        for module in (self, *[one for one in self.children() if isinstance(one, Subgraph)]):
+        for module in (self, *[child for child in self.children() if isinstance(child, Subgraph)]):
             for node in module.graph.nodes:
                 if node.op in ("get_attr", "call_module"):
                     graph.create_node(node.op, node.target)
@@ -126,7 +137,10 @@ class Subgraph(GraphModule):
         return self.forward(*args)
 
     def for_dynamo(self) -> Subgraph:
-        """``torch.cond`` runs the generated code, so the tags must be written into that."""
+        """A copy whose code annotates its own calls with their tags.
+
+        ``torch.cond`` traces a branch's generated code, where ``node.meta`` would be lost.
+        """
         graph = copy_graph(self.graph)
         for node in graph.nodes:
             if node.op.startswith("call_") and node.meta.get("custom"):
@@ -138,6 +152,7 @@ class Subgraph(GraphModule):
 
 
 def _annotated(annotation: dict[str, Any], node: fx.Node, owner: nn.Module) -> Callable[..., Any]:
+    """A function that makes the node's call inside ``fx.traceback.annotate``."""
     op, target = node.op, node.target
     callee: Any = owner.get_submodule(str(target)) if op == "call_module" else target
 
@@ -156,12 +171,15 @@ def _kind(module: fx.GraphModule) -> type[GraphModule]:
 
 @stored("_blank")
 def _blank(kind: type[GraphModule], name: str) -> Any:
+    """An empty instance. FX gives each a class of its own, to hold its ``forward``."""
     module = kind.__new__(kind)
     type(module).__name__ = name
     return module
 
 
 def _leaving_modes(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Make ``forward`` leave ``no_grad`` and autocast when it raises, as ``with`` would."""
+
     @functools.wraps(forward)
     def forward_or_leave(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -186,6 +204,7 @@ def on_root(root: nn.Module, graph: fx.Graph, name: str) -> GraphModule:
 
 
 def subgraph_of(root: nn.Module, graph: fx.Graph, name: str) -> Subgraph:
+    """A graph module that has no state, and finds its targets on ``root``."""
     module = Subgraph(nn.Module(), fx.Graph(), name)
     vars(module).update({ROOT: root, "training": root.training})
     module.graph = graph
@@ -194,7 +213,7 @@ def subgraph_of(root: nn.Module, graph: fx.Graph, name: str) -> Subgraph:
 
 def graph_modules(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     """The module and all its subgraphs. Each of them resolves the targets of its own nodes."""
-    return (one for one in _containers(module) if isinstance(one, fx.GraphModule))
+    return (part for part in _containers(module) if isinstance(part, fx.GraphModule))
 
 
 def _containers(module: fx.GraphModule) -> list[nn.Module]:
@@ -208,13 +227,13 @@ def _containers(module: fx.GraphModule) -> list[nn.Module]:
     found: dict[int, nn.Module] = {}
     pending = collections.deque[Any]([module])
     while pending:
-        one = pending.popleft()
-        if one is None or id(one) in found:
+        part = pending.popleft()
+        if part is None or id(part) in found:
             continue
-        if id(one) not in leaves or isinstance(one, fx.GraphModule):
-            found[id(one)] = one
-            pending += one._modules.values()
-            pending += [vars(one).get(ROOT)] if isinstance(one, GraphModule) else []
+        if id(part) not in leaves or isinstance(part, fx.GraphModule):
+            found[id(part)] = part
+            pending += part._modules.values()
+            pending += [vars(part).get(ROOT)] if isinstance(part, GraphModule) else []
     return list(found.values())
 
 

@@ -1,4 +1,8 @@
-"""Copy a graph, or turn it into a flat list that can be pickled."""
+"""Copy a graph, or turn it into a flat list that can be pickled.
+
+Nodes link to their neighbours, so pickling them as they are would overflow the stack. In the list
+each node is ``((op, target, name, type), (args, kwargs), meta)``, and refers to others by name.
+"""
 
 from __future__ import annotations
 
@@ -21,29 +25,32 @@ _UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError, RuntimeError)
 
 
 def copy_node(node: fx.Node, graph: fx.Graph, args: Any, kwargs: Any) -> fx.Node:
-    """A twin of ``node`` with other arguments. It keeps what people have set on the original."""
-    twin = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
-    vars(twin).update(vars(node))
-    twin.meta = dict(node.meta)
-    return twin
+    """Add a copy of ``node`` with other arguments. It keeps attributes that users have set."""
+    copied = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
+    vars(copied).update(vars(node))
+    copied.meta = dict(node.meta)
+    return copied
 
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:
+    """A graph with the same nodes, names and calling convention. Each ``meta`` is its own."""
     result = fx.Graph()
     result.set_codegen(copy.deepcopy(codegen_of(graph)))
-    twins: dict[fx.Node, fx.Node] = {}
+    copies: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), twins.__getitem__)
-        twins[node] = twin = result.create_node(
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = copied = result.create_node(
             node.op, node.target, args, kwargs, node.name, node.type
         )
-        twin.meta = dict(node.meta)
+        copied.meta = dict(node.meta)
     return result
 
 
 @stored("_NodeName")
 @dataclass(frozen=True)
 class _NodeName:
+    """Stands for an earlier node among the arguments of a later one."""
+
     name: str
 
 
@@ -64,10 +71,9 @@ def _look_up(module: str, path: str) -> Any:
 
 
 def _by_name(value: Any) -> Any:
+    """The value, or a stand-in for it if pickle would not find it by its name."""
     if isinstance(value, OpOverload | OpOverloadPacket):
-        pickles_itself = type(value).__module__.startswith("fxkit") or "__reduce_ex__" in vars(
-            value
-        )
+        pickles_itself = "__reduce_ex__" in vars(value)  # As the operator of a box does.
         return value if pickles_itself else _Imported("torch", f"ops.{value}")
     if isinstance(value, torch.memory_format):  # The protocol of `torch.save` fails on it.
         return _Imported("torch", str(value).removeprefix("torch."))
@@ -88,10 +94,10 @@ def _can_pickle(value: Any) -> bool:
 
 
 def graph_state(graph: fx.Graph) -> Any:
-    """Notes on nodes that cannot be pickled, such as fake tensors, are left out."""
+    """The graph as a flat list. What cannot be pickled of a node's ``meta`` is left out."""
     can_pickle_type = functools.cache(_can_pickle)
 
-    def notes(node: fx.Node) -> dict[str, Any]:
+    def picklable_meta(node: fx.Node) -> dict[str, Any]:
         meta = dict(node.meta)
         if isinstance(found := meta.get("tensor_meta"), TensorMetadata):
             meta["tensor_meta"] = found._replace(memory_format=_by_name(found.memory_format))
@@ -118,7 +124,7 @@ def graph_state(graph: fx.Graph) -> Any:
                 node.type if _can_pickle(node.type) else None,
             ),
             fx.node.map_aggregate((node.args, node.kwargs), flat),
-            notes(node),
+            picklable_meta(node),
         )
         for node in graph.nodes
     ]
@@ -126,13 +132,14 @@ def graph_state(graph: fx.Graph) -> Any:
 
 
 def graph_from_state(state: Any) -> fx.Graph:
+    """The way back from ``graph_state``."""
     nodes, codegen = state
     graph = fx.Graph()
     graph.set_codegen(codegen)
     made: dict[str, fx.Node] = {}
     for (op, target, name, annotation), arguments, meta in nodes:
         args, kwargs = fx.node.map_aggregate(
-            arguments, lambda one: made[one.name] if isinstance(one, _NodeName) else one
+            arguments, lambda arg: made[arg.name] if isinstance(arg, _NodeName) else arg
         )
         made[name] = graph.create_node(op, target, args, kwargs, name, annotation)
         made[name].meta = meta

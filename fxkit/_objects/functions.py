@@ -1,4 +1,4 @@
-"""What a Python function reads from around it."""
+"""What a Python function closes over and names, and how to copy or compare one."""
 
 from __future__ import annotations
 
@@ -69,6 +69,7 @@ def nested_code(code: types.CodeType) -> list[types.CodeType]:
 
 
 def cell_value(cell: types.CellType) -> Any:
+    """What a closure's variable holds, or ``EMPTY`` if it is not assigned yet."""
     try:
         return cell.cell_contents
     except ValueError:
@@ -107,7 +108,7 @@ def same_function(first: Any, second: Any) -> bool:
     if _defaults(first) != _defaults(second):
         return False
     cells = zip(first.__closure__ or (), second.__closure__ or (), strict=True)
-    if not all(one is other for one, other in cells):
+    if not all(cell is other for cell, other in cells):
         return False
     if first.__globals__ is second.__globals__:
         return True
@@ -121,7 +122,7 @@ def same_function(first: Any, second: Any) -> bool:
 
 def _defaults(function: types.FunctionType) -> list[Any]:
     values = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-    return [repr(one) if isinstance(one, int | float | str) else id(one) for one in values]
+    return [repr(value) if isinstance(value, int | float | str) else id(value) for value in values]
 
 
 def code_text(code: types.CodeType, ordered: Callable[[Any], Any] | None = None) -> str:

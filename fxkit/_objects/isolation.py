@@ -1,4 +1,4 @@
-"""Run code without leaving a mark on the random generators or on the terminal."""
+"""Save and restore the global random generators, and collect what one thread prints."""
 
 from __future__ import annotations
 

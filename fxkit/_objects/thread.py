@@ -25,7 +25,7 @@ class _Thread(threading.local):
     tracer: Recorder | None = None
     #: The registry that this tracer was given as ``wrap=``.
     registry: Any = None
-    #: Code runs only to be looked at, so a box with effects gives made-up results instead.
+    #: A ``dry_run`` is under way, so a box with effects gives zeros instead of running.
     in_dry_run: bool = False
     #: Says which boxes run their bodies even under capture, while ``dissolve`` is at work.
     dissolves: Callable[[Any], bool] | None = None
