@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -78,7 +79,9 @@ class Box(Definition, Generic[P, R]):
 
     def _take_looks(self, named: Any) -> None:
         self.__wrapped__, self.__doc__ = self.body, named.__doc__
-        self.__annotations__ = getattr(self.body, "__annotations__", {})
+        # From Python 3.14, reading them fails if they name what is not defined yet.
+        with contextlib.suppress(NameError):
+            self.__annotations__ = getattr(self.body, "__annotations__", {})
         is_legal = named.__name__.isidentifier()
         self.__name__ = named.__name__ if is_legal else self.name.partition("::")[2]
         self.__qualname__ = getattr(named, "__qualname__", self.__name__)

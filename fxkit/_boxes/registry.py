@@ -16,7 +16,7 @@ from fxkit._boxes.marks import box_of, is_function_class, is_module_target, mark
 from fxkit._boxes.sites import intercepted
 from fxkit._boxes.targets import new_box
 from fxkit._boxes.wrap import is_recurrent
-from fxkit._compat.dispatch import dynamo_config, forget_compiled_code
+from fxkit._compat.dispatch import forget_compiled_code, recurrent_layers_allowed
 from fxkit._compat.patching import Patches
 from fxkit._errors import FxkitError
 from fxkit._objects.thread import thread_state
@@ -184,7 +184,7 @@ def _enable(patches: Patches, target: Any, box: Box[..., Any]) -> None:
         return
     patches.enter_context(intercepted(target, box))
     if is_recurrent(target):
-        patches.enter_context(dynamo_config().patch(allow_rnn=True))
+        patches.enter_context(recurrent_layers_allowed())
     elif is_function_class(target):
         from fxkit._compat import dynamo
 

@@ -47,6 +47,8 @@ class Site:
         self.replaced: Any = None
         #: What runs when there is no box. Like a box's body, it takes a module first.
         self.body: Any = None
+        #: The body again, under the name by which ``walk`` sees through a wrapper.
+        self.__wrapped__: Any = None
 
     def box(self) -> Box[..., Any] | None:
         registry = this_thread.registry
@@ -91,6 +93,7 @@ class Site:
             self.body = rebound(target, {})
             patches.set(target, "__code__", _trampoline(target.__code__, id(target)))
             patches.set_item(vars(target), MARK, (target.__code__, self))
+        self.__wrapped__ = self.body
 
 
 class _OwnApply(staticmethod):  # type: ignore[type-arg]

@@ -12,12 +12,15 @@ from torch import nn
 from fxkit._boxes.box import Box, check_options
 from fxkit._boxes.marks import instance_attributes, is_module_target, stand_in
 from fxkit._boxes.targets import new_box
-from fxkit._compat.dispatch import dynamo_config, forget_compiled_code
+from fxkit._compat.dispatch import forget_compiled_code, recurrent_layers_allowed
+from fxkit._compat.patching import Patches
 from fxkit._errors import FxkitError
 
 P = ParamSpec("P")
 R = TypeVar("R")
 M = TypeVar("M", bound=nn.Module | type[nn.Module])
+#: Never closed, since a module that ``wrap`` has marked stays a box.
+_for_good = Patches()
 
 
 class _Decorator(Protocol):
@@ -100,7 +103,7 @@ def wrap(
     else:
         vars(target).update(instance_attributes(target, box))
     if is_recurrent(target):
-        dynamo_config().allow_rnn = True
+        _for_good.enter_context(recurrent_layers_allowed())
     forget_compiled_code()  # Dynamo does not notice a new ``forward``.
     return target
 

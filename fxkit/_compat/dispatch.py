@@ -9,7 +9,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,6 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.autograd.graph import GradientEdge
 from torch.fx import _symbolic_trace
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
@@ -26,8 +25,9 @@ from torch.utils._pytree import is_structseq_class, tree_flatten, tree_leaves, t
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fxkit._compat.patching import SharedPatches
+from fxkit._compat.patching import Patches, SharedPatches
 from fxkit._compat.shapes import estimate
+from fxkit._compat.watching import dense_parts
 from fxkit._errors import is_user_file
 
 __all__ = [
@@ -56,7 +56,6 @@ below_autograd: Callable[[], contextlib.AbstractContextManager[None]] = (
 in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 is_alias_of: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 jit_is_tracing: Callable[[], bool] = _C._is_tracing
-backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 #: Its ``CURRENT_PATCHER`` is ``None`` unless an ``fx.Tracer``, or ``make_fx``, runs in some thread.
@@ -89,28 +88,6 @@ def is_ordinary(args: Sequence[Any]) -> bool:
         if arg.is_meta if type(arg) in _PLAIN_TENSORS else isinstance(arg, Tensor):
             return False
     return not mode_count()
-
-
-def is_transforming() -> bool:
-    """Whether operators do anything other than compute their plain results."""
-    return bool(
-        mode_count()
-        or in_functorch()
-        or in_forward_ad()
-        or any_autocast_enabled()
-        or torch.is_inference_mode_enabled()
-        or is_capturing()
-    )
-
-
-def description(value: Any) -> Any:
-    """All that a kernel is compiled for, or ``None`` for a tensor that is not plain and dense."""
-    if type(value) not in _PLAIN_TENSORS:
-        return None if isinstance(value, Tensor) else repr(value)
-    if value.layout is not torch.strided:
-        return None
-    keys = _C._dispatch_keys(value).raw_repr()
-    return value.shape, value.stride(), value.storage_offset(), value.dtype, value.device, keys
 
 
 def fake_mode() -> FakeTensorMode | None:
@@ -176,22 +153,6 @@ def keep_through_dead_code_elimination(target: Any) -> None:
 def autograd_is_hidden() -> bool:
     """Whether the dispatcher skips autograd, as it does below a dispatch mode."""
     return bool(_is_excluded(_AUTOGRAD)) and not torch.is_inference_mode_enabled()
-
-
-class grad_mode:
-    """``torch.set_grad_enabled`` without its layers of Python, for code that runs on every step."""
-
-    __slots__ = ("_before", "_enabled")
-
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
-
-    def __enter__(self) -> None:
-        self._before = torch.is_grad_enabled()
-        _C._set_grad_enabled(self._enabled)
-
-    def __exit__(self, *error: object) -> None:
-        _C._set_grad_enabled(self._before)
 
 
 def autograd_restored() -> contextlib.AbstractContextManager[None]:
@@ -269,10 +230,21 @@ def forget_compiled_code() -> None:
         torch._dynamo.reset_code_caches()
 
 
-def dynamo_config() -> Any:
+def _allow_recurrent_layers(patches: Patches) -> None:
+    """Have Dynamo accept RNN, GRU and LSTM in every thread.
+
+    Setting the option would reach this thread alone, so its default changes too.
+    """
     import torch._dynamo.config
 
-    return torch._dynamo.config
+    config: Any = torch._dynamo.config
+    entry = config._config["allow_rnn"]
+    patches.set(entry, "default", True)
+    if not config.allow_rnn:  # This thread has set it to `False` at some time.
+        patches.set(config, "allow_rnn", True)
+
+
+recurrent_layers_allowed = SharedPatches(_allow_recurrent_layers).held
 
 
 def salt_compile_caches(key: str, salt: str) -> None:
@@ -310,9 +282,14 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def versions_of_normal(tensors: Sequence[Tensor]) -> list[int]:
-    """Quicker than ``version``, for tensors that were not made in inference mode."""
-    return [one._version for one in tensors]
+def versions(values: Sequence[Any]) -> list[int]:
+    """The versions of the tensors among the values."""
+    return [version(value) for value in values if isinstance(value, Tensor)]
+
+
+def plain_tensors(values: Sequence[Any]) -> list[Tensor]:
+    """The tensors among the values, with a wrapper subclass replaced by the tensors inside it."""
+    return [part for value in values if isinstance(value, Tensor) for part in dense_parts(value)]
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -344,40 +321,45 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     return span(first).start < span(second).stop and span(second).start < span(first).stop
 
 
+def users_of_memory(tensor: Tensor) -> int:
+    """How many tensors share this tensor's storage, itself included."""
+    storage = tensor.untyped_storage()
+    return int(_C._storage_Use_Count(storage._cdata)) - 1  # One use is that of ``storage``.
+
+
 def owns_its_memory(tensor: Tensor) -> bool:
     """Whether no other tensor or array can see this tensor's memory."""
-    storage = tensor.untyped_storage()
-    # One use is the tensor's and one is that of ``storage``. NumPy's memory is not resizable.
-    return bool(_C._storage_Use_Count(storage._cdata) == 2 and storage.resizable())
+    # Memory that NumPy has seen is not resizable.
+    return users_of_memory(tensor) == 1 and tensor.untyped_storage().resizable()
+
+
+def move_to_storage(tensor: Tensor, storage: torch.UntypedStorage) -> None:
+    """Point a tensor at the same place in another storage, unseen by autograd."""
+    with _C._AutoDispatchBelowADInplaceOrView():
+        tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
-def is_custom_backward(node: Any) -> bool:
-    return isinstance(node, torch.autograd.function.BackwardCFunction)
+def is_collective(op: object) -> bool:
+    """Whether an operator talks to other processes."""
+    return isinstance(op, OpOverload) and "c10d" in op.namespace
 
 
-def saved_by(node: Any) -> Iterator[Tensor]:
-    """The tensors that a node of the autograd graph keeps, without unpacking them."""
-    for name in _saved_names(type(node)):  # type: ignore[arg-type]
-        saved = getattr(node, name)
-        for one in saved if isinstance(saved, tuple) else (saved,):
-            if one is not None and isinstance(one.data, Tensor):
-                yield one.data
+def is_real_tensor(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and all(map(has_values, dense_parts(value)))
 
 
-@functools.lru_cache(maxsize=1024)
-def _saved_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
-def run_backward(
-    edges: list[GradientEdge], grads: list[Tensor], inputs: list[Tensor], keep_graph: bool
-) -> tuple[Tensor | None, ...]:
-    """``torch.autograd.grad`` without its checks in Python, which the engine repeats."""
-    gradients: tuple[Tensor | None, ...] = torch.autograd.graph._engine_run_backward(
-        tuple(edges), tuple(grads), keep_graph, False, tuple(inputs), True, accumulate_grad=False
-    )
-    return gradients
+def real_behind(value: Any) -> Tensor | None:
+    """The real tensor that a tensor of a capture was made from, if it is an input or is real."""
+    if isinstance(value, FunctionalTensor):
+        value = torch._from_functional_tensor(value.elem)
+    if not isinstance(value, FakeTensor):
+        return value if is_real_tensor(value) else None
+    converter = value.fake_mode.fake_tensor_converter.meta_converter
+    for real, key in list(converter.describer.lookup_tensor.items()):
+        if converter.tensor_memo.get(key) is value and has_values(real):
+            return real  # type: ignore[no-any-return]
+    return None

@@ -19,6 +19,9 @@ from torch._dynamo.source import AttrSource, DictGetItemSource, GetItemSource, G
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._guards import Source
 
+from fxkit._compat import dispatch, shapes
+from fxkit._compat.watching import OperatorWatcher
+
 __all__ = ["comptime"]
 
 COMPILE_ERRORS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
@@ -101,7 +104,7 @@ class Frame:
         if isinstance(variable, variables.NestedUserFunctionVariable):
             return self._nested_function(variable)
         if isinstance(variable, variables.UserMethodVariable):
-            return types.MethodType(variable.fn, self.python(variable.obj))
+            return types.MethodType(variable.get_function(), self.python(_bound_to(variable)))
         if isinstance(variable, variables.FunctoolsPartialVariable):
             args = [self.python(value) for value in variable.args]
             keywords = {name: self.python(value) for name, value in variable.keywords.items()}
@@ -181,6 +184,13 @@ class Frame:
         """Whether the traced code has changed an object. The change is made after the graph ran."""
         return value in self._changes and self._changes.is_modified(self._changes[value])
 
+    def has_pending_changes(self) -> bool:
+        """Whether the traced code has changed any object or global that was there before."""
+        tracked = self._changes.id_to_variable.values()
+        old = (variable for variable in tracked if variable.source is not None)
+        assigns_globals = bool(self._tx.output.root_tx.symbolic_globals)
+        return assigns_globals or any(map(self._changes.is_modified, old))
+
     def assigns_global(self, scope: dict[str, Any], name: str) -> bool:
         root = self._tx.output.root_tx
         if scope is root.f_globals and name in root.symbolic_globals:
@@ -217,11 +227,22 @@ class Frame:
                 handle = GetItemSource(handle, key)
         return variables.VariableTracker.build(self._tx, value, handle).realize()
 
-    def example(self, variable: Variable) -> Any:
-        """The real tensor behind an input of the graph, or ``None``."""
-        is_tensor = isinstance(variable, variables.TensorVariable)
-        given = variable.as_proxy().node.meta.get("grapharg") if is_tensor else None
-        return given and given.example
+    def real_inputs(self) -> dict[str, Any]:
+        """The real value of each input of the graph so far, by the name of its node."""
+        nodes = self._tx.output.root_tracer.graph.find_nodes(op="placeholder")
+        return {node.name: _real_input(node) for node in nodes if "grapharg" in node.meta}
+
+    def compute(self, wanted: Sequence[Variable], inputs: dict[str, Any]) -> list[Any]:
+        """Real tensors for these variables, from running the graph so far on ``real_inputs``.
+
+        The answer has ``None`` for a number, and for a tensor that cannot be computed here.
+        """
+        root = self._tx.output.root_tracer
+        targets = [_root_node(variable, root) for variable in wanted]
+        values = _run_up_to(root.graph, set(filter(None, targets)), inputs)
+        found = (values.get(target) if target else None for target in targets)
+        # They are copied because the caller will undo the graph's writes.
+        return [value.clone() if dispatch.is_real_tensor(value) else None for value in found]
 
     def fake(self, variable: Variable) -> Any:
         if isinstance(variable, variables.ConstantVariable):
@@ -255,18 +276,20 @@ class Frame:
 
         install_guard(source.make_guard(create))
 
-    def attributes_read(self, names: Collection[str]) -> set[tuple[int, str]]:
-        """Those of these attributes that the traced code has read, with the ids of their owners."""
-        output = self._tx.output
-        found = set()
-        for source in (guard.originating_source for guard in output.guards) if names else ():
-            if isinstance(source, AttrSource) and source.member in names:
-                found.add((id(output.resolve_source_value(source.base)), source.member))
+    def sources_read(self) -> set[Source]:
+        """The sources of all that the traced code has read so far."""
+        return {guard.originating_source for guard in self._tx.output.guards}
+
+    def attributes_behind(self, sources: Collection[Source]) -> Iterator[tuple[Any, str]]:
+        """The owner and the name for each of these sources that is an attribute or a buffer."""
+        resolve = self._tx.output.resolve_source_value
+        for source in sources:
+            if isinstance(source, AttrSource):
+                yield resolve(source.base), source.member
             elif isinstance(source, DictGetItemSource) and isinstance(source.base, AttrSource):
-                is_buffer = source.base.member == "_buffers" and isinstance(source.index, str)
-                if is_buffer and source.index in names:
-                    found.add((id(output.resolve_source_value(source.base.base)), source.index))
-        return found
+                is_buffer = source.base.member == "_buffers"
+                if is_buffer and isinstance(source.index, str):
+                    yield resolve(source.base.base), source.index
 
     def at_the_end(self, check: Callable[[], None]) -> None:
         """Call ``check`` when the graph is complete."""
@@ -280,9 +303,66 @@ class Frame:
         exc.unimplemented(gb_type="fxkit box", context="", explanation=reason, hints=[hint])
 
 
+def _real_input(node: torch.fx.Node) -> Any:
+    fake = node.meta["example_value"]
+    return node.meta["grapharg"].example if isinstance(fake, torch.Tensor) else shapes.hint(fake)
+
+
+def _root_node(variable: Variable, root: Any) -> torch.fx.Node | None:
+    """A tensor's node in the outermost graph. Inside a checkpoint, say, it may have none."""
+    is_tensor = isinstance(variable, variables.TensorVariable)
+    return variable.as_proxy().node if is_tensor and variable.as_proxy().tracer is root else None
+
+
+def _run_up_to(
+    graph: torch.fx.Graph, targets: set[torch.fx.Node], inputs: dict[str, Any]
+) -> dict[torch.fx.Node, Any]:
+    """Run an unfinished graph, and return the values of those targets that could be computed.
+
+    Any node may write to a target, so all are run, but for those that only switch a mode or check
+    something. A node that communicates or fails has no value, and neither have its users.
+    """
+    values: dict[torch.fx.Node, Any] = {}
+    has_work = any(target.op != "placeholder" for target in targets)
+    nodes = [node for node in graph.nodes if has_work or node in targets]
+    last_user = {used: node for node in nodes for used in node.all_input_nodes}
+
+    def call_alone(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if dispatch.is_collective(op):
+            raise RuntimeError("Other processes may not be compiling now.")
+        return op(*args, **kwargs)
+
+    for node in nodes:
+        if node.op == "placeholder" and node.name in inputs:
+            values[node] = inputs[node.name]
+        elif _computes(node) and all(used in values for used in node.all_input_nodes):
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            with contextlib.suppress(Exception), OperatorWatcher(call_alone).in_this_thread():
+                if node.op == "call_method":
+                    values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
+                else:
+                    values[node] = node.target(*args, **kwargs)
+        for used in node.all_input_nodes:
+            if last_user[used] is node and used not in targets:
+                values.pop(used, None)
+    return values
+
+
+def _computes(node: torch.fx.Node) -> bool:
+    leaves = dispatch.tree_leaves(node.meta.get("example_value"))
+    has_value = any(isinstance(leaf, torch.Tensor | shapes.Symbolic) for leaf in leaves)
+    is_call = node.op in ("call_function", "call_method")
+    return is_call and (has_value or node.target is operator.setitem)
+
+
 def _contents(variable: Variable) -> Variable:
     """The variable of the built-in container that a subclass of one wraps."""
     return getattr(variable, "_base_vt", None) or variable
+
+
+def _bound_to(method: Variable) -> Variable:
+    """The variable of a method's ``__self__``. Torch 2.16 has renamed it."""
+    return method.im_self if hasattr(method, "im_self") else method.obj
 
 
 def _stand_in(name: str) -> Any:

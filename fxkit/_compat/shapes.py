@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    FakeTensorMode,
+    maybe_get_fake_mode,
+)
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 #: Stands in for a size that depends on a tensor's data.
@@ -38,6 +43,7 @@ def estimate(value: Any) -> int:
 
 
 def variable(index: int) -> Any:
+    """The symbol that stands for a size in patterns and formulas: ``n0``, ``n1`` and so on."""
     import sympy
 
     return sympy.Symbol(f"n{index}", integer=True, positive=True)
@@ -58,6 +64,19 @@ def assume(condition: Any) -> None:
     from torch.fx.experimental.symbolic_shapes import guard_or_true
 
     guard_or_true(condition)
+
+
+def shape_env_of(values: Sequence[Any]) -> object | None:
+    """The ``ShapeEnv`` of the capture that these values belong to, if any. Each capture has one."""
+    modes = (maybe_get_fake_mode(value) for value in values if isinstance(value, torch.Tensor))
+    return next((mode.shape_env for mode in modes if mode is not None), None)
+
+
+def needs_values(error: BaseException) -> bool:
+    """Whether the error comes from asking a fake tensor for a value, as an ``if`` does."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException)
 
 
 def is_formula(value: Any) -> bool:
@@ -109,6 +128,14 @@ class Sandbox:
             )
         self._variables: dict[Any, Any] = {}
 
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Make fake tensors. Composite operators take symbolic sizes, and ``get_ctx()`` works."""
+        fakes = torch._library.fake_impl
+        context = fakes.set_ctx_getter(lambda: fakes.FakeImplCtx(self.mode, None))
+        with self.mode, enable_python_dispatcher(), context:
+            yield
+
     def size(self, index: int, example: int) -> Any:
         """A symbolic size that stands for ``variable(index)``."""
         from torch._dynamo.source import ConstantSource
@@ -132,20 +159,10 @@ class Sandbox:
         assumed = [guard.expr for guard in self._shapes.guards]
         replaced = {symbol: self._shapes.replace(symbol) for symbol in self._variables}
         assumed += [equality(old, new) for old, new in replaced.items() if old != new]
-        known = [one for one in assumed if one.free_symbols <= self._variables.keys()]
-        return tuple(dict.fromkeys(one.xreplace(self._variables) for one in known))
+        known = [fact for fact in assumed if fact.free_symbols <= self._variables.keys()]
+        return tuple(dict.fromkeys(fact.xreplace(self._variables) for fact in known))
 
     def fixed(self) -> list[int]:
         """The variables that the code has pinned to their example's value."""
-        return [i for i, one in enumerate(self._variables) if self._shapes.replace(one).is_number]
-
-
-def python_dispatcher() -> Any:
-    """The context in which PyTorch's composite operators can take symbolic sizes."""
-    return enable_python_dispatcher()
-
-
-def fake_context(mode: FakeTensorMode) -> Any:
-    """The context in which ``torch.library.get_ctx()`` works."""
-    fakes = torch._library.fake_impl
-    return fakes.set_ctx_getter(lambda: fakes.FakeImplCtx(mode, None))
+        values = map(self._shapes.replace, self._variables)
+        return [index for index, value in enumerate(values) if value.is_number]

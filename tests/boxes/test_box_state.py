@@ -3,6 +3,7 @@
 import random
 import types
 
+import numpy as np
 import pytest
 import torch
 from common import Calls, gradient
@@ -24,8 +25,15 @@ ROUTES = pytest.mark.parametrize(
 # Views.
 
 
-def test_a_result_that_stops_being_the_argument_is_reported():
+@pytest.mark.filterwarnings("ignore:.*only some calls")
+def test_a_result_that_is_the_argument_on_one_branch_is_right_on_both():
     scrub = fxkit.wrap(lambda x: x.nan_to_num() if x.isnan().any() else x)
+    function = compiled(lambda x: scrub(x) + 1)
+    assert_close([function(ONE), function(ONE * torch.nan)], [ONE + 1, ONE])
+
+
+def test_a_result_that_stops_being_the_argument_is_reported():
+    scrub = fxkit.wrap(lambda x: x.nan_to_num() if np.isnan(x.numpy()).any() else x)
     function = compiled(lambda x: scrub(x) + 1)
     assert_close(function(ONE), ONE + 1)
     with pytest.raises(fxkit.LoweringError, match="Return a clone"):

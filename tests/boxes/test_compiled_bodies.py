@@ -1,4 +1,4 @@
-"""``compile=True``: Inductor inside a box, and the steps that call its functions directly."""
+"""``compile=True``: Inductor inside a box."""
 
 import gc
 import warnings
@@ -99,22 +99,22 @@ class Gate(nn.Module):
         return self.dense(x).sigmoid() * self.scale
 
 
-def entries_into_dynamo(step):
-    with torch.profiler.profile() as profile:
-        step()
-    return sum(event.name == "TorchDynamo Cache Lookup" for event in profile.events())
-
-
-def test_later_steps_do_not_enter_dynamo_for_the_body():
+def test_later_steps_compile_nothing():
     model = nn.Sequential(*(fxkit.wrap(Gate(), compile=True) for _ in range(3)))
-    function, plain = compiled(model), compiled(Calls(torch.sin))
+    function = compiled(model)
     for rows in 2, 4, 5:
         x = torch.randn(rows, 3)
-        for _ in range(3):
+        gradient(function, x)
+        with torch.compiler.set_stance("fail_on_recompile"):
             assert_close(gradient(function, x), gradient(model, x))
-        gradient(plain, x)
-        expected = entries_into_dynamo(lambda x=x: gradient(plain, x))
-        assert entries_into_dynamo(lambda x=x: gradient(function, x)) == expected
+
+
+def test_a_dry_run_compiles_no_body():
+    box, x = fxkit.wrap(lambda x: x.sin() * 3, compile=True), torch.ones(2)
+    lowered = fxkit.lower(fxkit.trace(Calls(box), (x,)))
+    with torch.profiler.profile() as profile:
+        fxkit.lower(lowered, (x,))
+    assert not [event for event in profile.events() if "Torch-Compiled" in event.name]
 
 
 def test_later_steps_follow_the_weights_the_class_and_a_reset(monkeypatch):

@@ -3,6 +3,9 @@
 import collections
 import copy
 import gc
+import queue
+import sys
+import textwrap
 import weakref
 
 import numba
@@ -48,13 +51,10 @@ def test_a_backend_can_supply_both_operators():
 
 
 def test_a_body_that_pytorch_can_see_into_never_runs_on_values_at_capture():
-    ran_for_real = []
-
-    class Spy:  # Out of the reach of what undoes a rehearsal.
-        see = staticmethod(lambda x: ran_for_real.append(type(x) is torch.Tensor))
-
-    box = fxkit.wrap(lambda x: (Spy.see(x), x.sin())[1])
+    spy = queue.SimpleQueue()  # A dry run cannot undo what is put into this.
+    box = fxkit.wrap(lambda x: (spy.put(type(x) is torch.Tensor), x.sin())[1])
     torch.export.export(Calls(box), (torch.ones(3),))
+    ran_for_real = [spy.get() for _ in range(spy.qsize())]
     assert ran_for_real and not any(ran_for_real)
 
 
@@ -345,3 +345,21 @@ def test_a_box_takes_the_containers_of_collections():
     x = torch.randn(3)
     for function in compiled(step), fxkit.lower(fxkit.trace(step, (torch.ones(2),))):
         assert_close(gradient(function, x), gradient(step, x))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are deferred from Python 3.14.")
+def test_an_annotation_may_name_what_is_not_defined():
+    scope, seen = {"fxkit": fxkit}, []
+    source = """
+        @fxkit.wrap(name="deferred::scale", recompute=True)
+        def scale(x: Tensor, factor: float) -> Missing:
+            return x * factor
+
+        @scale.register_backward
+        def _(grad: Missing, x: Missing, factor):
+            return grad * factor
+    """
+    exec(textwrap.dedent(source), scope)
+    scale = scope["scale"]
+    assert gradient(compiled(lambda x: scale(x, 3.0), seen), torch.ones(1)) == 3
+    assert schemas(seen)[0] == "deferred::scale(Tensor x, float factor) -> Tensor"

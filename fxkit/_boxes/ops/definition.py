@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from fxkit._boxes.ops.flatten.tree import same_constant
 from fxkit._errors import LoweringError, user_line
 
 Function = Callable[..., Any]
@@ -42,18 +41,12 @@ class Definition:
         #: The kinds of call that it has been captured with.
         self.signatures: set[Any] = set()
 
-    def is_equivalent(self, other: Definition) -> bool:
-        """Whether the two can share operators, as the boxes of two equal modules do."""
-        if self is other:
-            return True
-        return self._options() == other._options() and all(
-            map(same_constant, self._functions(), other._functions())
-        )
-
-    def _options(self) -> tuple[Any, ...]:
+    def switches(self) -> tuple[Any, ...]:
+        """All that its operators depend on, besides its functions."""
         return self.name, self.effects, self.compile, self.recompute, tuple(self.kernels)
 
-    def _functions(self) -> tuple[Any, ...]:
+    def functions(self) -> tuple[Function | None, ...]:
+        """The body and all that has been registered."""
         return self.body, self.backward, self.fake, self.onnx, *self.kernels.values()
 
     def error(

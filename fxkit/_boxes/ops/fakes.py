@@ -77,8 +77,8 @@ def made_up_result(signature: Signature, operands: Sequence[Any]) -> Any:
 
 
 def backward(gradient: GradientPlan, args: Sequence[Any]) -> list[Tensor]:
-    first = len(gradient.outputs) + (gradient.style == "taped")
-    return [torch.empty_like(args[first + index]) for index in gradient.given]
+    operands = gradient.split(args).operands
+    return [torch.empty_like(operands[index]) for index in gradient.given]
 
 
 def promise(operator: Operator, inferred: Inferred) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 from torch import fx
 
 from fxkit._boxes.ops.definition import Definition
+from fxkit._boxes.ops.infer.shape_checks import ShapeChecks
 from fxkit._boxes.ops.packing import Packing
 from fxkit._boxes.ops.plan import GradientPlan, Plan
-from fxkit._boxes.ops.run.shape_checks import ShapeChecks
 from fxkit._compat.dispatch import OpOverload
 
 

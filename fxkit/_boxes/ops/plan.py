@@ -158,6 +158,14 @@ def composite_plan(signature: Signature, result: Tree, kinds: list[str]) -> Plan
     return Plan(signature, result, tuple(map(Output, kinds)), is_composite=True)
 
 
+class BackwardArguments(NamedTuple):
+    residual: torch.Tensor | None
+    grads: Sequence[Any]
+    operands: Sequence[Any]
+    #: The flag ``intact`` after a residual, or the results that a registered backward asks for.
+    extra: Sequence[Any]
+
+
 @stored("GradientPlan")
 @dataclass(frozen=True)
 class GradientPlan:
@@ -185,6 +193,16 @@ class GradientPlan:
             return "default"
         facts = self.style, self.outputs, self.inputs, self.given, self.wants_output
         return overload_name(self.forward.overload(), form, facts)
+
+    def split(self, args: Sequence[Any]) -> BackwardArguments:
+        """Sort the arguments of the backward operator."""
+        first_grad = 1 if self.style == "taped" else 0
+        first_operand = first_grad + len(self.outputs)
+        end = first_operand + len(self.forward.signature.form.kinds)
+        residual = args[0] if first_grad else None
+        return BackwardArguments(
+            residual, args[first_grad:first_operand], args[first_operand:end], args[end:]
+        )
 
     def arguments(self) -> list[str]:
         count = len(self.outputs)

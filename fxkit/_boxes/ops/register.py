@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from fxkit._boxes.ops import fakes
 from fxkit._boxes.ops.flatten.signature import Signature
 from fxkit._boxes.ops.flatten.tree import SINGLE, UnflattenContext
+from fxkit._boxes.ops.infer.body_watcher import PURITY_OF_OPERATORS
 from fxkit._boxes.ops.infer.inference import infer_metadata, needs_of
 from fxkit._boxes.ops.infer.metadata import Purity, current_autocast
 from fxkit._boxes.ops.operator import OPERATORS, Operator
@@ -23,10 +24,10 @@ from fxkit._boxes.ops.packing import Packing
 from fxkit._boxes.ops.plan import GradientPlan, Plan, as_list, as_returned, functional_plan, schema
 from fxkit._boxes.ops.run import backward, forward
 from fxkit._boxes.ops.run.eager import call_eagerly
-from fxkit._boxes.ops.run.replay import Replays
 from fxkit._boxes.ops.run.training import Differentiated, Training, plan_gradient
 from fxkit._compat import dispatch, shapes
 from fxkit._compat.dispatch import fx_state, hidden_from_dynamo, is_capturing, mode_count
+from fxkit._compat.inductor import keep_out_of_cuda_graphs
 from fxkit._graph.tags import annotating
 from fxkit._objects.thread import this_thread, thread_state
 from fxkit._stored import stored
@@ -128,6 +129,7 @@ class _Registration:
         self._library.define(self._name + schema(overload, packing.arguments, returns), tags=tags)
         op = getattr(getattr(getattr(torch.ops, namespace), short), overload)
         self.operator = OPERATORS[op] = Operator(plan, op, packing, gradient, is_backward)
+        PURITY_OF_OPERATORS[op] = plan.purity, plan.draws
         op.__reduce_ex__ = lambda protocol: (restore, (plan, gradient, is_backward))
         if torch.Tag.nondeterministic_seeded in tags:
             dispatch.keep_twins_apart(op)
@@ -150,8 +152,13 @@ class _Registration:
     ) -> None:
         self._real: Callable[..., Any] = lambda *args, **_: pack(real(args))
         self.kernel("CompositeExplicitAutograd")(self._real)
-        on_fakes = self._as_kernel(lambda *args, **_: pack(fake(args)))
-        torch.library.register_fake(self.operator.op, on_fakes, lib=self._library)
+
+        def on_fakes(*args: Any, **_: bool) -> Any:
+            if self.operator.plan.is_ordered:
+                keep_out_of_cuda_graphs(self.operator.op)
+            return pack(fake(args))
+
+        torch.library.register_fake(self.operator.op, self._as_kernel(on_fakes), lib=self._library)
 
     def redispatch(self, args: Sequence[Any]) -> Any:
         """Go on below autograd, without the dispatcher where it could only come back here."""
@@ -306,8 +313,8 @@ def _training_overload(plain: Operator, gradient: GradientPlan) -> Operator:
             return as_returned(Differentiated.apply(define_training(gradient), None, *operands))
 
     registration.below_autograd(
-        functools.partial(backward.run_training, plain, gradient, Replays(gradient)),
-        lambda operands: [*fakes.forward(plain, operands), backward.residual_tensor()],
+        functools.partial(backward.run_training, plain, gradient),
+        lambda operands: [*fakes.forward(plain, operands), backward.empty_residual(plan)],
     )
     return registration.operator
 

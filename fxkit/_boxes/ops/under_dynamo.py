@@ -6,8 +6,11 @@ module, so both happen at compile time, beside the trace.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxkit._boxes.ops.definition import Definition
@@ -24,16 +27,17 @@ from fxkit._boxes.ops.flatten.tree import (
     Traced,
     Tree,
     Unsupported,
-    walk,
+    subtrees,
 )
 from fxkit._boxes.ops.infer.inference import infer_metadata, needs_of
 from fxkit._boxes.ops.infer.metadata import Purity, current_autocast
 from fxkit._boxes.ops.register import define
-from fxkit._boxes.ops.stale_state import refuse_earlier_changes, warn_of_later_uses
+from fxkit._boxes.ops.stale_state import refuse_earlier_changes, watch_later_uses
 from fxkit._compat import dynamo
 from fxkit._compat.dynamo import comptime
 from fxkit._compat.modules import identities
 from fxkit._errors import FxkitError
+from fxkit._objects.dry_run import dry_run
 
 
 def call(box: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -100,13 +104,14 @@ def _add_node(frame: dynamo.Frame) -> None:
 
     signature = shared_signature(box, flat.form)
     variables = list(map(frame.variable_at, flat.operands, flat.paths))
-    operands, examples = list(map(frame.fake, variables)), list(map(frame.example, variables))
+    operands = list(map(frame.fake, variables))
+    examples = functools.partial(_real_operands, frame, variables)
     autocast = current_autocast()
     metadata = infer_metadata(
         signature, operands, needs_of(signature, operands), autocast, examples
     ).metadata
     if metadata.purity is Purity.EFFECTS:
-        warn_of_later_uses(frame, box, flat.form)
+        watch_later_uses(frame, box, flat.form)
     plan = entry_plan(signature, metadata, autocast)
     operator = define(plan)
     results = frame.call(operator.op, operator.packing.pack(variables), box.annotation)
@@ -120,6 +125,13 @@ def _add_node(frame: dynamo.Frame) -> None:
     frame.set_local("leaves", frame.tuple_of(leaves))
     if plan.result != SINGLE:
         frame.set_local("assemble", frame.variable_for(Assemble(plan.result)))
+
+
+def _real_operands(frame: dynamo.Frame, variables: Sequence[dynamo.Variable]) -> list[Any]:
+    """Compute the operands from the real inputs of the call that is being compiled."""
+    inputs = frame.real_inputs()
+    with dry_run(inputs), torch.no_grad():
+        return frame.compute(variables, inputs)
 
 
 def _guard(frame: dynamo.Frame, box: Definition, value: Any, source: Any, is_callee: bool) -> None:
@@ -152,7 +164,9 @@ def _guard(frame: dynamo.Frame, box: Definition, value: Any, source: Any, is_cal
 def _is_shallow(tree: Tree | None) -> bool:
     """Whether a module can change only by getting a new attribute or member."""
     simple = Replica | SameModule | Slot | Constant
-    return all(isinstance(one, simple) or getattr(one, "kind", 0) is tuple for one in walk(tree))
+    return all(
+        isinstance(one, simple) or getattr(one, "kind", 0) is tuple for one in subtrees(tree)
+    )
 
 
 def _immutable_settings(module: nn.Module) -> list[Any]:

@@ -6,7 +6,8 @@ import functools
 import inspect
 import re
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from fxkit._boxes.ops.definition import Definition, Function
 from fxkit._boxes.ops.flatten.buffers import write_back
-from fxkit._boxes.ops.flatten.state import Body, CallFlattener, Entries
+from fxkit._boxes.ops.flatten.state import Body, CallFlattener, Entries, Replica
 from fxkit._boxes.ops.flatten.tree import (
     Constant,
     Dictionary,
@@ -25,12 +26,17 @@ from fxkit._boxes.ops.flatten.tree import (
     UnflattenContext,
     Unsupported,
     number_kind,
-    walk,
+    same_constant,
+    subtrees,
 )
-from fxkit._boxes.ops.run.compiled import CompiledBody, CompiledGraphInfo
 from fxkit._compat.shapes import hint
+from fxkit._objects.functions import signature_of_function
+from fxkit._objects.structure import LITERALS
+from fxkit._objects.walk import visits
 from fxkit._stored import stored
 
+#: Calls a function with these arguments and keywords.
+Caller = Callable[[Function, Sequence[Any], dict[str, Any]], Any]
 _Parameter = inspect.Parameter
 _SCALARS = {bool: "bool", int: "SymInt", float: "float", str: "str"}
 _ANNOTATED = {"Tensor": "Tensor"} | {kind.__name__: name for kind, name in _SCALARS.items()}
@@ -53,13 +59,21 @@ class Form:
     #: Every argument is an operand of the type that its parameter suggests, or its default.
     is_natural: bool = field(compare=False, repr=False)
 
+    def shared_objects(self) -> Iterator[Any]:
+        """The user's objects that the body gets as they are, and the classes of its modules."""
+        for tree in subtrees(self):
+            if isinstance(tree, Constant):
+                yield tree.value
+            elif isinstance(tree, Replica):
+                yield tree.kind
+
     def argument_slots(self) -> list[int | None]:
         """The tensors among the arguments, with ``None`` for each argument that is ``None``."""
         found: list[int | None] = []
         for tree in (*self.args, *(tree for _, tree in self.kwargs)):
             if tree == Constant(None):
                 found.append(None)
-            slots = (one.index for one in walk(tree) if isinstance(one, Slot))
+            slots = (one.index for one in subtrees(tree) if isinstance(one, Slot))
             found += [i for i in slots if self.kinds[i] == "Tensor" and not self.is_state[i]]
         return found
 
@@ -72,7 +86,7 @@ class Form:
 
     @staticmethod
     def _members(tree: Any, name: str) -> list[int]:
-        members = (member for one in walk(tree) for _, member in getattr(one, name, ()))
+        members = (member for one in subtrees(tree) for _, member in getattr(one, name, ()))
         return list(dict.fromkeys(one.index for one in members if isinstance(one, Slot)))
 
 
@@ -97,18 +111,20 @@ class Signature:
         #: The operands are the body's arguments.
         self.is_flat = form.args == slots and form.callee == Body() and not form.kwargs
         self.is_flat &= form.module is None
-        self._compiled = CompiledBody(box.name)
+        #: Calls the body through Inductor, once a ``compile=True`` box has run.
+        self.compiled: Caller | None = None
+        self._settings: tuple[Callable[[], object], int] = (lambda: None, 0)
         #: Its operators, by plan.
         self.operators: dict[Any, Any] = {}
-        #: What rehearsals have shown, by the operands' pattern.
-        self.rules: dict[Any, list[Any]] = {}
+        #: What has been inferred, by the operands' pattern.
+        self.metadata: dict[Any, list[Any]] = {}
         #: Counts the times that results changed shape, so that old graphs keep their operators.
         self.epoch = 0
 
     @functools.cached_property
     def dict_keys(self) -> list[list[Any]]:
         """The keys of each dict among the arguments."""
-        trees = walk((self.form.args, self.form.kwargs))
+        trees = subtrees((self.form.args, self.form.kwargs))
         return [[key.value for key in one.keys] for one in trees if isinstance(one, Dictionary)]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,7 +133,7 @@ class Signature:
     def start_over(self, box: Definition) -> None:
         """Follow a box that has just been given another function."""
         self.box = box
-        self.rules.clear()
+        self.metadata.clear()
         for operator in self.operators.values():
             if hasattr(operator, "promises"):
                 operator.promises.forget()
@@ -129,35 +145,29 @@ class Signature:
         module = (form.module.build(context),) if form.module else ()
         return Bound(form.callee.build(context), module, args, kwargs, context)
 
-    def run_body(self, operands: Sequence[Any]) -> Any:
-        if self.is_flat:
-            return self.box.body(*operands)
-        call = self.bind(operands)
-        result = call.function(*call.module, *call.args, **call.kwargs)
-        return self._settled(call.context, result)
+    def digest_of_settings(self, capture: object | None) -> int:
+        """A digest of the numbers and strings that the body can reach, besides its operands.
 
-    def run_fastest(
-        self, operands: Sequence[Any], sighting: CompiledGraphInfo | None = None
-    ) -> Any:
-        """Run the body, compiled if the box asks for that."""
-        if not self.box.compile:
-            return self.run_body(operands)
-        if self.is_flat:
-            return self._compiled(self.box.body, tuple(operands), {}, sighting)
-        call = self.bind(operands)
-        result = self._compiled(call.function, (*call.module, *call.args), call.kwargs, sighting)
-        return self._settled(call.context, result)
+        They are read once for each ``capture``, which is any object that lives as long as one.
+        """
+        if capture is None or self._settings[0]() is not capture:
+            roots = [(None, root) for root in (self.box.body, *self.form.shared_objects())]
+            places = (place for visit in visits(roots, {}, code=True) for place in visit.places)
+            values = (value for place in places for _, value in place.children())
+            digest = hash(tuple(repr(value) for value in values if type(value) in LITERALS))
+            if capture is None:
+                return digest
+            self._settings = weakref.ref(capture), digest
+        return self._settings[1]
 
-    def run_forward(self, operands: Sequence[Any]) -> Any:
-        """Run the kernel for the operands' device if there is one that accepts them."""
-        if kernels := self.box.kernels:
-            devices = [operands[index].device.type for index in self.tensors]
-            device = next((one for one in devices if one != "cpu"), "cpu")
-            if device in kernels:
-                result = self.run_registered(kernels[device], operands)
-                if result is not NotImplemented:
-                    return result
-        return self.run_fastest(operands)
+    def run_body(self, operands: Sequence[Any], caller: Caller | None = None) -> Any:
+        """Call the body on these operands, through ``caller`` if there is one."""
+        if self.is_flat:
+            return caller(self.box.body, operands, {}) if caller else self.box.body(*operands)
+        function, module, args, kwargs, context = self.bind(operands)
+        if caller:
+            return self._settled(context, caller(function, (*module, *args), kwargs))
+        return self._settled(context, function(*module, *args, **kwargs))
 
     def run_registered(
         self, function: Function, operands: Sequence[Any], *first: Any, **extra: Any
@@ -190,12 +200,20 @@ def shared_signature(box: Definition, form: Form) -> Signature:
     """The signature of all equal calls to equivalent boxes. It follows the latest such box."""
     with _lock:
         known = _shared.setdefault((box.name, form), [])
-        signature = next((one for one in known if one.box.is_equivalent(box)), None)
+        signature = next((one for one in known if _are_equivalent(one.box, box)), None)
         if signature is None:
             known.append(signature := Signature(box, form))
         signature.box = box
         box.signatures.add(signature)
         return signature
+
+
+def _are_equivalent(first: Definition, second: Definition) -> bool:
+    """Whether two boxes can share operators, as those of two equal modules do."""
+    if first is second:
+        return True
+    same_functions = map(same_constant, first.functions(), second.functions())
+    return first.switches() == second.switches() and all(same_functions)
 
 
 class FlatCall(NamedTuple):
@@ -278,6 +296,7 @@ def _kind(value: Any) -> str:
 
 def _expected_kind(parameter: _Parameter) -> str | None:
     annotation = parameter.annotation
+    annotation = getattr(annotation, "__forward_arg__", annotation)
     text = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
     if kind := _ANNOTATED.get(text.rpartition(".")[2]):
         return None if parameter.default is None else kind
@@ -297,7 +316,7 @@ def parameters_of(box: Definition) -> inspect.Signature | None:
 @functools.lru_cache(maxsize=256)
 def _parameters(function: Function, skip_first: bool = False) -> inspect.Signature | None:
     try:
-        found = inspect.signature(function, follow_wrapped=False)
+        found = signature_of_function(function, follow_wrapped=False)
     except ValueError:  # Built-ins have none.
         return None
     parameters = list(found.parameters.values())

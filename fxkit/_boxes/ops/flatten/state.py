@@ -10,11 +10,13 @@ import collections
 import functools
 import operator
 import types
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fxkit._boxes.ops.flatten.holding import holds_tensors, is_worth_lifting
 from fxkit._boxes.ops.flatten.local_classes import picklable_class
@@ -32,7 +34,6 @@ from fxkit._boxes.ops.flatten.tree import (
     same_constant,
 )
 from fxkit._compat import modules as private
-from fxkit._objects.assignments import assigns_variables
 from fxkit._objects.equality import identical
 from fxkit._objects.functions import rebound, surroundings
 from fxkit._stored import stored
@@ -41,6 +42,8 @@ from fxkit._stored import stored
 _LARGE = 256
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Entries = tuple[tuple[str, Tree], ...]
+#: For each module of a box with effects, the attributes that compiled code reads after its call.
+READ_AFTER_CALL = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 @stored("Body")
@@ -72,11 +75,8 @@ class Rebound(Tree):
         values = {key: value.build(context) for key, value in self.values}
         original = self.function.build(context)
         copy = rebound(original, values)
-        if assigns_variables(copy.__code__):
-            before = dict(surroundings(copy))
-            context.checks.append(
-                functools.partial(_pass_on_writes, original, copy, values, before)
-            )
+        before = dict(surroundings(copy))
+        context.checks.append(functools.partial(_pass_on_writes, original, copy, values, before))
         return copy
 
 
@@ -211,10 +211,12 @@ class LiveModule(Tree):
         state.update(original)
         state[private.PARAMETERS] = {name: tree.build(context) for name, tree in self.parameters}
         state[private.CHILDREN] = {name: tree.build(context) for name, tree in self.children}
-        before = state.copy()
+        before, buffers = state.copy(), state[private.BUFFERS].copy()
 
         def write_back() -> None:
-            for name in _changed(before, state):
+            assigned = _changed(before, state)
+            self._warn_of_stale_reads([*assigned, *_changed(buffers, state[private.BUFFERS])])
+            for name in assigned:
                 if name in state:
                     original[name] = state[name]
                 else:
@@ -222,6 +224,15 @@ class LiveModule(Tree):
 
         context.checks.append(write_back)
         return module
+
+    def _warn_of_stale_reads(self, assigned: list[str]) -> None:
+        module = self.original.value
+        for name in READ_AFTER_CALL.get(module, set()).intersection(assigned):
+            warnings.warn(
+                f"The box of {type(module).__name__} has assigned to `{name}`, and the compiled "
+                "code after it reads the old value. Return the value from the box.",
+                stacklevel=1,
+            )
 
 
 class CallFlattener(Flattener):

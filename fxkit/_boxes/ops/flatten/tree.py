@@ -69,15 +69,18 @@ class Tree:
         raise NotImplementedError
 
 
-def walk(value: Any) -> Iterator[Tree]:
+def subtrees(value: Any) -> Iterator[Tree]:
     """Every tree in a tree, or in a tuple or dataclass of them, parents first."""
     if isinstance(value, Tree):
         yield value
     if isinstance(value, tuple):
         for item in value:
-            yield from walk(item)
+            yield from subtrees(item)
     elif dataclasses.is_dataclass(type(value)):
-        yield from walk(tuple(vars(value).values()))
+        yield from subtrees(tuple(vars(value).values()))
+
+
+walk = subtrees
 
 
 @stored("Slot")

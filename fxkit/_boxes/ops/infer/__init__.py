@@ -1,1 +1,1 @@
-"""Find out what a body does with operands like the given ones."""
+"""Find out what a body does with operands of some kind: its sizes, views, writes and gradients."""

@@ -1,38 +1,52 @@
-"""Find the rule for a call: from a registered fake, from the body on fakes, or from real calls."""
+"""Find the ``OutputMetadata`` for a call, once for each kind of operands.
+
+The first of these that works is used:
+
+1. the function that ``register_fake`` was given,
+2. the body on fake tensors,
+3. the body on real tensors (``real_runs``).
+
+Each runs outside the capture that asks, on operands that are made anew from their pattern. So
+nothing that the body does is recorded, and its conditions on sizes reach the capture only through
+``OutputMetadata.conditions``.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from fxkit._boxes.ops.flatten.signature import Signature
 from fxkit._boxes.ops.flatten.tree import Constant, Unsupported
 from fxkit._boxes.ops.infer import real_runs
+from fxkit._boxes.ops.infer.formulas import generalised
 from fxkit._boxes.ops.infer.metadata import (
     Autocast,
     Leaf,
+    Needs,
     Operands,
     OutputMetadata,
     Purity,
     TensorPattern,
     Unknown,
+    View,
+    variables_at,
 )
 from fxkit._boxes.ops.infer.observe import Run, observe
-from fxkit._boxes.ops.infer.surroundings import Surroundings, held_by
 from fxkit._compat import dispatch, shapes
 from fxkit._errors import FxkitError, LoweringError
 from fxkit._objects.equality import same_values
 from fxkit._objects.functions import returns_a_value
 
-Needs = tuple[int, ...] | None
 #: For callers that want only sizes, which do not depend on who requires a gradient.
 ANY_NEEDS: Any = object()
+#: Gives a real tensor, or ``None``, for each operand. It is called only if the body needs values.
+FindExamples = Callable[[], Sequence[Any]]
 
 
 class NeedsRealInput(LoweringError):
@@ -45,6 +59,7 @@ class Inferred(NamedTuple):
 
 
 def needs_of(signature: Signature, operands: Sequence[Any]) -> Needs:
+    """The operands that require a gradient, or ``None`` if gradients are off."""
     if not torch.is_grad_enabled():
         return None
     return tuple(index for index in signature.tensors if operands[index].requires_grad)
@@ -55,73 +70,79 @@ def infer_metadata(
     operands: Sequence[Any],
     needs: Needs,
     autocast: Autocast,
-    examples: Sequence[Any] | None = None,
+    find_examples: FindExamples | None = None,
 ) -> Inferred:
-    """The rule for these operands. ``examples`` are real values for them, where any are known."""
+    """The metadata for these operands, from the signature's cache if it is there.
+
+    It is inferred again when a number or a string that the body can reach has changed, such as a
+    setting in a config.
+    """
     for index in signature.tensors:
         if operands[index].layout is not torch.strided or operands[index].is_nested:
             name = signature.form.names[index]
             raise signature.box.error(f"is given {name}, which is sparse or nested. Make it dense.")
     seen = Operands(operands)
-    known = signature.rules.setdefault((seen.pattern, _types(seen.pattern), autocast), [])
+    known = signature.metadata.setdefault((seen.key, autocast), [])
     fitting = [metadata for metadata in reversed(known) if metadata.holds_at(seen.hints)]
     if needs is ANY_NEEDS and fitting:
         return Inferred(fitting[0], seen)
     needs = None if needs is ANY_NEEDS else needs
-    around = Surroundings([signature.box.body, *held_by(signature.form)], arrays=False).values()
-    for metadata in fitting:
-        if metadata.needs == needs and metadata.surroundings == around:
+    settings = signature.digest_of_settings(shapes.shape_env_of(operands))
+    current = [metadata for metadata in fitting if metadata.settings == settings]
+    for metadata in current:
+        if metadata.needs == needs:
             return Inferred(metadata, seen)
 
+    find_examples = find_examples or (lambda: list(map(dispatch.real_behind, operands)))
     with dispatch.outside_capture():
-        metadata = _Inference(signature, seen, needs, autocast, examples or operands).metadata()
-    if any(old.surroundings != around and _outline(old) != _outline(metadata) for old in fitting):
+        metadata = _Inference(signature, seen, needs, autocast, find_examples, current).run()
+    if any(old.settings != settings and _sizes(old) != _sizes(metadata) for old in fitting):
         signature.epoch += 1
         known.clear()
-    known.append(metadata := replace(metadata, needs=needs, surroundings=around))
+    known.append(metadata := replace(metadata, needs=needs, settings=settings))
     return Inferred(metadata, seen)
 
 
-def _types(pattern: Sequence[Any]) -> tuple[type, ...]:
-    return tuple(map(type, pattern))  # Since 1 == 1.0 == True.
-
-
-def _outline(metadata: OutputMetadata) -> list[Any]:
-    """What a graph relies on, and its operator checks."""
+def _sizes(metadata: OutputMetadata) -> list[Any]:
+    """The views and sizes that a graph relies on, and that its operator checks."""
     return [
-        (leaf.view, *[None if type(n) is Unknown else n for n in leaf.sizes])
+        (leaf.view, *[None if type(size) is Unknown else size for size in leaf.sizes])
         for leaf in metadata.leaves
     ]
 
 
 class _Inference:
+    """One inference. ``earlier`` is what is known for other ``needs``."""
+
     def __init__(
         self,
         signature: Signature,
-        seen: Operands,
+        operands: Operands,
         needs: Needs,
         autocast: Autocast,
-        examples: Sequence[Any],
+        find_examples: FindExamples,
+        earlier: Sequence[OutputMetadata],
     ) -> None:
         self.signature, self.box = signature, signature.box
-        self.pattern, self.hints = seen.pattern, seen.hints
+        self.operands, self.pattern, self.hints = operands, operands.pattern, operands.hints
         self.needs, self.autocast = needs, autocast
-        self.examples = examples
+        self._find_examples, self._earlier = find_examples, earlier
+        self._made_up_runs = real_runs.MadeUpRuns(self.pattern)
 
-    def metadata(self) -> OutputMetadata:
+    def run(self) -> OutputMetadata:
         try:
             if self.box.fake is not None:
-                return self._registered()
+                return self._with_safe_views(self._from_registered_fake(self.box.fake))
             if self.box.effects:
-                return self._effects_only()
-            return self._views_settled(self._derived_or_learned())
+                return self._for_effects_alone()
+            return self._with_safe_views(self._from_body())
         except Unsupported as error:
             raise self.box.error(
                 f"returns {error}, which no operator can return. "
                 "Results are tensors, numbers, immutable objects and pytrees of those."
             ) from None
 
-    def _effects_only(self) -> OutputMetadata:
+    def _for_effects_alone(self) -> OutputMetadata:
         if returns_a_value(self.box.body):
             raise self.box.error(
                 "has effects=True, so its body never runs at capture. Say what it returns with "
@@ -129,209 +150,225 @@ class _Inference:
             )
         return OutputMetadata(Constant(None), (), purity=Purity.EFFECTS, origin="registered")
 
-    def _derived_or_learned(self) -> OutputMetadata:
+    def _from_body(self) -> OutputMetadata:
         try:
             if any(isinstance(operand, Unknown) for operand in self.pattern):
                 raise NotImplementedError("a number that it is given depends on data")
-            return self._derived()
-        except (FxkitError, Unsupported) as error:
-            if isinstance(error, Unsupported) or self.box.name in str(error):
-                raise
-            cause: Exception = error
+            return self._from_fakes()
+        except Unsupported:
+            raise
         except Exception as error:  # Fake tensors have no values, so any body may fail on them.
-            cause = error
-        metadata = self._learned(cause)
-        if not self.hints:
-            return metadata
-        probe = functools.partial(_attempt, lambda hints: next(self._real_runs(hints, [])))
-        return real_runs.generalised(metadata, self.hints, probe)
+            # The error of a box inside this one may also be due to the fakes.
+            if isinstance(error, FxkitError) and self.box.name in str(error):
+                raise
+            failure = error
+        metadata = self._from_real_runs(failure, general=True)
+        return replace(metadata, purity=max(metadata.purity, Purity.OPAQUE), origin="learned")
 
-    def _derived(self) -> OutputMetadata:
+    # On fake tensors.
+
+    def _from_fakes(self) -> OutputMetadata:
         run = self.signature.run_body
+        at_sizes = functools.partial(self._on_static_fakes, run, self.needs)
         if not self.hints:
-            return self._on_fakes(run, self.hints)
-        at_other_sizes = functools.partial(_attempt, functools.partial(self._on_fakes, run))
+            return at_sizes(self.hints)
+        probe = functools.partial(_attempt, at_sizes)
         try:
-            metadata, pinned = self._on_symbolic_fakes(run)
+            metadata, pinned = self._on_symbolic_fakes(run, self.needs)
         except Exception:  # Some operators take only plain sizes. A real fault is raised below.
-            return real_runs.generalised(
-                self._on_fakes(run, self.hints), self.hints, at_other_sizes
-            )
+            return generalised(at_sizes(self.hints), self.hints, probe)
         # A loop over a size, as in a recurrent layer, pins it although the result does not care.
         moved = ([n + (i == index) for i, n in enumerate(self.hints)] for index in pinned)
-        if any(map(at_other_sizes, moved)):
-            static = self._on_fakes(run, self.hints)
-            learned = real_runs.generalised(static, self.hints, at_other_sizes)
+        if any(map(probe, moved)):
+            learned = generalised(at_sizes(self.hints), self.hints, probe)
             return learned if learned.origin == "learned" else metadata
         return metadata
 
-    def _on_fakes(self, run: Run, hints: Sequence[int], needs: Needs = ANY_NEEDS) -> OutputMetadata:
-        return self._in_sandbox(shapes.Sandbox(), run, hints, needs)
+    def _on_static_fakes(self, run: Run, needs: Needs, sizes: Sequence[int]) -> OutputMetadata:
+        return self._in_sandbox(shapes.Sandbox(), run, needs, sizes)
 
-    def _on_symbolic_fakes(
-        self, run: Run, needs: Needs = ANY_NEEDS
-    ) -> tuple[OutputMetadata, list[int]]:
+    def _on_symbolic_fakes(self, run: Run, needs: Needs) -> tuple[OutputMetadata, list[int]]:
+        """The metadata, and the variables that the run has pinned to the example's values."""
         sandbox = shapes.Sandbox()
         sizes = [sandbox.size(index, hint) for index, hint in enumerate(self.hints)]
-        metadata = self._in_sandbox(sandbox, run, sizes, needs)
+        metadata = self._in_sandbox(sandbox, run, needs, sizes)
         metadata = replace(metadata, conditions=sandbox.conditions())
-        # Formulas that Python cannot compute would only fail later.
-        values = _values(self.hints)
-        for size in (
-            *metadata.conditions,
-            *(size for leaf in metadata.leaves for size in leaf.sizes),
-        ):
-            shapes.evaluate(size, values)
+        # A formula that Python cannot compute should fail here, and not in the middle of a step.
+        for formula in (*metadata.conditions, *(n for leaf in metadata.leaves for n in leaf.sizes)):
+            shapes.evaluate(formula, variables_at(self.hints))
         return metadata, sandbox.fixed()
 
     def _in_sandbox(
-        self, sandbox: shapes.Sandbox, run: Run, sizes: Sequence[Any], needs: Needs
+        self, sandbox: shapes.Sandbox, run: Run, needs: Needs, sizes: Sequence[Any]
     ) -> OutputMetadata:
-        needs = self.needs if needs is ANY_NEEDS else needs
-        with sandbox.mode, shapes.python_dispatcher(), shapes.fake_context(sandbox.mode):
-            inputs = real_runs.made_up(self.pattern, _values(sizes))
+        with sandbox.entered():
+            inputs = real_runs.made_up(self.pattern, variables_at(sizes))
             return observe(self.signature, run, inputs, needs, self.autocast, sandbox.formula)
 
-    def _learned(self, cause: Exception) -> OutputMetadata:
+    # On real tensors.
+
+    def _from_real_runs(self, failure: Exception, *, general: bool) -> OutputMetadata:
+        """``failure`` is why fakes will not do. ``general`` asks for formulas for other sizes."""
+        examples, tensors = self._find_examples(), self.signature.tensors
+        real = [index for index in tensors if examples[index] is not None]
         errors: list[Exception] = []
-        rules = list(self._real_runs(self.hints, errors))
-        if rules:
-            metadata = real_runs.merged(self.box, rules)
-            return replace(metadata, purity=max(metadata.purity, Purity.OPAQUE), origin="learned")
-        if all((type(error), str(error)) == (type(cause), str(cause)) for error in errors):
-            raise cause  # It has nothing to do with values: the body rejects this call.
-        raise self.box.error(
-            f"runs neither on fake tensors ({_brief(cause)}) nor on made-up ones "
-            f"({_brief(errors[0])}). Say what it returns with register_fake.",
-            errors[0],
-            NeedsRealInput,
-        ) from errors[0]
-
-    def _real_runs(self, hints: Sequence[int], errors: list[Exception]) -> Iterator[OutputMetadata]:
-        for inputs in self._real_inputs(hints):
-            tensors = self.signature.tensors
-            before = {index: inputs[index].clone() for index in tensors}
-
-            def run(operands: Sequence[Any], before: dict[int, Tensor] = before) -> Any:
-                result = self.signature.run_body(operands)
-                for index, old in before.items():
-                    # A write through NumPy is invisible, so repeat it where it can be seen.
-                    if not same_values(old, new := operands[index].detach()):
-                        new.copy_(new.clone())
-                return result
-
+        if real == tensors:
             try:
-                yield observe(self.signature, run, inputs, self.needs, self.autocast)
+                return self._from_example(examples, branches=shapes.needs_values(failure))
+            except (FxkitError, Unsupported):
+                raise
+            except Exception as error:  # It is no true example if a box with effects came before.
+                errors.append(error)
+                real = [index for index in real if self.signature.form.is_state[index]]
+        for metadata in self._earlier:
+            if metadata.has_seen_an_example:
+                return _reaching_all(metadata, self.needs)
+
+        def on_made_up(fill: real_runs.Fill, sizes: Sequence[int]) -> OutputMetadata:
+            self._made_up_runs.check_devices()
+            inputs = real_runs.made_up(self.pattern, variables_at(sizes), fill)
+            real_runs.copy_examples(inputs, examples, real)
+            return self._on_real(inputs, self._run_within_bounds)
+
+        runs = {}
+        for fill in real_runs.FILLS:
+            try:
+                runs[fill] = on_made_up(fill, self.hints)
             except (FxkitError, Unsupported):
                 raise
             except Exception as error:  # Made-up values are often not what a body wants.
                 errors.append(error)
+        if not runs:
+            raise self._explain(failure, errors)
+        metadata = real_runs.merged(self.box, list(runs.values()))
+        if not (general and self.hints):
+            return metadata
+        at_sizes = functools.partial(on_made_up, next(iter(runs)))
+        return generalised(metadata, self.hints, functools.partial(_attempt, at_sizes))
 
-    def _real_inputs(self, hints: Sequence[int]) -> Iterator[list[Any]]:
-        def with_examples(inputs: list[Any], indices: Sequence[int]) -> list[Any]:
-            for index in indices:
-                if self.examples[index].shape == inputs[index].shape:
-                    inputs[index].copy_(self.examples[index].detach())
-            return inputs
+    def _from_example(self, examples: Sequence[Any], *, branches: bool) -> OutputMetadata:
+        inputs = real_runs.made_up(self.pattern, variables_at(self.hints))
+        real_runs.copy_examples(inputs, examples, self.signature.tensors)
+        metadata = self._on_real(inputs, self.signature.run_body)
+        metadata = real_runs.from_one_run(metadata, self.operands, branches=branches)
+        return replace(metadata, has_seen_an_example=True)
 
-        real = [index for index in self.signature.tensors if _is_real(self.examples[index])]
-        state = [index for index in real if self.signature.form.is_state[index]]
-        made_up = functools.partial(real_runs.made_up, self.pattern, _values(hints))
-        if real != state:
-            yield with_examples(made_up(real_runs.FILLS[0]), real)
-        for fill in real_runs.FILLS:
-            yield with_examples(made_up(fill), state)
+    def _run_within_bounds(self, operands: Sequence[Any]) -> Any:
+        return self._made_up_runs.call(functools.partial(self.signature.run_body, operands))
 
-    def _registered(self) -> OutputMetadata:
-        """Sizes from the fake. The rest comes from the body, if that can be looked at."""
-        run = functools.partial(self.signature.run_registered, self.box.fake)  # type: ignore[arg-type]
+    def _on_real(self, inputs: Sequence[Any], run: Run) -> OutputMetadata:
+        before = {index: inputs[index].clone() for index in self.signature.tensors}
+
+        def run_and_show_writes(operands: Sequence[Any]) -> Any:
+            """A write through NumPy calls no operator, so repeat it with one."""
+            result = run(operands)
+            for index, old in before.items():
+                if not same_values(old, new := operands[index].detach()):
+                    new.copy_(new.clone())
+            return result
+
+        return observe(self.signature, run_and_show_writes, inputs, self.needs, self.autocast)
+
+    def _explain(self, failure: Exception, errors: Sequence[Exception]) -> BaseException:
+        if all((type(error), str(error)) == (type(failure), str(failure)) for error in errors):
+            return failure  # It has nothing to do with values: the body rejects this call.
+        error = self.box.error(
+            f"runs neither on fake tensors ({_brief(failure)}) nor on real ones "
+            f"({_brief(errors[0])}). Say what it returns with register_fake.",
+            errors[0],
+            NeedsRealInput,
+        )
+        error.__cause__ = errors[0]
+        return error
+
+    # With a registered fake.
+
+    def _from_registered_fake(self, fake: Callable[..., Any]) -> OutputMetadata:
+        """Sizes come from the fake. Views, writes and gradients come from the body, if it runs."""
+        run = functools.partial(self.signature.run_registered, fake)
         try:
-            metadata = self._on_symbolic_fakes(run, None)[0]
+            promised = self._on_symbolic_fakes(run, None)[0]
         except FxkitError:
             raise
         except Exception as error:
             problem = f"has a register_fake function that fails: {_brief(error)}"
             raise self.box.error(problem, error) from error
-        facts = None if self.box.effects else self._facts()
-        count = len(metadata.leaves) - len(metadata.written)
-        if facts is None or facts.result != metadata.result:
-            reach = frozenset(self.needs or ())
-            leaves = [
-                replace(one, reach=reach) if one.is_floating else one for one in metadata.leaves
-            ]
-            purity = Purity.EFFECTS if self.box.effects or not leaves else Purity.OPAQUE
-            facts = metadata.with_leaves(leaves, purity=purity)
+        seen = None if self.box.effects else self._seen_of_body()
+        if seen is None or seen.result != promised.result:
+            purity = Purity.EFFECTS if self.box.effects or not promised.leaves else Purity.OPAQUE
+            seen = replace(_reaching_all(promised, self.needs), purity=purity)
         leaves = [
-            replace(
-                own, view=self._portable(seen), is_disguised=seen.is_disguised, reach=seen.reach
-            )
-            for own, seen in zip(metadata.leaves[:count], facts.leaves, strict=False)
+            replace(own, view=self._general(real), is_disguised=real.is_disguised, reach=real.reach)
+            for own, real in zip(promised.result_leaves, seen.result_leaves, strict=False)
         ]
-        for index, seen in zip(facts.written, facts.leaves[count:], strict=True):
-            leaves.append(replace(seen, sizes=self.pattern[index].sizes))
-        registered = facts.with_leaves(leaves, conditions=metadata.conditions, origin="registered")
-        return self._views_settled(registered)
+        for index, new_value in seen.new_values.items():
+            leaves.append(replace(new_value, sizes=self.pattern[index].sizes))
+        return seen.with_leaves(leaves, conditions=promised.conditions, origin="registered")
 
-    def _facts(self) -> OutputMetadata | None:
+    def _seen_of_body(self) -> OutputMetadata | None:
+        """What the body does at the example's sizes, or ``None`` if that cannot be seen."""
         try:
-            return self._on_fakes(self.signature.run_body, self.hints)
+            return self._on_static_fakes(self.signature.run_body, self.needs, self.hints)
         except FxkitError:
             raise
-        except Exception:  # That is what the fake is for.
-            pass
+        except Exception as error:  # That is what the fake is for.
+            failure = error
         if not self.needs or self.box.backward is not None:
             return None
-        # Only a real call shows whether a gradient flows.
-        rules = list(self._real_runs(self.hints, []))
-        with contextlib.suppress(FxkitError):  # Made-up values took a path that the fake rules out.
-            if rules and (metadata := real_runs.merged(self.box, rules)):
-                return replace(metadata, purity=max(metadata.purity, Purity.OPAQUE))
+        # Only a real call shows whether a gradient flows. If it fails, all are taken to.
+        with contextlib.suppress(Exception):
+            metadata = self._from_real_runs(failure, general=False)
+            return replace(metadata, purity=max(metadata.purity, Purity.OPAQUE))
         return None
 
-    def _portable(self, leaf: Leaf) -> Any:
-        """A view seen at the example's sizes holds at others only if it names no size."""
+    def _general(self, leaf: Leaf) -> View | None:
+        """A leaf's view, unless it holds only at the example's sizes, because it lists some."""
         steps = leaf.view.steps if leaf.view and self.hints else ()
-        return None if any(isinstance(a, list) for step in steps for a in step[1]) else leaf.view
+        lists_sizes = any(isinstance(arg, list) for _, args, _, _ in steps for arg in args)
+        return None if lists_sizes else leaf.view
 
-    def _views_settled(self, metadata: OutputMetadata) -> OutputMetadata:
-        """Copy the views of operands that cannot be made again outside the operator."""
+    def _with_safe_views(self, metadata: OutputMetadata) -> OutputMetadata:
+        """Have the operator copy those views of operands that cannot be made again outside it."""
         bases = {leaf.view.base for leaf in metadata.leaves if leaf.view and leaf.view.of_operand}
-        if not bases:
-            return metadata
-        floating = {i for i in bases if self.pattern[i].dtype.is_floating_point}
-        watched = metadata
+        floating = {index for index in bases if self.pattern[index].dtype.is_floating_point}
+        with_gradients = metadata
         if floating - set(self.needs or ()) and not self.box.effects:
             # A view can have a gradient of its own, which shows only while gradients are on.
-            on_fakes = functools.partial(self._on_fakes, self.signature.run_body, self.hints)
-            found = _attempt(on_fakes, tuple(sorted(floating)))
-            watched = found if found and len(found.leaves) == len(metadata.leaves) else metadata
+            needs = tuple(sorted(floating))
+            at_sizes = functools.partial(self._on_static_fakes, self.signature.run_body, needs)
+            found = _attempt(at_sizes, self.hints)
+            if found and len(found.leaves) == len(metadata.leaves):
+                with_gradients = found
 
-        def settled(leaf: Leaf, with_gradients: Leaf) -> Leaf:
+        def safe(leaf: Leaf, leaf_with_gradients: Leaf) -> Leaf:
             if not leaf.view or not leaf.view.of_operand:
                 return leaf
-            if with_gradients.is_disguised or self.box.backward is not None:
+            if leaf_with_gradients.is_disguised or self.box.backward is not None:
                 return replace(leaf, view=None, is_disguised=True)
+            # The body saw a dense tensor in place of one with gaps, where `view` may fail.
             base: TensorPattern = self.pattern[leaf.view.base]
             was_made_dense = base.strides and (self.hints or metadata.origin == "learned")
             return replace(leaf, view=None) if was_made_dense else leaf
 
-        return metadata.with_leaves(list(map(settled, metadata.leaves, watched.leaves)))
+        return metadata.with_leaves(list(map(safe, metadata.leaves, with_gradients.leaves)))
 
 
-def _attempt(probe: Callable[[Any], OutputMetadata], point: Any) -> OutputMetadata | None:
+def _reaching_all(metadata: OutputMetadata, needs: Needs) -> OutputMetadata:
+    """The metadata for a body whose gradients are not known: any of them may flow."""
+    reach = frozenset(needs or ())
+    leaves = [replace(leaf, reach=reach) if leaf.is_floating else leaf for leaf in metadata.leaves]
+    return metadata.with_leaves(leaves)
+
+
+def _attempt(
+    at_sizes: Callable[[Sequence[int]], OutputMetadata], sizes: Sequence[int]
+) -> OutputMetadata | None:
     try:
-        return probe(point)
-    except Exception:  # The body does not accept this variation, which is an answer too.
+        return at_sizes(sizes)
+    except Exception:  # The body does not accept these sizes, which is an answer too.
         return None
 
 
-def _values(sizes: Sequence[Any]) -> dict[Any, Any]:
-    return {shapes.variable(index): size for index, size in enumerate(sizes)}
-
-
-def _is_real(example: Any) -> bool:
-    return type(example) in (Tensor, torch.nn.Parameter) and dispatch.has_values(example)
-
-
 def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -1,4 +1,14 @@
-"""What a body does with operands of some pattern, as plain values."""
+"""What a body does with operands of some pattern, as plain values.
+
+A pattern describes operands without their values, with a variable for each distinct symbolic size.
+For ``x[:, 1:].sum(0)`` on a dynamic ``x`` of 4 by 6::
+
+    pattern   (TensorPattern(sizes=(n0, n1), dtype=float32, ...),)
+    hints     [4, 6]
+    metadata  OutputMetadata(result=Slot(0), leaves=(Leaf("Tensor", (n1 - 1,), reach={0}),))
+
+Neither belongs to any capture, so one inference serves Dynamo, AOTAutograd and export alike.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +30,18 @@ from fxkit._stored import stored
 Size = Any
 #: Dimensions from outermost to innermost in memory, or ``None`` for contiguous.
 Order = tuple[int, ...] | None
+#: The types of device for which autocast is on, each with its dtype.
 Autocast = tuple[tuple[str, torch.dtype], ...]
+#: The operands that require a gradient, or ``None`` if gradients are off.
+Needs = tuple[int, ...] | None
+#: A view operator, its arguments after the tensor, its keywords, and which of several results.
+ViewStep = tuple[Any, tuple[Any, ...], dict[str, Any], int | None]
 
 
 @stored("Purity")
 class Purity(enum.IntEnum):
+    """How free a compiler is to merge, repeat, reorder and drop the calls of a body."""
+
     PURE = 0
     #: PyTorch cannot see into the body, so two calls are never merged.
     OPAQUE = 1
@@ -42,6 +59,8 @@ class Unknown:
 
 
 class TensorPattern(NamedTuple):
+    """A tensor operand without its values."""
+
     sizes: tuple[Size, ...]
     dtype: torch.dtype
     device: torch.device
@@ -54,11 +73,12 @@ class View(NamedTuple):
     """How a result is made from an operand, or from another result, without a copy."""
 
     of_operand: bool
+    #: The position of the operand or the result that it starts from.
     base: int
-    #: ``(operator, arguments after the tensor, keywords, which of its results or None)``.
-    steps: tuple[tuple[Any, tuple[Any, ...], dict[str, Any], int | None], ...]
+    steps: tuple[ViewStep, ...]
 
     def replay(self, tensor: Tensor, values: dict[Any, Any]) -> Tensor:
+        """Make the view of ``tensor``, with these values for the variables."""
         for op, args, kwargs, index in self.steps:
             args = tree_map_only(shapes.is_formula, lambda f: shapes.evaluate(f, values), args)
             made = op(tensor, *args, **kwargs)
@@ -70,6 +90,7 @@ class View(NamedTuple):
 class Leaf:
     """A tensor or number in the result, or the new value of an operand that was written to."""
 
+    #: Its type in a schema: ``"Tensor"``, ``"SymInt"``, ``"float"`` or ``"bool"``.
     kind: str
     #: A number has its value as its only size.
     sizes: tuple[Size, ...]
@@ -89,9 +110,12 @@ class Leaf:
 
 @dataclass(frozen=True)
 class OutputMetadata:
+    """What a body returns and does, for operands of one pattern."""
+
     result: Tree
     #: The leaves of the result, then one for each of ``written``.
     leaves: tuple[Leaf, ...]
+    #: The operands that the body writes to.
     written: tuple[int, ...] = ()
     #: The operands that autograd keeps for backward.
     saved: frozenset[int] = frozenset()
@@ -102,17 +126,33 @@ class OutputMetadata:
     conditions: tuple[Any, ...] = ()
     #: Where the sizes come from: ``"derived"``, ``"learned"`` or ``"registered"``.
     origin: str = "derived"
-    #: The operands that required a gradient, or ``None`` if gradients were off.
-    needs: tuple[int, ...] | None = None
-    #: The plain values that the body saw in its cells and globals.
-    surroundings: tuple[Any, ...] = field(default=(), repr=False)
+    #: The body has run on real operands, which a later inference may no longer have.
+    has_seen_an_example: bool = field(default=False, repr=False)
+    needs: Needs = None
+    #: A digest of the numbers and strings that the body could reach.
+    settings: int = field(default=0, repr=False)
+
+    @property
+    def result_leaves(self) -> tuple[Leaf, ...]:
+        return self.leaves[: len(self.leaves) - len(self.written)]
+
+    @property
+    def new_values(self) -> dict[int, Leaf]:
+        """The leaf for each operand that is written to."""
+        return dict(zip(self.written, self.leaves[len(self.result_leaves) :], strict=True))
 
     def with_leaves(self, leaves: Sequence[Leaf], **changes: Any) -> OutputMetadata:
         return replace(self, leaves=tuple(leaves), **changes)
 
     def holds_at(self, hints: Sequence[int]) -> bool:
-        values = {shapes.variable(index): hint for index, hint in enumerate(hints)}
+        """Whether the conditions hold for these values of the variables."""
+        values = variables_at(hints)
         return all(shapes.evaluate(condition, values) for condition in self.conditions)
+
+
+def variables_at(sizes: Sequence[Any]) -> dict[Any, Any]:
+    """The variables ``n0``, ``n1`` and so on, with these values."""
+    return {shapes.variable(index): size for index, size in enumerate(sizes)}
 
 
 class Operands:
@@ -123,7 +163,10 @@ class Operands:
         #: The symbolic size that each variable stands for.
         self.values: dict[Any, Any] = {}
         self.pattern = tuple(map(self._describe, operands))
+        #: The value that each variable has in the example.
         self.hints = [shapes.estimate(value) for value in self.values.values()]
+        #: The pattern as a key, in which ``1``, ``1.0`` and ``True`` differ.
+        self.key = self.pattern, tuple(map(type, self.pattern))
 
     def _describe(self, operand: Any) -> Any:
         if not isinstance(operand, Tensor):
@@ -164,6 +207,7 @@ def layout_of(tensor: Tensor) -> tuple[Order, bool]:
 
 
 def empty(sizes: Sequence[Any], like: TensorPattern | Leaf | Tensor, order: Order) -> Tensor:
+    """An empty tensor with the dtype and device of ``like``, and this order in memory."""
     if order is None:
         return torch.empty(sizes, dtype=like.dtype, device=like.device)
     return torch.empty_permuted(sizes, order, dtype=like.dtype, device=like.device)
@@ -178,6 +222,7 @@ def current_autocast() -> Autocast:
 
 @contextlib.contextmanager
 def autocasting(autocast: Autocast) -> Iterator[None]:
+    """Turn on what ``current_autocast`` has found."""
     with contextlib.ExitStack() as stack:
         for device, dtype in autocast:
             # The cache would keep casts of tensors that are made anew for each call.

@@ -1,19 +1,46 @@
-"""Learn what a body does from real calls, when it cannot run on fake tensors."""
+"""Infer metadata from real calls, for a body that cannot run on fake tensors.
+
+Where the call has a real example, the body runs once, on a copy of it, and sees no other values.
+One run cannot show which sizes depend on values, so a size is trusted only if an operand has it::
+
+    np.cumsum(x, 0)   # x is [n0, 6] and so is the result
+    np.diff(x, 1)     # [n0, ?]
+    np.unique(x)      # [?]
+
+Where there is nothing real, as for a graph that is lowered from its sizes alone, the body runs on a
+few kinds of made-up values, and a size is trusted if they all agree on it. That happens on the CPU
+only, since a kernel that rejects its input on a GPU ends the process's use of the device. It also
+happens against the clock, since a loop that converges on real data may not on these.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fxkit._boxes.ops.definition import Definition
-from fxkit._boxes.ops.infer.metadata import Leaf, OutputMetadata, TensorPattern, Unknown, empty
-from fxkit._compat import shapes
+from fxkit._boxes.ops.infer.formulas import fixed
+from fxkit._boxes.ops.infer.metadata import (
+    Leaf,
+    Operands,
+    OutputMetadata,
+    Size,
+    TensorPattern,
+    Unknown,
+    empty,
+    variables_at,
+)
+from fxkit._compat import dispatch, shapes
+from fxkit._compat.watching import OperatorWatcher
+from fxkit._objects.deadline import deadline
 
+T = TypeVar("T")
+#: Gives values for a tensor like its first argument.
 Fill = Callable[[Tensor, torch.Generator], Tensor]
 
 
@@ -62,35 +89,134 @@ def made_up(pattern: Sequence[Any], values: dict[Any, Any], fill: Fill | None = 
     return [make(operand) for operand in pattern]
 
 
-def merged(box: Definition, rules: Sequence[OutputMetadata]) -> OutputMetadata:
-    """One rule for runs on different values. Sizes that differ among them are unknown."""
+def copy_examples(inputs: Sequence[Any], examples: Sequence[Any], indices: Iterable[int]) -> None:
+    """Give these inputs the values of their examples."""
+    for index in indices:
+        if examples[index].shape == inputs[index].shape:
+            inputs[index].copy_(examples[index].detach())
 
-    def outline(metadata: OutputMetadata) -> Any:
-        own = metadata.leaves[: len(metadata.leaves) - len(metadata.written)]
-        return metadata.result, [(leaf.kind, leaf.dtype, len(leaf.sizes)) for leaf in own]
 
-    first = rules[0]
-    if any(outline(metadata) != outline(first) for metadata in rules):
+class OnAccelerator(Exception):
+    """Made-up values were about to reach a device other than the CPU."""
+
+
+class MadeUpRuns:
+    """Makes the calls of one body on made-up values, each on the CPU and within a time limit."""
+
+    #: The first call may have to load or compile something.
+    FIRST_SECONDS = 20.0
+    LEAST_SECONDS = 2.0
+
+    def __init__(self, pattern: Sequence[Any]) -> None:
+        self._devices = [part.device for part in pattern if isinstance(part, TensorPattern)]
+        self._seconds = self.FIRST_SECONDS
+
+    def check_devices(self) -> None:
+        """Call this before making up any values."""
+        _refuse_accelerators(self._devices)
+
+    def call(self, function: Callable[[], T]) -> T:
+        """It raises ``TimeoutError`` if the function takes far longer than the quickest call."""
+        start = time.monotonic()
+        try:
+            with OperatorWatcher(_call_on_the_host).in_this_thread(), deadline(self._seconds):
+                result = function()
+        except TimeoutError:
+            self._seconds = self.LEAST_SECONDS
+            raise
+        self._seconds = min(self._seconds, self.LEAST_SECONDS + 20 * (time.monotonic() - start))
+        return result
+
+
+def _call_on_the_host(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    values = dispatch.tree_leaves((args, kwargs))
+    devices = (value.device if isinstance(value, Tensor) else value for value in values)
+    _refuse_accelerators(device for device in devices if isinstance(device, torch.device))
+    if dispatch.is_collective(op):
+        raise OnAccelerator("made-up values must not reach another process")
+    return op(*args, **kwargs)
+
+
+def _refuse_accelerators(devices: Iterable[torch.device]) -> None:
+    for device in devices:
+        if device.type not in ("cpu", "meta"):
+            raise OnAccelerator(f"made-up values must not reach a kernel on {device}")
+
+
+def from_one_run(metadata: OutputMetadata, operands: Operands, *, branches: bool) -> OutputMetadata:
+    """Keep of a run on the example what is likely to hold for other values and sizes too.
+
+    ``branches`` says that the body decides by values. On another path, a gradient may then
+    reach any operand, and an operand that was returned as it is may be replaced.
+    """
+    values = variables_at(operands.hints)
+    tensors = [part for part in operands.pattern if isinstance(part, TensorPattern)]
+    #: The sizes of each operand in the example, and in the pattern.
+    known = [(tuple(shapes.evaluate(n, values) for n in t.sizes), t.sizes) for t in tensors]
+
+    def sizes_of(position: int, leaf: Leaf) -> tuple[Size, ...]:
+        if leaf.kind != "Tensor":
+            return (Unknown(f"{position}.0"),)
+        if leaf.view is not None:
+            return operands.pattern[leaf.view.base].sizes if is_whole(leaf) else leaf.sizes
+        if same_shape := [sizes for example, sizes in known if example == leaf.sizes]:
+            return same_shape[0]
+        if len(leaf.sizes) == 1:  # As from `unique` or a mask. It may be a size by chance.
+            return (Unknown(f"{position}.0"),)
+        return tuple(size_of(position, dim, size) for dim, size in enumerate(leaf.sizes))
+
+    def size_of(position: int, dim: int, size: int) -> Size:
+        # It is mostly the number of rows that depends on values, so that must be an operand's too.
+        dims = slice(None) if dim else slice(1)
+        pairs = (zip(example[dims], sizes[dims], strict=True) for example, sizes in known)
+        found = {formula for pair in pairs for value, formula in pair if value == size}
+        return found.pop() if len(found) == 1 else Unknown(f"{position}.{dim}")
+
+    def is_whole(leaf: Leaf) -> bool:
+        return leaf.view is not None and leaf.view.of_operand and not leaf.view.steps
+
+    leaves = []
+    for position, leaf in enumerate(metadata.leaves):
+        leaf = replace(leaf, sizes=sizes_of(position, leaf))
+        if branches and leaf.reach:
+            leaf = replace(leaf, reach=frozenset(metadata.needs or ()))
+        if branches and leaf.view and is_whole(leaf) and leaf.view.base not in metadata.written:
+            leaf = replace(leaf, view=None)
+        leaves.append(leaf)
+    # The steps of a view hold the example's sizes as plain numbers.
+    has_steps = any(leaf.view and not is_whole(leaf) for leaf in leaves)
+    pinned = range(len(operands.hints)) if has_steps else ()
+    return metadata.with_leaves(leaves, conditions=fixed(operands.hints, pinned))
+
+
+def merged(box: Definition, runs: Sequence[OutputMetadata]) -> OutputMetadata:
+    """The metadata that covers runs on different values. Sizes that differ are unknown."""
+
+    def form_of(run: OutputMetadata) -> tuple[Any, ...]:
+        return run.result, [(leaf.kind, leaf.dtype, len(leaf.sizes)) for leaf in run.result_leaves]
+
+    first = runs[0]
+    if any(form_of(run) != form_of(first) for run in runs):
         raise box.error(
             "returns results whose structure, rank or dtype depends on the values that it is "
             "given. An operator needs one form: make every path return it, or, if real input "
             "never takes the other paths, say what it returns with register_fake."
         )
-    count = len(first.leaves) - len(first.written)
-    written = tuple(sorted({index for metadata in rules for index in metadata.written}))
-    columns = [[metadata.leaves[position] for metadata in rules] for position in range(count)]
+    needs = first.needs or ()
+    written = tuple(sorted({index for run in runs for index in run.written}))
+    #: For each leaf, what each run has seen.
+    columns = [list(column) for column in zip(*(run.result_leaves for run in runs), strict=True)]
     for index in written:
-        writers = [metadata for metadata in rules if index in metadata.written]
-        column = [metadata.leaves[count + metadata.written.index(index)] for metadata in writers]
-        if len(writers) < len(rules) and index in (first.needs or ()):
+        column = [run.new_values[index] for run in runs if index in run.written]
+        if len(column) < len(runs) and index in needs:  # Left alone, it passes its gradient on.
             column.append(replace(column[0], reach=frozenset({index})))
         columns.append(column)
     return first.with_leaves(
-        [_merged_leaf(at, column, first.needs or ()) for at, column in enumerate(columns)],
+        [_merged_leaf(position, column, needs) for position, column in enumerate(columns)],
         written=written,
-        saved=frozenset().union(*(metadata.saved for metadata in rules)),
-        purity=max(metadata.purity for metadata in rules),
-        draws=any(metadata.draws for metadata in rules),
+        saved=frozenset().union(*(run.saved for run in runs)),
+        purity=max(run.purity for run in runs),
+        draws=any(run.draws for run in runs),
     )
 
 
@@ -112,97 +238,3 @@ def _merged_leaf(position: int, seen: Sequence[Leaf], needs: Sequence[int]) -> L
         # A body that takes several paths may take yet another, which reaches any operand.
         reach=agreed("reach", frozenset(needs)),
     )
-
-
-def generalised(
-    metadata: OutputMetadata,
-    hints: Sequence[int],
-    probe: Callable[[list[int]], OutputMetadata | None],
-) -> OutputMetadata:
-    """Turn a rule for the example's sizes into formulas, by probing at other sizes.
-
-    A variable that the body will not let change, or that no formula explains, stays fixed.
-    """
-
-    def sample(point: list[int]) -> tuple[list[int], OutputMetadata] | None:
-        found = probe(point)
-        alike = found is not None and (found.result, found.written) == (
-            metadata.result,
-            metadata.written,
-        )
-        if found is None or not alike:
-            return None
-        ranks_agree = [len(one.sizes) for one in found.leaves] == [
-            len(a.sizes) for a in metadata.leaves
-        ]
-        return (point, found) if ranks_agree else None
-
-    def moved(steps: dict[int, int]) -> list[int]:
-        return [hint + steps.get(index, 0) for index, hint in enumerate(hints)]
-
-    samples, steps = [(list(hints), metadata)], {}
-    for index, hint in enumerate(hints):
-        for step in 1, 2, 4, hint:
-            if near := sample(moved({index: step})):
-                further = [sample(moved({index: step * times})) for times in (2, 3, 61 // step + 4)]
-                if all(further):
-                    samples += [near, *filter(None, further)]
-                    steps[index] = step
-                break
-    if len(steps) > 1:
-        together = sample(moved({index: step * (index + 2) for index, step in steps.items()}))
-        samples, steps = ([*samples, together], steps) if together else (samples[:1], {})
-
-    leaves = []
-    for position, leaf in enumerate(metadata.leaves):
-        sizes = []
-        for dim, size in enumerate(leaf.sizes):
-            points = [(point, found.leaves[position].sizes[dim]) for point, found in samples]
-            formula = size if isinstance(size, Unknown) else _fit(points)
-            if formula is None:
-                return replace(metadata, conditions=fixed(hints, range(len(hints))))
-            sizes.append(formula)
-        same_view = all(found.leaves[position].view == leaf.view for _, found in samples)
-        if not same_view:
-            return replace(metadata, conditions=fixed(hints, range(len(hints))))
-        leaves.append(replace(leaf, sizes=tuple(sizes)))
-    pinned = [index for index in range(len(hints)) if index not in steps]
-    return metadata.with_leaves(leaves, conditions=fixed(hints, pinned), origin="learned")
-
-
-def fixed(hints: Sequence[int], variables: Sequence[int]) -> tuple[Any, ...]:
-    return tuple(shapes.equality(shapes.variable(index), hints[index]) for index in variables)
-
-
-def _fit(points: list[tuple[list[int], Any]]) -> Any:
-    """A formula that gives every size that was seen, or ``None``."""
-    (base, size), *others = points
-    if all(value == size for _, value in others):
-        return size
-    if not all(type(value) is int for _, value in points):
-        return None
-    slopes: dict[int, int] = {}
-    for point, value in others:
-        moved = [index for index in range(len(base)) if point[index] != base[index]]
-        if len(moved) == 1 and value != size:
-            slopes.setdefault(moved[0], (value - size) // (point[moved[0]] - base[moved[0]]))
-    for formula in _candidates(base, size, slopes):
-        at = ({shapes.variable(i): n for i, n in enumerate(point)} for point, _ in points)
-        if [shapes.evaluate(formula, values) for values in at] == [value for _, value in points]:
-            return formula
-    return None
-
-
-def _candidates(base: list[int], size: int, slopes: dict[int, int]) -> Iterator[Any]:
-    variables = {index: shapes.variable(index) for index in slopes}
-    yield size + sum(slope * (variables[i] - base[i]) for i, slope in slopes.items())
-    for power in 1, 2:
-        product = math.prod(base[index] ** power for index in slopes)
-        if size % product == 0:
-            yield size // product * math.prod(one**power for one in variables.values())
-    if len(slopes) == 1:
-        ((index, variable),) = variables.items()
-        for divisor in 2, 3, 4, 8:
-            for offset in range(divisor):
-                rest = size - (base[index] + offset) // divisor
-                yield shapes.floor_division(variable + offset, divisor) + rest

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-#: By the position of the operand.
+from fxkit._compat.autograd import detached
+
+#: The gradients of a call's operands, by position.
 Gradients = dict[int, Tensor | None]
 
 
@@ -18,12 +20,18 @@ def differentiate(
     grads: Sequence[Tensor | None],
     needs: Sequence[int],
 ) -> Gradients:
-    """Differentiate ``run``. The gradients are differentiable too if autograd is on."""
+    """Call ``run`` and return the gradients of the operands in ``needs``.
+
+    ``grads`` has one entry for each of its results. If autograd is on, the gradients are
+    differentiable in their turn.
+    """
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         inputs = [
-            _input(one, index in needs, create_graph) if isinstance(one, Tensor) else one
-            for index, one in enumerate(operands)
+            _input(operand, index in needs, create_graph)
+            if isinstance(operand, Tensor)
+            else operand
+            for index, operand in enumerate(operands)
         ]
         pairs = [
             (value, grad)
@@ -44,9 +52,11 @@ def _input(tensor: Tensor, is_needed: bool, create_graph: bool) -> Tensor:
     return detached(tensor).requires_grad_(is_needed)
 
 
-def detached(tensor: Tensor) -> Tensor:
-    """It keeps the attributes that libraries put on parameters, such as a scale."""
-    twin = tensor.detach()
-    if type(tensor) in (Tensor, nn.Parameter) and vars(tensor):
-        vars(twin).update(vars(tensor))
-    return twin
+def devices_of(operands: Sequence[Any]) -> list[torch.device] | None:
+    """The accelerators whose generators a body with these operands may draw from.
+
+    As for a checkpoint, those are the operands' own. If none is on an accelerator, the body must
+    name its devices itself, so the answer is ``None``, which stands for all that are in use.
+    """
+    devices = [operand.device for operand in operands if isinstance(operand, Tensor)]
+    return [device for device in dict.fromkeys(devices) if device.type != "cpu"] or None

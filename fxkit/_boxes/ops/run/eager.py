@@ -12,7 +12,8 @@ from fxkit._boxes.ops.flatten.signature import Signature
 from fxkit._boxes.ops.flatten.tree import SINGLE, Tree, UnflattenContext, flatten_result
 from fxkit._boxes.ops.infer.metadata import OutputMetadata, autocasting, current_autocast
 from fxkit._boxes.ops.run import gradients
-from fxkit._boxes.ops.run.differentiation import Gradients, differentiate
+from fxkit._boxes.ops.run.body import run_differentiable, run_fastest
+from fxkit._boxes.ops.run.differentiation import Gradients, devices_of, differentiate
 from fxkit._compat import dispatch
 from fxkit._objects.isolation import RandomState, drawing_again
 
@@ -21,14 +22,14 @@ def call_eagerly(signature: Signature, operands: Sequence[Any]) -> Any:
     """Do what the body does, views and writes included, with the box's own gradient."""
     box = signature.box
     if box.backward is None and not box.kernels and not box.recompute:
-        return signature.run_fastest(operands)
+        return run_differentiable(signature, operands)
     is_transformed = dispatch.in_functorch() or dispatch.in_forward_ad()
     if is_transformed and box.backward is None:
         return signature.run_body(operands)
     if not is_transformed and not (
         torch.is_grad_enabled() and dispatch.any_requires_grad(*operands)
     ):
-        return signature.run_forward(operands)
+        return run_fastest(signature, operands)
     call = _Call(signature, operands)
     leaves = _OwnGradient.apply(call, *operands)
     return call.result.build(UnflattenContext(leaves))
@@ -43,7 +44,7 @@ class _Call:
         self.needs = [index for index in signature.tensors if operands[index].requires_grad]
         self.runs_again = signature.box.backward is None
         if self.runs_again:
-            self.generators, self.autocast = RandomState(), current_autocast()
+            self.generators, self.autocast = RandomState(devices_of(operands)), current_autocast()
             copies = gradients.with_own_buffers(signature, operands)
             self.old_buffers = {
                 i: copies[i] for i in signature.tensors if copies[i] is not operands[i]
@@ -57,7 +58,7 @@ class _Call:
         if self.runs_again:
             watched = [index for index in signature.tensors if index not in self.old_buffers]
         versions = [dispatch.version(operands[index]) for index in watched]
-        self.result, leaves = flatten_result(signature.run_forward(operands))
+        self.result, leaves = flatten_result(run_fastest(signature, operands))
         for index, old in zip(watched, versions, strict=True):
             if dispatch.version(operands[index]) != old:
                 raise write_without_gradient(signature, index)
@@ -81,7 +82,7 @@ class _Call:
 
         def run(inputs: Sequence[Any]) -> list[Any]:
             with autocasting(self.autocast):
-                return flatten_result(signature.run_fastest(inputs))[1]
+                return flatten_result(run_differentiable(signature, inputs))[1]
 
         with drawing_again(self.generators):
             return differentiate(run, operands, grads, self.needs)
@@ -89,7 +90,7 @@ class _Call:
 
 def _known_writes(signature: Signature) -> set[int]:
     """The operands that a rehearsal has seen the body write to."""
-    rules = (metadata for known in signature.rules.values() for metadata in known)
+    rules = (metadata for known in signature.metadata.values() for metadata in known)
     return {
         index
         for metadata in rules

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from fxkit._boxes.ops.flatten.tree import SINGLE, Unsupported, flatten_result, n
 from fxkit._boxes.ops.infer.metadata import Order, Purity, autocasting
 from fxkit._boxes.ops.operator import Operator
 from fxkit._boxes.ops.plan import Output, Plan
+from fxkit._boxes.ops.run.body import run_fastest
 from fxkit._boxes.ops.run.views import check_views
 from fxkit._compat import dispatch
 from fxkit._compat.dispatch import version
@@ -171,7 +173,7 @@ def run_kernel(operator: Operator, operands: Sequence[Any]) -> list[Any]:
     # No rehearsal has seen such a body, and a write through NumPy shows only in the values.
     if not operator.has_run and operator.box.fake is not None and plan.purity is not Purity.PURE:
         before = {index: operands[index].clone() for index in plan.signature.tensors}
-    values = run_functional(operator, operands, plan.signature.run_forward)
+    values = run_functional(operator, operands, functools.partial(run_fastest, plan.signature))
     for index, old in before.items():
         if not same_values(old, operands[index]):
             raise unplanned_write(plan, index)

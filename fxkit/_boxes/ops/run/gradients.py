@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fxkit._boxes.ops.flatten.signature import Signature
 from fxkit._boxes.ops.flatten.tree import Tree, UnflattenContext, flatten_result
-from fxkit._boxes.ops.run.differentiation import Gradients, differentiate
+from fxkit._boxes.ops.run.differentiation import Gradients, devices_of, differentiate
 from fxkit._compat import dispatch
+from fxkit._objects.functions import signature_of_function
 from fxkit._objects.isolation import RandomState, drawing_again
 
 
@@ -20,7 +21,7 @@ from fxkit._objects.isolation import RandomState, drawing_again
 def wants_output(backward: Callable[..., Any]) -> bool:
     if not inspect.isfunction(backward) and not isinstance(backward, functools.partial):
         return False
-    parameter = inspect.signature(backward).parameters.get("output")
+    parameter = signature_of_function(backward).parameters.get("output")
     return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
 
 
@@ -102,7 +103,7 @@ def _state_gradients(
 
     def run(inputs: Sequence[Any]) -> list[Any]:
         versions = [dispatch.version(inputs[index]) for index in signature.tensors]
-        generators = RandomState()
+        generators = RandomState(devices_of(inputs))
         leaves = flatten_result(signature.run_body(inputs))[1]
         wrote = versions != [dispatch.version(inputs[index]) for index in signature.tensors]
         if wrote or generators.torch_moved() or generators.python_moved():
@@ -111,7 +112,7 @@ def _state_gradients(
 
     if signature.box.effects:
         raise refuse()
-    with drawing_again():
+    with drawing_again(RandomState(devices_of(operands))):
         return differentiate(run, with_own_buffers(signature, operands), grads, needs)
 
 

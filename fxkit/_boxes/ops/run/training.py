@@ -13,7 +13,7 @@ from torch import Tensor
 from fxkit._boxes.ops.infer import real_runs
 from fxkit._boxes.ops.infer.inference import Inferred, infer_metadata
 from fxkit._boxes.ops.infer.metadata import OutputMetadata, Purity, Unknown, empty
-from fxkit._boxes.ops.infer.observe import no_trace_left
+from fxkit._boxes.ops.infer.observe import dry_run_of
 from fxkit._boxes.ops.operator import Operator
 from fxkit._boxes.ops.plan import GradientPlan, Plan, as_list
 from fxkit._boxes.ops.run import backward, gradients
@@ -91,10 +91,10 @@ def _registered(plan: Plan, inferred: Inferred) -> GradientPlan | None:
     wants_output = gradients.wants_output(signature.box.backward)
     trial = GradientPlan(plan, "registered", outputs, state, (), wants_output)
     key = trial, inferred.operands.pattern
-    if key not in signature.rules:
+    if key not in signature.metadata:
         with dispatch.outside_capture():
-            signature.rules[key] = _given_by_registered(trial, inferred)
-    given = tuple(signature.rules[key])
+            signature.metadata[key] = _given_by_registered(trial, inferred)
+    given = tuple(signature.metadata[key])
     return GradientPlan(plan, "registered", outputs, state, given, wants_output) if given else None
 
 
@@ -109,24 +109,34 @@ def _given_by_registered(trial: GradientPlan, inferred: Inferred) -> list[int]:
         sizes = [2 if isinstance(n, Unknown) else shapes.evaluate(n, values) for n in leaf.sizes]
         return empty(sizes, leaf, None).fill_(1)
 
-    for fake in True, False:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(no_trace_left(signature, signature.box.backward))
-            stack.enter_context(torch.no_grad())
-            if fake:
-                stack.enter_context(shapes.Sandbox().mode)
-            operands = real_runs.made_up(seen.pattern, values, None if fake else real_runs.FILLS[0])
+    def call(fill: real_runs.Fill | None) -> list[int]:
+        with dry_run_of(signature, signature.box.backward), torch.no_grad():
+            operands = real_runs.made_up(seen.pattern, values, fill)
             grads = [result(plan.returned[position]) for position in trial.outputs]
             tensors = [i for i in range(plan.result_count) if metadata.leaves[i].kind == "Tensor"]
-            try:
-                found = backward.registered(trial, grads, operands, list(map(result, tensors)))
-            except FxkitError:
-                if not any(isinstance(n, Unknown) for leaf in metadata.leaves for n in leaf.sizes):
-                    raise
-            except Exception:  # It needs real values, or other ones. Every real call is checked.
-                continue
-            else:
-                return [index for index, grad in sorted(found.items()) if grad is not None]
+            found = backward.registered(trial, grads, operands, list(map(result, tensors)))
+        return [index for index, grad in sorted(found.items()) if grad is not None]
+
+    def on_fakes() -> list[int]:
+        with shapes.Sandbox().mode:
+            return call(None)
+
+    def on_made_up_values() -> list[int]:
+        runs = real_runs.MadeUpRuns(seen.pattern)
+        runs.check_devices()
+        return runs.call(lambda: call(real_runs.FILLS[0]))
+
+    sizes_are_known = not any(
+        isinstance(n, Unknown) for leaf in metadata.leaves for n in leaf.sizes
+    )
+    for attempt in on_fakes, on_made_up_values:
+        try:
+            return attempt()
+        except FxkitError:
+            if sizes_are_known:
+                raise
+        except Exception:  # It needs real values, or other ones. Every real call is checked.
+            continue
     return [
         index
         for index in signature.tensors

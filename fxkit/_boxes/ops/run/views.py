@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.ops.infer.metadata import TensorPattern, View, empty, layout_of
+from fxkit._boxes.ops.infer.shape_checks import ShapeCheck
 from fxkit._boxes.ops.operator import Operator
-from fxkit._boxes.ops.run.shape_checks import ShapeCheck
 from fxkit._compat import dispatch
 from fxkit._objects.equality import same_values
 

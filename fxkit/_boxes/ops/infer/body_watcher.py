@@ -1,0 +1,107 @@
+"""See a body's writes, views and random draws as its operators go by."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxkit._boxes.ops.flatten.signature import Signature
+from fxkit._boxes.ops.infer.metadata import Purity, ViewStep
+from fxkit._compat import dispatch
+from fxkit._compat.dispatch import OpOverload, storage_id
+from fxkit._compat.watching import OperatorWatcher, named_arguments, written_tensors
+from fxkit._objects.isolation import muted
+
+#: For each of fxkit's own operators, its purity and whether it draws. A body may call other boxes.
+PURITY_OF_OPERATORS: dict[OpOverload, tuple[Purity, bool]] = {}
+#: The arguments that turn off the randomness of an operator that is tagged as random.
+_DROPOUT_SWITCHES = ("dropout_p", "dropout", "train", "training")
+
+
+class BodyWatcher:
+    """Notes what the operators of one run of a body do."""
+
+    def __init__(self, signature: Signature, operands: Sequence[Any]) -> None:
+        self._box = signature.box
+        #: The operand that lies in each storage.
+        self.operand_in = {storage_id(operands[index]): index for index in signature.tensors}
+        #: The storages of the operands, and of all tensors that the body has made.
+        self.known_storages = set(self.operand_in)
+        #: The operands that the body has written to.
+        self.written: set[int] = set()
+        self.purity = Purity.PURE
+        self.draws = False
+        #: For each view, by ``id``: itself, its base, and the step from the base to it.
+        self.views: dict[int, tuple[Tensor, Tensor, ViewStep]] = {}
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        return OperatorWatcher(self._call).in_this_thread()
+
+    def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.namespace == "prim":
+            return op(*args, **kwargs)
+        for tensor in written_tensors(op, args, kwargs):
+            self._note_write(storage_id(tensor))
+        purity, draws = _purity_of(op, args, kwargs)
+        self.purity, self.draws = max(self.purity, purity), self.draws or draws
+        result = op(*args, **kwargs)
+        self._note_results(op, args, kwargs, result)
+        return result
+
+    def _note_write(self, storage: int) -> None:
+        if storage not in self.known_storages:
+            raise self._box.error(
+                "writes to a tensor that is neither an argument nor part of a module that it "
+                "is given. Pass that tensor in, or declare the box with effects=True."
+            )
+        if storage in self.operand_in:
+            self.written.add(self.operand_in[storage])
+
+    def _note_results(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        has_several = isinstance(result, list | tuple)
+        is_operator = isinstance(op, OpOverload)  # A higher-order operator has no tags.
+        is_view = is_operator and op.is_view and op is not torch.ops.aten.lift_fresh.default
+        for index, tensor in enumerate(result if has_several else [result]):
+            if not isinstance(tensor, Tensor):
+                continue
+            if is_view:
+                step = op, args[1:], kwargs, index if has_several else None
+                self.views[id(tensor)] = tensor, args[0], step
+            elif is_operator and torch.Tag.inplace_view in op.tags:
+                self.views.pop(id(tensor), None)
+            else:
+                self.known_storages.add(storage_id(tensor))
+
+
+def _purity_of(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Purity, bool]:
+    """The purity of one call of an operator, and whether it draws random numbers."""
+    if not isinstance(op, OpOverload):
+        return Purity.OPAQUE, False  # A higher-order operator, whose functions are not watched.
+    if op in PURITY_OF_OPERATORS:
+        return PURITY_OF_OPERATORS[op]
+    if dispatch.is_collective(op):
+        return Purity.EFFECTS, False
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return Purity.PURE, False
+    # Attention and recurrent layers carry the tag whether or not they drop anything.
+    named = named_arguments(op, args, kwargs)
+    if any(named.get(name, True) in (0, False) for name in _DROPOUT_SWITCHES):
+        return Purity.PURE, False
+    return Purity.RANDOM, True
+
+
+def draws(call: Callable[[], object]) -> bool:
+    """Whether this thread draws from PyTorch's generators during the call."""
+    found = []
+
+    def watch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        found.append(_purity_of(op, args, kwargs)[1])
+        return op(*args, **kwargs)
+
+    with muted(), OperatorWatcher(watch).in_this_thread():
+        call()
+    return any(found)

@@ -1,0 +1,111 @@
+"""The autograd engine, and the graphs that it runs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+#: A node of an autograd graph. Its class differs for each operator, and they have no common base.
+Node = Any
+
+#: Whether the backward pass under way was started with ``retain_graph=True``.
+backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+
+
+def detached(tensor: Tensor, *, own_version: bool = False) -> Tensor:
+    """``tensor.detach()``, but with the attributes that libraries put on parameters.
+
+    With ``own_version``, a write to the original does not count as one to the alias.
+    """
+    alias = (
+        tensor.data if own_version and type(tensor) in (Tensor, nn.Parameter) else tensor.detach()
+    )
+    if type(tensor) in (Tensor, nn.Parameter) and vars(tensor):
+        vars(alias).update(vars(tensor))
+    return alias
+
+
+class _Source(torch.autograd.Function):
+    """Returns tensors that it is handed in a list, so that autograd takes them for its results."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: Tensor, tensors: list[Tensor], on_backward: Callable[[], Exception] | None
+    ) -> tuple[Tensor, ...]:
+        ctx.on_backward = on_backward
+        ctx.set_materialize_grads(False)
+        return tuple(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
+        if ctx.on_backward is not None:
+            raise ctx.on_backward()
+        return None, None, None
+
+
+def differentiable_aliases(
+    values: Sequence[Any], needs: Sequence[int], on_backward: Callable[[], Exception] | None = None
+) -> tuple[list[Any], dict[int, GradientEdge]]:
+    """Detach the tensors among the values, and make those in ``needs`` require a gradient.
+
+    They are no leaves, because a leaf cannot be written to, and a graph keeps its leaves alive.
+    So their gradients are asked for by their edges, which are returned too. A backward pass that
+    goes on beyond those raises what ``on_backward`` returns.
+    """
+    aliases = [detached(v, own_version=True) if isinstance(v, Tensor) else v for v in values]
+    if not needs:
+        return aliases, {}
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+    sources = _Source.apply(anchor, [aliases[index] for index in needs], on_backward)
+    edge, edges = get_gradient_edge(sources[0]), {}
+    for position, (index, source) in enumerate(zip(needs, sources, strict=True)):
+        aliases[index], edges[index] = source, edge._replace(output_nr=position)
+    return aliases, edges
+
+
+def nodes_behind(roots: Iterable[Node], stop_at: Iterable[Node] = ()) -> Iterator[Node]:
+    """These nodes and all that their gradients flow to, each once, short of ``stop_at``."""
+    pending, seen = list(roots), set(stop_at)
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]
+
+
+def saved_by(node: Node) -> Iterator[Tensor]:
+    """The tensors that a node keeps for backward, without unpacking them."""
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        saved = getattr(node, name)
+        for variable in saved if isinstance(saved, tuple) else (saved,):
+            if variable is not None and isinstance(variable.data, Tensor):
+                yield variable.data
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def is_custom_backward(node: Node) -> bool:
+    """Whether the node is that of an ``autograd.Function``."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def run_backward(
+    roots: Sequence[GradientEdge],
+    grads: Sequence[Tensor],
+    inputs: Sequence[GradientEdge],
+    keep_graph: bool,
+) -> tuple[Tensor | None, ...]:
+    """``torch.autograd.grad`` with ``allow_unused=True``, less its checks in Python."""
+    gradients: tuple[Tensor | None, ...] = torch.autograd.graph._engine_run_backward(
+        tuple(roots), tuple(grads), keep_graph, False, tuple(inputs), True, accumulate_grad=False
+    )
+    return gradients
