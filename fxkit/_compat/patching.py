@@ -8,10 +8,38 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
+import weakref
+from collections.abc import Callable, Collection, Iterator, MutableMapping
 from typing import Any
 
 _ABSENT: Any = object()
+
+
+class PatchLog:
+    """What any thread patches or unpatches while this object lives.
+
+    A dry run compares namespaces before and after, and must not take a patch for the model's doing.
+    """
+
+    def __init__(self) -> None:
+        self._keys: dict[int, set[object]] = {}
+        _logs.append(weakref.ref(self, _logs.remove))
+
+    def keys_in(self, holder: object) -> Collection[object]:
+        """The patched names of a class or an object, or the patched keys of a dict."""
+        return self._keys.get(_namespace_id(holder), ())
+
+    @staticmethod
+    def note(holder: object, key: object) -> None:
+        for log in filter(None, [reference() for reference in _logs.copy()]):
+            log._keys.setdefault(_namespace_id(holder), set()).add(key)
+
+
+_logs: list[weakref.ref[PatchLog]] = []
+
+
+def _namespace_id(holder: object) -> int:
+    return id(holder if isinstance(holder, type | dict) else getattr(holder, "__dict__", holder))
 
 
 class Patches(contextlib.ExitStack):
@@ -22,12 +50,14 @@ class Patches(contextlib.ExitStack):
         old = vars(owner).get(name, _ABSENT) if isinstance(owner, type) else getattr(owner, name)
 
         def undo() -> None:
+            PatchLog.note(owner, name)
             if old is not _ABSENT:
                 setattr(owner, name, old)
             elif name in vars(owner):
                 delattr(owner, name)
 
         self._note(undo)
+        PatchLog.note(owner, name)
         setattr(owner, name, value)
 
     def set_item(self, mapping: MutableMapping[Any, Any], key: object, value: object) -> None:
@@ -35,12 +65,14 @@ class Patches(contextlib.ExitStack):
         old = mapping.get(key, _ABSENT)
 
         def undo() -> None:
+            PatchLog.note(mapping, key)
             if old is _ABSENT:
                 mapping.pop(key, None)
             else:
                 mapping[key] = old
 
         self._note(undo)
+        PatchLog.note(mapping, key)
         mapping[key] = value
 
     def _note(self, undo: Callable[[], None]) -> None:

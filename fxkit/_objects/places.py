@@ -99,6 +99,15 @@ class Entries(Place):
     def children(self) -> Iterable[tuple[Any, Any]]:
         return self.saved.items()  # type: ignore[no-any-return]
 
+    def accept(self, keys: Iterable[Any]) -> None:
+        """Take what these entries hold now for what they have always held."""
+        now = self.read()
+        for key in keys:
+            if key in now:
+                self.saved[key] = now[key]
+            else:
+                self.saved.pop(key, None)
+
     def changed_keys(self) -> list[Any]:
         now, saved = self.read(), self.saved
         return [key for key in saved | now if now.get(key, _ABSENT) is not saved.get(key, _ABSENT)]

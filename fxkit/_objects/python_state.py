@@ -18,6 +18,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fxkit._compat.patching import PatchLog
 from fxkit._objects.functions import mentioned_names
 from fxkit._objects.places import Array, Cell, Entries, Items, Place, Variable
 from fxkit._objects.walk import Visit, visits
@@ -34,7 +35,7 @@ class PythonState:
         self.places: list[Place] = []
         self.tensors: list[Tensor] = []
         self.functions: list[types.FunctionType] = []
-        self._into = into
+        self._into, self._patched = into, PatchLog()
         self._roots: list[tuple[str, object]] = []
         self._seen: dict[int, Any] = {}
         self._by_key: dict[Any, Place] = {}
@@ -111,9 +112,15 @@ class PythonState:
         changed = [
             _described(place, self._visit_of[place.key])
             for place in self.places
-            if place.has_changed()
+            if place.has_changed() and self._is_more_than_patched(place)
         ]
         return [*changed, *self._filled()] if any(self._empty.values()) else changed
+
+    def _is_more_than_patched(self, place: Place) -> bool:
+        if not isinstance(place, Entries) or not (keys := self._patched.keys_in(place.holder)):
+            return True
+        place.accept(list(keys))
+        return bool(place.changed_keys())
 
     def _filled(self) -> Iterator[Place]:
         """The containers that were empty, and are no more."""

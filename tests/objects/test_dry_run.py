@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from fxkit._compat.patching import SharedPatches
+from fxkit._compat.patching import Patches, SharedPatches
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.state_changes import Verdict
 from fxkit._objects.walk import children, walk
@@ -193,6 +193,16 @@ def test_another_threads_training_and_printing_stay(capsys):
         in_another_thread(train)
     assert_close((model.bias.detach(), model.bias.grad), (expected, torch.ones(2)))
     assert (run.printed, capsys.readouterr().out) == ("ours 2\n", "theirs\n")
+
+
+def test_patches_are_no_changes_whether_they_come_or_go():
+    with Patches() as going, Patches() as coming:
+        going.set(Counter, "extra", count)
+        with dry_run(COUNTER, count) as run:
+            going.close()
+            coming.set_item(globals(), "STEP", -1)
+            assert not run.changes()
+        assert STEP == -1 and not hasattr(Counter, "extra")
 
 
 def test_a_full_cache_gets_no_fake_entry():
