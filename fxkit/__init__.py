@@ -10,6 +10,9 @@ from fxkit._inspect.audit import AuditReport, AuditRow, audit
 from fxkit._inspect.draw import draw
 from fxkit._lowering.aot import AotGraphs, aot_graphs
 from fxkit._lowering.archive import load, save
+from fxkit._lowering.attributes import attributes
+from fxkit._lowering.backend import backend
+from fxkit._lowering.bodies import body
 from fxkit._lowering.dissolve import dissolve
 from fxkit._lowering.lower import lower
 from fxkit._onnx import to_onnx
@@ -45,7 +48,10 @@ __all__ = [
     "TraceError",
     "Tracer",
     "aot_graphs",
+    "attributes",
     "audit",
+    "backend",
+    "body",
     "box_of",
     "dissolve",
     "draw",

@@ -50,7 +50,7 @@ _TABLE: dict[str, dict[str | None, str]] = {
         "fxkit._stitch.boundary": "mode_of",
     },
     "fxkit._stored": {
-        None: "load_box",
+        None: "Region load_box",
         "fxkit._box_pickling": "find_box",
         "fxkit._graph_module": "GraphModule Subgraph _blank",
         "fxkit._graph_state": "_NodeName _look_up",

@@ -62,7 +62,7 @@ def test_the_manual_lists_every_public_name():
 
 def parameters(function):
     signature = inspect.signature(function)
-    bare = [one.replace(annotation=one.empty) for one in signature.parameters.values()]
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     text = str(signature.replace(parameters=bare, return_annotation=signature.empty))
     return re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", text)
 
@@ -116,12 +116,15 @@ TaggingTracer(*args, **options)
 TraceError
 Tracer(*args, **options)
 aot_graphs(model, args, kwargs=None, *, loss_index=0, decompositions=None, dynamic_shapes=None)
+attributes(node)
 audit(model, args, kwargs=None)
+backend(*passes, keep=(), compiler='inductor')
+body(node)
 box_of(thing)
 dissolve(module_or_program, boxes=None)
 draw(thing, path=None)
 load(path, **options)
-lower(module, args=None, kwargs=None, *, tag='opaque')
+lower(module, args=None, kwargs=None, *, tag='opaque', regions=False)
 save(program, path, **options)
 stitch(model, args, kwargs=None)
 tag_scope(name)

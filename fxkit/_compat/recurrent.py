@@ -1,7 +1,15 @@
-"""Mend PyTorch's decomposition of RNN, GRU and LSTM while a training step is captured."""
+"""Mend PyTorch's decomposition of RNN, GRU and LSTM while this thread captures a training step.
+
+AOTAutograd traces these layers through Python decompositions, which have two faults: they leave out
+the dropout between layers, and for an LSTM on a CPU they pick a kernel whose backward fails in a
+graph. Neither has a hook, so they are patched. Each patch can go when its fault is gone upstream.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,37 +19,69 @@ from torch._decomp import decompositions
 from fxkit._compat.patching import Patches, SharedPatches
 
 
+class ThreadPatches:
+    """Replacements of functions that only the threads which hold them get to see."""
+
+    def __init__(self, install: Callable[[Patches], None]) -> None:
+        """``install`` calls ``replace`` for each function."""
+        self._shared = SharedPatches(install)
+        self._thread = threading.local()
+
+    def replace(
+        self, patches: Patches, owner: object, name: str, replacement: Callable[..., Any]
+    ) -> None:
+        """Patch a function of a module or a class. Other threads still reach the original."""
+        original = getattr(owner, name)
+
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            is_held = getattr(self._thread, "is_held", False)
+            return (replacement if is_held else original)(*args, **kwargs)
+
+        patches.set(owner, name, staticmethod(choose) if isinstance(owner, type) else choose)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Have the replacements in this thread for the length of a block."""
+        was_held = getattr(self._thread, "is_held", False)
+        try:
+            self._thread.is_held = True
+            with self._shared.held():
+                yield
+        finally:
+            self._thread.is_held = was_held
+
+
 def _keep_dropout(patches: Patches) -> None:
-    """The decomposition leaves out the dropout between layers, so give it one at a time."""
-    original: Any = getattr(decompositions, "_rnn_helper", None)
+    """Give the decomposition one layer at a time, and apply the dropout in between."""
+    run_layers: Any = decompositions._rnn_helper
 
-    def stack(x: Tensor, hidden: Any, weights: Any, has_biases: bool, *options: Any) -> Any:
-        layers, dropout, train, bidirectional, batch_first, step = options
+    def run_with_dropout(x: Tensor, hidden: Any, weights: Any, has_biases: bool, *rest: Any) -> Any:
+        layers, dropout, train, bidirectional, batch_first, step = rest
         if not (train and dropout):
-            return original(x, hidden, weights, has_biases, *options)
-        x, width, finals = x.transpose(0, 1) if batch_first else x, 1 + bidirectional, []
-        for start in range(0, layers * width, width):
-            own = slice(start, start + width)
-            x = torch.dropout(x, dropout, train=True) if start else x
-            x, final = original(
-                x, hidden[own], weights[own], has_biases, 1, 0.0, train, bidirectional, False, step
-            )
-            finals += final
-        return x.transpose(0, 1) if batch_first else x, finals
+            return run_layers(x, hidden, weights, has_biases, *rest)
+        directions = 2 if bidirectional else 1
+        one_layer = 1, 0.0, train, bidirectional, False, step
+        x = x.transpose(0, 1) if batch_first else x
+        final_states = []
+        for layer in range(layers):
+            if layer > 0:
+                x = torch.dropout(x, dropout, train=True)
+            own = slice(layer * directions, (layer + 1) * directions)
+            x, states = run_layers(x, hidden[own], weights[own], has_biases, *one_layer)
+            final_states += states
+        return x.transpose(0, 1) if batch_first else x, final_states
 
-    if original is not None:
-        patches.set(decompositions, "_rnn_helper", stack)
+    _mended.replace(patches, decompositions, "_rnn_helper", run_with_dropout)
 
 
 def _avoid_onednn(patches: Patches) -> None:
-    """In a graph, its LSTM kernel makes no workspace, without which its backward fails."""
-    original: Any = getattr(decompositions, "select_one_layer_lstm_function", None)
+    """Take the plain LSTM for training. In a graph, oneDNN's gives its backward no workspace."""
+    select: Any = decompositions.select_one_layer_lstm_function
 
-    def select(*args: Any) -> Any:
-        return decompositions.one_layer_lstm if torch.is_grad_enabled() else original(*args)
+    def select_for_training(*args: Any) -> Any:
+        return decompositions.one_layer_lstm if torch.is_grad_enabled() else select(*args)
 
-    if original is not None:
-        patches.set(decompositions, "select_one_layer_lstm_function", select)
+    _mended.replace(patches, decompositions, "select_one_layer_lstm_function", select_for_training)
 
 
 def _mend(patches: Patches) -> None:
@@ -49,4 +89,5 @@ def _mend(patches: Patches) -> None:
     _avoid_onednn(patches)
 
 
-training_recurrent_layers = SharedPatches(_mend).held
+_mended = ThreadPatches(_mend)
+training_recurrent_layers = _mended.held

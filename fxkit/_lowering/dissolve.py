@@ -1,11 +1,19 @@
-"""Replace operators with their bodies again."""
+"""``fxkit.dissolve``: replace operators with their bodies again.
+
+The body is always ``python_body`` of the operator. How it is traced depends on where it goes:
+
+* In a graph of ``aot_graphs``, autograd has already run, and ``aten_body`` gives what is needed.
+* A lowered module is yet to be trained, on any input and in either mode. So fxkit's tracer traces
+  the body, and keeps its ``autograd.Function``s and both of its paths.
+* An exported program is traced again by ``run_decompositions``, while the boxes call their bodies.
+"""
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
+import inspect
 import warnings
-from collections.abc import Callable, Iterator
-from operator import getitem
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -13,29 +21,32 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops import Definition, Operator, operands_of, operator_of
-from fxkit._boxes.ops.infer.inference import infer_metadata
-from fxkit._boxes.ops.infer.metadata import Operands, Purity
-from fxkit._boxes.ops.infer.real_runs import FILLS, made_up
+from fxkit._boxes.ops import Definition
 from fxkit._boxes.targets import Apply
 from fxkit._compat import shapes
+from fxkit._compat.aot import make_fx
 from fxkit._errors import FxkitError, LoweringError, user_line
 from fxkit._graph.module import copy_graphs, graph_modules
-from fxkit._graph.tags import OPAQUE, tags
-from fxkit._lowering.planning import attribute
+from fxkit._lowering.aot import AotGraphs
+from fxkit._lowering.bodies import Untraceable, aten_body, inline, python_body, why_untraceable
+from fxkit._lowering.bodies.aten import Chosen
+from fxkit._lowering.bodies.examples import example_args
+from fxkit._lowering.bodies.python import traced_residual
+from fxkit._lowering.calls import OperatorCall, fetch_target, operator_call
+from fxkit._lowering.selection import as_selectors, selects
 from fxkit._objects.thread import thread_state
 from fxkit._tracers import trace
 from fxkit._tracers.example.inputs import Varying
 
-Graphs = TypeVar("Graphs", fx.GraphModule, ExportedProgram)
-Chosen = Callable[[Definition], bool]
+Graphs = TypeVar("Graphs", fx.GraphModule, ExportedProgram, AotGraphs)
 
 
 def dissolve(module_or_program: Graphs, boxes: Any = None) -> Graphs:
     """A copy in which boxes are replaced by their bodies, for runtimes without Python.
 
     Args:
-        module_or_program: A lowered ``GraphModule`` or an ``ExportedProgram``.
+        module_or_program: A lowered ``GraphModule``, an ``ExportedProgram``, or the result of
+            ``aot_graphs`` or one of its graphs.
         boxes: One or several boxes, operator names, or functions and modules that have been
             lowered. All of them by default.
 
@@ -48,70 +59,69 @@ def dissolve(module_or_program: Graphs, boxes: Any = None) -> Graphs:
         >>> [node.name for node in fxkit.dissolve(program).graph.nodes]
         ['input', 'tanh', 'output']
     """
-    is_program = isinstance(module_or_program, ExportedProgram)
-    module = getattr(module_or_program, "graph_module", module_or_program)
-    if not isinstance(module, fx.GraphModule):
-        raise LoweringError(
-            f"dissolve takes a lowered GraphModule or an ExportedProgram, not a "
-            f"{type(module_or_program).__name__}."
-        )
-    present = [box for node in _nodes(module) if (box := box_of(node))]
-    chosen = _chooser(boxes, present)
-    for node in _nodes(module):
-        if (box := box_of(node)) and chosen(box):
-            _check(node, box, is_program)
-    with thread_state(dissolves=chosen):
-        if is_program:
-            return _dissolve_program(module_or_program, chosen)  # type: ignore[arg-type, return-value]
-        result = copy_graphs(module)
-        for owner in list(graph_modules(result)):
-            for node in list(owner.graph.nodes):
-                if (operator := operator_of(node.target)) and chosen(operator.box):
-                    _inline(owner, node, operator)
-            owner.recompile()
-        return result  # type: ignore[return-value]
+    whole = _module_with_all_boxes(module_or_program)
+    chosen = _chooser(boxes, [box for node in _nodes(whole) if (box := box_of(node))])
+    try:
+        for node in _nodes(whole):
+            if (box := box_of(node)) and chosen(box):
+                _check(node, box, isinstance(module_or_program, ExportedProgram))
+        if isinstance(module_or_program, ExportedProgram):
+            return _dissolve_program(module_or_program, chosen)
+        if isinstance(module_or_program, AotGraphs):
+            return _dissolve_step(module_or_program, chosen)
+        return _dissolve_module(module_or_program, chosen)
+    except Untraceable as error:
+        problem = f"cannot be dissolved: {error.reason}. Name the other boxes in boxes= to keep it."
+        raise error.box.error(problem, error.__cause__) from error.__cause__
+
+
+def _module_with_all_boxes(graphs: object) -> fx.GraphModule:
+    if isinstance(graphs, ExportedProgram):
+        return graphs.graph_module
+    if isinstance(graphs, AotGraphs):
+        return graphs.joint
+    if isinstance(graphs, fx.GraphModule):
+        return graphs
+    raise LoweringError(
+        "dissolve takes a lowered GraphModule, an ExportedProgram or the result of aot_graphs, "
+        f"not a {type(graphs).__name__}."
+    )
 
 
 def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     return (node for owner in graph_modules(module) for node in owner.graph.nodes)
 
 
-def _chooser(boxes: Any, present: list[Any]) -> Chosen:
+def _chooser(boxes: object, present: list[Any]) -> Chosen:
+    """The test for the boxes that the argument ``boxes`` names."""
     if boxes is None:
         return lambda box: True
     names = set()
-    is_several = isinstance(boxes, list | tuple | set) or hasattr(boxes, "for_this_thread")
-    for wanted in boxes if is_several else [boxes]:
-        name = getattr(box_of(wanted), "name", wanted)
-        found = {box.name for box in present if box.name == name or box.target is wanted}
+    for selector in as_selectors(boxes):
+        found = {box.name for box in present if selects(selector, box)}
         if not found:
             known = ", ".join(sorted({box.name for box in present})) or "none"
-            raise LoweringError(f"{wanted!r} is no box of this graph. Its boxes are: {known}.")
+            raise LoweringError(f"{selector!r} is no box of this graph. Its boxes are: {known}.")
         names |= found
     return lambda box: box.name in names
 
 
-def _untraceable(box: Definition, why: str, cause: BaseException | None = None) -> LoweringError:
-    return box.error(
-        f"cannot be dissolved: {why} Name the other boxes in boxes= to keep it.", cause
-    )
+def _is_below_autograd(node: fx.Node, call: OperatorCall) -> bool:
+    """Whether the node comes from AOTAutograd, so that its gradient is a node of its own."""
+    return call.operator.gradient is not None or "partitioner_tag" in node.meta
 
 
 def _check(node: fx.Node, box: Definition, is_program: bool) -> None:
-    operator = operator_of(node.target)
-    if operator is None:
-        raise _untraceable(box, "its node is no operator yet. Call fxkit.lower first.")
-    if operator.body is None:
-        raise _untraceable(box, "it passes a residual to its backward. Dissolve before capturing.")
-    plan, purity = operator.plan, operator.plan.purity
-    if plan.is_composite and (operands := _examples(node, None)) is not None:
-        purity = infer_metadata(plan.signature, operands, None, ()).metadata.purity
-    if box.effects or purity is Purity.EFFECTS:
-        raise _untraceable(box, "it has effects, which a trace of its body would not repeat.")
-    if purity is Purity.OPAQUE and not operator.is_backward:
-        raise _untraceable(box, "its body needs real values, as NumPy or a branch on one does.")
+    """Refuse a box that no graph can stand for, and warn of a backward that gets lost."""
+    call = operator_call(node)
+    if call is None:
+        raise Untraceable(box, "its node is no operator yet. Call fxkit.lower first")
+    examples = example_args(node, call)
+    operands = examples and OperatorCall(call.operator, examples).operands
+    if reason := why_untraceable(call.operator, operands):
+        raise Untraceable(box, reason)
     loses_backward = box.backward is not None or (is_program and isinstance(box.body, Apply))
-    if loses_backward and not operator.is_backward:
+    if loses_backward and not _is_below_autograd(node, call):
         warnings.warn(
             f"Box {box.name} has a registered backward. Once it is dissolved, its gradient is that "
             "of its body.",
@@ -119,24 +129,10 @@ def _check(node: fx.Node, box: Definition, is_program: bool) -> None:
         )
 
 
-def _examples(node: fx.Node, fill: Any) -> list[Any] | None:
-    """Made-up operands like those that the node was planned for, if anything is known of them."""
-    with shapes.Sandbox().mode:
-        if sketches := node.meta.get("fxkit_operands"):
-            like = [sketch.make() for sketch in sketches]
-        elif all("val" in one.meta for one in node.all_input_nodes):
-            like = list(fx.map_arg(operands_of(node), lambda one: one.meta["val"]))
-        else:
-            return None
-    if fill is None:
-        return like
-    seen = Operands(like)
-    return made_up(seen.pattern, dict(zip(seen.values, seen.hints, strict=True)), fill)
-
-
 def _dissolve_program(program: ExportedProgram, chosen: Chosen) -> ExportedProgram:
     try:
-        result: ExportedProgram = program.run_decompositions({})
+        with thread_state(dissolves=chosen):
+            result: ExportedProgram = program.run_decompositions({})
     except FxkitError:
         raise
     except Exception as error:
@@ -146,72 +142,107 @@ def _dissolve_program(program: ExportedProgram, chosen: Chosen) -> ExportedProgr
         ) from error
     for node in _nodes(result.graph_module):
         if (box := box_of(node)) and chosen(box):
-            raise _untraceable(box, "it takes no tensor, or the program is in inference mode.")
+            raise Untraceable(box, "it takes no tensor, or the program is in inference mode")
     return result
 
 
-def _inline(owner: fx.GraphModule, node: fx.Node, operator: Operator) -> None:
-    body = _traced_body(node, operator)
-    graph = owner.graph
-    placeholders = body.graph.find_nodes(op="placeholder")
-    varying = [one for one in operands_of(node) if isinstance(one, fx.Node)]
-    env = dict(zip(placeholders, varying, strict=True))
-    inherited = tags(node) - {OPAQUE}
-    with graph.inserting_before(node):
-        for inner in body.graph.nodes:
-            if inner.op == "output":
-                result = fx.map_arg(inner.args[0], env.__getitem__)
-            elif inner.op != "placeholder":
-                env[inner] = graph.node_copy(inner, env.__getitem__)
-                tags(env[inner]).update(inherited)
-                if inner.op in ("get_attr", "call_module"):
-                    env[inner].target = _attach(owner, attribute(body, str(inner.target)))
-    for user in list(node.users):
-        if isinstance(result, tuple) and user.target is getitem:
-            user.replace_all_uses_with(result[user.args[1]])  # type: ignore[index]
-            graph.erase_node(user)
-        else:
-            user.args, user.kwargs = fx.map_arg(
-                (user.args, user.kwargs), lambda one: result if one is node else one
-            )
-    graph.erase_node(node)
+def _dissolve_step(graphs: AotGraphs, chosen: Chosen) -> AotGraphs:
+    joint, forward, backward = (
+        _dissolve_module(module, chosen)
+        for module in (graphs.joint, graphs.forward, graphs.backward)
+    )
+    # Some saved values come from new nodes, which take over the names in `saved`.
+    saved = backward.graph.find_nodes(op="placeholder")
+    returned: Any = forward.graph.output_node().args[0]
+    for placeholder, source in zip(saved, returned[len(returned) - len(saved) :], strict=True):
+        if not any(node.name == placeholder.name for node in forward.graph.nodes):
+            source.name = placeholder.name
+    forward.recompile()
+    return dataclasses.replace(graphs, joint=joint, forward=forward, backward=backward)
 
 
-def _traced_body(node: fx.Node, operator: Operator) -> fx.GraphModule:
-    """The body as a graph of the node's arguments that are nodes themselves."""
-    varying = [index for index, one in enumerate(operands_of(node)) if isinstance(one, fx.Node)]
+def _dissolve_module(module: fx.GraphModule, chosen: Chosen) -> fx.GraphModule:
+    result = copy_graphs(module)
+    for owner in list(graph_modules(result)):
+        for node in list(owner.graph.nodes):
+            call = operator_call(node)
+            if call is None or not chosen(call.operator.box):
+                continue
+            if _is_below_autograd(node, call):
+                _inline_below_autograd(node, call, chosen)
+            else:
+                supplied = [arg for arg in call.args if isinstance(arg, fx.Node)]
+                inline(node, _trace_for_any_input(node, call, chosen), supplied)
+        owner.recompile()
+    return result
+
+
+def _inline_below_autograd(node: fx.Node, call: OperatorCall, chosen: Chosen) -> None:
+    """Inline the ATen body, and note its values in the fake mode of the graph that it is now in."""
+    body = aten_body(node, chosen)
+    examples: Any = example_args(node, call)
+    pairs = zip(call.args, examples, strict=True)
+    values = {arg: example for arg, example in pairs if isinstance(arg, fx.Node)}
+    added = inline(node, body, call.args)
+    mode = make_fx.fake_mode_of(examples)
+    if mode is None:
+        return
+    with make_fx.running_on_fakes(mode), torch.no_grad():
+        if (residual := traced_residual(call.operator, examples)) is not None:
+            values[call.args[0]] = call.args[0].meta["val"] = residual
+        for inner in added:
+            if inner.op == "get_attr":
+                values[inner] = fetch_target(inner)
+            elif inner.target is not make_fx.assert_scalar:
+                args, kwargs = fx.map_arg((inner.args, inner.kwargs), values.__getitem__)
+                function: Any = inner.target
+                values[inner] = inner.meta["val"] = function(*args, **kwargs)
+
+
+def _trace_for_any_input(node: fx.Node, call: OperatorCall, chosen: Chosen) -> fx.GraphModule:
+    """The body as a graph of those arguments of the node that are nodes themselves."""
+    positions = [index for index, arg in enumerate(call.args) if isinstance(arg, fx.Node)]
 
     def body(*given: Any) -> Any:
-        operands = operands_of(node)
-        for index, value in zip(varying, given, strict=True):
-            operands[index] = value
-        return operator.body(*operands)  # type: ignore[misc]
+        supplied = dict(zip(positions, given, strict=True))
+        args = [supplied.get(index, arg) for index, arg in enumerate(call.args)]
+        return python_body(call.operator)(*args)
 
-    names = ", ".join(f"operand_{index}" for index in varying)
-    function = eval(f"lambda {names}: body({names})", {"body": body})
-    examples = _examples(node, FILLS[0])
+    # The tracer makes one placeholder for each parameter.
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(f"operand_{index}", kind) for index in positions]
+    body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    examples = example_args(node, call)
     try:
-        if examples is None:
-            return trace(function)
-        given = (examples[index] for index in varying)
-        args = tuple(Varying(one) if type(one) in (int, float) else one for one in given)
-        # The switches are the modules' modes, so follow both.
-        modes = [
-            tuple(mode if type(one) is bool else one for one in args) for mode in (True, False)
-        ]
-        has_modes = any(type(one) is bool for one in args)
-        return trace(function, args, more_examples=[(one, {}) for one in modes if has_modes])
+        with thread_state(dissolves=chosen):
+            if examples is None:
+                return trace(body)
+            args = _as_example([examples[index] for index in positions])
+            return trace(body, args, more_examples=_in_both_modes(args))
     except FxkitError as error:
-        raise _untraceable(operator.box, f"{error}\n", error) from error
+        raise Untraceable(call.operator.box, f"{error}\n") from error
 
 
-def _attach(owner: fx.GraphModule, value: Any) -> str:
-    names = (f"_dissolved{index}" for index in itertools.count())
-    name = next(one for one in names if not hasattr(owner, one))
-    if isinstance(value, Tensor):
-        owner.register_buffer(name, value, persistent=False)
-    elif isinstance(value, torch.nn.Module):
-        owner.add_module(name, value)
-    else:
-        setattr(owner, name, value)
-    return name
+def _as_example(values: list[Any]) -> tuple[Any, ...]:
+    """Fake tensors of plain sizes. The body needs no values, so none are made up for a kernel."""
+    mode = shapes.Sandbox().mode
+
+    def example(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            number = shapes.hint(value)
+            number = shapes.LIKELY_SIZE if number is None else number
+            return number if type(number) is bool else Varying(number)
+        sizes, strides = (
+            list(map(shapes.estimate, part)) for part in (value.shape, value.stride())
+        )
+        with mode:
+            return torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
+
+    return tuple(map(example, values))
+
+
+def _in_both_modes(args: tuple[Any, ...]) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+    """More examples, for operands that are switches, as the ``training`` flags of modules are."""
+    if not any(type(arg) is bool for arg in args):
+        return []
+    return [(tuple(mode if type(a) is bool else a for a in args), {}) for mode in (True, False)]

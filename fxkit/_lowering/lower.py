@@ -1,26 +1,40 @@
-"""The pass: choose the nodes, plan each from an example or from what it carries, then rewrite."""
+"""``fxkit.lower``: turn tagged nodes into operators.
+
+The pass copies the graphs and then takes three steps: ``regions`` joins tagged nodes if that is
+asked for, ``planning`` decides which operator each node becomes, and ``rewriting`` puts it there.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
-from fxkit._boxes.ops.infer.surroundings import Surroundings
-from fxkit._compat.modules import call_hooks, derived_attributes
-from fxkit._errors import FxkitError, LoweringError, checked_args, did_you_mean, user_line
-from fxkit._graph.interpreter import Interpreter
+from fxkit._boxes.sketch import sketch
+from fxkit._compat import shapes
+from fxkit._compat.dispatch import tree_leaves, tree_map_only
+from fxkit._compat.modules import derived_attributes
+from fxkit._errors import (
+    FxkitError,
+    LoweringError,
+    checked_args,
+    checked_kwargs,
+    did_you_mean,
+    user_line,
+)
 from fxkit._graph.module import Subgraph, copy_graphs, graph_modules
 from fxkit._graph.runtime import pick, run_checkpointed
 from fxkit._graph.tags import OPAQUE, check_tag, tags
-from fxkit._lowering.planning import Lowering, Planner, attribute, is_selected
+from fxkit._lowering.calls import SKETCH, BoxKeepingInterpreter, fetch_target, is_selected
+from fxkit._lowering.planning import Lowering, Planner, ValueOf
+from fxkit._lowering.regions import RegionMaker
 from fxkit._lowering.rewriting import Rewriter
-from fxkit._objects.isolation import forked_generators, muted
-from fxkit._objects.snapshot import preserved
-from fxkit._objects.thread import thread_state
+from fxkit._objects.dry_run import dry_run
+
+#: Is shown a node and its arguments before it runs, and gives a function that takes its result.
+Visit = Callable[[fx.Node, ValueOf], Callable[[Any], object]]
 
 
 def lower(
@@ -29,6 +43,7 @@ def lower(
     kwargs: dict[str, Any] | None = None,
     *,
     tag: str = OPAQUE,
+    regions: bool = False,
 ) -> fx.GraphModule:
     """A new module in which every tensor call with the tag is one operator.
 
@@ -41,6 +56,7 @@ def lower(
         args: An example, needed only where tracing and annotations leave a type open.
         kwargs: The example's keyword arguments.
         tag: The default also covers ``torch.fx.wrap`` and leaves from outside ``torch.nn``.
+        regions: Make one operator of each connected region of tagged nodes, named after the tag.
 
     Example:
         >>> traced = fxkit.trace(nn.Sequential(nn.Linear(2, 2), nn.Tanh()), leaves=nn.Tanh)
@@ -53,22 +69,26 @@ def lower(
             f"lower takes an fx.GraphModule, not a {type(module).__name__}. "
             "Trace first: lower(fxkit.trace(model, args, leaves=...))."
         )
+    if not isinstance(regions, bool):
+        raise FxkitError(f"regions is True or False, not {regions!r}. Name the tag with tag=.")
     check_tag(tag)
-    result = copy_graphs(module)
-    owners = _owners(result, tag)
-    selected = [node for owner in owners for node in owner.graph.nodes if is_selected(node, tag)]
-    if not selected and tag != OPAQUE:
-        known = {one for owner in owners for node in owner.graph.nodes for one in tags(node)}
-        if tag not in known:
-            raise LoweringError(f"No node has the tag {tag!r}.{did_you_mean(tag, known)}")
+    has_example = args is not None or kwargs is not None
+    example = (checked_args(args), checked_kwargs(kwargs)) if has_example else None
 
-    planner = Planner()
-    plans: dict[fx.Node, Lowering | None] = {}
-    if args is not None or kwargs is not None:
-        _plan_on_example(result, checked_args(args), kwargs or {}, set(selected), planner, plans)
-    for node in selected:
-        if node not in plans:
-            plans[node] = planner.from_node(node)
+    result, planner = copy_graphs(module), Planner()
+    owners = _graphs_to_lower(result, tag)
+    nodes = [node for owner in owners for node in owner.graph.nodes]
+    _check_tag_is_used(tag, nodes)
+    if regions:
+        unsketched = {n for n in nodes if n.op != "get_attr" and SKETCH not in n.meta}
+        if example is not None and unsketched:
+            _run_example(result, *example, unsketched, _note_sketch)
+        maker = RegionMaker(tag, planner)
+        selected = [call for owner in owners for call in maker.replace_regions(owner)]
+    else:
+        selected = [node for node in nodes if is_selected(node, tag)]
+
+    plans = _plan(result, selected, example, planner)
     for owner in owners:
         rewriter = Rewriter(owner)
         for node in list(owner.graph.nodes):
@@ -78,64 +98,87 @@ def lower(
     return _without_recurrent_layers(result)
 
 
-def _owners(module: fx.GraphModule, tag: str) -> list[fx.GraphModule]:
+def _graphs_to_lower(module: fx.GraphModule, tag: str) -> list[fx.GraphModule]:
     """The module and its subgraphs, but for those that become one operator as a whole."""
     owners = list(graph_modules(module))
-    whole = {
+    inside_leaves = {
         id(inner)
         for owner in owners
         for node in owner.graph.find_nodes(op="call_module", sort=False)
         if is_selected(node, tag)
-        for inner in owner.get_submodule(str(node.target)).modules()
+        for inner in fetch_target(node).modules()
     }
-    return [owner for owner in owners if id(owner) not in whole]
+    return [owner for owner in owners if id(owner) not in inside_leaves]
 
 
-def _plan_on_example(
+def _check_tag_is_used(tag: str, nodes: list[fx.Node]) -> None:
+    if tag != OPAQUE and not any(is_selected(node, tag) for node in nodes):
+        known = {name for node in nodes for name in tags(node)}
+        if tag not in known:
+            raise LoweringError(f"No node has the tag {tag!r}.{did_you_mean(tag, known)}")
+
+
+def _note_sketch(node: fx.Node, value_of: ValueOf) -> Callable[[Any], object]:
+    for given in node.all_input_nodes:
+        if given.op == "placeholder":
+            given.meta.setdefault(SKETCH, sketch(value_of(given)))
+    return lambda result: node.meta.setdefault(SKETCH, sketch(result))
+
+
+def _plan(
+    module: fx.GraphModule,
+    selected: list[fx.Node],
+    example: tuple[tuple[Any, ...], dict[str, Any]] | None,
+    planner: Planner,
+) -> dict[fx.Node, Lowering | None]:
+    """Plan each node on the example if that reaches it, and else from what the node carries."""
+    plans: dict[fx.Node, Lowering | None] = {}
+
+    def plan_on_example(node: fx.Node, value_of: ValueOf) -> Callable[[Any], object]:
+        finish = planner.from_values(node, value_of)
+        return lambda result: plans.setdefault(node, finish(result))
+
+    if example is not None:
+        _run_example(module, *example, set(selected), plan_on_example)
+    for node in selected:
+        if node not in plans:
+            plans[node] = planner.from_node(node)
+    return plans
+
+
+def _run_example(
     module: fx.GraphModule,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    selected: set[fx.Node],
-    planner: Planner,
-    plans: dict[fx.Node, Lowering | None],
+    wanted: set[fx.Node],
+    visit: Visit,
 ) -> None:
-    class Planning(Interpreter):
+    """Run the module with no lasting effect, and visit each wanted node when it first runs."""
+    unvisited = set(wanted)
+
+    class Visiting(BoxKeepingInterpreter):
         def run_node(self, node: fx.Node) -> Any:
-            if node in selected and node not in plans:
-                finish = planner.from_values(node, self.env.__getitem__)
-                plans[node] = finish(result := super().run_node(node))
-                return result
-            return super().run_node(node)
+            if node not in unvisited:
+                return super().run_node(node)
+            finish = visit(node, self.env.__getitem__)
+            finish(result := super().run_node(node))
+            unvisited.discard(node)
+            return result
 
         def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
             if target is run_checkpointed:
-                args = [Planning(one).run if isinstance(one, Subgraph) else one for one in args]
+                args = [Visiting(arg).run if isinstance(arg, Subgraph) else arg for arg in args]
             if target is not pick:
                 return super().call_function(target, args, kwargs)
-            taken, other = args[1:3] if args[0] else args[2:0:-1]
-            if is_unplanned(other):
-                # The example may not suit that path. Its nodes then ask for annotations.
-                with contextlib.suppress(Exception), preserved(module, args[3:]):
-                    Planning(other).run(*args[3:])
-            return Planning(taken).run(*args[3:])
+            condition, if_true, if_false, *operands = args
+            taken, other = (if_true, if_false) if condition else (if_false, if_true)
+            if _has_unseen_node(other, unvisited):
+                _try_other_path(Visiting(other).run, module, operands)
+            return Visiting(taken).run(*operands)
 
-    def is_unplanned(path: fx.GraphModule) -> bool:
-        """Whether it, or a graph that it runs, has a node that no example tracer has seen."""
-        inner = (attribute(path, str(one.target)) for one in path.graph.find_nodes(op="get_attr"))
-        return any(
-            node in selected and node not in plans and "fxkit_sketch" not in node.meta
-            for node in path.graph.nodes
-        ) or any(is_unplanned(one) for one in inner if isinstance(one, Subgraph))
-
-    code = [node.target for owner in graph_modules(module) for node in owner.graph.nodes]
-    code += [part for one in module.modules() for part in (type(one).forward, *call_hooks(one))]
-    with contextlib.ExitStack() as stack:
-        stack.callback(Surroundings(code).restore)
-        for context in preserved(module, args, kwargs), forked_generators(), muted():
-            stack.enter_context(context)
-        stack.enter_context(thread_state(in_dry_run=True))
+    with dry_run(module, args, kwargs):
         try:
-            Planning(module).call(args, kwargs)
+            Visiting(module).call(args, kwargs)
         except FxkitError:
             raise
         except Exception as error:
@@ -145,15 +188,45 @@ def _plan_on_example(
             ) from error
 
 
+def _has_unseen_node(path: fx.GraphModule, unvisited: set[fx.Node]) -> bool:
+    """Whether a path, or a graph that it runs, has a wanted node that no example has reached."""
+    if any(node in unvisited and SKETCH not in node.meta for node in path.graph.nodes):
+        return True
+    attributes = map(fetch_target, path.graph.find_nodes(op="get_attr"))
+    inner_paths = (value for value in attributes if isinstance(value, Subgraph))
+    return any(_has_unseen_node(inner, unvisited) for inner in inner_paths)
+
+
+def _try_other_path(run: Callable[..., Any], module: fx.GraphModule, operands: list[Any]) -> None:
+    """Run the path that the example does not take, to visit its nodes.
+
+    The values may not suit it. It then fails, and planning its other nodes asks for annotations. On
+    an accelerator a kernel that rejects a value can end the process, so there it runs on fakes.
+    """
+    tensors = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, Tensor)]
+    with contextlib.suppress(Exception):
+        if all(tensor.device.type in ("cpu", "meta") for tensor in tensors):
+            with dry_run(module, operands):
+                run(*operands)
+        else:
+            mode = shapes.Sandbox().mode
+            with dry_run(module, operands, on_fakes=True), mode:
+                run(*tree_map_only(Tensor, mode.from_tensor, operands))
+
+
 def _without_recurrent_layers(module: fx.GraphModule) -> fx.GraphModule:
-    """Dynamo refuses to look at a recurrent layer even to fetch a weight, so leave only those."""
-    before = {id(one) for one in module.modules()}
-    if not any(isinstance(one, nn.RNNBase) for one in module.modules()):
+    """Make each lowered recurrent layer a plain ``nn.Module`` that only holds the weights.
+
+    Dynamo refuses to look at a recurrent layer, even to fetch a weight. ``copy_graphs`` copies just
+    the modules that no node calls any more, so the user's own layers are never changed.
+    """
+    if not any(isinstance(child, nn.RNNBase) for child in module.modules()):
         return module
+    shared = {id(child) for child in module.modules()}
     module = copy_graphs(module)
-    for one in module.modules():
-        if isinstance(one, nn.RNNBase) and id(one) not in before:
-            one.__class__ = torch.nn.Module  # type: ignore[assignment]
-            for name in derived_attributes(vars(one), hooks=False):
-                del vars(one)[name]
+    for child in module.modules():
+        if isinstance(child, nn.RNNBase) and id(child) not in shared:
+            child.__class__ = nn.Module  # type: ignore[assignment]
+            for name in derived_attributes(vars(child), hooks=False):
+                del vars(child)[name]
     return module

@@ -22,7 +22,7 @@ from fxkit._inspect.audit.calls import Called, Watcher
 from fxkit._inspect.audit.gradient import wrong_gradient
 from fxkit._inspect.audit.report import STAGES, AuditReport, AuditRow, Status
 from fxkit._inspect.audit.trial import Outcome, Trial, difference, tensors_in
-from fxkit._lowering.planning import is_selected
+from fxkit._lowering.calls import is_selected
 from fxkit._objects.isolation import RandomState
 from fxkit._onnx import BOX_KEY, require_extra, to_onnx
 from fxkit._tracers import trace
@@ -168,10 +168,12 @@ class _Stages:
         return _Found(forward, difference(self._eager, outcome))
 
     def _compile(self, *, inductor: bool) -> tuple[Outcome, set[str], set[str]]:
-        from fxkit._compat import aot
+        from fxkit._compat.aot import backends as aot
 
         graphs: dict[bool, list[fx.GraphModule]] = {False: [], True: []}
-        backend = aot.watched_backend(lambda m, backward: graphs[backward].append(m), inductor)
+        backend = aot.watched_backend(
+            lambda m, backward: graphs[backward].append(m), inductor=inductor
+        )
 
         def call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return model(*args, **kwargs)

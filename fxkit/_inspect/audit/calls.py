@@ -17,7 +17,7 @@ from fxkit._boxes.registry import Registry
 from fxkit._compat.dispatch import functions_wrapped_by_fx, tree_map_only
 from fxkit._graph.tags import OPAQUE
 from fxkit._inspect.audit.trial import copy_of, tensors_in
-from fxkit._lowering.planning import attribute, is_selected
+from fxkit._lowering.calls import fetch_target, is_selected
 from fxkit._objects.thread import thread_state
 
 
@@ -70,6 +70,6 @@ def _unlowered_leaves(model: nn.Module) -> Iterator[nn.Module]:
     for owner in model.modules():
         for node in owner.graph.nodes if isinstance(owner, fx.GraphModule) else ():
             if node.op == "call_module" and is_selected(node, OPAQUE):
-                leaf = attribute(owner, str(node.target))
+                leaf = fetch_target(node)
                 if box_of(leaf) is None:
                     yield leaf

@@ -30,7 +30,7 @@ _POINT = re.compile(r"(-?[\d.]+(?:e[-+]?\d+)?),(-?[\d.]+(?:e[-+]?\d+)?)")
 def draw_training(graphs: AotGraphs) -> Canvas:
     canvas = Canvas(splines=True, esep="+5")
     forward, backward = graphs.forward.graph, graphs.backward.graph
-    results = _returned(forward)[: graphs._calling.result_count]
+    results = _returned(forward)[: graphs._convention.result_count]
     outputs = [("output", node) for node in results]
     hidden = _only_for_updates(forward, results, graphs.saved)
     left, down = _side(canvas, "forward", forward, "TB", outputs, hidden)

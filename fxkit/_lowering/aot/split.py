@@ -1,96 +1,107 @@
-"""Cut a joint graph in two where backward begins, so that nothing is computed twice."""
+"""Cut a joint graph in two where backward begins, so that nothing is computed twice.
+
+PyTorch's partitioners need tags that only ``torch.compile`` sets, and may recompute. Here a node
+belongs to backward if autograd recorded it or it needs a gradient, and every value that crosses the
+cut is saved. The gradient of the loss is no input: backward begins with ``ones_like(loss)``.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 
 from fxkit._graph.module import GraphModule
+from fxkit._graph.outline import free_variables, outline
+
+if TYPE_CHECKING:
+    from fxkit._compat.aot.joint import Joint
 
 aten = torch.ops.aten
+#: The key, in a placeholder's ``meta``, of its role and name, such as ``("parameter", "0.bias")``.
+INPUT_LABEL = "fxkit_input"
 
 
 def split(
-    joint: Any, labels: Sequence[tuple[str, str]], loss: int, is_backward: Callable[[fx.Node], bool]
+    joint: Joint, labels: Sequence[tuple[str, str]], loss: int
 ) -> tuple[GraphModule, GraphModule, GraphModule, list[str]]:
     """The joint, forward and backward graphs, and the names of the values between the last two.
 
-    ``labels`` holds the name and the role of each input.
+    Args:
+        joint: What AOTAutograd has traced.
+        labels: The role and the name of each input.
+        loss: The position of the loss among the outputs.
     """
-    graph = fx.Graph()
-    env: dict[fx.Node, fx.Node] = {}
-    for node, (name, role) in zip(joint.inputs, labels, strict=True):
-        env[node] = _placeholder(graph, node, name)
-        env[node].meta["fxkit_input"] = role, name
-    inputs = list(env.values())
-
-    def copied(values: Iterable[Any]) -> list[Any]:
-        return [env[value] if isinstance(value, fx.Node) else value for value in values]
-
-    def copy(node: fx.Node) -> None:
-        if node.target is aten.detach.default:  # Autograd's business, and it is done.
-            env[node] = env[node.all_input_nodes[0]]
-        else:
-            env[node] = graph.node_copy(node, env.__getitem__)
-
-    late = set(joint.tangents)
-    body = [node for node in joint.module.graph.nodes if node.op not in ("placeholder", "output")]
-    for node in body:
-        if is_backward(node) or not late.isdisjoint(node.all_input_nodes):
-            late.add(node)
-        else:
-            copy(node)
-    results = copied([*joint.outputs, *joint.written.values()])
-    early = set(graph.nodes)
-    for tangent, index in joint.tangents.items():
-        # Only the loss has a gradient. An input that was written to is like any other result.
-        make = aten.ones_like.default if index == loss else aten.zeros_like.default
-        like = results[loss] if index == loss else _written(joint, tangent, env)
-        env[tangent] = graph.create_node("call_function", make, (like,), name="seed")
-        env[tangent].meta["val"] = tangent.meta["val"]
-    for node in body:
-        if node in late:
-            copy(node)
-    gradients = copied(joint.gradients.values())
-    graph.output((*results, *gradients))
-    graph.eliminate_dead_code()
-
+    graph, early, results, gradients = _forward_first(joint, labels, loss)
+    inputs = graph.find_nodes(op="placeholder")
     forward = [node for node in graph.nodes if node in early and node.op != "placeholder"]
     backward = [node for node in graph.nodes if node not in early and node.op != "output"]
-    wanted = [*(one for node in backward for one in node.all_input_nodes), *gradients]
-    crossing = [node for node in dict.fromkeys(wanted) if node in early]
+    crossing = free_variables(backward, gradients)
     # Constants and subgraphs are attributes, which each graph fetches for itself.
-    backward = [*(node for node in crossing if node.op == "get_attr"), *backward]
+    attributes = [node for node in crossing if node.op == "get_attr"]
     saved = [node for node in crossing if node.op != "get_attr"]
+
+    def part(name: str, nodes: list[fx.Node], given: list[fx.Node], returned: Any) -> GraphModule:
+        outlined = outline(nodes, given, returned)
+        for node in given:
+            outlined.copies[node].meta = dict(node.meta)
+        return GraphModule(joint.module, outlined.graph, name)
+
     return (
         GraphModule(joint.module, graph, "Joint"),
-        GraphModule(joint.module, _part(inputs, forward, [*results, *saved]), "Forward"),
-        GraphModule(joint.module, _part(saved, backward, gradients), "Backward"),
+        part("Forward", forward, inputs, [*results, *saved]),
+        part("Backward", [*attributes, *backward], saved, gradients),
         [node.name for node in saved],
     )
 
 
-def _written(joint: Any, tangent: fx.Node, env: dict[fx.Node, fx.Node]) -> fx.Node:
-    return env[joint.written[tangent.meta["desc"].output.mutated_input.idx]]
+def _forward_first(
+    joint: Joint, labels: Sequence[tuple[str, str]], loss: int
+) -> tuple[fx.Graph, set[fx.Node], list[Any], list[Any]]:
+    """A copy with all of forward before backward, its forward nodes, its results and gradients."""
+    graph = fx.Graph()
+    copies = {
+        node: _placeholder(graph, node, label)
+        for node, label in zip(joint.inputs, labels, strict=True)
+    }
+
+    def copy(nodes: list[fx.Node]) -> None:
+        for node in nodes:
+            if node.target is aten.detach.default:  # It was for autograd, which has run.
+                copies[node] = copies[node.all_input_nodes[0]]
+            else:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+
+    calls = [node for node in joint.module.graph.nodes if node.op not in ("placeholder", "output")]
+    late = set(joint.tangents)
+    for node in calls:
+        if node in joint.backward or not late.isdisjoint(node.all_input_nodes):
+            late.add(node)
+
+    copy([node for node in calls if node not in late])
+    early = set(graph.nodes)
+    results = list(fx.map_arg([*joint.outputs, *joint.written.values()], copies.__getitem__))
+    for tangent, value in joint.tangents.items():
+        # Only the loss has a gradient. The new value of an input is like any other result.
+        is_loss = value == ("output", loss)
+        like = results[loss] if is_loss else copies[joint.written[value[1]]]
+        make = aten.ones_like.default if is_loss else aten.zeros_like.default
+        copies[tangent] = graph.create_node("call_function", make, (like,), name="seed")
+        copies[tangent].meta["val"] = tangent.meta["val"]
+        copies[tangent].stack_trace = like.stack_trace
+    copy([node for node in calls if node in late])
+    gradients = [copies[node] for node in joint.gradients.values()]
+    graph.output((*results, *gradients))
+    graph.eliminate_dead_code()
+    return graph, early, results, gradients
 
 
-def _placeholder(graph: fx.Graph, like: fx.Node, name: str) -> fx.Node:
-    node = graph.placeholder("_".join(re.findall(r"[A-Za-z0-9]+", name)) or "input")
+def _placeholder(graph: fx.Graph, like: fx.Node, label: tuple[str, str]) -> fx.Node:
+    node = graph.placeholder("_".join(re.findall(r"[A-Za-z0-9]+", label[1])) or "input")
     node.target = node.name  # The graph has made it unique and legal.
     node.meta = {key: value for key, value in like.meta.items() if key != "desc"}
+    node.meta[INPUT_LABEL] = label
     return node
-
-
-def _part(inputs: list[fx.Node], nodes: list[fx.Node], outputs: list[Any]) -> fx.Graph:
-    graph, env = fx.Graph(), {}
-    for node in inputs:
-        env[node] = graph.placeholder(node.name)
-        env[node].meta = dict(node.meta)
-    for node in nodes:
-        env[node] = graph.node_copy(node, env.__getitem__)
-    graph.output(fx.map_arg(tuple(outputs), env.__getitem__))
-    return graph

@@ -1,9 +1,11 @@
-"""AOTAutograd's joint graph. Importing this imports Dynamo."""
+"""Have AOTAutograd trace a function's forward and backward into one graph.
+
+Importing this imports Dynamo.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,20 +20,25 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
-from fxkit._compat.patching import Patches, SharedPatches
-from fxkit._compat.recurrent import training_recurrent_layers
+from fxkit._compat.patching import Patches
+from fxkit._compat.recurrent import ThreadPatches, training_recurrent_layers
 
 
 class Joint(NamedTuple):
+    """A joint graph, with the meaning of each of its inputs and outputs."""
+
     module: fx.GraphModule
     #: The placeholder for each input, in order.
     inputs: list[fx.Node]
-    #: The placeholder of each incoming gradient, with the index of its output, if it has one.
-    tangents: dict[fx.Node, int | None]
+    #: The placeholder of each incoming gradient, and whose it is: that of ``("output", index)``,
+    #: or of the new value of ``("input", index)``.
+    tangents: dict[fx.Node, tuple[str, int]]
     outputs: list[Any]
     #: New values and gradients, by the index of their input.
     written: dict[int, fx.Node]
     gradients: dict[int, fx.Node]
+    #: The nodes that were recorded while autograd ran.
+    backward: set[fx.Node]
 
 
 def fake_inputs(
@@ -54,26 +61,37 @@ def size_check(mode: FakeTensorMode, fakes: Sequence[Tensor]) -> Callable[[Seque
 
 
 def _run_checkpoints_once(patches: Patches) -> None:
-    """A traced recomputation would draw new random numbers, and compute things twice."""
+    """Make ``torch.utils.checkpoint.checkpoint`` a plain call.
 
-    def no_hooks(*args: Any, **kwargs: Any) -> Iterator[None]:
+    A traced recomputation would compute things twice, and draw new random numbers the second time.
+    Models import ``checkpoint`` by name, so the two things that it calls are patched in its place.
+    This can go once AOTAutograd's export treats a checkpoint as Dynamo does.
+    """
+
+    def without_hooks(*args: Any, **kwargs: Any) -> Iterator[None]:
         yield
 
+    def call_once(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        return function(*args)
+
     module = torch.utils.checkpoint
-    patches.set(module, "_checkpoint_without_reentrant_generator", no_hooks)
-    run = staticmethod(lambda function, preserve_rng_state, *args: function(*args))
-    patches.set(module.CheckpointFunction, "apply", run)
+    generator = "_checkpoint_without_reentrant_generator"
+    if hasattr(module, f"{generator}_impl"):  # From torch 2.14, the other is only a wrapper of it.
+        generator += "_impl"
+    _without_checkpoints.replace(patches, module, generator, without_hooks)
+    _without_checkpoints.replace(patches, module.CheckpointFunction, "apply", call_once)
 
 
-_without_checkpoints = SharedPatches(_run_checkpoints_once)
+_without_checkpoints = ThreadPatches(_run_checkpoints_once)
 
 
 def joint_graph(
     function: Callable[..., Sequence[Any]],
     mode: FakeTensorMode,
     inputs: Sequence[Tensor],
-    decompositions: Any,
+    decompositions: dict[Any, Callable[..., Any]] | None,
 ) -> Joint:
+    """Trace ``function`` on fake inputs, with a backward for each result that requires one."""
     module: Any = nn.Module()
     module.forward = types.MethodType(lambda self, *tensors: function(*tensors), module)
     with contextlib.ExitStack() as stack:
@@ -89,15 +107,24 @@ def joint_graph(
     shapes: Any = mode.shape_env
     if shapes.deferred_runtime_asserts:
         insert_deferred_runtime_asserts(traced, shapes, "joint", export=True)
+    return _described(traced)
 
-    joint = Joint(traced, [], {}, [], {}, {})
+
+def _described(traced: fx.GraphModule) -> Joint:
+    """Sort the graph's inputs and outputs by the descriptors that AOTAutograd has left on them."""
+    late = "is_backward", "must_be_in_backward"
+    backward = {node for node in traced.graph.nodes if node.meta.get("partitioner_tag") in late}
+    joint = Joint(traced, [], {}, [], {}, {}, backward)
     for node in traced.graph.find_nodes(op="placeholder"):
         match node.meta["desc"]:
             case descriptors.PlainAOTInput():
                 joint.inputs.append(node)
-            case descriptors.TangentAOTInput(output=output):
-                is_plain = isinstance(output, descriptors.PlainAOTOutput)
-                joint.tangents[node] = output.idx if is_plain else None  # type: ignore[attr-defined]
+            case descriptors.TangentAOTInput(output=descriptors.PlainAOTOutput(idx=index)):
+                joint.tangents[node] = "output", index
+            case descriptors.TangentAOTInput(
+                output=descriptors.InputMutationAOTOutput(mutated_input=source)
+            ):
+                joint.tangents[node] = "input", source.idx  # type: ignore[attr-defined]
             case other:
                 raise NotImplementedError(f"inputs that share memory, or ordered effects: {other}")
     last = traced.graph.output_node()
@@ -111,39 +138,3 @@ def joint_graph(
             case descriptors.GradAOTOutput(grad_of=source) if value is not None:
                 joint.gradients[source.idx] = value  # type: ignore[attr-defined]
     return joint
-
-
-def is_backward(node: fx.Node) -> bool:
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
-
-
-def watched_backend(see: Callable[[fx.GraphModule, bool], object], inductor: bool) -> Any:
-    """A ``torch.compile`` backend that calls ``see(graph, is_backward)`` for each graph."""
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.aot_autograd import make_boxed_func
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-
-    def run_as_it_is(is_backward: bool, module: fx.GraphModule, inputs: Any) -> Any:
-        see(module, is_backward)
-        return make_boxed_func(module)
-
-    def generate_code(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        see(module, bool(kwargs.get("is_backward")))
-        return compile_fx_inner(module, *args, **kwargs)
-
-    def backend(module: fx.GraphModule, inputs: Any) -> Any:
-        with torch._functorch.config.patch(enable_autograd_cache=False):  # A hit shows no graph.
-            if inductor:
-                return compile_fx(module, inputs, inner_compile=generate_code)
-            forward, backward = (functools.partial(run_as_it_is, one) for one in (False, True))
-            return aot_autograd(fw_compiler=forward, bw_compiler=backward)(module, inputs)
-
-    return backend
-
-
-def eager_randomness() -> contextlib.AbstractContextManager[Any]:
-    """Have Inductor draw the numbers that eager draws."""
-    from torch._inductor import config
-
-    patch: contextlib.AbstractContextManager[Any] = config.patch(fallback_random=True)
-    return patch

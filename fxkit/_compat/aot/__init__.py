@@ -1,0 +1,1 @@
+"""The private parts of ``make_fx``, of AOTAutograd and of ``torch.compile``'s backends."""

@@ -1,0 +1,87 @@
+"""Find, guard and watch backends of ``torch.compile``. Each function imports Dynamo itself."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+Backend = Callable[..., Any]
+
+
+def lookup_backend(name: str) -> Backend | None:
+    """The ``torch.compile`` backend with this name, if there is one."""
+    from torch._dynamo import exc, lookup_backend
+
+    try:
+        backend: Backend = lookup_backend(name)
+    except exc.InvalidBackend:
+        return None
+    return backend
+
+
+def recompile_unless(holds: Callable[[], bool], description: str) -> None:
+    """Add a guard to the frame that Dynamo is compiling, from inside its backend.
+
+    Dynamo builds its guards only after the backend has returned, so this is not too late.
+    """
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    def create(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(
+            lambda frame: holds(), [description], guard.user_stack
+        )
+
+    if torch._guards.TracingContext.try_get() is not None:
+        install_guard(GlobalStateSource().make_guard(create))
+
+
+def watched_backend(see: Callable[[fx.GraphModule, bool], object], *, inductor: bool) -> Backend:
+    """A backend that calls ``see(graph, is_backward)`` for each graph that AOTAutograd makes.
+
+    Inductor then compiles the graph, or else it runs as it is.
+    """
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    def run_as_it_is(is_backward: bool, module: fx.GraphModule, inputs: Any) -> Any:
+        see(module, is_backward)
+        return make_boxed_func(module)
+
+    def generate_code(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        see(module, bool(kwargs.get("is_backward")))
+        return compile_fx_inner(module, *args, **kwargs)
+
+    def backend(module: fx.GraphModule, inputs: Any) -> Any:
+        with torch._functorch.config.patch(enable_autograd_cache=False):  # A hit shows no graph.
+            if inductor:
+                return compile_fx(module, inputs, inner_compile=generate_code)
+            return aot_autograd(
+                fw_compiler=functools.partial(run_as_it_is, False),
+                bw_compiler=functools.partial(run_as_it_is, True),
+            )(module, inputs)
+
+    return backend
+
+
+def eager_randomness() -> contextlib.AbstractContextManager[Any]:
+    """Have Inductor draw the numbers that eager draws."""
+    from torch._inductor import config
+
+    patch: contextlib.AbstractContextManager[Any] = config.patch(fallback_random=True)
+    return patch
+
+
+def with_options(backend: Backend, **options: Any) -> Backend:
+    """The backend with the ``mode`` and the ``options`` that ``torch.compile`` was given."""
+    if options and backend is lookup_backend("inductor"):
+        mode, patches = options.get("mode"), options.get("options")
+        inductor: Backend = torch._TorchCompileInductorWrapper(mode, patches, None)
+        return inductor
+    return functools.partial(backend, **options)

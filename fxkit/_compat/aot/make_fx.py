@@ -1,0 +1,111 @@
+"""Trace a function on fake tensors into ATen operators, and run Dynamo's graphs on fake tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._pytree import tree_leaves
+
+aten = torch.ops.aten
+
+#: The targets with which a graph from Dynamo enters and leaves a mode.
+MODE_SWITCHES = (
+    torch._C._set_grad_enabled,
+    torch.amp.autocast_mode._enter_autocast,
+    torch.amp.autocast_mode._exit_autocast,
+    torch.autograd.grad_mode._enter_inference_mode,
+    torch.autograd.grad_mode._exit_inference_mode,
+)
+unsafe_view = aten._unsafe_view.default
+assert_scalar = aten._assert_scalar.default
+assert_tensor_metadata = aten._assert_tensor_metadata.default
+
+
+def trace_on_fakes(
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    mode: FakeTensorMode,
+    *,
+    pre_dispatch: bool = False,
+) -> fx.GraphModule:
+    """``make_fx`` for inputs that are fake already. The graph has a placeholder for each.
+
+    With ``pre_dispatch`` it records operators before autocast and autograd have seen them, as
+    ``torch.export`` does, so the graph can take the function's place in front of AOTAutograd.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # The "real" mode takes its inputs as they are. The others would look for a fake mode.
+    trace = make_fx(lambda *args: function(*args), tracing_mode="real", pre_dispatch=pre_dispatch)
+    with mode, enable_python_dispatcher():
+        module: fx.GraphModule = trace(*inputs)
+    for index, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        node.target = node.name = f"input_{index}"
+    module.graph.set_codegen(fx.graph.CodeGen())
+    return module
+
+
+def is_mutating(node: fx.Node) -> bool:
+    """Whether the node calls an operator whose schema has it write to an argument."""
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def fake_mode_of(values: Any) -> FakeTensorMode | None:
+    """The mode of the first fake tensor in a pytree."""
+    fakes = (leaf for leaf in tree_leaves(values) if isinstance(leaf, FakeTensor))
+    return next((fake.fake_mode for fake in fakes), None)
+
+
+def is_plain_fake(tensor: Tensor) -> bool:
+    """Whether it stands for an ordinary tensor, and for no subclass or ``torch.func`` wrapper."""
+    return type(tensor) is FakeTensor
+
+
+def data_dependent_symbols(value: Any) -> set[Any]:
+    """The symbols in a fake value that stand for numbers computed from a tensor's data."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    symbolic = Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
+    return set(free_unbacked_symbols([v for v in tree_leaves(value) if isinstance(v, symbolic)]))
+
+
+def ignoring_new_symbols(mode: FakeTensorMode) -> contextlib.AbstractContextManager[None]:
+    """Data-dependent numbers that come up meanwhile need no node in the mode's own graph."""
+    shape_env = mode.shape_env
+    return shape_env.ignore_fresh_unbacked_symbols() if shape_env else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def running_on_fakes(mode: FakeTensorMode) -> Iterator[None]:
+    """Run operators on fake tensors with symbolic sizes, only to see what comes out."""
+    with mode, enable_python_dispatcher(), ignoring_new_symbols(mode):
+        yield
+
+
+@contextlib.contextmanager
+def modes_restored() -> Iterator[None]:
+    """Put the grad mode and autocast back afterwards. A graph may end with them switched."""
+    devices = torch._C._autocast_supported_devices()
+    autocast = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices]
+    nesting = torch.autocast_increment_nesting()
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        while torch.autocast_decrement_nesting() >= nesting:
+            pass
+        for device, enabled, dtype in autocast:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+
+def runs_subgraphs_without_grad(node: fx.Node) -> bool:
+    """Whether it is Dynamo's node for an ``autograd.Function``."""
+    return node.target is getattr(torch.ops.higher_order, "autograd_function_apply", None)

@@ -1,0 +1,117 @@
+"""``fxkit.backend``: a ``torch.compile`` backend that shows boxes to passes, then opens them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxkit._boxes.ops import Definition
+from fxkit._compat.aot import backends
+from fxkit._compat.dispatch import salt_compile_caches
+from fxkit._compat.recurrent import training_recurrent_layers
+from fxkit._errors import FxkitError
+from fxkit._lowering.backend.opening import Opener, calls_in
+from fxkit._lowering.selection import as_selectors, selects
+
+#: Edits a graph module, or returns another.
+Pass = Callable[[fx.GraphModule], object]
+
+
+class Backend:
+    """What :func:`backend` returns.
+
+    Attributes:
+        kept: For each box that has stayed an operator in some graph, by name, the reason.
+    """
+
+    __name__ = "fxkit"
+
+    def __init__(self, passes: Sequence[Pass], keep: list[Any], compiler: backends.Backend) -> None:
+        self._passes, self._keep, self._compiler = passes, keep, compiler
+        self.kept: dict[str, str] = {}
+        #: The boxes that were opened once, and whose Python state has changed since.
+        self._changeable: set[str] = set()
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+        """Compile one of Dynamo's graphs. ``options`` are those of ``torch.compile``."""
+        calls_from_dynamo = calls_in(module)
+        for run_pass in self._passes:
+            result = run_pass(module)
+            result = getattr(result, "graph_module", result)  # PyTorch's passes give a PassResult.
+            module = result if isinstance(result, fx.GraphModule) else module
+
+        opener = Opener(self._why_kept, calls_from_dynamo)
+        with training_recurrent_layers():
+            opener.open_boxes(module)
+            self.kept.update(opener.kept)
+            for name, has_changed in opener.state_checks:
+                self._guard(name, has_changed)
+            # PyTorch's caches must not mix this up with a graph of the unmended decompositions.
+            salt_compile_caches("fxkit recurrent dropout", "kept")
+            return backends.with_options(self._compiler, **options)(module, inputs)
+
+    def _why_kept(self, box: Definition) -> str | None:
+        if any(selects(selector, box) for selector in self._keep):
+            return "keep= selects it"
+        if box.name in self._changeable:
+            return "it can read Python state that changes between calls"
+        return None
+
+    def _guard(self, name: str, has_changed: Callable[[], bool]) -> None:
+        """Compile again, with the box kept, once the Python state in its opened body is stale."""
+
+        def holds() -> bool:
+            if has_changed():
+                self._changeable.add(name)
+                return False
+            return True
+
+        backends.recompile_unless(holds, f"the Python state that box {name} can read")
+
+
+def backend(
+    *passes: Pass, keep: Any = (), compiler: str | Callable[..., Any] = "inductor"
+) -> Backend:
+    """A ``torch.compile`` backend in which a box that nobody claims costs nothing.
+
+    The passes see each box as one node. Then boxes are replaced by their bodies, so that the
+    compiler can fuse across them. A box stays an operator if opening it would change what runs: a
+    registered backward or kernel, effects, ``recompute``, a body that needs real values or has a
+    backward of its own. The result's ``kept`` maps the name of each such box to the reason.
+
+    Args:
+        passes: Each gets Dynamo's ``GraphModule``, and edits it or returns another.
+        keep: What must stay an operator: one or several boxes, operator names, functions or module
+            classes of a ``Registry``, or the registry itself.
+        compiler: The backend that gets the graph afterwards, or its name.
+
+    Example:
+        >>> swish = fxkit.wrap(lambda x: x * x.sigmoid(), name="docs::kept")
+        >>> backend = fxkit.backend(keep=swish, compiler="aot_eager")
+        >>> torch.compile(lambda x: swish(x) + 1, backend=backend)(torch.zeros(1))
+        tensor([1.])
+        >>> backend.kept
+        {'docs::kept': 'keep= selects it'}
+    """
+    for run_pass in passes:
+        if not callable(run_pass):
+            raise FxkitError(
+                f"A pass is a function of a GraphModule, not {run_pass!r}. Give each as an "
+                "argument of its own, and the compiler as compiler=."
+            )
+    selectors = as_selectors(() if keep is None else keep)
+    for selector in selectors:
+        if not (callable(selector) or (isinstance(selector, str) and "::" in selector)):
+            raise FxkitError(
+                "keep= takes boxes, names such as 'mylib::gelu', functions, module classes and "
+                f"registries, not {selector!r}."
+            )
+    found = backends.lookup_backend(compiler) if isinstance(compiler, str) else compiler
+    if not callable(found):
+        raise FxkitError(
+            f"compiler={compiler!r} is no backend of torch.compile. Give a function, or a name "
+            "such as 'inductor' or 'aot_eager'."
+        )
+    return Backend(passes, selectors, found)
