@@ -21,7 +21,7 @@ def compile_body(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[...,
     """
     from torch._inductor.compile_fx import compile_fx
 
-    from fxkit._compat.recurrent import training_recurrent_layers
+    from fxkit._compat.aot.recurrent import training_recurrent_layers
 
     salt_compile_caches("fxkit recurrent dropout", "kept")
     with torch._functorch.config.patch(donated_buffer=False), training_recurrent_layers():

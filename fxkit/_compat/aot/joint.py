@@ -20,8 +20,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
+from fxkit._compat.aot.recurrent import ThreadPatches, training_recurrent_layers
 from fxkit._compat.patching import Patches
-from fxkit._compat.recurrent import ThreadPatches, training_recurrent_layers
 
 
 class Joint(NamedTuple):

@@ -9,8 +9,8 @@ from torch import fx
 
 from fxkit._boxes.ops import Definition
 from fxkit._compat.aot import backends
+from fxkit._compat.aot.recurrent import training_recurrent_layers
 from fxkit._compat.dispatch import salt_compile_caches
-from fxkit._compat.recurrent import training_recurrent_layers
 from fxkit._errors import FxkitError
 from fxkit._lowering.backend.opening import Opener, calls_in
 from fxkit._lowering.selection import as_selectors, selects

@@ -12,8 +12,8 @@ from torch import fx
 from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops import Definition
 from fxkit._compat.aot import make_fx
+from fxkit._compat.aot.recurrent import training_recurrent_layers
 from fxkit._compat.dispatch import outside_capture, schema_of
-from fxkit._compat.recurrent import training_recurrent_layers
 from fxkit._errors import FxkitError, LoweringError
 from fxkit._graph.module import GraphModule
 from fxkit._graph.tags import OPAQUE, tags
