@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
 from torch.export import ExportedProgram
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, optimization_hint
 
 from fxkit._compat.patching import Patches
 
@@ -20,24 +22,29 @@ Translations = dict[Callable[..., Any], Callable[..., Any]]
 
 @contextlib.contextmanager
 def exporter_hooks(
-    capturing: Callable[[], contextlib.AbstractContextManager[Any]],
+    around_capture: Callable[[Callable[[], ExportedProgram]], ExportedProgram],
     before_decomposing: Callable[[ExportedProgram], None],
     before_translating: Callable[[ExportedProgram], Translations],
 ) -> Iterator[None]:
     """Step in between the stages of ``torch.onnx.export``, so that all of its options still work.
 
-    The exporter's second try, through Dynamo, is switched off: it would ignore every ``symbolic``.
+    It has no hooks of its own, and calling its private stages one by one would mean copying it. The
+    hooks apply to this thread alone. The exporter's second try, through Dynamo, is switched off: it
+    would ignore every ``symbolic``.
     """
     from torch.onnx._internal.exporter import _capture_strategies, _core
 
-    prepare = _core._prepare_exported_program_for_export
+    prepare, thread = _core._prepare_exported_program_for_export, threading.get_ident()
 
     class Strategy(_capture_strategies.TorchExportNonStrictStrategy):
         def _capture(self, *args: Any, **kwargs: Any) -> Any:
-            with capturing():
+            if threading.get_ident() != thread:
                 return super()._capture(*args, **kwargs)
+            return around_capture(functools.partial(super()._capture, *args, **kwargs))
 
     def prepare_with_hooks(program: ExportedProgram, *, registry: Any) -> ExportedProgram:
+        if threading.get_ident() != thread:
+            return prepare(program, registry=registry)
         before_decomposing(program)
         program = prepare(program, registry=registry)
         for target, translate in before_translating(program).items():
@@ -60,6 +67,7 @@ def emit_node(domain: str, kind: str, inputs: Sequence[Any], outputs: int) -> An
 
 @contextlib.contextmanager
 def outside_jit_trace() -> Iterator[None]:
+    """Keep ``torch.jit.trace`` from recording a block."""
     state = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
@@ -79,6 +87,7 @@ def known_value(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def example_size(size: int | torch.SymInt) -> int:
+    """The value that a size has in the example, or a likely one."""
     return optimization_hint(size, fallback=2)
 
 
@@ -98,18 +107,25 @@ def is_assertion(node: fx.Node) -> bool:
     return node.target in (aten._assert_async.default, aten._assert_async.msg)
 
 
+def needs_a_value(error: BaseException) -> bool:
+    """Whether an export has failed because the model asks what a fake tensor holds."""
+    return isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException)
+
+
 def subclasses_of(kind: Any) -> list[Any]:
-    found = [one for child in kind.__subclasses__() for one in (child, *subclasses_of(child))]
+    """All classes that derive from this one, however indirectly."""
+    found = [below for child in kind.__subclasses__() for below in (child, *subclasses_of(child))]
     return list(dict.fromkeys(found))
 
 
-def made_real(fake: torch.Tensor) -> torch.Tensor:
-    """Zeros like the tensor of the example."""
+def empty_example(fake: torch.Tensor) -> torch.Tensor:
+    """An uninitialised tensor with the sizes that a fake one has in the example."""
     sizes = list(map(example_size, fake.shape))
-    return torch.zeros(sizes, dtype=fake.dtype, device=fake.device)
+    return torch.empty(sizes, dtype=fake.dtype, device=fake.device)
 
 
 def default_opset() -> int:
+    """The opset that ``torch.onnx.export`` writes unless it is told another."""
     from torch.onnx import _constants
 
     return _constants.ONNX_DEFAULT_OPSET

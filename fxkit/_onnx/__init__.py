@@ -1,4 +1,8 @@
-"""ONNX in which a box is one node. Only ``to_onnx`` itself is imported with fxkit."""
+"""``fxkit.to_onnx``: ONNX in which a box is one node.
+
+``import fxkit`` imports neither ONNX nor the rest of this package. ``conversion.py`` outlines
+an export, and ``legacy.py`` says how a ``symbolic`` is called.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +19,6 @@ from fxkit._errors import FxkitError
 if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
 
-#: The key, in a node's ``metadata_props``, of the name of the box that the node came from.
-BOX_KEY = "fxkit.box"
-
 
 def to_onnx(
     model: Callable[..., Any] | torch.export.ExportedProgram,
@@ -29,9 +30,10 @@ def to_onnx(
 ) -> ONNXProgram:
     """Export a model to ONNX with each box as one node, and write it to ``path`` if one is given.
 
-    A box's node calls an ONNX function that holds its body. ``register_onnx``, or the ``symbolic``
-    of an ``autograd.Function``, gives the nodes instead. Prints, effects and guards are left out,
-    with a warning that names each line. A failed export leaves ``path`` as it was.
+    A box's node calls an ONNX function that holds its body, and has the box's
+    :func:`attributes`. ``register_onnx``, or the ``symbolic`` of an ``autograd.Function``, gives
+    the nodes instead. Prints, effects and guards are left out, with a warning that names each
+    line. A failed export leaves ``path`` as it was.
 
     Args:
         model: A module, a function, a traced or lowered module, or an ``ExportedProgram``.
@@ -51,10 +53,11 @@ def to_onnx(
     require_extra()
     from fxkit._onnx.export import export
 
-    return export(model, args, kwargs, path, options)
+    return export(model, args, kwargs, path, options, is_example_real=True)
 
 
 def require_extra() -> None:
+    """Raise unless the packages for ONNX are installed."""
     for package in ("onnx", "onnxscript"):
         if importlib.util.find_spec(package) is None:
             raise FxkitError(f"ONNX export needs {package}: pip install 'fxkit[onnx]'")

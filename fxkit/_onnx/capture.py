@@ -1,4 +1,9 @@
-"""What happens while ``torch.export`` runs the model: symbolics are called, and prints noted."""
+"""The ``torch.export`` inside an ONNX export: call symbolics, and note what gets left out.
+
+``Capture`` takes the place of a tracer, so that every call of a box comes to it. A call with a
+symbolic is converted at once and leaves one stand-in operator in the graph. Any other box becomes
+its operator as usual. ``autograd.Function``s that have a ``symbolic`` are made boxes meanwhile.
+"""
 
 from __future__ import annotations
 
@@ -8,32 +13,40 @@ import io
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.fx.traceback
-from torch import fx, nn
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
 
 from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops import operator_of
+from fxkit._boxes.ops import Operator, operator_of
 from fxkit._boxes.registry import Registry
+from fxkit._compat import dynamo
 from fxkit._compat.onnx import note_fixed_floats, subclasses_of, tensor_tables
 from fxkit._compat.patching import Patches
 from fxkit._compat.tracing import is_known_to_hold
-from fxkit._errors import is_user_file, user_line
+from fxkit._errors import TraceError, is_user_file, user_line
 from fxkit._graph.module import copy_graphs, graph_modules
 from fxkit._graph.runtime import apply_function
 from fxkit._graph.tags import OPAQUE, annotating, tags
+from fxkit._lowering.calls import fetch_target
 from fxkit._lowering.lower import lower
-from fxkit._objects.isolation import muted
+from fxkit._objects.dry_run import DryRun, dry_run
+from fxkit._objects.places import Place
+from fxkit._objects.python_state import PythonState
+from fxkit._objects.state_changes import Verdict
 from fxkit._objects.thread import this_thread, thread_state
+from fxkit._onnx.examples import ExampleResults
 from fxkit._onnx.legacy import SymbolicCall, tensors_in
-from fxkit._onnx.symbolics import Fragment, build_fragment, infer_metadata, stand_in
+from fxkit._onnx.symbolics import Fragment, build_fragment, fragment_of, stand_in
 
 #: The key, in ``node.meta["custom"]``, of the line that called a box.
 LINE = "fxkit.line"
+#: Is told what ONNX cannot hold, and the line that it comes from.
+Omit = Callable[[str, str], None]
 _OTHER_SIDE = "the other side of a branch on a size"
 
 
@@ -45,122 +58,178 @@ def prepared(model: fx.GraphModule, args: Sequence[Any], kwargs: Mapping[str, An
             if node.target is getattr and node.args[1] == "data":  # Export loses track of it.
                 node.target, node.args = torch.detach, node.args[:1]
             if node.target is apply_function:
-                _call_as_box(owner, node)
+                _call_as_box(node)
             box, operator = box_of(node), operator_of(node.target)
-            if operator is not None and box is not None and box.onnx is not None:
+            has_symbolic = box is not None and box.onnx is not None
+            if operator is not None and has_symbolic:
                 node.target = _through_box(operator)
-            if box is not None and (box.onnx is not None or isinstance(node.target, Box)):
+            if has_symbolic or isinstance(node.target, Box):
                 tags(node).discard(OPAQUE)
             has_leaves |= OPAQUE in tags(node) and operator is None
         owner.recompile()
     return lower(model, tuple(args), dict(kwargs)) if has_leaves else model
 
 
-def _call_as_box(owner: fx.GraphModule, node: fx.Node) -> None:
-    """Inside a path, which Dynamo traces for the export, only a box keeps its symbolic."""
+def _call_as_box(node: fx.Node) -> None:
+    """Turn a traced ``Function.apply`` that has a symbolic into a call of a box."""
     source: Any = node.args[0]
-    if source.op == "get_attr" and hasattr(kind := attrgetter(source.target)(owner), "symbolic"):
+    if source.op == "get_attr" and hasattr(kind := fetch_target(source), "symbolic"):
         node.target, node.args = Registry(kind)[kind], node.args[1:]
 
 
-def _through_box(operator: Any) -> Callable[..., Any]:
-    """The operator's fake would fix the sizes of the result, which only the symbolic knows."""
+def _through_box(operator: Operator) -> Callable[..., Any]:
+    """Call the box in place of its operator, whose fake kernel would fix the result's sizes."""
+    box: Any = operator.box
 
     def call_box(*given: Any, **_: bool) -> Any:
         args, kwargs = operator.arguments(operator.packing.unpack(given))
-        results = tensors_in(operator.box(*args, **kwargs))
+        results = tensors_in(box(*args, **kwargs))
         return results[0] if len(results) == 1 else tuple(results)
 
     return call_box
 
 
+class _NeedsExample(BaseException):
+    """Ends an export that has met its first symbolic. No handler on the way may catch it."""
+
+
 class Capture:
-    """Stands in for a tracer, so that it hears of every call of a box."""
+    """One run of ``torch.export`` on a model or on the body of a box."""
 
     def __init__(
-        self, modules: Sequence[nn.Module], opset: int, domains: Mapping[str, int], omit: Any
+        self,
+        roots: Sequence[Any],
+        opset: int,
+        domains: Mapping[str, int],
+        examples: ExampleResults,
+        omit: Omit,
     ) -> None:
-        self._opset, self._domains, self._omit = opset, domains, omit
+        """``roots`` are the model and its arguments."""
+        self._roots, self._opset, self._domains = roots, opset, domains
+        self._examples, self._omit = examples, omit
+        #: The graph knows a fragment by its number, which lasts as long as the fragment does.
         self._fragments: list[Fragment] = []
+        #: What symbolics have done to Python state. They are meant to run now, so it stays done.
+        self._left_by_symbolics: list[Place] = []
+        modules = roots[0].modules() if isinstance(roots[0], nn.Module) else ()
         self._real_tensors = [
             (module, index, name, value)
             for module in modules
             for index, table in enumerate(tensor_tables(module))
             for name, value in table.items()
-            if isinstance(value, torch.Tensor)
+            if isinstance(value, Tensor)
         ]
 
+    def run(self, export: Callable[[], ExportedProgram]) -> ExportedProgram:
+        """Call ``export``, with the model left as it was afterwards.
+
+        The example is run only if there is a symbolic, and then before the export starts again:
+        in its midst, the model's tensors are swapped for fake ones.
+        """
+        with _symbolic_functions_as_boxes():
+            try:
+                return self._export_in_dry_run(export)
+            except _NeedsExample:
+                self._examples.record()
+                return self._export_in_dry_run(export)
+
+    def _export_in_dry_run(self, export: Callable[[], ExportedProgram]) -> ExportedProgram:
+        with dry_run(*self._roots, on_fakes=True) as run, self._as_tracer():
+            program = export()
+            self._check_state(run, program, export)
+        for place in self._left_by_symbolics:
+            place.restore()
+        return program
+
+    def _check_state(
+        self, run: DryRun, program: ExportedProgram, export: Callable[[], ExportedProgram]
+    ) -> None:
+        """Refuse a change of Python state after which the model computes something else.
+
+        A second export, from the changed state, tells. If its graph is the same, as after writing
+        to a log, the change is only left out.
+        """
+        # Export marks the dynamic sizes of the example in attributes of its tensors.
+        not_the_models = {id(vars(tensor)) for tensor in tensors_in(self._roots)}
+        not_the_models |= {place.key for place in self._left_by_symbolics}
+        changes = [c for c in run.changes() if not (c.place.key in not_the_models or c.adds_a_hook)]
+        # The next export would find a fake tensor in such a cache, and could not be compared.
+        fills_a_cache = any(c.may_be_a_cache and PythonState(c.new).tensors for c in changes)
+        if fills_a_cache:
+            changes = [change for change in changes if not change.may_be_a_cache]
+        suspects = [change.name for change in changes if change.verdict is Verdict.REFUSE]
+        if run.draws.from_python:
+            suspects.append("Python's or NumPy's generator")
+        if suspects and not fills_a_cache and _text_of(export()) != _text_of(program):
+            raise TraceError(
+                f"The model changes {suspects[0]}, and then computes something else, which its "
+                "ONNX file would not. Pass such state in as a tensor, and return its new value."
+            )
+        for change in changes:
+            if not change.may_be_a_cache or type(change.new) in (int, float):
+                self._omit(f"the update of {change.name}", "")
+
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        functions = subclasses_of(torch.autograd.Function)
-        registry = Registry(*(kind for kind in functions if hasattr(kind, "symbolic")))
-        forwards = {kind: self._diverted(registry[kind], kind.forward) for kind in registry}
-        with Patches() as patches, muted():
-            for kind, forward in forwards.items():
-                patches.set(kind, "forward", staticmethod(forward))
-            # A value that is only printed must not fail the export by having no digits yet.
-            for kind in (torch.Tensor, torch.SymInt, torch.SymFloat):
-                patches.set(kind, "__format__", _formatting(kind.__format__))
-            for number in (torch.SymBool, torch.SymInt):
+    def _as_tracer(self) -> Iterator[None]:
+        """Be this thread's tracer. The patches leave every other thread's calls as they are.
+
+        The exporter drops the checks for what it has assumed of sizes, and has no hook for that.
+        """
+
+        thread = threading.get_ident()
+
+        def note_float() -> None:
+            if threading.get_ident() == thread:
+                self._omit("how a float argument follows a size", user_line())
+
+        with Patches() as patches:
+            for kind in Tensor, torch.SymInt, torch.SymFloat:
+                patches.set(kind, "__format__", _formatting_without_digits(kind.__format__))
+            for number in torch.SymBool, torch.SymInt:
                 patches.set(number, "__bool__", self._noting_branches(number.__bool__))
-            thread = threading.current_thread()
-
-            def note() -> None:
-                if threading.current_thread() is thread:
-                    self._omit("how a float argument follows a size", user_line())
-
-            note_fixed_floats(patches, note)
-            with thread_state(tracer=self, printed=_Prints(self._omit)):
+            note_fixed_floats(patches, note_float)
+            with thread_state(tracer=self, printed=_NotingPrints(self._omit)):
                 yield
 
     def _noting_branches(self, original: Callable[[Any], bool]) -> Callable[[Any], bool]:
-        """The exporter takes the example's side of a branch on a size, and drops the check."""
-
         def truth(condition: Any) -> bool:
-            if this_thread.tracer is not self or not is_user_file(
-                sys._getframe(1).f_code.co_filename
-            ):
-                return original(condition)
-            test = condition if isinstance(condition, torch.SymBool) else condition != 0
-            is_settled, result = _is_settled(test), original(condition)
-            if not is_settled:
-                self._omit(_OTHER_SIDE, user_line())
-            return result
+            caller = sys._getframe(1).f_code.co_filename
+            if this_thread.tracer is self and is_user_file(caller):
+                is_bool = isinstance(condition, torch.SymBool)
+                self._note_if_open(condition if is_bool else condition != 0)
+            return original(condition)
 
         return truth
 
-    def _diverted(self, box: Box[..., Any], forward: Callable[..., Any]) -> Callable[..., Any]:
-        """Wraps ``forward``, because ``apply`` is often looked up long before it is called."""
-
-        @functools.wraps(forward)
-        def diverted(*args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_dynamo_compiling() and this_thread.tracer is self:
-                return self.call_box(box, _without_context(args), kwargs)
-            return forward(*args, **kwargs)
-
-        return diverted
+    def _note_if_open(self, condition: Any) -> None:
+        """Note a condition on sizes that is true for some inputs and false for others."""
+        if not (is_known_to_hold(condition) or is_known_to_hold(torch.sym_not(condition))):
+            self._omit(_OTHER_SIDE, user_line())
 
     def call_box(self, box: Box[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Put a call of a box into the graph that is being exported."""
         if box.onnx is not None:
-            call = SymbolicCall.of_box(box, args, kwargs)
+            if self._examples.is_pending:
+                raise _NeedsExample
+            call = SymbolicCall(box, args, kwargs)
             with self._real_state():
-                example = infer_metadata(call)
-            if examples := call.result_tensors(example):
-                return stand_in(self.fragment(call, examples), call, example)
-        for flag in (one for one in (*args, *kwargs.values()) if isinstance(one, torch.SymBool)):
-            if not _is_settled(flag):
-                self._omit(_OTHER_SIDE, user_line())
+                example = self._examples.result_of(call)
+            if tensors := call.result_tensors(example):
+                return stand_in(self.fragment(call, tensors), call, example)
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, torch.SymBool):
+                self._note_if_open(value)
         # Export notes only the lines of methods named forward. A traced module brings its own.
         has_line = fx.traceback.get_current_meta().get("stack_trace")
-        with (
-            thread_state(tracer=None),
-            annotating({} if has_line else {LINE: user_line()}),
-        ):
+        with thread_state(tracer=None), annotating({} if has_line else {LINE: user_line()}):
             return box(*args, **kwargs)
 
-    def fragment(self, call: SymbolicCall, examples: Sequence[torch.Tensor]) -> Fragment:
+    def fragment(self, call: SymbolicCall, results: Sequence[Tensor]) -> Fragment:
+        """Have the call's symbolic give its nodes. ``results`` are like those of its forward."""
         with self._real_state(), thread_state(tracer=None):
-            self._fragments.append(build_fragment(call, examples, self._opset, self._domains))
+            state = PythonState(call.box.onnx)
+            self._fragments.append(build_fragment(call, results, self._opset, self._domains))
+            self._left_by_symbolics += [place.as_it_is_now() for place in state.changed_places()]
         return self._fragments[-1]
 
     @contextlib.contextmanager
@@ -172,15 +241,49 @@ class Capture:
             yield
 
 
-def _is_settled(test: Any) -> bool:
-    return is_known_to_hold(test) or is_known_to_hold(torch.sym_not(test))
+def _text_of(program: ExportedProgram) -> list[str]:
+    """The calls of a program, and the values of its small constants, to compare it with another."""
+    nodes = [node for owner in graph_modules(program.graph_module) for node in owner.graph.nodes]
+    # The first argument of a stand-in is a serial number.
+    calls = [(n.target, n.args[1:] if fragment_of(n) else n.args, n.kwargs) for n in nodes]
+    return [*map(repr, calls), *map(repr, program.constants.values())]
 
 
-def _without_context(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return args[1:] if args and isinstance(args[0], torch.autograd.function.FunctionCtx) else args
+@contextlib.contextmanager
+def _symbolic_functions_as_boxes() -> Iterator[None]:
+    """Send each call of an ``autograd.Function`` that has a ``symbolic`` to this thread's export.
+
+    The patch is on ``forward``, because ``apply`` is often looked up long before it is called.
+    """
+    kinds = [kind for kind in subclasses_of(torch.autograd.Function) if hasattr(kind, "symbolic")]
+    registry = Registry(*kinds)
+    # A subclass must get the forward that it inherits, and not the patch of its base.
+    forwards = {kind: _diverted(registry[kind], kind.forward) for kind in kinds}
+    with Patches() as patches:
+        for kind, forward in forwards.items():
+            patches.set(kind, "forward", staticmethod(forward))
+            # Dynamo traces the branches of `torch.cond`, and would go inside `forward`.
+            patches.enter_context(dynamo.allowed_in_graph(kind))
+        yield
 
 
-def _formatting(original: Callable[..., str]) -> Callable[..., str]:
+def _diverted(box: Box[..., Any], forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def diverted(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return forward(*args, **kwargs)
+        tracer = this_thread.tracer
+        if not isinstance(tracer, Capture | ExampleResults):
+            return forward(*args, **kwargs)
+        has_context = args and isinstance(args[0], torch.autograd.function.FunctionCtx)
+        return tracer.call_box(box, args[1:] if has_context else args, kwargs)
+
+    return diverted
+
+
+def _formatting_without_digits(original: Callable[..., str]) -> Callable[..., str]:
+    """A value that is only printed must not fail the export by having no digits yet."""
+
     def format_or_skip(value: Any, spec: str) -> str:
         is_exported = isinstance(this_thread.tracer, Capture)
         return "?" if spec and is_exported else original(value, spec)
@@ -188,8 +291,8 @@ def _formatting(original: Callable[..., str]) -> Callable[..., str]:
     return format_or_skip
 
 
-class _Prints(io.StringIO):
-    def __init__(self, omit: Callable[[str, str], None]) -> None:
+class _NotingPrints(io.StringIO):
+    def __init__(self, omit: Omit) -> None:
         super().__init__()
         self._omit = omit
 

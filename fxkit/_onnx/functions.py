@@ -5,49 +5,44 @@ This comes last because the exporter's optimizer inlines every function that it 
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass
 
 from fxkit._errors import FxkitError
-from fxkit._onnx import BOX_KEY
+from fxkit._graph.names import fresh_name
+from fxkit._onnx.sites import BOX_KEY, PENDING, CallSite
 
-#: The domain of a placeholder. Its type is its own number, so that no two are ever merged.
-PENDING = "fxkit.pending"
+#: The domain of the functions that hold a symbolic's nodes, until they are inlined.
 _SPLICED = "fxkit.spliced"
 
 
-class Site(NamedTuple):
-    """One call of a box."""
-
-    name: str
-    #: Makes a model that does what the call does. Equal calls may give the same object.
-    build: Callable[[], ir.Model]
-    #: Whether the model's nodes take the place of the call.
-    spliced: bool
-
-
-def fill_in(model: ir.Model, sites: Sequence[Site]) -> None:
+def fill_in(model: ir.Model, sites: Sequence[CallSite]) -> None:
     """Replace every placeholder in ``model``."""
     library = _Library(model)
     for node in [node for node in _all_nodes(model) if node.domain == PENDING]:
         site = sites[int(node.op_type.removeprefix("call_"))]
-        domain, _, name = site.name.partition("::")
-        function = library.add(site.build(), _SPLICED if site.spliced else domain, name)
+        namespace, _, name = site.name.partition("::")
+        given = ir.convenience.convert_attributes(site.attributes)
+        domain = _SPLICED if site.is_spliced else namespace
+        function = library.add(site.build(), domain, name, given)
         node.domain, node.op_type, node.version = function.domain, function.name, None
+        node.attributes.update({attribute.name: attribute for attribute in given})
         node.metadata_props[BOX_KEY] = site.name
     InlinePass(lambda function: function.domain == _SPLICED)(model)
+    _import_used_opsets(model)
+    NameFixPass()(model)
 
+
+def _import_used_opsets(model: ir.Model) -> None:
+    """Have the model and each function import the domains of its nodes, and no private one."""
     for owner in (model, *model.functions.values()):
         graph = owner.graph if owner is model else owner
         used = {node.domain for node in ir.traversal.RecursiveGraphIterator(graph)}
         owner.opset_imports.update({domain: model.opset_imports[domain] for domain in used})
         owner.opset_imports.pop(PENDING, None)
         owner.opset_imports.pop(_SPLICED, None)
-    NameFixPass()(model)
 
 
 def _all_nodes(model: ir.Model) -> Iterator[ir.Node]:
@@ -60,28 +55,41 @@ class _Library:
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
-        self._by_source: dict[ir.Model, ir.Function] = {}
+        self._by_source: dict[tuple[ir.Model, tuple[str, ...]], ir.Function] = {}
         self._by_contents: dict[tuple[str, str, bytes], ir.Function] = {}
 
-    def add(self, source: ir.Model, domain: str, name: str) -> ir.Function:
-        if source not in self._by_source:
-            self._by_source[source] = self._add_graph(source.graph, domain, name, source)
-        return self._by_source[source]
+    def add(
+        self, source: ir.Model, domain: str, name: str, attributes: Sequence[ir.Attr]
+    ) -> ir.Function:
+        """The function that does what ``source`` does, and accepts attributes like these.
 
-    def _add_graph(self, graph: ir.Graph, domain: str, name: str, source: ir.Model) -> ir.Function:
+        The attributes are for whoever replaces the call. The function has their values built in.
+        """
+        key = source, tuple(attribute.name for attribute in attributes)
+        if key not in self._by_source:
+            declared = [ir.Attr(attribute.name, attribute.type, None) for attribute in attributes]
+            self._by_source[key] = self._add_graph(source.graph, domain, name, declared, source)
+        return self._by_source[key]
+
+    def _add_graph(
+        self, graph: ir.Graph, domain: str, name: str, declared: list[ir.Attr], source: ir.Model
+    ) -> ir.Function:
+        """Add a function, after the functions of ``source`` that it calls."""
         graph = graph.clone()
         for node in ir.traversal.RecursiveGraphIterator(graph):
             if inner := source.functions.get(node.op_identifier()):
                 box_name = node.metadata_props.get(BOX_KEY, inner.name).rpartition("::")[2]
-                node.op_type = self._add_graph(inner.graph, inner.domain, box_name, source).name
+                accepted = list(inner.attributes.values())
+                added = self._add_graph(inner.graph, inner.domain, box_name, accepted, source)
+                node.op_type = added.name
         _make_self_contained(graph)
-        function = ir.Function(domain, name, graph=graph, attributes=())
-        key = (domain, name, _contents(function))
+        function = ir.Function(domain, name, graph=graph, attributes=declared)
+        key = domain, name, _normalised_contents(function)
         if key not in self._by_contents:
-            names = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
-            function.name = next(n for n in names if (domain, n, "") not in self._model.functions)
+            functions = self._model.functions
+            function.name = fresh_name(name, lambda taken: (domain, taken, "") in functions)
             self._import_opsets({**graph.opset_imports, domain: 1}, name)
-            self._model.functions[function.identifier()] = self._by_contents[key] = function
+            functions[function.identifier()] = self._by_contents[key] = function
         return self._by_contents[key]
 
     def _import_opsets(self, opsets: dict[str, int], name: str) -> None:
@@ -95,7 +103,7 @@ class _Library:
 
 
 def _make_self_contained(graph: ir.Graph) -> None:
-    """A function has no initializers, and returns only what its own nodes give."""
+    """Turn initializers into nodes, and give each output a node of its own, as a function needs."""
     constants = []
     for value in list(graph.initializers.values()):
         constant = ir.node("Constant", [], {"value": value.const_value})
@@ -112,8 +120,8 @@ def _make_self_contained(graph: ir.Graph) -> None:
             graph.outputs[position] = copy.outputs[0]
 
 
-def _contents(function: ir.Function) -> bytes:
-    """The function without what ties it to one call: names, sizes and lines of source."""
+def _normalised_contents(function: ir.Function) -> bytes:
+    """Strip the function of what ties it to one call, its names, sizes and lines, and encode it."""
     values = list(function.inputs)
     for number, node in enumerate(ir.traversal.RecursiveGraphIterator(function)):
         node.name = f"node_{number}"

@@ -1,20 +1,23 @@
-"""Call a ``symbolic`` under the TorchScript exporter, the only source of a real graph context."""
+"""Call a ``symbolic`` under the TorchScript exporter, the only source of a real graph context.
+
+That exporter calls the ``symbolic`` of each ``autograd.Function`` that it has traced. So a box's
+call is traced as a Function made on the spot, whose forward returns example results as constants.
+This serves both ``to_onnx`` and a user's own ``torch.onnx.export(dynamo=False)``.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from fxkit._boxes.box import Box
 from fxkit._compat.dispatch import tree_leaves, tree_map_only
 from fxkit._compat.onnx import outside_jit_trace
 from fxkit._errors import FxkitError
-
-if TYPE_CHECKING:
-    from fxkit._boxes.box import Box
+from fxkit._objects.functions import signature_of_function
 
 #: Takes a graph context and a value for each tensor argument, and gives the result's values.
 FlatSymbolic = Callable[..., Any]
@@ -26,12 +29,13 @@ def call_with_symbolic(box: Box[..., Any], args: tuple[Any, ...], kwargs: dict[s
         return box.run(*args, **kwargs)
     with outside_jit_trace(), torch.no_grad():
         result = box.run(*args, **kwargs)
-    call = SymbolicCall.of_box(box, args, kwargs)
+    call = SymbolicCall(box, args, kwargs)
     outputs = apply_symbolic(call.name, call.emit, call.tensors, call.result_tensors(result))
     return with_tensors(result, outputs)
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """The tensors of a pytree, in order."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
@@ -42,43 +46,29 @@ def with_tensors(tree: Any, replacements: Sequence[Any]) -> Any:
 
 
 class SymbolicCall:
-    """One call of something that has a symbolic, as a function of its tensors alone."""
+    """One call of a box that has a symbolic, as a function of its tensors alone."""
 
-    def __init__(
-        self,
-        name: str,
-        forward: Callable[..., Any],
-        symbolic: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        self.name = name
-        self._forward, self._symbolic, self._arguments = forward, symbolic, (args, kwargs)
-        self.tensors = tensors_in(self._arguments)
-
-    @classmethod
-    def of_box(
-        cls, box: Box[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> SymbolicCall:
-        written: Any = box.onnx
-
-        def symbolic(g: Any, /, *args: Any, **kwargs: Any) -> Any:
-            args, kwargs = _spelled_out(box.body, written, args, kwargs)
-            if box.is_module:
-                return written(args[0], g, *args[1:], **kwargs)
-            return written(g, *args, **kwargs)
-
-        return cls(box.name, box.run, symbolic, args, kwargs)
+    def __init__(self, box: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.box: Box[..., Any] = box
+        self.name: str = box.name
+        self.arguments = args, kwargs
+        self.tensors = tensors_in(self.arguments)
 
     def run(self, *tensors: torch.Tensor) -> Any:
-        args, kwargs = with_tensors(self._arguments, tensors)
-        return self._forward(*args, **kwargs)
+        """Call the forward with other tensors."""
+        args, kwargs = with_tensors(self.arguments, tensors)
+        return self.box.run(*args, **kwargs)
 
     def emit(self, g: Any, *values: Any) -> Any:
-        args, kwargs = with_tensors(self._arguments, values)
-        return self._symbolic(g, *args, **kwargs)
+        """Call the symbolic, with values of the graph in place of the tensors."""
+        symbolic: Any = self.box.onnx
+        args, kwargs = _spelled_out(self.box.body, symbolic, *with_tensors(self.arguments, values))
+        if self.box.is_module:
+            return symbolic(args[0], g, *args[1:], **kwargs)
+        return symbolic(g, *args, **kwargs)
 
     def result_tensors(self, result: Any) -> list[torch.Tensor]:
+        """The tensors of the forward's result, which may hold nothing else but ``None``."""
         for leaf in tree_leaves(result):
             if not isinstance(leaf, torch.Tensor | None):
                 raise FxkitError(
@@ -97,10 +87,10 @@ def _spelled_out(
     """The arguments by position, as ``parse_args`` needs, with the defaults if they are wanted."""
     # A built-in has no signature, and a symbolic need not name the arguments that have defaults.
     with contextlib.suppress(TypeError, ValueError):
-        bound = inspect.signature(body).bind(*args, **kwargs)
+        bound = signature_of_function(body).bind(*args, **kwargs)
         args, kwargs = bound.args, bound.kwargs
         bound.apply_defaults()
-        inspect.signature(symbolic).bind("g", *bound.args, **bound.kwargs)
+        signature_of_function(symbolic).bind("g", *bound.args, **bound.kwargs)
         args, kwargs = bound.args, bound.kwargs
     return args, kwargs
 
@@ -110,7 +100,7 @@ def apply_symbolic(
     emit: FlatSymbolic,
     inputs: Sequence[torch.Tensor],
     examples: Sequence[torch.Tensor],
-    see: Callable[[list[Any]], None] = lambda values: None,
+    on_results: Callable[[list[Any]], None] = lambda values: None,
 ) -> tuple[torch.Tensor, ...]:
     """Trace one call that gives ``examples`` now, and ``emit``'s nodes in the exported graph."""
 
@@ -125,15 +115,14 @@ def apply_symbolic(
         def symbolic(g: Any, *values: Any) -> Any:
             _accept_tensors(g)
             results = [v for v in tree_leaves(emit(g, *values)) if v is not None]
-            if len(results) != len(examples) or not all(
-                isinstance(v, torch.Value) for v in results
-            ):
+            are_values = all(isinstance(value, torch.Value) for value in results)
+            if len(results) != len(examples) or not are_values:
                 raise FxkitError(
                     f"{name} returns {len(examples)} tensor(s), so its symbolic must return as "
                     f"many values of the graph, not {results}. g.op(..., outputs=n) gives several."
                 )
             results = [_typed_like(g, *pair, name) for pair in zip(results, examples, strict=True)]
-            see(results)
+            on_results(results)
             return results[0] if len(results) == 1 else tuple(results)
 
     return Symbolic.apply(*inputs)  # type: ignore[no-any-return]

@@ -1,4 +1,12 @@
-"""Turn a call that has a ``symbolic`` into ONNX nodes, and stand in for it during the export."""
+"""Turn a call that has a ``symbolic`` into ONNX nodes, and stand in for it during the export.
+
+The nodes come from running the TorchScript exporter on that one call, and are kept as a small
+model, a ``Fragment``. ``torch.export`` meanwhile records one operator for the call::
+
+    fxkit_onnx.symbolic(fragment=3, inputs=[x, weight])
+
+Its fake kernel gives each result the sizes that ONNX has inferred, and leaves the others open.
+"""
 
 from __future__ import annotations
 
@@ -16,20 +24,22 @@ import onnx_ir as ir
 import torch
 from torch import fx, nn
 
-from fxkit._compat.dispatch import outside_capture, version
-from fxkit._compat.onnx import known_value, made_real, unknown_size
+from fxkit._compat.dispatch import outside_capture
+from fxkit._compat.onnx import empty_example, known_value, unknown_size
 from fxkit._errors import FxkitError
-from fxkit._objects.isolation import forked_generators, muted
-from fxkit._objects.thread import thread_state
 from fxkit._onnx.legacy import SymbolicCall, apply_symbolic, with_tensors
 
 
 class _SizeOf(NamedTuple):
+    """A size that is the same as one of an input."""
+
     input: int
     dimension: int
 
 
 class _AnySize(NamedTuple):
+    """A size that only the runtime knows."""
+
     example: int
 
 
@@ -83,52 +93,12 @@ def stand_in(fragment: Fragment, call: SymbolicCall, example: Any) -> Any:
     return with_tensors(example, outputs)
 
 
-def infer_metadata(call: SymbolicCall) -> Any:
-    """Run the forward on made-up values, for the dtypes and ranks of its result."""
-    failures = []
-    # Random numbers suit most arithmetic, zeros every index, and an identity matrix linear algebra.
-    for fill in (torch.rand_like, torch.ones_like, _identity_like):
-        with outside_capture(), torch.no_grad(), forked_generators(), muted():
-            tensors = [_made_up(tensor, fill) for tensor in call.tensors]
-            versions = list(map(version, tensors))
-            try:
-                with thread_state(tracer=None, in_dry_run=True):
-                    result = call.run(*tensors)
-            except Exception as error:
-                failures.append(error)
-                continue
-        if versions != list(map(version, tensors)):
-            raise FxkitError(
-                f"{call.name} writes to an argument, which its symbolic cannot do. Return the new "
-                "value instead."
-            )
-        return result
-    raise FxkitError(
-        f"{call.name} fails on made-up values, on which it is run for the dtypes and ranks of its "
-        f"result: {failures[0]!r}. Let it return any tensors of those kinds during an export "
-        "(torch.onnx.is_in_onnx_export())."
-    ) from failures[0]
-
-
-def _identity_like(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = torch.zeros_like(tensor)
-    if tensor.ndim > 1:
-        tensor.diagonal(dim1=-2, dim2=-1).fill_(1)
-    return tensor
-
-
-def _made_up(fake: torch.Tensor, fill: Any = torch.ones_like) -> torch.Tensor:
-    if (value := known_value(fake)) is not None:
-        return value.detach().clone()
-    zeros = made_real(fake)
-    return zeros if fill is torch.rand_like and not zeros.is_floating_point() else fill(zeros)
-
-
 def build_fragment(
     call: SymbolicCall, examples: Sequence[torch.Tensor], opset: int, domains: Mapping[str, int]
 ) -> Fragment:
-    """Run the TorchScript exporter on this call alone."""
+    """Run the TorchScript exporter on this call alone. ``examples`` are like its results."""
     names = [f"input_{position}" for position in range(len(call.tensors))]
+    # Each dynamic size gets a label, by which it can be found again in the shapes of the results.
     dynamic = {
         f"{name}_size_{dimension}": _SizeOf(position, dimension)
         for position, (name, tensor) in enumerate(zip(names, call.tensors, strict=True))
@@ -142,16 +112,18 @@ def build_fragment(
 
     def emit(g: Any, *values: Any) -> Any:
         # Constants are given as such, so that parse_args can read them.
-        constants = map(known_value, call.tensors)
-        pairs = zip(values, constants, strict=True)
-        return call.emit(g, *(v if c is None else g.op("Constant", value_t=c) for v, c in pairs))
+        inputs = [
+            value if constant is None else g.op("Constant", value_t=constant)
+            for value, constant in zip(values, map(known_value, call.tensors), strict=True)
+        ]
+        return call.emit(g, *inputs)
 
-    def see(values: list[Any]) -> None:
+    def note_sizes(values: list[Any]) -> None:
         inferred[:] = [value.type().varyingSizes() for value in values]
 
     class OneCall(nn.Module):
         def forward(self, *inputs: torch.Tensor) -> Any:
-            return apply_symbolic(call.name, emit, inputs, examples, see)
+            return apply_symbolic(call.name, emit, inputs, examples, note_sizes)
 
     file: Any = io.BytesIO()
     with outside_capture(), _explaining_failure(call.name), warnings.catch_warnings():
@@ -159,7 +131,7 @@ def build_fragment(
         warnings.filterwarnings("ignore", category=DeprecationWarning)
         torch.onnx.export(
             OneCall(),
-            tuple(map(_made_up, call.tensors)),
+            tuple(map(empty_example, call.tensors)),  # No kernel reads them.
             file,
             dynamo=False,
             opset_version=opset,

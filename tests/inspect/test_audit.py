@@ -70,5 +70,7 @@ def test_a_missing_extra_is_a_row_and_a_terminal_sees_progress(monkeypatch, caps
 
 def test_a_model_with_no_box_and_one_that_fails():
     assert "no box" in str(fxkit.audit(nn.ReLU(), (torch.ones(1),)))
+    with pytest.raises(fxkit.FxkitError, match="kwargs is a dict"):
+        fxkit.audit(nn.ReLU(), (torch.ones(1),), 3)
     with pytest.raises(fxkit.FxkitError, match="fails in eager"):
         fxkit.audit(nn.Linear(2, 2), (torch.ones(3),))

@@ -108,3 +108,9 @@ def test_the_many_parameters_of_one_call_and_their_gradients_are_drawn_as_one():
     model = nn.Sequential(collections.OrderedDict(block=block, loss=Calls(torch.sum)))
     svg = fxkit.draw(fxkit.aot_graphs(model, (torch.randn(2, 4),)))
     assert "grad of block.*" in svg and "4 values" in svg and "block.0.weight" not in svg
+
+
+@pytest.mark.parametrize(("path", "message"), [(3, "file name"), ("graph.txt", "end the name")])
+def test_a_bad_path_is_explained(path, message):
+    with pytest.raises(fxkit.FxkitError, match=message):
+        fxkit.draw(fxkit.trace(nn.ReLU()), path)

@@ -1,4 +1,5 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import boxes
 import pytest
@@ -6,10 +7,12 @@ import torch
 from common import Calls
 from graphs import custom_ops, ops
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fxkit
+from fxkit._compat.aot.recurrent import training_recurrent_layers
 
 
 class Loss(nn.Module):
@@ -218,3 +221,96 @@ def test_a_step_guards_autocast_and_shared_arguments():
         graphs.step(x, x)
     with torch.autocast("cpu"), pytest.raises(fxkit.GuardError, match="autocast"):
         graphs.step(x, state)
+
+
+STEP = 0
+
+
+def counted(x):
+    global STEP
+    STEP += 1
+    return x.sum() * STEP
+
+
+def test_a_global_counter_is_refused_and_put_back():
+    with pytest.raises(fxkit.TraceError, match="STEP"):
+        fxkit.aot_graphs(nn.Sequential(nn.Linear(2, 2), Calls(counted)), (torch.ones(2),))
+    assert STEP == 0
+
+
+def test_a_module_with_two_names_is_left_as_it_was():
+    layer = nn.Linear(2, 2)
+    model, x, weight = Loss(nn.Sequential(layer, layer)), torch.ones(3, 2), layer.weight
+    graphs = fxkit.aot_graphs(model, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    assert layer.weight is weight and not vars(x)
+    assert_close(graphs.step(x), eager_step(model, x))
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_each_node_has_the_users_line(traced):
+    class Model(nn.Linear):
+        def forward(self, x):
+            hidden = swish(super().forward(x))
+            return hidden.cos().sum()
+
+    swish, x = fxkit.wrap(lambda x: x * x.sigmoid()), torch.ones(2)
+    graphs = fxkit.aot_graphs(fxkit.trace(Model(2, 2), (x,)) if traced else Model(2, 2), (x,))
+    for module in graphs.forward, graphs.backward:
+        for node in module.graph.nodes:
+            assert node.op != "call_function" or "test_aot_graphs.py" in node.stack_trace
+            assert not fxkit.box_of(node) or "hidden = swish(" in node.stack_trace
+            assert not {"sin", "cos"} & {node.name} or "hidden.cos()" in node.stack_trace
+            assert "fxkit.lines" not in node.meta.get("custom", {})
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_runs_once_in_the_capture_and_twice_in_another_thread(reentrant):
+    def runs_of_a_checkpoint():
+        runs, x = [], torch.ones(2, requires_grad=True)
+        checkpoint(
+            lambda x: (runs.append(1), x.sin().sin())[1], x, use_reentrant=reentrant
+        ).sum().backward()
+        return len(runs)
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            with ThreadPoolExecutor(1) as other:
+                scale = float(other.submit(runs_of_a_checkpoint).result())
+            hidden = super().forward(x)
+            return (
+                checkpoint(lambda h: h.exp().sin(), hidden, use_reentrant=reentrant).sum() / scale
+            )
+
+    joint = fxkit.aot_graphs(Model(2, 2), (torch.ones(2),)).joint
+    assert ops(joint).count("aten::exp") == 1
+    assert (
+        joint.graph.find_nodes(op="call_function", target=torch.ops.aten.div.Tensor)[0].args[1] == 2
+    )
+
+
+def test_the_patches_of_recurrent_layers_are_reached_in_the_capturing_thread_alone():
+    def traced():
+        layer = nn.LSTM(2, 2, 2, dropout=0.5)
+        with torch._dispatch.python.enable_python_dispatcher():
+            found = ops(make_fx(layer)(torch.ones(3, 1, 2)))
+        has_dropout = any("dropout" in op or "bernoulli" in op for op in found)
+        return has_dropout, "aten::mkldnn_rnn_layer" in found
+
+    unpatched = traced()
+    with training_recurrent_layers(), ThreadPoolExecutor(1) as other:
+        assert traced() == (True, False) != unpatched
+        assert other.submit(traced).result() == unpatched
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kwargs": 3}, "kwargs is a dict"),
+        ({"decompositions": [torch.ops.aten.silu]}, "decompositions is a dict"),
+        ({"dynamic_shapes": 3}, "dynamic_shapes does not fit"),
+        ({"loss_index": "loss"}, "loss_index='loss'"),
+    ],
+)
+def test_bad_arguments_of_aot_graphs_are_explained(options, message):
+    with pytest.raises(fxkit.FxkitError, match=message):
+        fxkit.aot_graphs(nn.Linear(2, 1), (torch.ones(2),), **options)

@@ -336,3 +336,79 @@ def test_a_number_that_a_box_fixes_is_warned_of(number):
     model = Calls(lambda x: scale(x, number(x.shape[0]))).eval()
     with pytest.warns(UserWarning, match="ONNX cannot hold .* a size"):
         fxkit.to_onnx(model, (torch.ones(5, 4),), dynamic_shapes=BATCH)
+
+
+def test_a_boxs_attributes_are_those_of_its_node_also_inside_a_function(path):
+    @fxkit.wrap
+    def pooled(x, dims=(0, 1), mode="sum", keep=True, like=None):
+        return rms_norm(x, 0.5).sum(dims, keepdim=keep)
+
+    fxkit.to_onnx(lambda x: pooled(x), (torch.randn(2, 4),), path)
+    model = onnx.load(path)
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    found = {
+        node.op_type: {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+        for node in nodes
+    }
+    assert found["pooled"] == {"dims": [0, 1], "mode": b"sum", "keep": 1}
+    assert found["rms_norm"] == {"eps": 0.5}
+    assert_matches(path, pooled, x=torch.randn(2, 4))
+
+
+class Softsign(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x / (1 + x.abs())
+
+    @staticmethod
+    def symbolic(g, x):
+        return g.op("Softsign", x)
+
+
+def test_a_symbolic_inside_a_branch_is_honoured(path):
+    model = Calls(lambda x: torch.cond(x.sum() > 0, lambda x: Softsign.apply(x), torch.cos, (x,)))
+    assert "Softsign" in str(fxkit.to_onnx(model.eval(), (torch.randn(2, 4),), path).model)
+    for sign in (1, -1):
+        assert_matches(path, model, x=sign * torch.rand(2, 4))
+
+
+def test_a_forward_with_a_symbolic_sees_only_the_real_example(path):
+    def checked(x):
+        assert x.numpy().tolist() == [4, 8]
+        return -x
+
+    negate = fxkit.wrap(checked)
+    negate.register_onnx(lambda g, x: g.op("Neg", x))
+    fxkit.to_onnx(lambda x: negate(x * 4), (torch.tensor([1.0, 2.0]),), path)
+    assert_matches(path, lambda x: -4 * x, x=torch.randn(2))
+
+
+@pytest.mark.parametrize("is_used", [True, False])
+def test_a_counter_is_not_frozen_into_the_file(path, is_used):
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x * (self.calls if is_used else 3)
+
+    model = Counting().eval()
+    refused = pytest.raises(fxkit.TraceError, match=r"Counting\.calls")
+    with refused if is_used else pytest.warns(UserWarning, match=r"update of Counting\.calls"):
+        fxkit.to_onnx(model, (torch.ones(2),), path)
+    assert model.calls == 0 and path.exists() != is_used
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kwargs": 3}, "kwargs is a dict"),
+        ({"opset": 18}, "Did you mean 'opset_version'"),
+        ({"opset_version": "18"}, "is a number"),
+        ({"custom_opsets": 1}, "dict of versions"),
+        ({"dynamic_shapes": 3}, "export failed"),
+    ],
+)
+def test_bad_options_are_explained(options, message):
+    with pytest.raises(fxkit.FxkitError, match=message):
+        fxkit.to_onnx(nn.ReLU().eval(), (torch.ones(2),), **options)

@@ -19,6 +19,7 @@ from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxkit._compat.aot.recurrent import ThreadPatches, training_recurrent_layers
 from fxkit._compat.patching import Patches
@@ -49,6 +50,10 @@ def fake_inputs(
         return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), args, kwargs
     holder: Any = nn.Module()
     holder.forward = forward
+    # PyTorch marks the dynamic sizes in attributes of the tensors that it is given.
+    args, kwargs = tree_map_only(
+        Tensor, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), (args, kwargs)
+    )
     mode, args, kwargs, *_ = make_fake_inputs(holder, args, kwargs, dynamic_shapes)
     return mode, args, kwargs
 
@@ -128,7 +133,7 @@ def _described(traced: fx.GraphModule) -> Joint:
             case other:
                 raise NotImplementedError(f"inputs that share memory, or ordered effects: {other}")
     last = traced.graph.output_node()
-    values = torch.utils._pytree.tree_leaves(last.args[0])
+    values = tree_leaves(last.args[0])
     for value, description in zip(values, last.meta["desc"], strict=True):
         match description:
             case descriptors.PlainAOTOutput():

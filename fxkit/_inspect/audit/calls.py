@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +21,7 @@ from fxkit._objects.thread import thread_state
 
 
 @dataclass
-class Called:
+class FirstCall:
     """A box, with the arguments of its first call."""
 
     box: Box[..., Any]
@@ -33,33 +32,37 @@ class Called:
     returns_no_tensor: bool = False
 
 
-class Watcher(torch.overrides.TorchFunctionMode):
+class BoxWatcher(torch.overrides.TorchFunctionMode):
+    """Hears of boxes as the thread's tracer, and of lowered operators as a function mode."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.called: dict[str, Called] = {}
+        self._model = model
+        self.called: dict[str, FirstCall] = {}
+        #: What ``torch.fx`` keeps whole. It is made a box for the call, so that it is seen too.
         self.for_fx_only = Registry(*functions_wrapped_by_fx(), *_unlowered_leaves(model))
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def call_model(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model eagerly, and fill in ``called``."""
         with self.for_fx_only.for_this_thread(), thread_state(tracer=self), self:
-            yield
+            return self._model(*args, **kwargs)
 
     def call_box(self, box: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._noted(box, args, kwargs, lambda: box.run(*args, **kwargs))
+        return self._note_and_run(box, args, kwargs, lambda: box.run(*args, **kwargs))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (operator := operator_of(func)):
             return func(*args, **(kwargs or {}))
         call = operator.arguments(operator.packing.unpack(args))
-        return self._noted(operator.box, *call, lambda: func(*args))
+        return self._note_and_run(operator.box, *call, lambda: func(*args))
 
-    def _noted(
+    def _note_and_run(
         self, box: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]
     ) -> Any:
         if box.name not in self.called:
             args, kwargs = tree_map_only(Tensor, copy_of, (args, kwargs))
-            is_ours = all(box is not self.for_fx_only[target] for target in self.for_fx_only)
-            self.called[box.name] = Called(box, args, kwargs, not is_ours)
+            is_for_fx_only = any(box is self.for_fx_only[target] for target in self.for_fx_only)
+            self.called[box.name] = FirstCall(box, args, kwargs, is_for_fx_only)
         with thread_state(tracer=None):  # A box inside a box is part of it.
             result = run()
         self.called[box.name].returns_no_tensor = not tensors_in(result)
@@ -67,9 +70,9 @@ class Watcher(torch.overrides.TorchFunctionMode):
 
 
 def _unlowered_leaves(model: nn.Module) -> Iterator[nn.Module]:
+    """The leaves of a traced model that are no boxes."""
     for owner in model.modules():
-        for node in owner.graph.nodes if isinstance(owner, fx.GraphModule) else ():
-            if node.op == "call_module" and is_selected(node, OPAQUE):
-                leaf = fetch_target(node)
-                if box_of(leaf) is None:
+        if isinstance(owner, fx.GraphModule):
+            for node in owner.graph.find_nodes(op="call_module"):
+                if is_selected(node, OPAQUE) and box_of(leaf := fetch_target(node)) is None:
                     yield leaf

@@ -30,6 +30,7 @@ class AuditRow(NamedTuple):
 
     @property
     def is_ok(self) -> bool:
+        """Whether the box is kept, or the stage does not concern it."""
         return self.status in ("kept", "skipped")
 
 
@@ -52,6 +53,7 @@ class AuditReport:
         return all(row.is_ok for row in self.rows)
 
     def _grid(self) -> list[list[str]]:
+        """The table: a line of headings, then each box with its statuses."""
         stages = list(dict.fromkeys(row.stage for row in self.rows))
         found = {(row.box, row.stage): row.status for row in self.rows}
         boxes = dict.fromkeys(row.box for row in self.rows)
@@ -62,13 +64,16 @@ class AuditReport:
         """Each detail once, after the boxes and stages that it is about."""
         about: dict[str, list[AuditRow]] = {}
         for row in self.rows:
+            # Most boxes have no registered backward, which needs no note.
             if row.detail and (row.status, row.stage) != ("skipped", "gradient"):
                 about.setdefault(row.detail, []).append(row)
 
-        def names(rows: list[AuditRow], field: str) -> str:
-            return ", ".join(dict.fromkeys(getattr(row, field) for row in rows))
-
-        return [(f"{names(r, 'box')} ({names(r, 'stage')})", text) for text, r in about.items()]
+        notes = []
+        for detail, rows in about.items():
+            boxes = ", ".join(dict.fromkeys(row.box for row in rows))
+            stages = ", ".join(dict.fromkeys(row.stage for row in rows))
+            notes.append((f"{boxes} ({stages})", detail))
+        return notes
 
     def __repr__(self) -> str:
         if not self.rows:
@@ -91,7 +96,9 @@ class AuditReport:
 
         rows = ["".join(f"<th>{name}</th>" for name in head)]
         rows += [f"<th>{html.escape(box)}</th>{''.join(map(cell, rest))}" for box, *rest in body]
-        notes = (f"<dt>{html.escape(a)}</dt><dd>{html.escape(b)}</dd>" for a, b in self._notes())
-        return (
-            f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table><dl>{''.join(notes)}</dl>"
+        table = "".join(f"<tr>{row}</tr>" for row in rows)
+        notes = "".join(
+            f"<dt>{html.escape(heading)}</dt><dd>{html.escape(detail)}</dd>"
+            for heading, detail in self._notes()
         )
+        return f"<table>{table}</table><dl>{notes}</dl>"

@@ -3,64 +3,92 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fxkit._boxes.ops.flatten.tree import attributes_of
 from fxkit._compat.dispatch import tree_leaves, tree_map_only
-from fxkit._objects.isolation import RandomState, forked_generators, muted
-from fxkit._objects.snapshot import preserved
+from fxkit._objects.dry_run import DryRun, dry_run
+from fxkit._objects.equality import difference, largest_magnitude
+from fxkit._objects.isolation import RandomState
+from fxkit._objects.structure import attributes_of
+from fxkit._objects.thread import thread_state
 
+T = TypeVar("T")
 #: Tensors by what they are, such as "result 0" or "the gradient of linear.weight".
 Outcome = dict[str, Tensor | None]
+Example = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Trial:
-    """A model with its example."""
+    """A model with its example. Every run starts from the same state and random numbers."""
 
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.model: nn.Module = model if isinstance(model, nn.Module) else _Function(model)
+        self.model: nn.Module = model if isinstance(model, nn.Module) else _FunctionModule(model)
+        #: Whether the latest run drew from PyTorch's generators.
+        self.has_drawn = False
         self._example = args, kwargs
-        self._generators = RandomState()
 
-    @contextlib.contextmanager
-    def isolated(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-        """Gives a copy of the example, and afterwards puts the model back as it was."""
-        with (
-            preserved(self.model, self._example),
-            forked_generators(),
-            muted(),
-            warnings.catch_warnings(),
-            torch.enable_grad(),
-        ):
-            warnings.simplefilter("ignore")
-            yield tree_map_only(Tensor, copy_of, self._example)
+    def copy_of_example(self) -> Example:
+        """The arguments with tensors of their own, which a run may write to."""
+        example: Example = tree_map_only(Tensor, copy_of, self._example)
+        return example
 
-    def run(self, function: Callable[..., Any], *, backward: bool) -> Outcome:
-        with self.isolated() as (args, kwargs):
-            self._generators.restore()
-            inputs = {f"input {i}": one for i, one in enumerate(tensors_in((args, kwargs)))}
-            trained = inputs | dict(self.model.named_parameters())
-            trained = {name: one for name, one in trained.items() if one.requires_grad}
+    def capture(self, capture: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], T]) -> T:
+        """Call ``capture(model, args, kwargs)``. Only ``torch.export`` does not clean up itself."""
+        with quietly(), dry_run(self.model, self._example, on_fakes=True):
+            return capture(self.model, *self.copy_of_example())
+
+    def run(
+        self, function: Callable[..., Any], *, backward: bool, is_compiled: bool = False
+    ) -> Outcome:
+        """Call the model or what was made of it, and with ``backward`` take a gradient too."""
+        args, kwargs = self.copy_of_example()
+        with quietly(), self._undone_afterwards(function, is_compiled) as run:
+            trained = {f"input {i}": value for i, value in enumerate(tensors_in((args, kwargs)))}
+            trained |= dict(self.model.named_parameters())
+            trained = {name: tensor for name, tensor in trained.items() if tensor.requires_grad}
             for tensor in trained.values():
                 tensor.grad = None
-            results = tensors_in(function(*args, **kwargs))
-            outcome: Outcome = {
-                f"result {i}": copy_of(one).detach() for i, one in enumerate(results)
-            }
-            losses = [_loss(one) for one in results if one.requires_grad]
-            if backward and losses:
+            result = function(*args, **kwargs)
+            self.has_drawn, outcome = run.draws.from_torch, results_of(result)
+            if backward:
+                losses = [_loss(tensor) for tensor in tensors_in(result) if tensor.requires_grad]
                 torch.autograd.backward(losses)
-            for name, tensor in trained.items() if backward else ():
-                outcome[f"the gradient of {name}"] = tensor.grad
+                outcome |= {f"the gradient of {name}": t.grad for name, t in trained.items()}
             return outcome
 
+    @contextlib.contextmanager
+    def _undone_afterwards(self, function: object, is_compiled: bool) -> Iterator[DryRun]:
+        """A dry run in which boxes with effects do run, since their results are compared."""
+        generators = RandomState()
+        try:
+            with (
+                dry_run(self.model, function, self._example) as run,
+                thread_state(in_dry_run=False),
+            ):
+                # The dry run sees neither the writes nor the draws of compiled code.
+                for tensor in run.python.tensors if is_compiled else ():
+                    run.tensors.before_write(tensor)
+                yield run
+        finally:
+            if is_compiled:
+                generators.restore()
 
-class _Function(nn.Module):
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Run with gradients on and warnings off. What matters of those is in the report."""
+    with warnings.catch_warnings(), torch.enable_grad():
+        warnings.simplefilter("ignore")
+        yield
+
+
+class _FunctionModule(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function = function
@@ -70,48 +98,43 @@ class _Function(nn.Module):
 
 
 def copy_of(tensor: Tensor) -> Tensor:
+    """A leaf with the same values, which requires a gradient if the tensor does."""
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors of a pytree, in order, with those of any dataclasses in it."""
     found = []
     for leaf in tree_leaves(value):
         if isinstance(leaf, Tensor):
             found.append(leaf)
-        elif hasattr(leaf, "__dataclass_fields__"):
+        elif dataclasses.is_dataclass(type(leaf)):
             found += tensors_in(attributes_of(leaf))
     return found
 
 
+def results_of(result: Any) -> Outcome:
+    """A copy of each tensor in a model's result."""
+    tensors = enumerate(tensors_in(result))
+    return {f"result {index}": tensor.detach().clone() for index, tensor in tensors}
+
+
 def _loss(tensor: Tensor) -> Tensor:
-    """Uneven weights, so that a normalised result still has a gradient."""
+    """A sum with uneven weights, so that a normalised result still has a gradient."""
     flat = (tensor.real if tensor.is_complex() else tensor).flatten().float()
     return (flat * torch.linspace(0.5, 1.5, len(flat), device=flat.device)).sum()
 
 
-def difference(expected: Outcome, found: Outcome, about: str = "") -> str:
-    """The first of the found tensors whose name has ``about`` and that is not eager's."""
-    names = [name for name in found if about in name]
+def first_difference(expected: Outcome, found: Outcome, prefix: str = "") -> str:
+    """The first difference from eager among the found tensors whose names have the prefix."""
+    pairs = {name: (expected.get(name), found[name]) for name in found if name.startswith(prefix)}
     # A gradient that should be zero is only as exact as the largest ones beside it.
-    floor = 0.01 * max((_largest(expected.get(name)) for name in names), default=0.0)
-    for name in names:
-        want, got = expected.get(name), found[name]
+    magnitudes = (largest_magnitude(want) for want, _ in pairs.values() if want is not None)
+    least_scale = 0.01 * max(magnitudes, default=0.0)
+    for name, (want, got) in pairs.items():
         if want is None or got is None:
             if want is not got:
                 return f"{name} is missing {'in eager' if want is None else 'here'}"
-            continue
-        scale = max(_largest(want), floor)
-        precision = max(1e-3, 4 * torch.finfo(want.dtype).eps) if want.is_floating_point() else 0.0
-        try:
-            torch.testing.assert_close(
-                got.to(want.device), want, rtol=precision, atol=precision * scale, equal_nan=True
-            )
-        except AssertionError as error:
-            return f"{name} differs from eager: {' '.join(str(error).split())}"
+        elif text := difference(want, got, least_scale=least_scale):
+            return f"{name} differs from eager: {text}"
     return ""
-
-
-def _largest(tensor: Tensor | None) -> float:
-    if tensor is None or not tensor.is_floating_point() or not tensor.numel():
-        return 0.0
-    return float(tensor.abs().nan_to_num(0, 0, 0).max())

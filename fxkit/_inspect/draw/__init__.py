@@ -1,11 +1,14 @@
-"""Pictures of graphs, laid out by Graphviz."""
+"""``fxkit.draw``: pictures of graphs, laid out by Graphviz.
+
+``graphs.py``, ``training.py`` and ``pieces.py`` each draw one kind of result on a ``Canvas``, with
+the words from ``describe.py`` and the colours from ``style.py``.
+"""
 
 from __future__ import annotations
 
 import importlib.util
 import os
 from pathlib import Path
-from typing import Any
 
 from torch import fx
 from torch.export import ExportedProgram
@@ -40,6 +43,13 @@ def draw(thing: Drawable, path: str | os.PathLike[str] | None = None) -> str:
         >>> "dense" in fxkit.draw(traced)
         True
     """
+    if not isinstance(path, str | os.PathLike | None):
+        raise FxkitError(f"path is a file name such as 'graph.svg', not {path!r}.")
+    if not isinstance(thing, Drawable):
+        raise FxkitError(
+            f"Cannot draw a {type(thing).__name__}. Capture a graph first, with fxkit.trace, "
+            "fxkit.aot_graphs or fxkit.stitch."
+        )
     suffix = "svg" if path is None else Path(path).suffix.lower().removeprefix(".")
     if suffix not in _FORMATS:
         raise FxkitError(f"Cannot draw to {str(path)!r}: end the name with .svg, .png or .pdf.")
@@ -66,12 +76,12 @@ def _has_graphviz() -> bool:
     return importlib.util.find_spec("pygraphviz") is not None
 
 
-def _size(thing: Any) -> int:
+def _size(thing: Drawable) -> int:
     if isinstance(thing, Stitched):
         return len(thing.pieces)
     if isinstance(thing, AotGraphs):
         return _size(thing.forward) + _size(thing.backward)
-    return len(getattr(thing, "graph", thing).nodes)
+    return len((thing if isinstance(thing, fx.Graph) else thing.graph).nodes)
 
 
 def _canvas_of(thing: Drawable) -> Canvas:
@@ -79,9 +89,4 @@ def _canvas_of(thing: Drawable) -> Canvas:
         return draw_pieces(thing)
     if isinstance(thing, AotGraphs):
         return draw_training(thing)
-    if isinstance(thing, fx.Graph | fx.GraphModule | ExportedProgram):
-        return draw_graph(thing)
-    raise FxkitError(
-        f"Cannot draw a {type(thing).__name__}. Capture a graph first, with fxkit.trace, "
-        "fxkit.aot_graphs or fxkit.stitch."
-    )
+    return draw_graph(thing)

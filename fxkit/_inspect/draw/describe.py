@@ -12,11 +12,13 @@ from torch import fx
 from fxkit._boxes.ops import operator_of
 from fxkit._boxes.sketch import TreeSketch
 from fxkit._graph.runtime import pick, run_checkpointed
+from fxkit._lowering.calls import SKETCH
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 #: From this many on, the parameters and buffers of one call are drawn as one.
 MANY = 4
-_VALUE_KEYS = ("val", "example_value", "fxkit_sketch", "tensor_meta")
+#: The entries of ``node.meta`` that may give a shape, the most exact first.
+_VALUE_KEYS = ("val", "example_value", SKETCH, "tensor_meta")
 
 
 def shape_of(node: fx.Node) -> str:
@@ -25,6 +27,7 @@ def shape_of(node: fx.Node) -> str:
 
 
 def shape_text(value: Any) -> str:
+    """The sizes of a tensor or a sketch, and its dtype unless that is ``float32``."""
     if isinstance(value, TreeSketch):
         value = value.leaves[0] if len(value.leaves) == 1 else None
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):
@@ -73,7 +76,9 @@ def _short(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_short, value))}]"
     if isinstance(value, slice):
-        bounds = [value.start, value.stop] + [value.step] * (value.step is not None)
+        bounds = [value.start, value.stop]
+        if value.step is not None:
+            bounds.append(value.step)
         return ":".join("" if bound is None else str(bound) for bound in bounds)
     return f"{value:.4g}" if isinstance(value, float) else str(value).removeprefix("torch.")
 

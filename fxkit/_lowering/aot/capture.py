@@ -75,15 +75,16 @@ def aot_graphs(
     state = state_of(module)
     given = flatten_inputs(model, args, kwargs)
     function = FunctionalModel(model, module, given.tree, loss_index)
-    with _explaining_failure(), _refusing_effects(model, args, kwargs):
-        forward = model.forward if isinstance(model, nn.Module) else model
-        with _explaining_dynamic_shapes():
-            mode, fake_args, fake_kwargs = aot.fake_inputs(forward, args, kwargs, dynamic_shapes)
+    forward = model.forward if isinstance(model, nn.Module) else model
+    with _explaining_dynamic_shapes():
+        mode, fake_args, fake_kwargs = aot.fake_inputs(forward, args, kwargs, dynamic_shapes)
+
+    with _explaining_failure():
         inputs = flatten_inputs(model, fake_args, fake_kwargs).tensors
-        fake_state = [_fake(mode, tensor) for tensor in state.values()]
         inputs = [_dense_fake(mode, tensor) for tensor in inputs]
-        table = dict(decompositions) if decompositions else None
-        joint = aot.joint_graph(function, mode, [*fake_state, *inputs], table)
+        fakes = [*(_fake(mode, tensor) for tensor in state.values()), *inputs]
+        with _refusing_effects(model, args, kwargs):
+            joint = aot.joint_graph(function, mode, fakes, dict(decompositions or {}) or None)
 
     _refuse_frozen_state(joint.module, state)
     if not joint.gradients and owner is None:

@@ -1,0 +1,243 @@
+"""The stages of an audit. Each captures the model in one way, runs that, and says what it kept."""
+
+from __future__ import annotations
+
+import importlib.util
+import types
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxkit._boxes.marks import box_of
+from fxkit._boxes.names import derived_name
+from fxkit._compat.aot import backends
+from fxkit._compat.dispatch import tree_map_only
+from fxkit._errors import FxkitError, user_line
+from fxkit._graph.tags import OPAQUE
+from fxkit._inspect.audit.calls import BoxWatcher, FirstCall
+from fxkit._inspect.audit.gradient import CannotCheck, wrong_gradient
+from fxkit._inspect.audit.report import Status
+from fxkit._inspect.audit.trial import Outcome, Trial, first_difference, results_of
+from fxkit._lowering.calls import fetch_target, is_selected
+from fxkit._onnx import require_extra, to_onnx
+from fxkit._onnx.sites import BOX_KEY
+from fxkit._tracers import trace
+
+#: A row's status and its detail.
+Verdict = tuple[Status, str]
+_FOR_FX_ONLY = (
+    "Only torch.fx keeps it whole. Use fxkit.wrap in place of torch.fx.wrap, or pass the traced "
+    "module through fxkit.lower."
+)
+_MISSING = (
+    "It is in no graph of this stage: its result is unused, or it ran eagerly at a graph break. "
+    "fxkit.stitch shows the breaks and their reasons."
+)
+_DIFFERS = (
+    "If a body has outside state, declare its box with effects=True. "
+    "To find the box at fault, audit a smaller part of the model."
+)
+
+
+@dataclass
+class _Findings:
+    """What one stage has found."""
+
+    #: The names of the boxes that are nodes.
+    kept: set[str]
+    #: How the model's results differ from eager's, if they do.
+    difference: str = ""
+    #: The boxes that the stage does not concern, with the reason.
+    skipped: dict[str, str] = field(default_factory=dict)
+    #: The detail for the boxes that are kept.
+    remark: str = ""
+
+    def verdict(self, name: str, call: FirstCall) -> Verdict:
+        if name in self.kept and self.difference:
+            return "differs", f"{self.difference[0].upper()}{self.difference[1:]}. {_DIFFERS}"
+        if name in self.kept:
+            return "kept", self.remark
+        if name in self.skipped:
+            return "skipped", self.skipped[name]
+        return "dissolved", _FOR_FX_ONLY if call.is_for_fx_only else _MISSING
+
+
+class _Compiled(NamedTuple):
+    """A step through ``torch.compile``, and the boxes in its two kinds of graph."""
+
+    outcome: Outcome
+    forward: set[str]
+    backward: set[str]
+
+
+class Stages:
+    """Runs a model eagerly when it is made, and through one stage for each call of ``verdicts``."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._model = trial, trial.model
+        self._watcher = BoxWatcher(trial.model)
+        self._through_aot: _Compiled | Exception | None = None
+        try:
+            self._eager = trial.run(self._watcher.call_model, backward=True)
+        except Exception as error:
+            raise FxkitError(
+                f"The model fails in eager mode, so there is nothing to compare with: "
+                f"{type(error).__name__}: {error}\n{user_line(error)}"
+            ) from error
+        self._is_random = trial.has_drawn
+        #: The boxes that the model calls, by name.
+        self.called = self._watcher.called
+
+    def verdicts(self, stage: str) -> dict[str, Verdict]:
+        """The verdict of one stage on each box."""
+        if stage == "gradient":
+            return {name: self._gradient(call) for name, call in self.called.items()}
+        stages: dict[str, Callable[[], _Findings]] = {
+            "fx": self._fx,
+            "forward": self._forward,
+            "backward": self._backward,
+            "inductor": self._inductor,
+            "export": self._export,
+            "onnx": self._onnx,
+        }
+        try:
+            findings = stages[stage]()
+        except Exception as error:  # It becomes the rows' reason.
+            return dict.fromkeys(self.called, ("failed", _reason(error)))
+        return {name: findings.verdict(name, call) for name, call in self.called.items()}
+
+    def _fx(self) -> _Findings:
+        leaves = [target for target in self._watcher.for_fx_only if isinstance(target, nn.Module)]
+        traced = self._trial.capture(lambda *call: trace(*call, leaves=leaves))
+        kept = _boxes_in([traced])
+        for node in _nodes([traced]):
+            if box_of(node) is None and is_selected(node, OPAQUE):
+                target = fetch_target(node) if node.op == "call_module" else node.target
+                kept.add(derived_name(target))
+        return _Findings(
+            kept, first_difference(self._eager, self._trial.run(traced, backward=True))
+        )
+
+    def _forward(self) -> _Findings:
+        step = self._step_through_aot()
+        return _Findings(step.forward, first_difference(self._eager, step.outcome, "result"))
+
+    def _backward(self) -> _Findings:
+        step = self._step_through_aot()
+        why = "No gradient flows through its operator in this example."
+        difference = first_difference(self._eager, step.outcome, "the gradient")
+        return _Findings(step.backward, difference, dict.fromkeys(step.forward, why))
+
+    def _step_through_aot(self) -> _Compiled:
+        """One compilation serves two stages, and so does its error."""
+        if self._through_aot is None:
+            try:
+                self._through_aot = self._compile(inductor=False)
+            except Exception as error:
+                self._through_aot = error
+        if isinstance(self._through_aot, Exception):
+            raise self._through_aot
+        return self._through_aot
+
+    def _inductor(self) -> _Findings:
+        step = self._compile(inductor=True)
+        return _Findings(step.forward, first_difference(self._eager, step.outcome))
+
+    def _compile(self, *, inductor: bool) -> _Compiled:
+        forward: list[fx.GraphModule] = []
+        backward: list[fx.GraphModule] = []
+
+        def note(graph: fx.GraphModule, is_backward: bool) -> None:
+            (backward if is_backward else forward).append(graph)
+
+        def call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return model(*args, **kwargs)
+
+        # Dynamo caches by code object, so one of its own keeps this compilation apart from others.
+        function = types.FunctionType(call.__code__.replace(), globals())
+        backend = backends.watched_backend(note, inductor=inductor)
+        compiled = torch.compile(function, backend=backend, dynamic=False)
+        with backends.eager_randomness():
+            outcome = self._trial.run(
+                lambda *args, **kwargs: compiled(self._model, args, kwargs),
+                backward=True,
+                is_compiled=True,
+            )
+        return _Compiled(outcome, _boxes_in(forward), _boxes_in(backward))
+
+    def _export(self) -> _Findings:
+        program = self._trial.capture(torch.export.export)
+        outcome = self._trial.run(program.module(), backward=False)
+        return _Findings(_boxes_in([program.graph_module]), first_difference(self._eager, outcome))
+
+    def _onnx(self) -> _Findings:
+        try:
+            require_extra()
+        except FxkitError as error:
+            return _Findings(set(), skipped=dict.fromkeys(self.called, str(error)))
+        import onnx_ir
+
+        program = self._trial.capture(
+            lambda model, args, kwargs: to_onnx(model, args, kwargs=kwargs)
+        )
+        functions = list(program.model.functions.values())
+        nodes = [
+            node
+            for graph in (program.model.graph, *functions)
+            for node in onnx_ir.traversal.RecursiveGraphIterator(graph)
+        ]
+        findings = _Findings({node.metadata_props.get(BOX_KEY, "") for node in nodes})
+        resultless = [name for name, call in self.called.items() if call.returns_no_tensor]
+        findings.skipped = dict.fromkeys(resultless, "ONNX cannot hold a call with no result.")
+        known_domains = {"", "ai.onnx", *(function.domain for function in functions)}
+        if self._is_random:
+            findings.remark = "It was not compared with eager, because the model is random."
+        elif any(node.domain not in known_domains for node in nodes):
+            findings.remark = "It was not compared with eager, because the file has custom nodes."
+        elif importlib.util.find_spec("onnxruntime") is None:
+            findings.remark = "It was not compared with eager. Install onnxruntime for that."
+        else:
+            args, kwargs = tree_map_only(Tensor, torch.detach, self._trial.copy_of_example())
+            findings.difference = first_difference(
+                self._eager, results_of(program(*args, **kwargs))
+            )
+        return findings
+
+    def _gradient(self, call: FirstCall) -> Verdict:
+        if call.box.backward is None:
+            return "skipped", "Its backward is derived from its body, so there is none to check."
+        if call.box.effects:
+            return "skipped", "Finite differences would repeat its effects."
+        try:
+            wrong = wrong_gradient(call)
+        except CannotCheck as reason:
+            return "skipped", str(reason)
+        except Exception as error:  # It becomes the row's reason.
+            return "failed", _reason(error)
+        return ("differs", wrong) if wrong else ("kept", "")
+
+
+def _nodes(modules: Iterable[nn.Module]) -> Iterator[fx.Node]:
+    parts = (part for module in modules for part in module.modules())
+    return (node for part in parts if isinstance(part, fx.GraphModule) for node in part.graph.nodes)
+
+
+def _boxes_in(modules: Iterable[nn.Module]) -> set[str]:
+    return {box.name for node in _nodes(modules) if (box := box_of(node))}
+
+
+def _reason(error: Exception) -> str:
+    """The text for a failed stage. fxkit's own errors name their fix, and the others get a line."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, FxkitError):
+        cause = cause.__cause__ or cause.__context__
+    if cause is not None:
+        return str(cause).partition("\n\nfrom user code")[0]
+    message = " ".join(str(error).strip().splitlines()[:3])
+    return (
+        f"{type(error).__name__}: {message}\n{user_line(error)}\nIf this stage cannot trace that "
+        "line, put it in a box with fxkit.wrap."
+    )
