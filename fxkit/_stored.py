@@ -48,6 +48,7 @@ _TABLE: dict[str, dict[str | None, str]] = {
             pick print_text rebind refill register_hook run_checkpointed store
         """,
         "fxkit._stitch.boundary": "mode_of",
+        None: "call_with_keywords",
     },
     "fxkit._stored": {
         None: "Region load_box",

@@ -1,4 +1,4 @@
-"""The private parts of PyTorch that tracing needs."""
+"""The private parts of PyTorch that tracing and generated graphs need: modes, FX, and hooks."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from torch.nn.modules import module as _module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import BackwardHook
 
+from fxkit._compat.watching import OperatorWatcher
+
 F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
 
@@ -25,6 +27,13 @@ HigherOrderOperator = torch._ops.HigherOrderOperator
 force_recompile = _LazyGraphModule.force_recompile
 is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 without_torch_function = torch._C.DisableTorchFunction
+
+#: ``torch.jit.ScriptFunction``, or ``None`` where this torch lacks it.
+ScriptFunction: Any = getattr(torch.jit, "ScriptFunction", None)
+_SCRIPT_MODULES = (torch.jit.ScriptModule,) if hasattr(torch.jit, "ScriptModule") else ()
+#: ``torch._assert``, and the name of the function behind ``torch._check`` and its kin.
+torch_assert = torch._assert
+CHECK_WITH = "_check_with"
 
 #: The attributes of a module that hold hooks which run when it is called.
 CALL_HOOKS = (
@@ -80,10 +89,11 @@ def autocast_settings(context: Any) -> tuple[Any, ...]:
 
 
 def is_in_dispatch_mode() -> bool:
-    """Whether export, ``make_fx`` or a fake mode is watching this thread."""
-    return torch._C._len_torch_dispatch_stack() > 0 or (
-        torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
-    )
+    """Whether export, ``make_fx`` or a fake mode is watching this thread. A dry run is not."""
+    for index in range(_C._len_torch_dispatch_stack()):
+        if not isinstance(_C._get_dispatch_stack_at(index), OperatorWatcher):
+            return True
+    return bool(_C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch))
 
 
 def is_known_to_hold(condition: Any) -> bool:
@@ -114,36 +124,13 @@ def constant_under_dynamo(function: F) -> F:
     return function
 
 
-class DispatchWatcher(TorchDispatchMode):
-    """A dispatch mode that is cheap to step out of, and sets no flag that other threads see."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, watch: Callable[..., Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._watch = watch
-        self._is_on = False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or the first call imports Dynamo.
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._watch(func, args, kwargs or {})
-
-    def start(self) -> None:
-        if not self._is_on:
-            _C._push_on_torch_dispatch_stack(self)
-            self._is_on = True
-
-    def stop(self) -> bool:
-        """Turn it off, and return whether it was on. Under another mode it stays on."""
-        was_on = self._is_on
-        depth = was_on and _C._len_torch_dispatch_stack()
-        if depth and _C._get_dispatch_stack_at(depth - 1) is self:
-            _C._pop_torch_dispatch_stack(None)
-            self._is_on = False
-        return was_on
+def take_off_dispatch_mode(mode: TorchDispatchMode) -> bool:
+    """Pop a ``TorchDispatchMode`` if it is the innermost one, and return whether it was."""
+    depth = _C._len_torch_dispatch_stack()
+    if depth and _C._get_dispatch_stack_at(depth - 1) is mode:
+        _C._pop_torch_dispatch_stack(None)
+        return True
+    return False
 
 
 def take_off_function_mode(mode: Any) -> bool:
@@ -155,6 +142,7 @@ def take_off_function_mode(mode: Any) -> bool:
     return False
 
 
+put_on_dispatch_mode = _C._push_on_torch_dispatch_stack
 put_on_function_mode = _C._push_on_torch_function_stack
 
 
@@ -183,7 +171,8 @@ def append_node(
 
 @functools.lru_cache(maxsize=4096)
 def _node_name(target: str) -> str:
-    return _BLANK_GRAPH._target_to_str(target).replace(".", "_")  # FX needs two passes for a dot.
+    name = _BLANK_GRAPH._target_to_str(target).replace(".", "_")  # FX needs two passes for a dot.
+    return "self_" if name == "self" else name  # FX would let it hide the module in its code.
 
 
 _BLANK_GRAPH = fx.Graph()
@@ -214,6 +203,11 @@ def fx_tracing_flag() -> Iterator[None]:
     scope = getattr(_symbolic_trace, "_is_fx_tracing_context", None)
     with scope(True) if scope else contextlib.nullcontext():
         yield
+
+
+def is_script_module(module: nn.Module) -> bool:
+    """Whether TorchScript compiled the module, where this torch still has TorchScript."""
+    return isinstance(module, _SCRIPT_MODULES)
 
 
 def is_compiled(thing: Any) -> bool:
@@ -258,11 +252,6 @@ def forward_hooks(module: nn.Module, before: bool) -> list[tuple[Callable[..., A
         hooks = {**_module._global_forward_hooks, **module._forward_hooks}
         with_kwargs = _module._global_forward_hooks_with_kwargs | module._forward_hooks_with_kwargs
     return [(hook, key in with_kwargs) for key, hook in hooks.items()]
-
-
-def function_of_context(context: Any) -> Any:
-    """The ``autograd.Function`` that a ``ctx`` belongs to."""
-    return context._forward_cls
 
 
 def checkpoint_generator() -> tuple[str, Callable[..., dict[str, Any]]]:

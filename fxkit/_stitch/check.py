@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from fxkit._errors import GuardError, TraceError
 from fxkit._graph.module import ROOT
-from fxkit._graph.runtime.objects import LITERALS, attributes_of, is_structure, items_of
 from fxkit._objects.isolation import forked_generators, muted
 from fxkit._objects.snapshot import Snapshot, preserved
+from fxkit._objects.structure import LITERALS, attributes_of, is_structure, items_of
 from fxkit._stitch.inputs_outputs import Stored
 from fxkit._stitch.printing import diverted
 

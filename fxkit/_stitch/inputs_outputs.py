@@ -15,14 +15,8 @@ from fxkit._errors import FxkitError, TraceError
 from fxkit._graph import runtime
 from fxkit._graph.module import ROOT
 from fxkit._graph.runtime.guards import describe
-from fxkit._graph.runtime.objects import (
-    LITERALS,
-    attributes_of,
-    is_numpy_item,
-    is_structure,
-    items_of,
-)
 from fxkit._objects.places import Entries, Place
+from fxkit._objects.structure import LITERALS, attributes_of, is_numpy_item, is_structure, items_of
 from fxkit._stitch.numbers import is_number
 from fxkit._stitch.recorder import Recorder
 

@@ -16,8 +16,8 @@ from torch import Tensor, fx
 from fxkit._compat import stitching as dynamo
 from fxkit._compat.dispatch import in_functorch
 from fxkit._errors import TraceError, is_user_file, user_line
-from fxkit._graph.runtime.objects import LITERALS
 from fxkit._objects.isolation import RandomState
+from fxkit._objects.structure import LITERALS
 from fxkit._stitch.checkpoints import Region
 from fxkit._stitch.modes import Modes
 from fxkit._stitch.numbers import Number, is_number, leaves, plain

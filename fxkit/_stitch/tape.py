@@ -18,8 +18,8 @@ from fxkit._compat.dispatch import storage_id, version
 from fxkit._errors import TraceError, user_line
 from fxkit._graph import runtime
 from fxkit._graph.module import ROOT
-from fxkit._graph.runtime.objects import LITERALS
 from fxkit._objects.snapshot import Snapshot
+from fxkit._objects.structure import LITERALS
 from fxkit._stitch.checkpoints import Region
 from fxkit._stitch.modes import Modes
 from fxkit._stitch.numbers import Number, is_number, leaves, map_leaves

@@ -1,4 +1,8 @@
-"""What all of fxkit's tracers stand on."""
+"""What all of fxkit's tracers stand on: an ``fx.Tracer`` whose methods lead to the current run.
+
+The public tracers differ only in how they fill in the few methods under "Policy". FX's own methods
+keep their meaning, so other people's overrides of ``is_leaf_module`` or ``create_node`` still work.
+"""
 
 from __future__ import annotations
 
@@ -8,55 +12,66 @@ import contextlib
 import inspect
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 from torch.fx.traceback import has_preserved_node_meta
 
 from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
 from fxkit._boxes.registry import Registry
-from fxkit._compat.tracing import append_node, fx_tracing_flag
+from fxkit._compat.cpython import bytecode
+from fxkit._compat.tracing import append_node, fx_tracing_flag, is_script_module
 from fxkit._errors import FxkitError, TraceError, did_you_mean, is_user_file
-from fxkit._graph.tags import as_annotation, tags
+from fxkit._graph.tags import as_annotation
+from fxkit._objects.dry_run import dry_run
 from fxkit._stored import stored
 from fxkit._tracers.assembly.module import assemble
-from fxkit._tracers.recording.current import NEEDS_EXAMPLE
-from fxkit._tracers.recording.interception import patches as interception
+from fxkit._tracers.recording.errors import NEEDS_EXAMPLE
+from fxkit._tracers.recording.interception import patches
+from fxkit._tracers.recording.names import Names
 from fxkit._tracers.recording.node_meta import BOX
-from fxkit._tracers.runs.capture import Capture
-from fxkit._tracers.runs.run import Run
-from fxkit._tracers.runs.schedule import MakeRun, trace_variants
+from fxkit._tracers.runs.capture import Capture, Root, checked_root
+from fxkit._tracers.runs.leaf_attributes import watch_leaf_classes
+from fxkit._tracers.runs.run import MakeRun, Run
+from fxkit._tracers.runs.schedule import record_graph
 from fxkit._tracers.symbolic import proxies
-from fxkit._tracers.symbolic.optional_arguments import symbolic_call
+from fxkit._tracers.symbolic.optional_arguments import symbolic_run_maker
 
 _NOTHING = contextlib.nullcontext()
+_UNKNOWN_PYTHON = (
+    "fxkit reads no bytecode on a Python newer than {}.{}. Tracing works, but fixes more sizes with "
+    "guards, treats an assert as a branch, and cannot see a test with `is` on a proxy."
+)
 
 
 class _TracerType(abc.ABCMeta):
+    """Orders the bases of a tracer class, and checks the options of its instances."""
+
     def mro(cls) -> list[type]:
-        """``BaseTracer`` stands in for ``fx.Tracer``, so other people's overrides come first."""
+        """Put ``BaseTracer`` just before ``fx.Tracer``, whose methods it replaces.
+
+        In ``class Mine(LeafTracer, TheirTracer)`` it would otherwise hide ``TheirTracer``'s
+        overrides. It is the only class of this type that has no other among its bases.
+        """
         order = super().mro()
-        base = [
-            kind
-            for kind in order
-            if kind.__qualname__ == "BaseTracer" and kind.__module__ == "fxkit._stored"
-        ]
-        rest = [kind for kind in order if kind not in base]
-        at = rest.index(fx.Tracer)
-        return [*rest[:at], *base, *rest[at:]]
+        base = [kind for kind in order if isinstance(kind, _TracerType)][-1]
+        order.remove(base)
+        order.insert(order.index(fx.Tracer), base)
+        return order
 
     def __call__(cls, *args: Any, **options: Any) -> Any:
+        """Explain an unknown option, which would only fail at the end of the ``__init__`` chain."""
         known: list[str] = []
         for kind in cls.__mro__[: cls.__mro__.index(fx.Tracer) + 1]:
             code = getattr(vars(kind).get("__init__"), "__code__", None)
             if code is not None:
                 known += code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
                 if code.co_flags & inspect.CO_VARKEYWORDS and is_user_file(code.co_filename):
-                    known += [name for name in options if name in code.co_consts]
+                    known += [name for name in options if name in code.co_consts]  # `kwargs.pop`.
         for name in options:
             if name not in known:
                 raise FxkitError(
@@ -75,137 +90,125 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._run: Run | None = None
         self._capture: Capture | None = None
-        self._annotation: dict[str, Any] = {}
-        self._notes: tuple[Any, dict[str, Any]] = (None, {})
-        self._source: fx.Node | None = None
-        #: The target of the node that is about to be made, and the `meta` on its value.
-        self.coming_value: tuple[Any, dict[str, Any]] | None = None
-        #: The ids of the code of the user's overrides.
-        self._own_code = {
-            id(value.__code__)
-            for kind in type(self).__mro__
-            for value in vars(kind).values()
-            if inspect.isfunction(value) and is_user_file(value.__code__.co_filename)
-        }
+        self._run: Run | None = None
 
     def trace(self, root: nn.Module | Callable[..., Any], concrete_args: Any = None) -> fx.Graph:
-        capture = Capture(self, root, has_values=self._has_examples())
-        self.root, self.submodule_paths = capture.names.root, dict(capture.names.modules)
-        self.root_module_name, self.tensor_attrs = type(capture.model).__name__, {}
-        self.graph, self._capture = fx.Graph(), capture
+        if not bytecode.is_readable():
+            warnings.warn(_UNKNOWN_PYTHON.format(*bytecode.NEWEST_KNOWN), stacklevel=2)
+        checked = checked_root(root, self.traced_func_name)
+        self._select(checked.model)
         try:
-            with contextlib.ExitStack() as stack:
-                self._select(capture.model)
-                if registry := self._registry():
-                    stack.enter_context(registry.for_this_thread())
-                stack.enter_context(interception.intercepting())
-                capture.prepare()
-                if "torch._dynamo" in sys.modules and capture.has_compiled_parts():
-                    stack.enter_context(interception.eager_compilers())
-                if not capture.has_values:
-                    stack.enter_context(fx_tracing_flag())
-                graph = trace_variants(capture, self._calls(capture, concrete_args))
-                self.root, self.graph = assemble(capture, graph), graph
+            return self._trace(checked, concrete_args)
         finally:
             self._capture = self.submodule_paths = None
-            capture.release()
+
+    def _trace(self, root: Root, concrete_args: Any) -> fx.Graph:
+        """Record the graph and build its module."""
+        names, has_values = Names(root.model), self._has_examples()
+        self.root, self.submodule_paths = names.root, dict(names.modules)
+        self.root_module_name, self.tensor_attrs = type(root.model).__name__, {}
+        self.graph, registry = fx.Graph(), self._registry()
+        with registry.for_this_thread() if registry else _NOTHING:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(patches.intercepting())
+                run = stack.enter_context(dry_run(on_fakes=not has_values))
+                capture = self._capture = Capture(self, root, names, run, has_values)
+                stack.enter_context(capture.cleanup)
+                watch_leaf_classes(capture)
+                if "torch._dynamo" in sys.modules and capture.has_compiled_parts():
+                    stack.enter_context(patches.eager_compilers())
+                if not has_values:
+                    stack.enter_context(fx_tracing_flag())
+                graph = record_graph(capture, lambda: self._run_makers(capture, concrete_args))
+            self.root = assemble(
+                capture.editor,
+                root.model,
+                graph,
+                opened=capture.opened,
+                read_leaves=capture.read_leaves,
+                has_values=has_values,
+            )
+        self.graph = graph
         return graph
 
-    # What fxkit's tracers fill in.
+    # Policy: what the public tracers fill in.
 
     def _select(self, model: nn.Module) -> None:
         """Find the modules that the options select."""
 
     def _registry(self) -> Registry | None:
+        """The targets that are boxes for this trace alone."""
         return None
 
     def _has_examples(self) -> bool:
         return False
 
-    def _calls(self, capture: Capture, concrete_args: Any) -> list[MakeRun]:
-        return [symbolic_call(capture, concrete_args)]
+    def _run_makers(self, capture: Capture, concrete_args: Any) -> list[MakeRun]:
+        """For each call of the model that is to be traced, what makes its runs."""
+        return [symbolic_run_maker(capture, concrete_args)]
 
     def keeps_whole(self, module: nn.Module) -> bool:
-        """Whether the module is a box, or selected as a leaf."""
-        return isinstance(module, torch.jit.ScriptModule) or box_of(module) is not None
+        """Whether the module must stay one node: it is a box, TorchScript, or selected as a leaf."""
+        return is_script_module(module) or box_of(module) is not None
 
     def entering(self, module: nn.Module) -> contextlib.AbstractContextManager[Any]:
-        """Is open while the module is called."""
+        """A block that is open while the module is called."""
         return _NOTHING
 
     def opens(self, box: Box[..., Any]) -> bool:
+        """Whether a box is to be traced through."""
         return False
 
     def take_assert(
         self, condition: fx.Node, frame: FrameType, outcome: bool | None
     ) -> bool | None:
-        """Record a condition if an ``assert`` tests it, and return the outcome to go on with."""
+        """Record a condition if an ``assert`` tests it, and return the outcome to go on with.
+
+        ``outcome`` is what the condition is on the example, if there is one.
+        """
         return None
 
-    # What runs call.
+    # What runs, boxes and `tag_scope` call.
 
-    def begin_run(self, run: Run) -> None:
+    @property
+    def overrides(self) -> set[int]:
+        """The ``id`` of the code of each method that the user has written, which is no model code."""
+        methods = (value for kind in type(self).__mro__ for value in vars(kind).values())
+        codes = (method.__code__ for method in methods if inspect.isfunction(method))
+        return {id(code) for code in codes if is_user_file(code.co_filename)}
+
+    @contextlib.contextmanager
+    def recording(self, run: Run) -> Iterator[None]:
+        """A block in which FX's methods belong to that run."""
         self._run, self.graph = run, run.graph
         self.module_stack, self.num_calls = collections.OrderedDict(), {}
         self.scope = fx.proxy.Scope("", None)
-
-    def end_run(self) -> None:
-        self._run = None
-
-    def owns(self, frame: FrameType) -> bool:
-        """Whether the frame is that of a user's override, which is no part of the model."""
-        return id(frame.f_code) in self._own_code
-
-    @contextlib.contextmanager
-    def tagging(self, names: Iterable[str]) -> Iterator[None]:
-        before, self._annotation = self._annotation, self._annotation | as_annotation(names)
         try:
             yield
         finally:
-            self._annotation = before
+            self._run = None
 
-    @contextlib.contextmanager
-    def noting(self, target: Any, **meta: Any) -> Iterator[None]:
-        """Give the node that is about to be made for ``target`` this ``meta``."""
-        before = self._notes
-        self._notes = target, (before[1] if before[0] is target else {}) | meta
-        try:
-            yield
-        finally:
-            self._notes = before
-
-    @contextlib.contextmanager
-    def retracing(self, node: fx.Node) -> Iterator[None]:
-        """Let new nodes inherit from the node of an earlier graph that they stand for."""
-        before = self._source, self._annotation
-        self._source, self._annotation = node, self._annotation | (node.meta.get("custom") or {})
-        try:
-            yield
-        finally:
-            self._source, self._annotation = before
-
-    def retraced_line(self) -> str:
-        trace = self._source.stack_trace if self._source else None
-        return "\n".join((trace or "").splitlines()[-2:])
-
-    def inherit_tags(self, value: Any, source: fx.Node) -> None:
-        if self._run and tags(source) and self._run.is_traced(value):
-            with self._run.paused():
-                tags(self._run.node_of(value)).update(tags(source))
+    def tagging(self, names: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+        """A block whose nodes get these tags."""
+        return self._run.recorder.annotating(as_annotation(names)) if self._run else _NOTHING
 
     def call_box(self, box: Box[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Record one call of a box, or trace through it. A module's box gets the module first."""
         run = self._run
-        assert run is not None
-        if self.opens(box) or (
-            box.is_module and args[0] in run.capture.opening and box_of(args[0]) is box
-        ):
-            with run.paused():
-                run.capture.reach.callable(box.body)
+        if run is None or not run.recorder.observers.is_recording():
+            return box.run(*args, **kwargs)
+        is_open = (
+            box.is_module and args[0] in run.recorder.stack.modules() and box_of(args[0]) is box
+        )
+        if (is_open and args[0] is not run.capture.model) or self.opens(box):
+            with run.recorder.paused():
+                run.capture.functions.prepare(box.body)
             return box.body(*args, **kwargs)
-        with self.noting(box, custom=as_annotation(box.tags)):
-            return run.call_whole("call_function", box, args, kwargs)
+        meta = {"custom": as_annotation(box.tags)}
+        return run.recorder.with_meta(
+            box, meta, lambda: run.call_opaque("call_function", box, args, kwargs)
+        )
 
     # FX's own methods.
 
@@ -221,11 +224,10 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
     ) -> Any:
         """Like FX's, but an error that the model catches leaves the stack of modules right."""
         path, scope = self.path_of_module(m), self.scope
-        calls = self.num_calls[path] = self.num_calls.get(path, 0) + 1
-        key, outer = (
-            f"{path}@{calls - 1}" if calls > 1 else path,
-            (scope.module_path, scope.module_type),
-        )
+        outer = scope.module_path, scope.module_type
+        earlier_calls = self.num_calls.get(path, 0)
+        key = f"{path}@{earlier_calls}" if earlier_calls else path
+        self.num_calls[path] = earlier_calls + 1
         self.module_stack[key] = scope.module_path, scope.module_type = path, type(m)
         try:
             if self.is_leaf_module(m, path):
@@ -236,6 +238,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
             del self.module_stack[key]
 
     def path_of_module(self, mod: nn.Module) -> str:
+        """A module that is no part of the model becomes a constant."""
         if self._capture is None or mod in self._capture.names.modules:
             return super().path_of_module(mod)
         return self._capture.names.constant(mod)
@@ -262,6 +265,8 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
             return super().create_proxy(
                 kind, target, args, kwargs, name, type_expr, proxy_factory_fn
             )
+        if self._run.recorder.observers.monitor.is_debugger_running():
+            return self.proxy(fx.Graph().placeholder("typed_into_a_debugger"))
         return self._run.create_proxy(kind, target, args, kwargs, name, type_expr)
 
     def create_node(
@@ -277,32 +282,20 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
             target = pow  # FX would write `-2 ** x`.
         if self.record_stack_traces or self.check_mutable_operations or has_preserved_node_meta():
             node = super().create_node(kind, target, args, kwargs, name, type_expr)
-        else:
+        else:  # The same without those options, in half the time.
             node = append_node(self.graph, kind, target, args, kwargs, name, type_expr)
             self.node_name_to_scope[node.name] = self.scope.module_path, self.scope.module_type
             if self.module_stack:
                 node.meta["nn_module_stack"] = self.module_stack.copy()
-        meta, custom = node.meta, self._annotation
-        if self.coming_value is not None and self.coming_value[0] is target:
-            meta.update(self.coming_value[1])
-        if self._notes[0] is target:
-            meta.update(self._notes[1])
-        if (
-            kind == "call_module"
-            and self._capture
-            and (box := box_of(self._capture.module_at(target)))
-        ):
-            meta[BOX], custom = box, custom | as_annotation(box.tags)
-        if custom:
-            meta["custom"] = meta.get("custom", {}) | custom
-        if self._source is not None and self._source.stack_trace:
-            meta["stack_trace"] = self._source.stack_trace
         if self._run is not None:
-            self._run.see_node(node)
+            self._run.recorder.annotate(node)
+            if kind == "call_module" and (box := box_of(self._run.capture.names.module_at(target))):
+                node.meta[BOX] = box
+                node.meta["custom"] = node.meta.get("custom", {}) | as_annotation(box.tags)
         return node
 
     def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, fx.Proxy]) -> Any:
-        """Like FX's, which searches all parameters each time."""
+        """Like FX's, which however searches all parameters each time."""
         if self._run is None or self.param_shapes_constant:
             return super().getattr(attr, attr_val, parameter_proxy_cache)
         names = self._run.capture.names
@@ -321,4 +314,4 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         raise self._refusal("The model loops over a traced value, or unpacks it with a star.")
 
     def _refusal(self, what: str) -> TraceError:
-        return self._run.refusal(what, NEEDS_EXAMPLE) if self._run else TraceError(what)
+        return self._run.recorder.refuse(what, NEEDS_EXAMPLE) if self._run else TraceError(what)

@@ -36,6 +36,7 @@ class LeafTracer(BaseTracer):
     ) -> None:
         super().__init__(**options)
         self._leaves, self._inline = Selection(leaves, "leaves="), Selection(inline, "inline=")
+        #: The ``id`` of the selected modules, and of those that must be opened to reach them.
         self._kept: set[int] = set()
         self._inlined: set[int] = set()
         self._around_selected: set[int] = set()
@@ -52,7 +53,9 @@ class LeafTracer(BaseTracer):
 
     def _registry(self) -> Registry | None:
         others = super()._registry()
-        functions = [one for one in self._leaves.functions if not _is_recorded_anyway(one)]
+        functions = [
+            function for function in self._leaves.functions if not _is_recorded_anyway(function)
+        ]
         if not functions:
             return others
         return Registry(*functions) | others if others else Registry(*functions)
@@ -69,9 +72,10 @@ class LeafTracer(BaseTracer):
         )
 
     def opens(self, box: Box[..., Any]) -> bool:
-        return any(
-            one is box or one is box.body for one in self._inline.functions
-        ) or super().opens(box)
+        is_inlined = any(
+            function is box or function is box.body for function in self._inline.functions
+        )
+        return is_inlined or super().opens(box)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if self.keeps_whole(m):
@@ -83,7 +87,7 @@ class LeafTracer(BaseTracer):
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
         node = super().create_node(*args, **kwargs)
         if node.op == "call_module" and self._capture is not None:
-            module = self._capture.module_at(str(node.target))
+            module = self._capture.names.module_at(str(node.target))
             if self._is_chosen(module) and not self._is_inlined(module):
                 tags(node).add(OPAQUE)
         elif self._leaves.functions and self._leaves.is_called_by(node):

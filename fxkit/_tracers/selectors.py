@@ -58,6 +58,7 @@ class Selection:
 
     @property
     def selects_all(self) -> bool:
+        """Whether it selects every node, also those of the root's own code."""
         return "**" in self.globs
 
     def is_called_by(self, node: fx.Node) -> bool:
@@ -65,12 +66,12 @@ class Selection:
         if node.op == "call_method":
             return getattr(torch.Tensor, str(node.target), None) in self.functions
         called = node.target, getattr(node.target, "body", None)
-        return any(one is target for one in self.functions for target in called)
+        return any(function is target for function in self.functions for target in called)
 
     def is_run_by(self, frame: FrameType) -> bool:
-        return any(
-            getattr(inspect.unwrap(one), "__code__", None) is frame.f_code for one in self.functions
-        )
+        """Whether the frame is that of one of the selected functions."""
+        bodies = map(inspect.unwrap, self.functions)
+        return any(getattr(body, "__code__", None) is frame.f_code for body in bodies)
 
     def modules(self, root: nn.Module) -> set[int]:
         """The ids of the selected modules. A glob or an instance must be found in ``root``."""
@@ -111,17 +112,15 @@ class Selection:
 
 def _compile(glob: str) -> re.Pattern[str]:
     """A pattern for a qualified name with a dot after it."""
-    levels = glob.split(".")
-    parts = [
-        ("(?:.+\\.)" if index == len(levels) - 1 else "(?:.+\\.)?")
-        if level == "**"
-        else _translate(level) + "\\."
-        for index, level in enumerate(levels)
-    ]
+    *levels, last = glob.split(".")
+    any_levels = r"(?:.+\.)"
+    parts = [f"{any_levels}?" if level == "**" else _translate(level) + r"\." for level in levels]
+    parts.append(any_levels if last == "**" else _translate(last) + r"\.")
     return re.compile("".join(parts))
 
 
 def _translate(level: str) -> str:
+    """A pattern for one level. Unlike those of ``fnmatch``, its wildcards stop at a dot."""
     wildcards = {"**": ".*", "*": "[^.]*", "?": "[^.]"}
     return "".join(
         wildcards.get(piece) or fnmatch.translate(piece).removesuffix("\\Z").removesuffix("\\z")

@@ -41,6 +41,7 @@ class TaggingTracer(BaseTracer):
             for tag, selectors in (tags or {}).items()
         }
         self._tagged_modules: dict[str, set[int]] = {}
+        #: The tags of every node, and those of the modules that are running.
         self._everywhere: set[str] = set()
         self._here: set[str] = set()
 
@@ -50,16 +51,23 @@ class TaggingTracer(BaseTracer):
         for tag, selection in self._selections.items():
             if selection.functions and (
                 selection.is_called_by(node)
-                or (self._run is not None and any(map(selection.is_run_by, self._run.frames())))
+                or (
+                    self._run is not None
+                    and any(map(selection.is_run_by, self._run.recorder.stack.frames()))
+                )
             ):
                 found.add(tag)
         return found
 
     def _select(self, model: nn.Module) -> None:
         super()._select(model)
-        self._tagged_modules = {tag: one.modules(model) for tag, one in self._selections.items()}
+        self._tagged_modules = {
+            tag: selection.modules(model) for tag, selection in self._selections.items()
+        }
         self._here = self._tags_of(model)
-        self._everywhere = {tag for tag, one in self._selections.items() if one.selects_all}
+        self._everywhere = {
+            tag for tag, selection in self._selections.items() if selection.selects_all
+        }
 
     def _tags_of(self, module: nn.Module) -> set[str]:
         return {

@@ -61,19 +61,20 @@ def trace(
     if isinstance(more_examples, list | tuple) and not more_examples:
         del given["more_examples"]
     examples: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    needed = ExampleTracer if examples else BaseTracer
-    if tracer is fx.Tracer:
-        tracer = needed
-    elif not issubclass(tracer, needed):
-        tracer = type(
-            tracer.__name__,
-            (needed, tracer) if not issubclass(tracer, BaseTracer) else (tracer, needed),
-            {},
-        )
-    instance = tracer(**examples, **options)
+    instance = _with_base(tracer, ExampleTracer if examples else BaseTracer)(**examples, **options)
     graph = instance.trace(root)
     name = type(root).__name__ if isinstance(root, nn.Module) else getattr(root, "__name__", "")
     module: GraphModule = on_root(
         instance.root, graph, name if name.isidentifier() else "GraphModule"
     )
     return module
+
+
+def _with_base(tracer: type[fx.Tracer], needed: type[BaseTracer]) -> type[fx.Tracer]:
+    """The user's tracer class, combined with the one of fxkit's that the call needs."""
+    if tracer is fx.Tracer:
+        return needed
+    if issubclass(tracer, needed):
+        return tracer
+    bases = (tracer, needed) if issubclass(tracer, BaseTracer) else (needed, tracer)
+    return type(tracer.__name__, bases, {})

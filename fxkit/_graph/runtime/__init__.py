@@ -10,7 +10,16 @@ from fxkit._graph.runtime.autograd import (
 )
 from fxkit._graph.runtime.guards import check_assert, guard, holds
 from fxkit._graph.runtime.modes import enter_mode, leave_mode
-from fxkit._graph.runtime.objects import augmented, build, keep, member, rebind, refill, store
+from fxkit._graph.runtime.objects import (
+    augmented,
+    build,
+    call_with_keywords,
+    keep,
+    member,
+    rebind,
+    refill,
+    store,
+)
 from fxkit._graph.runtime.paths import choose, guard_modes, mode_of, modes_are, pick
 from fxkit._graph.runtime.printing import print_text
 
@@ -20,6 +29,7 @@ __all__ = [
     "begin_backward_hooks",
     "build",
     "call_hook",
+    "call_with_keywords",
     "check_assert",
     "choose",
     "end_backward_hooks",

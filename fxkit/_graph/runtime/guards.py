@@ -19,8 +19,8 @@ from fxkit._compat.tracing import (
 from fxkit._errors import GuardError
 from fxkit._graph.runtime.modes import Entered, callers_grad_mode, leave_all
 from fxkit._graph.runtime.nodes import define_effect, has_effect, stays_a_node
-from fxkit._graph.runtime.objects import LITERALS, attributes_of, is_structure, items_of
 from fxkit._graph.runtime.printing import fill
+from fxkit._objects.structure import LITERALS, attributes_of, is_structure, items_of
 from fxkit._stored import stored
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)

@@ -36,8 +36,10 @@ def _unaliased(path: Callable[..., Any], operands: tuple[Any, ...]) -> Callable[
 
     def run() -> tuple[Any, ...]:
         return tuple(
-            one.clone(memory_format=torch.contiguous_format) if isinstance(one, Tensor) else one
-            for one in path(*operands)
+            result.clone(memory_format=torch.contiguous_format)
+            if isinstance(result, Tensor)
+            else result
+            for result in path(*operands)
         )
 
     return run
@@ -73,7 +75,7 @@ def guard_modes(patterns: list[str], where: str, *flags: bool) -> None:
 @stored("mode_of")
 def mode_of(root: nn.Module) -> str:
     """The ``train()`` or ``eval()`` of a model and its parts, in words."""
-    others = [name for name, one in root.named_modules() if one.training != root.training]
+    others = [name for name, part in root.named_modules() if part.training != root.training]
     mode = "train()" if root.training else "eval()"
     is_function = type(root) is nn.Module  # What it closes over has modes of its own.
     return f"{mode} but for {', '.join(others)}" if others and not is_function else mode

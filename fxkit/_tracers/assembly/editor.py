@@ -1,47 +1,69 @@
-"""Move nodes into a graph of their own."""
+"""Add nodes and subgraphs to graphs whose runs are over."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
-from fxkit._graph.pickling import copy_node
-from fxkit._tracers.recording.node_meta import CONTEXTS, SKETCH, leaves_of
+from fxkit._graph.outline import outline
+from fxkit._tracers.assembly.pairing import exact_keys
+from fxkit._tracers.recording.names import Names
+from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER, Context
 
 
-def copy_value_notes(source: fx.Node, target: fx.Node) -> fx.Node:
-    """Say that ``target`` has the value of ``source``."""
-    target.meta.update(
-        {key: source.meta[key] for key in (SKETCH, "tensor_meta") if key in source.meta}
-    )
-    return target
+class GraphEditor:
+    """Makes its nodes through the tracer, so that a user's overrides see those too."""
 
+    def __init__(self, tracer: fx.Tracer, names: Names) -> None:
+        self.names = names
+        #: Every subgraph so far by its name, also those that no graph uses in the end.
+        self.subgraphs: dict[str, fx.Graph] = {}
+        self._tracer = tracer
+        self._subgraph_names: dict[Hashable, str] = {}
 
-def free_variables(nodes: Sequence[fx.Node], results: Any) -> list[fx.Node]:
-    """The nodes from outside that these nodes, or the results, use."""
-    used = [one for node in nodes for one in node.all_input_nodes]
-    used += [one for one in leaves_of(results) if isinstance(one, fx.Node)]
-    inside = set(nodes)
-    return list(dict.fromkeys(one for one in used if one not in inside))
+    @contextlib.contextmanager
+    def inserting_before(
+        self, node: fx.Node, contexts: tuple[Context, ...] = ()
+    ) -> Iterator[Callable[..., fx.Node]]:
+        """Gives ``add(target, *args, **kwargs)``, which adds a call, or for a string a ``get_attr``."""
 
+        def add(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+            op = "get_attr" if isinstance(target, str) else "call_function"
+            added = self._tracer.create_node(op, target, args, kwargs)
+            added.meta[CONTEXTS] = contexts
+            if op == "get_attr":
+                added.meta[HELPER] = True
+            return added
 
-def outline(
-    nodes: Sequence[fx.Node],
-    passed_as: Mapping[fx.Node, fx.Node],
-    operands: Sequence[fx.Node],
-    results: Sequence[Any],
-    depth: int,
-) -> fx.Graph:
-    """A graph that takes ``operands`` and returns a tuple. It is called ``depth`` contexts deep."""
-    graph = fx.Graph()
-    inputs = {one: copy_value_notes(one, graph.placeholder(one.name)) for one in operands}
-    twins = {node: inputs[operand] for node, operand in passed_as.items()}
-    for node in nodes:
-        twin = twins[node] = copy_node(
-            node, graph, *fx.map_arg((node.args, node.kwargs), twins.__getitem__)
-        )
-        twin.meta[CONTEXTS] = node.meta.get(CONTEXTS, ())[depth:]
-    graph.output(fx.map_arg(tuple(results), twins.__getitem__))
-    return graph
+        before, self._tracer.graph = self._tracer.graph, node.graph
+        try:
+            with node.graph.inserting_before(node):
+                yield add
+        finally:
+            self._tracer.graph = before
+
+    def add_subgraph(self, kind: str, graph: fx.Graph) -> str:
+        """The name of a subgraph. Equal ones share it, so that their callers compare equal too."""
+        key = tuple(exact_keys(list(graph.nodes)))
+        if key not in self._subgraph_names:
+            name = self._subgraph_names[key] = self.names.fresh(f"{kind}_")
+            self.subgraphs[name] = vars(self.names.root)[name] = graph
+        return self._subgraph_names[key]
+
+    def add_outlined(
+        self,
+        kind: str,
+        nodes: Sequence[fx.Node],
+        inputs: Sequence[fx.Node],
+        results: Sequence[Any],
+        depth: int,
+        passed_as: Mapping[fx.Node, fx.Node] | None = None,
+    ) -> str:
+        """The name of a subgraph with copies of some nodes. Its caller is ``depth`` contexts deep."""
+        outlined = outline(nodes, inputs, results, passed_as)
+        for node in nodes:
+            outlined.copies[node].meta[CONTEXTS] = node.meta.get(CONTEXTS, ())[depth:]
+        return self.add_subgraph(kind, outlined.graph)

@@ -1,28 +1,40 @@
 """Make one graph of two, given a condition that tells which of them applies.
 
-Nodes that are paired up are shared. Each stretch between them becomes a node that picks one of
-two subgraphs. Any pairing gives a correct graph, and a good pairing gives a small one.
+Paired nodes are shared. Each stretch between them is a fork, and becomes a ``pick`` node that runs
+one of two subgraphs::
+
+    first          second         joined
+    a = f(x)       a = f(x)       a = f(x)
+    b = g(a)                      b = pick(condition, path_0, path_1, a)[0]
+    c = h(b, 1)    c = h(a, 2)    c = h(b, choose(condition, 1, 2))
+
+Where the arguments of a shared node differ, the value comes out of the latest fork if it can, as
+``b`` does, and else from a ``choose`` node.
 """
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import fx
 
 from fxkit._boxes.sketch import sketch
 from fxkit._graph import runtime
+from fxkit._graph.outline import copy_value_meta, free_variables
 from fxkit._graph.pickling import copy_node
-from fxkit._tracers.assembly.editor import copy_value_notes, free_variables, outline
-from fxkit._tracers.recording.contexts import CHECKPOINT
-from fxkit._tracers.recording.node_meta import CONTEXTS, SKETCH, constant_key, frozen, leaves_of
-
-if TYPE_CHECKING:
-    from fxkit._tracers.runs.capture import Capture
-
-Pairs = list[tuple[int, int]]
+from fxkit._tracers.assembly.editor import GraphEditor
+from fxkit._tracers.assembly.pairing import Pairs
+from fxkit._tracers.recording.node_meta import (
+    CHECKPOINT,
+    CONTEXTS,
+    SKETCH,
+    Context,
+    arguments_key,
+    leaves_of,
+)
 
 
 @dataclass
@@ -32,31 +44,36 @@ class _Fork:
     sides: tuple[list[fx.Node], list[fx.Node]]
     #: The node that picks. It gets its arguments last, when all results are known.
     pick: fx.Node
+    #: What the two subgraphs return, and the ``getitem`` node for each such pair.
     results: list[tuple[Any, Any]] = field(default_factory=list)
-    items: dict[Any, fx.Node] = field(default_factory=dict)
+    items: dict[Hashable, fx.Node] = field(default_factory=dict)
 
 
 class Join:
-    """Turns the first graph into the joint one. ``twins`` maps nodes of the second to the first."""
+    """Turns the first graph into the joined one."""
 
-    def __init__(self, capture: Capture, condition: fx.Node, twins: dict[fx.Node, fx.Node]) -> None:
-        self._capture, self._condition, self._twins = capture, condition, twins
-        # Such a condition may be a tensor, which `choose` cannot take under a compiler.
-        self._picks_once = condition.target is runtime.holds
+    def __init__(
+        self, editor: GraphEditor, condition: fx.Node, twins: dict[fx.Node, fx.Node]
+    ) -> None:
+        """``twins`` maps the nodes that the second graph already shares to those of the first."""
+        self._editor, self._condition, self._twins = editor, condition, twins
+        #: A guard's condition may be a tensor, which `choose` cannot take under a compiler.
+        self._may_choose = condition.target is not runtime.holds
         self._forks: list[_Fork] = []
+        #: For a node in a fork, the fork's index. For a shared node, how many forks precede it.
         self._fork_of: dict[fx.Node, int] = {}
         self._forks_before: dict[fx.Node, int] = {}
+        #: For a node in a fork, the ``getitem`` that has its value afterwards.
         self._exported: dict[fx.Node, fx.Node] = {}
-        self._chosen: dict[Any, fx.Node] = {}
+        self._chosen: dict[Hashable, fx.Node] = {}
 
     def __call__(self, first: list[fx.Node], second: list[fx.Node], pairs: Pairs) -> None:
-        """Both lists end in their outputs, which are the last pair."""
+        """Join the nodes after the shared start. Both lists end in their outputs."""
         done = 0, 0
         for left, right in pairs:
             sides = first[done[0] : left], second[done[1] : right]
-            if any(node.op != "get_attr" for side in sides for node in side) or (
-                self._picks_once and not self._forks
-            ):
+            computes = any(node.op != "get_attr" for side in sides for node in side)
+            if computes or not (self._may_choose or self._forks):
                 self._fork(*sides, first[left])
             else:
                 self._read_both(*sides, first[left])
@@ -69,7 +86,7 @@ class Join:
                 node.graph.erase_node(node)
 
     def _read_both(self, first: list[fx.Node], second: list[fx.Node], following: fx.Node) -> None:
-        """Reading an attribute that is not needed does no harm."""
+        """Keep both sides' ``get_attr`` nodes, since reading what is not needed does no harm."""
         for node in second:
             with following.graph.inserting_before(following):
                 self._twins[node] = copy_node(node, following.graph, (), {})
@@ -78,7 +95,7 @@ class Join:
 
     def _fork(self, first: list[fx.Node], second: list[fx.Node], following: fx.Node) -> None:
         shared = _shared_contexts(first + second)
-        with self._capture.inserting_before(following, shared) as add:
+        with self._editor.inserting_before(following, shared) as add:
             fork = _Fork((first, second), add(runtime.pick))
         self._fork_of |= dict.fromkeys(first + second, len(self._forks))
         self._forks.append(fork)
@@ -90,6 +107,7 @@ class Join:
         node.kwargs = self._unify(node.kwargs, twin.kwargs, node)
 
     def _unify(self, first: Any, second: Any, user: fx.Node) -> Any:
+        """An argument for a shared node that has each side's value, picked as deep as possible."""
         if isinstance(first, fx.Node) or isinstance(second, fx.Node):
             is_shared = isinstance(second, fx.Node) and self._twins.get(second) is first
             return first if is_shared and first is not None else self._either(first, second, user)
@@ -100,7 +118,7 @@ class Join:
             if isinstance(first, dict) and list(first) == list(second):
                 return {key: self._unify(first[key], second[key], user) for key in first}
             if isinstance(first, slice):
-                ours, theirs = ((one.start, one.stop, one.step) for one in (first, second))
+                ours, theirs = ((side.start, side.stop, side.step) for side in (first, second))
                 return slice(*self._unify(ours, theirs, user))
             if not isinstance(first, tuple | list | dict) and repr(first) == repr(second):
                 return first
@@ -108,42 +126,40 @@ class Join:
 
     def _either(self, first: Any, second: Any, user: fx.Node) -> fx.Node:
         """A node whose value is ``first`` where the condition holds, and else ``second``."""
-        nodes = [one for one in leaves_of((first, second)) if isinstance(one, fx.Node)]
+        nodes = [leaf for leaf in leaves_of((first, second)) if isinstance(leaf, fx.Node)]
         last = max((self._fork_of.get(node, -1) for node in nodes), default=-1)
-        if self._picks_once:
+        if not self._may_choose:
             last = len(self._forks) - 1
         if last >= 0 and all(
             self._forks_before.get(self._twins.get(node, node), 0) <= last for node in nodes
         ):
             return self._result(self._forks[last], first, second)
-        if first is True and second is False and not self._picks_once:
+        if first is True and second is False and self._may_choose:
             return self._condition
-        key = _key((first, second)), user.meta.get(CONTEXTS)
+        key = arguments_key((first, second)), user.meta.get(CONTEXTS)
         if key not in self._chosen:
             values = fx.map_arg((first, second), self._outside)
-            with self._capture.inserting_before(user, user.meta.get(CONTEXTS, ())) as add:
-                self._chosen[key] = _note(first, add(runtime.choose, self._condition, *values))
+            with self._editor.inserting_before(user, user.meta.get(CONTEXTS, ())) as add:
+                self._chosen[key] = _describe(first, add(runtime.choose, self._condition, *values))
         return self._chosen[key]
 
     def _result(self, fork: _Fork, first: Any, second: Any) -> fx.Node:
-        key = _key((first, second))
+        """Have a fork's two subgraphs return these values, and give the node that reads them."""
+        key = arguments_key((first, second))
         if key not in fork.items:
             previous = [fork.pick, *fork.items.values()][-1]
-            with self._capture.inserting_before(previous.next, fork.pick.meta[CONTEXTS]) as add:
+            with self._editor.inserting_before(previous.next, fork.pick.meta[CONTEXTS]) as add:
                 item = add(operator.getitem, fork.pick, len(fork.results))
-            fork.items[key] = _note(second if first is None else first, item)
+            fork.items[key] = _describe(second if first is None else first, item)
             fork.results.append((first, second))
             for side in (first, second):
-                if (
-                    isinstance(side, fx.Node)
-                    and side in self._fork_of
-                    and self._forks[self._fork_of[side]] is fork
-                ):
+                index = self._fork_of.get(side) if isinstance(side, fx.Node) else None
+                if index is not None and self._forks[index] is fork:
                     self._exported.setdefault(side, item)
         return fork.items[key]
 
     def _outside(self, node: fx.Node) -> fx.Node:
-        """The node of the joint graph that has this one's value, whenever this one runs."""
+        """The node of the joined graph that has this one's value, whenever this one runs."""
         if node not in self._fork_of:
             return self._twins.get(node, node)
         if node not in self._exported:
@@ -153,6 +169,7 @@ class Join:
         return self._exported[node]
 
     def _finish(self, fork: _Fork) -> None:
+        """Make a fork's subgraphs. That may add results to earlier forks, so go from the last."""
         if not (fork.results or any(fork.sides)):
             fork.pick.graph.erase_node(fork.pick)
             return
@@ -163,21 +180,24 @@ class Join:
         ]
         operands = list(dict.fromkeys([*passed_as[0].values(), *passed_as[1].values()]))
         contexts = fork.pick.meta[CONTEXTS]
-        with self._capture.inserting_before(fork.pick, contexts) as add:
+        with self._editor.inserting_before(fork.pick, contexts) as add:
             paths = [
                 add(
-                    self._capture.add_subgraph(
-                        "path", outline(*side[:2], operands, side[2], len(contexts))
+                    self._editor.add_outlined(
+                        "path", nodes, operands, returned, len(contexts), given
                     )
                 )
-                for side in zip(fork.sides, passed_as, results, strict=True)
+                for nodes, returned, given in zip(fork.sides, results, passed_as, strict=True)
             ]
         fork.pick.args = (self._condition, *paths, *operands)
 
 
-def _shared_contexts(nodes: list[fx.Node]) -> tuple[Any, ...]:
-    """Down to the last shared checkpoint. Modes stay inside, where guards can leave them."""
-    shared: list[Any] = []
+def _shared_contexts(nodes: list[fx.Node]) -> tuple[Context, ...]:
+    """The contexts that go around a ``pick``: those of all its nodes, down to the last checkpoint.
+
+    Modes below that stay inside the subgraphs, where a failing guard can leave them.
+    """
+    shared: list[Context] = []
     for level in zip(*(node.meta.get(CONTEXTS, ()) for node in nodes), strict=False):
         if any(context != level[0] for context in level):
             break
@@ -187,13 +207,10 @@ def _shared_contexts(nodes: list[fx.Node]) -> tuple[Any, ...]:
     return tuple(shared)
 
 
-def _key(value: Any) -> Any:
-    return frozen(value, lambda one: one if isinstance(one, fx.Node) else constant_key(one))
-
-
-def _note(value: Any, node: fx.Node) -> fx.Node:
+def _describe(value: Any, node: fx.Node) -> fx.Node:
+    """Note on a new node what its value was on one side."""
     if isinstance(value, fx.Node):
-        return copy_value_notes(value, node)
-    if not any(isinstance(one, fx.Node) for one in leaves_of(value)):
+        return copy_value_meta(value, node)
+    if not any(isinstance(leaf, fx.Node) for leaf in leaves_of(value)):
         node.meta[SKETCH] = sketch(value)
     return node

@@ -1,49 +1,64 @@
-"""Decide which nodes of two graphs are the same step."""
+"""Decide which nodes of two graphs are the same step, so that the merged graph has them once.
+
+Two nodes can be paired if they make the same call, even on other arguments: ``joining`` then picks
+the arguments. Any pairing gives a correct graph, and a good pairing gives a small one.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import fx
 
 from fxkit._graph.tags import tags
-from fxkit._tracers.assembly.joining import Pairs
-from fxkit._tracers.recording.node_meta import CONTEXTS, constant_key, frozen, leaves_of
+from fxkit._tracers.recording.node_meta import CONTEXTS, arguments_key, constant_key, leaves_of
+
+#: Positions in two lists of nodes, in ascending order. The last pair is that of the outputs.
+Pairs = list[tuple[int, int]]
 
 
-def _call(node: fx.Node) -> tuple[Any, ...]:
+def call_key(node: fx.Node) -> Hashable:
+    """All that two nodes must share to become one, beside the layout of their arguments."""
     named = tuple(tags(node)) if node.meta.get("custom") else ()
     return node.op, node.target, node.meta.get(CONTEXTS, ()), named
 
 
-def exact_keys(nodes: Sequence[fx.Node]) -> list[Any]:
-    """Two lists of nodes with equal keys compute the same."""
+def exact_keys(nodes: Sequence[fx.Node]) -> list[Hashable]:
+    """A key for each node of a whole graph. Two graphs with equal keys compute the same."""
     position = {node: index for index, node in enumerate(nodes)}
+    return [
+        (call_key(node), arguments_key((node.args, node.kwargs), position.__getitem__))
+        for node in nodes
+    ]
 
-    def leaf(value: Any) -> Any:
-        return position[value] if isinstance(value, fx.Node) else constant_key(value)
 
-    return [(_call(node), frozen((node.args, node.kwargs), leaf)) for node in nodes]
+def _loose_key(node: fx.Node, *, is_strict: bool) -> Hashable:
+    """A key that ignores which nodes the arguments are.
 
+    A strict one keeps their dtypes and ranks, and the numbers among the arguments.
+    """
 
-def _loose_key(node: fx.Node, with_numbers: bool) -> Any:
-    """It ignores which nodes the arguments are and, unless asked, which numbers."""
+    def of_node(argument: fx.Node) -> Hashable:
+        meta = argument.meta.get("tensor_meta") if is_strict else None
+        return meta and (meta.dtype, len(meta.shape))
 
-    def leaf(value: Any) -> Any:
-        if isinstance(value, fx.Node):
-            meta = value.meta.get("tensor_meta") if with_numbers else None
-            return meta and (meta.dtype, len(meta.shape))
-        is_number = isinstance(value, int | float)
-        return type(value) if is_number and not with_numbers else constant_key(value)
+    def of_constant(value: Any) -> Hashable:
+        return (
+            constant_key(value) if is_strict or not isinstance(value, int | float) else type(value)
+        )
 
-    module = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
-    return _call(node), module, frozen((node.args, node.kwargs), leaf)
+    module_path = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
+    return (
+        call_key(node),
+        module_path,
+        arguments_key((node.args, node.kwargs), of_node, of_constant),
+    )
 
 
 def pair_throughout(first: Sequence[fx.Node], second: Sequence[fx.Node]) -> Pairs:
     """After each difference, go on at the nearest two nodes that are alike."""
-    keys = [[_loose_key(node, False) for node in nodes[:-1]] for nodes in (first, second)]
+    keys = [[_loose_key(node, is_strict=False) for node in nodes[:-1]] for nodes in (first, second)]
     pairs: Pairs = []
     left = right = 0
     while found := _nearest(keys[0], keys[1], left, right):
@@ -52,9 +67,12 @@ def pair_throughout(first: Sequence[fx.Node], second: Sequence[fx.Node]) -> Pair
     return [*pairs, (len(first) - 1, len(second) - 1)]
 
 
-def _nearest(first: list[Any], second: list[Any], left: int, right: int) -> tuple[int, int] | None:
-    seen_left: dict[Any, int] = {}
-    seen_right: dict[Any, int] = {}
+def _nearest(
+    first: list[Hashable], second: list[Hashable], left: int, right: int
+) -> tuple[int, int] | None:
+    """Go forward in both lists in step, until one shows a key that the other has shown."""
+    seen_left: dict[Hashable, int] = {}
+    seen_right: dict[Hashable, int] = {}
     while left < len(first) or right < len(second):
         if left < len(first):
             seen_left.setdefault(first[left], left)
@@ -71,26 +89,37 @@ def _nearest(first: list[Any], second: list[Any], left: int, right: int) -> tupl
 def pair_ends(first: Sequence[fx.Node], second: Sequence[fx.Node]) -> Pairs:
     """Pair only the common end, so that one node picks, and it alone needs the condition."""
     count = 1
-    while count < min(len(first), len(second)) and (
-        _loose_key(first[-count - 1], True) == _loose_key(second[-count - 1], True)
-    ):
+    while count < min(len(first), len(second)):
+        ours, theirs = first[-count - 1], second[-count - 1]
+        if _loose_key(ours, is_strict=True) != _loose_key(theirs, is_strict=True):
+            break
         count += 1
-    from_end = {
+
+    # A paired node must use paired nodes in the same way on both sides. Where it does not, the
+    # nodes that it uses cannot be shared, and the common end begins after them.
+    distance = {
         node: back for nodes in (first, second) for back, node in enumerate(nodes[::-1][:count])
     }
+    have_same_layout = _layout(first[-1]) == _layout(second[-1])
     for back in range(count):
-        ours, theirs = (
-            leaves_of((n[-back - 1].args, n[-back - 1].kwargs)) for n in (first, second)
+        left, right = (
+            [
+                distance.get(arg, count) if isinstance(arg, fx.Node) else count
+                for arg in _used(nodes[-back - 1])
+            ]
+            for nodes in (first, second)
         )
-        places = [
-            [from_end.get(one, count) if isinstance(one, fx.Node) else count for one in used]
-            for used in (ours, theirs)
-        ]
-        is_alike = back or frozen(first[-1].args, type) == frozen(second[-1].args, type)
-        unpaired = (
-            [min(pair) for pair in zip(*places, strict=False) if pair[0] != pair[1]]
-            if is_alike
-            else [*places[0], *places[1]]
-        )
-        count = min([count, *unpaired])
+        if back or have_same_layout:
+            unshared = [min(pair) for pair in zip(left, right, strict=False) if pair[0] != pair[1]]
+        else:
+            unshared = [*left, *right]
+        count = min([count, *unshared])
     return [(len(first) - back, len(second) - back) for back in range(count, 0, -1)]
+
+
+def _used(node: fx.Node) -> list[Any]:
+    return leaves_of((node.args, node.kwargs))
+
+
+def _layout(output: fx.Node) -> Hashable:
+    return arguments_key(output.args, type, type)

@@ -1,191 +1,304 @@
-"""Make a call on real values, add its node, and work out what is known of its result."""
+"""Make a call on real values, add its node, and work out what is known of its result.
+
+Of PyTorch's own functions and layers much is known: the rank of the result follows from those of
+the arguments, and its structure is always the same. A leaf or a box may return anything, so its
+result depends on everything, and a guard checks its structure.
+"""
 
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from fxkit._boxes.box import Box
 from fxkit._compat.dispatch import storage_id, version
-from fxkit._compat.tracing import has_hooks
+from fxkit._compat.tracing import without_torch_function
+from fxkit._compat.watching import OperatorWatcher, may_draw, written_tensors
 from fxkit._graph import runtime
 from fxkit._graph.runtime.guards import describe
-from fxkit._graph.runtime.objects import LITERALS, is_structure
-from fxkit._tracers.example.facts import DATA, NO_INPUTS, STATE, Facts
-from fxkit._tracers.example.numbers import plain
-from fxkit._tracers.recording.arguments import Tracked
-from fxkit._tracers.recording.node_meta import (
-    HELPER,
-    leaves_of,
-    name_of,
-    updates_statistics,
-    words,
-    writes_in_place,
+from fxkit._objects.structure import LITERALS, is_structure
+from fxkit._tracers.example.results import Results
+from fxkit._tracers.example.values.facts import DATA, NO_INPUTS, STATE, Facts, meta_for
+from fxkit._tracers.example.values.lookup import ExampleValues
+from fxkit._tracers.example.values.numbers import plain
+from fxkit._tracers.recording.arguments import Arguments
+from fxkit._tracers.recording.node_meta import EFFECT, HELPER, leaves_of
+from fxkit._tracers.recording.recorder import GraphRecorder
+from fxkit._tracers.recording.torch_calls import SEEDING, is_own_generator, name_of, writes_in_place
+from fxkit._tracers.recording.tracked import Tracked
+from fxkit._tracers.runs.attributes import Assignments
+from fxkit._tracers.runs.capture import Capture
+from fxkit._tracers.runs.leaf_state import LeafStateCheck
+
+#: Parts of the names of the calls that return a tuple as long as a size or a rank says.
+_VARIABLE_LENGTH = (
+    *("split", "chunk", "unbind", "nonzero", "where"),
+    *("gradient", "stride", "dim_order", "unravel"),
 )
-from fxkit._tracers.recording.torch_calls import SEEDING, is_own_generator, is_random
+#: The methods whose rank is decided by their other arguments alone.
+_RESHAPES = frozenset(
+    {
+        "view",
+        "reshape",
+        "expand",
+        "repeat",
+        "permute",
+        "new_zeros",
+        "new_ones",
+        "new_full",
+        "new_empty",
+    }
+)
 
-if TYPE_CHECKING:
-    from fxkit._tracers.example.run import ExampleRun
 
-#: Calls whose results have as many parts as a size or a rank says.
-_VARIABLE_LENGTH = words("split chunk unbind nonzero where gradient stride dim_order unravel")
-#: Calls whose rank is decided by their other arguments alone.
-_RESHAPES = words("view reshape expand repeat permute new_zeros new_ones new_full new_empty")
-_RANDOM_LAYERS = words("Drop RReLU Attention Transformer Fractional")
+class NodeCall(NamedTuple):
+    """The arguments of ``create_proxy``."""
+
+    op: str
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: The name and the annotation of the node.
+    naming: tuple[Any, ...]
+
+    def callee(self) -> Callable[..., Any]:
+        if self.op == "call_method":
+            return lambda owner, /, *args, **kwargs: getattr(owner, self.target)(*args, **kwargs)
+        callee: Callable[..., Any] = self.target
+        return callee
+
+
+class _Operators:
+    """What the operators behind one call have really done."""
+
+    def __init__(self) -> None:
+        self.has_drawn = False
+        self.written: list[Tensor] = []
+
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.has_drawn |= may_draw(operator)
+        self.written += written_tensors(operator, args, kwargs)
+        return operator(*args, **kwargs)
 
 
 class Calls:
-    def __init__(self, run: ExampleRun) -> None:
-        self._run = run
-        #: Whether a tensor that outlives the call was written to.
-        self.has_written_outside = False
-        #: The state in which the latest draw left each of the model's own generators, by its id.
-        self.generators: dict[int, Tensor] = {}
+    """The calls of one run."""
 
-    def torch_call(
-        self, kind: str, target: Any, args: Any, kwargs: Any, naming: Any
-    ) -> tuple[fx.Node, Any]:
-        """Call one of PyTorch's functions or methods."""
-        run, name = self._run, name_of(target)
-        nodes = run.arguments.of_call(args, kwargs)
-        args, kwargs = plain(args), kwargs and plain(kwargs)
-        callee = _callee(kind, target)
+    def __init__(
+        self,
+        capture: Capture,
+        recorder: GraphRecorder,
+        values: ExampleValues,
+        arguments: Arguments,
+        results: Results,
+        assignments: Assignments,
+        leaf_state: LeafStateCheck | None,
+    ) -> None:
+        self._capture, self._recorder, self._values = capture, recorder, values
+        self._arguments, self._results, self._facts = arguments, results, values.facts
+        self._assignments, self._leaf_state = assignments, leaf_state
+        #: Whether a tensor that outlives the call was written to.
+        self.has_written_state = False
+        #: The state in which the latest draw left each of the model's own generators, by its ``id``.
+        self.generators: dict[int, Tensor] = {}
+        #: The line of the first such draw.
+        self.first_draw = ""
+
+    # PyTorch's functions and methods.
+
+    def torch_call(self, call: NodeCall) -> tuple[fx.Node, Any]:
+        """The node of the call, and what the model is to see of its result."""
+        nodes, name = self._arguments.of_call(call.args, call.kwargs), name_of(call.target)
+        args, kwargs = plain(call.args), plain(call.kwargs)
+        callee, operators = call.callee(), _Operators()
         if is_own_generator(kwargs.get("generator")):
             callee = functools.partial(self._draw, callee)
-        result = callee(*args, **kwargs)
-        node = run.add_with_value(result, kind, target, *nodes, *naming)
+        with self._watching(nodes, operators):
+            result = callee(*args, **kwargs)
+        node = self._add_node(call, nodes, result)
         if not node.all_input_nodes and isinstance(result, LITERALS):
-            run.graph.erase_node(node)  # Such as `torch._assert` on a condition that is guarded.
+            node.graph.erase_node(node)  # Such as `torch._assert` on a condition that is guarded.
             return node, result
 
         is_reshape = name in _RESHAPES and torch.dtype not in map(type, (*args, *kwargs.values()))
-        facts = self._derive(node, DATA if is_random(name) else 0, is_reshape)
-        if is_random(name):
-            run.effects.append(node)  # It moves the generator on.
-        if updates_statistics(name):
-            for known in (run.facts[one] for one in node.all_input_nodes[1:]):
-                known.memory.written |= 0 if known.memory.is_outside else facts.own
+        facts = self._derive(node, DATA if operators.has_drawn else 0, is_reshape)
         if name.startswith("squeeze"):
             facts.rank_from = None
-        if target is runtime.store:
-            run.forget_helpers()  # `x.data = y` may change the shape.
+        if operators.has_drawn:
+            self._recorder.effects.append(node)  # It moves the generator on.
+        self._note_unannounced_writes(call, operators.written, facts.own)
+        if call.target is runtime.store:
+            self._recorder.clear_caches()  # `x.data = y` may change the shape.
+
         written = None
-        if is_write := writes_in_place(target, kwargs) or target is runtime.store:
+        if is_write := call.target is runtime.store or writes_in_place(call.target, kwargs):
             written = _destination(args, kwargs)
-            self._see_write(node, leaves_of(_destination(node.args, node.kwargs)), facts.own)
+            self._note_write(node, leaves_of(_destination(node.args, node.kwargs)), facts.own)
         if args and isinstance(args[0], Tensor) and isinstance(first := node.args[0], fx.Node):
-            _share_memory(facts, run.facts[first], args[0], result)
+            _share_memory(facts, self._facts[first], args[0], result)
             if result is args[0] and not is_write:
-                run.tensors.unchanged[node] = first
+                self._values.tensors.unchanged[node] = first
         if not (is_write or isinstance(result, Tensor)):
             self._guard_result(node, name, args, result)
-        return node, run.objects.bind(result, node, written)
+        return node, self._results.bind(result, node, written)
+
+    def _note_unannounced_writes(
+        self, call: NodeCall, written: list[Tensor], depends_on: int
+    ) -> None:
+        """Batch norm updates its statistics, though nothing in the call says so."""
+        storages = set(map(storage_id, written))
+        for tensor in leaves_of((call.args, call.kwargs)) if written else ():
+            if isinstance(tensor, Tensor) and storage_id(tensor) in storages:
+                memory = self._facts[self._values.node_of(tensor)].memory
+                memory.written |= 0 if memory.outlives_call else depends_on
 
     def _draw(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Seeding a generator goes unheard, but it shows in the state, if only in a second run."""
-        run, generator = self._run, kwargs["generator"]
+        """Seeding a generator goes unseen, but it shows in the state, if only in a second run."""
+        generator = kwargs["generator"]
         left = self.generators.get(id(generator))
         if left is not None and not torch.equal(left, generator.get_state()):
-            raise run.refusal(SEEDING)
+            raise self._recorder.refuse(SEEDING)
         result = callee(*args, **kwargs)
         self.generators[id(generator)] = generator.get_state()
-        run.needs_second_look = run.needs_second_look or run.where()
+        self.first_draw = self.first_draw or self._recorder.where()
         return result
 
     def _guard_result(self, node: fx.Node, name: str, args: Any, result: Any) -> None:
         """Guard what Python can tell from a result that is no tensor and no number."""
-        run, varies = self._run, self._run.facts[node].depends_on
+        guard = functools.partial(self._recorder.guard, node)
         if result is None and node.target is getattr:
-            run.guard(node, "presence", False)
+            guard("presence", False)
         elif result is None:
-            run.note_effect(node)
+            node.meta[EFFECT] = True
         elif type(result) is bool:
             node.meta[HELPER] = True
             is_item = name == "item"  # Export cannot branch on it, but can check the tensor.
             tested = node.all_input_nodes[0] if is_item else node
-            run.reading.decide(tested, result, is_tensor=is_item)
-        elif not varies or type(result) in (int, float, torch.Size):
+            self._values.decisions.decide(tested, result, is_tensor=is_item)
+        elif not self._facts[node].depends_on or type(result) in (int, float, torch.Size):
             return
         elif isinstance(result, LITERALS):
-            run.guard(node, "value", result)
+            guard("value", result)
         elif name == "tolist":
-            run.guard(node, "structure", describe(result, exact=False))
+            guard("structure", describe(result, exact=False))
         elif isinstance(result, list | tuple) and _has_variable_length(name, args, result):
-            run.guard(node, "len", len(result))
+            guard("len", len(result))
 
-    def unseen_call(
-        self, kind: str, target: Any, args: Any, kwargs: Any, naming: Any, compute: Any
+    # Leaves and boxes.
+
+    def opaque_call(
+        self, call: NodeCall, compute: Callable[..., Any] | None
     ) -> tuple[fx.Node, Any]:
-        """Call a leaf or a box, of which only the arguments and the result can be seen."""
-        run, given, objects = self._run, [*args, *kwargs.values()], []
-        if all(type(one) is Tensor for one in given):
-            nodes = run.arguments.of_call(args, kwargs)
-        else:
-            with run.arguments.by_reference(may_change=target in run.capture.changers):
-                nodes = run.arguments.of_call(args, kwargs)
-            args, kwargs = plain(args), plain(kwargs)
-            given = list(run.arguments.contents((*args, *kwargs.values())))
-            objects = [Tracked(one, None) for one in given if is_structure(one)]
-        versions = [(one, version(one)) for one in given if isinstance(one, Tensor)]
-        module: Any = run.capture.module_at(target) if kind == "call_module" else None
+        """Like ``torch_call``, for a call of which only the arguments and the result can be seen.
+
+        ``compute`` stands in for the node's target, if it is given.
+        """
+        nodes, args, kwargs, given = self._pass_arguments(call)
+        objects = [Tracked(value, None) for value in given if is_structure(value)]
+        versions = _versions(given)
+        module = self._capture.names.module_at(call.target) if call.op == "call_module" else None
         is_stock = module is not None and _is_stock(module)
-        callee = module if module is not None else compute or _callee(kind, target)
-        if not (is_stock and _only_reads_parameters(module)):
-            run.capture.snapshot.copy_parameters()
         if not is_stock:
             self.generators.clear()  # It may draw from them.
-        was_set = is_stock and module in run.state.owners
-        places = [] if is_stock and not module._modules else run.loans.check(kind, target, args)
-        result = self._evaluate(callee, args, kwargs, is_stock and not was_set)
-        run.loans.see_changes(places)
-        node = run.add_with_value(result, kind, target, *nodes, *naming)
 
-        is_fixed = is_stock and not _is_random_layer(type(module).__name__)
-        facts = self._derive(node, STATE if is_fixed else DATA)
-        written = [tensor for tensor, before in versions if version(tensor) != before]
+        places = self._leaf_state.check(call.op, call.target, args) if self._leaf_state else []
+        is_plain = is_stock and module not in self._assignments.owners
+        callee = module if module is not None else compute or call.callee()
+        operators = _Operators()
+        with self._watching(nodes, operators):
+            result = self._evaluate(callee, args, kwargs, is_plain)
+        if self._leaf_state:
+            self._leaf_state.note_changes(places)
+        node = self._add_node(call, nodes, result)
+
+        facts = self._derive(node, STATE if is_stock and not operators.has_drawn else DATA)
+        written = [
+            tensor
+            for (tensor, old), (_, new) in zip(versions, _versions(given), strict=True)
+            if old != new
+        ]
         if written or not is_stock:
-            self._see_write(node, [run.node_of(tensor) for tensor in written], facts.own)
+            self._note_write(node, list(map(self._values.node_of, written)), facts.own)
         if not is_stock:
             facts.rank_from = None
             if not isinstance(result, Tensor):
-                run.guard(node, "structure", describe(result, exact=False))
-        run.objects.see_changes(target, objects)
-        is_dirty = target is runtime.apply_function and any(result is one for one in written)
-        return node, run.objects.bind(result, node, result if is_dirty else None)
+                self._recorder.guard(node, "structure", describe(result, exact=False))
+        self._results.rebind_changed(call.target, objects)
+        is_dirty = call.target is runtime.apply_function and any(
+            result is tensor for tensor in written
+        )
+        return node, self._results.bind(result, node, result if is_dirty else None)
+
+    def _pass_arguments(self, call: NodeCall) -> tuple[Any, Any, Any, list[Any]]:
+        """The node's arguments, the callee's ``args`` and ``kwargs``, and all that is in those."""
+        given = [*call.args, *call.kwargs.values()]
+        if all(type(value) is Tensor for value in given):
+            return self._arguments.of_call(call.args, call.kwargs), call.args, call.kwargs, given
+        with self._arguments.by_reference(may_change=call.target in self._capture.lessons.changers):
+            nodes = self._arguments.of_call(call.args, call.kwargs)
+        args, kwargs = plain(call.args), plain(call.kwargs)
+        return nodes, args, kwargs, list(self._arguments.contents((*args, *kwargs.values())))
 
     def _evaluate(self, callee: Any, args: Any, kwargs: Any, is_plain: bool) -> Any:
+        """Run a leaf or a box. Unless it ``is_plain``, it may meet traced sizes, or keep tensors."""
+        recorder = self._recorder
         try:
             if is_plain:
                 return callee(*args, **kwargs)
-            with self._run.function_mode:  # It notes new tensors, and unwraps traced sizes.
+            with recorder.observers.function_mode, recorder.stack.inside(None, sys._getframe()):
                 return (callee.run if isinstance(callee, Box) else callee)(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError) as error:
-            self._run.note_failure(error)
+            recorder.note_failure(error)
             raise
 
-    def _derive(self, node: fx.Node, own: int, ignores_first_rank: bool = False) -> Facts:
-        all_facts = self._run.facts
-        ranks: frozenset[fx.Node] | None = NO_INPUTS
+    # Both.
+
+    def _watching(self, nodes: Any, operators: _Operators) -> AbstractContextManager[None]:
+        """Watch a call's operators if a draw or a write could turn a constant into data."""
+        used = [leaf for leaf in leaves_of(nodes) if isinstance(leaf, fx.Node)]
+        has_data = any(self._facts[node].depends_on & DATA for node in used)
+        tensors = (node for node in used if "tensor_meta" in node.meta)
+        if has_data and all(self._facts[node].depends_on & (DATA | STATE) for node in tensors):
+            return nullcontext()
+        return OperatorWatcher(operators.run).in_this_thread()
+
+    def _add_node(self, call: NodeCall, nodes: Any, result: Any) -> fx.Node:
+        create = functools.partial(
+            self._recorder.tracer.create_node, call.op, call.target, *nodes, *call.naming
+        )
+        node: fx.Node = self._recorder.with_meta(call.target, meta_for(result), create)
+        return node
+
+    def _derive(self, node: fx.Node, depends_on: int, ignores_first_rank: bool = False) -> Facts:
+        """The facts of a node, from those of its arguments and what it ``depends_on`` itself."""
+        rank_from: frozenset[fx.Node] | None = NO_INPUTS
         for index, source in enumerate(node.all_input_nodes):
-            known = all_facts[source]
-            own |= known.depends_on
+            known = self._facts[source]
+            depends_on |= known.depends_on
             counts = known.rank_from is not NO_INPUTS and (index or not ignores_first_rank)
-            if counts and ranks is not None:
-                ranks = None if known.rank_from is None else ranks | known.rank_from
-        facts = all_facts[node] = Facts(own, ranks)
+            if counts and rank_from is not None:
+                rank_from = None if known.rank_from is None else rank_from | known.rank_from
+        facts = self._facts[node] = Facts(depends_on, rank_from)
         return facts
 
-    def _see_write(self, node: fx.Node, targets: list[Any], depends_on: int) -> None:
-        run = self._run
-        run.note_effect(node)
-        for facts in (run.facts[one] for one in targets if isinstance(one, fx.Node)):
+    def _note_write(self, node: fx.Node, targets: list[Any], depends_on: int) -> None:
+        node.meta[EFFECT] = True
+        for facts in (self._facts[target] for target in targets if isinstance(target, fx.Node)):
             facts.memory.written |= depends_on
-            self.has_written_outside |= facts.memory.is_outside
-            if facts.memory.is_outside or facts.own & DATA:
-                run.effects.append(node)
+            self.has_written_state |= facts.memory.outlives_call
+            if facts.memory.outlives_call or facts.own & DATA:
+                self._recorder.effects.append(node)
+
+
+def _versions(values: list[Any]) -> list[tuple[Tensor, int]]:
+    with without_torch_function():
+        return [(value, version(value)) for value in values if isinstance(value, Tensor)]
 
 
 def _destination(args: Any, kwargs: Any) -> Any:
@@ -193,8 +306,8 @@ def _destination(args: Any, kwargs: Any) -> Any:
 
 
 def _share_memory(facts: Facts, source: Facts, tensor: Tensor, result: Any) -> None:
-    """It matters only where a write through a view would change what is known."""
-    if source.memory.is_outside or not source.own & DATA:
+    """Note that a result is a view. It matters only where a write would change what is known."""
+    if source.memory.outlives_call or not source.own & DATA:
         part = result[0] if isinstance(result, tuple | list) and result else result
         if isinstance(part, Tensor) and storage_id(part) == storage_id(tensor):
             facts.memory = source.memory
@@ -206,26 +319,8 @@ def _has_variable_length(name: str, args: Any, result: Any) -> bool:
     return type(result) is list or any(word in name for word in _VARIABLE_LENGTH)
 
 
-def _callee(kind: str, target: Any) -> Any:
-    if kind == "call_method":
-        return lambda owner, /, *args, **kwargs: getattr(owner, target)(*args, **kwargs)
-    return target
-
-
 def _is_stock(module: nn.Module) -> bool:
     """Whether the kind and the rank of its result follow from those of its arguments."""
-    return not (module._forward_hooks or module._forward_pre_hooks) and (
-        type(module).__module__.startswith("torch.nn.modules.")
-        and not isinstance(module, nn.Sequential)
-    )
-
-
-def _only_reads_parameters(layer: nn.Module) -> bool:
-    """Those of such a stock layer, which are most of a model, need no copy to be put back."""
-    has_other_code = layer._modules or has_hooks(layer) or "forward" in vars(layer)
-    return not has_other_code and vars(layer).get("max_norm") is None
-
-
-@functools.cache
-def _is_random_layer(name: str) -> bool:
-    return any(word in name for word in _RANDOM_LAYERS)
+    if module._forward_hooks or module._forward_pre_hooks or isinstance(module, nn.Sequential):
+        return False
+    return type(module).__module__.startswith("torch.nn.modules.")

@@ -1,34 +1,44 @@
-"""Give the model its own copy of an example, with a node and the guards for each part of it."""
+"""Give the model its own copy of an example, with a node and the guards for each part of it.
+
+For ``batch={"x": x, "n": 3}`` there is a placeholder, a guard that its kind is
+``dict('x': Tensor, 'n': 3)``, and a node ``batch["x"]``. The model gets a new dict with a new object
+for ``x`` that shares its memory. So one tensor that the example has in two places is two inputs.
+"""
 
 from __future__ import annotations
 
-import inspect
+import functools
 import operator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
-from fxkit._compat import bytecode
+from fxkit._compat.cpython import questions
 from fxkit._compat.dispatch import storage_id
+from fxkit._errors import is_installed
 from fxkit._graph import runtime
-from fxkit._graph.runtime.guards import describe
-from fxkit._graph.runtime.objects import build, is_structure
-from fxkit._tracers.example.facts import DATA, Facts, Memory, notes_on
-from fxkit._tracers.example.objects import is_constant
-from fxkit._tracers.example.tensors import alias
-from fxkit._tracers.recording.arguments import Tracked
-from fxkit._tracers.recording.current import StartAgain, brief, is_model_file
+from fxkit._graph.runtime.objects import build
+from fxkit._objects.structure import is_structure
+from fxkit._tracers.example.results import Results, is_constant
+from fxkit._tracers.example.values.facts import DATA, Facts, Memory, meta_for
+from fxkit._tracers.example.values.lookup import ExampleValues
+from fxkit._tracers.example.values.tensors import alias
+from fxkit._tracers.recording.arguments import Arguments
+from fxkit._tracers.recording.errors import StartAgain, brief
+from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.recording.signature import Signature, Slot
-
-if TYPE_CHECKING:
-    from fxkit._tracers.example.run import ExampleRun
+from fxkit._tracers.recording.tracked import Tracked
+from fxkit._tracers.runs.capture import Capture
 
 _SHARED = "The example has one object in two places. Give each place a copy, and trace again."
 
 
 class Example(NamedTuple):
+    """One call of the model."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -41,149 +51,172 @@ class Varying:
 
 
 class Inputs:
-    def __init__(self, run: ExampleRun) -> None:
-        self._run = run
-        self._definition = brief(run.capture.first_line()).partition(": ")[0]
-        #: Whether the example has one tensor in several places.
-        self.has_twins = False
+    """The arguments of one run."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        recorder: GraphRecorder,
+        values: ExampleValues,
+        arguments: Arguments,
+        results: Results,
+    ) -> None:
+        self._lessons, self._recorder, self._values = capture.lessons, recorder, values
+        self._arguments, self._results = arguments, results
+        self._definition = brief(capture.first_line).partition(": ")[0]
+        #: Each tensor of the example with the model's copy of it, and the node of each copy by its ``id``.
         self._tensors: list[tuple[Tensor, Tensor]] = []
-        self._tensor_ids: set[int] = set()
-        #: The model's copies of the example's lists, dicts and objects, by the ids of those:
-        #: all of them, and the latest of each. A plain list or dict gets one for each place.
-        self._inputs: list[tuple[int, Tracked]] = []
-        self._copies: dict[int, Tracked] = {}
+        self._tensor_nodes: dict[int, fx.Node] = {}
+        #: The model's copies of lists, dicts and objects, each after the ``id`` of its original.
+        self._copies: list[tuple[int, Tracked]] = []
+        self._latest_copy: dict[int, Tracked] = {}
+        #: The ``id`` of those originals that the example has in several places.
         self._repeated: set[int] = set()
 
     def add(self, signature: Signature, example: Example) -> tuple[list[Any], dict[str, Any]]:
-        """Add the placeholders and their guards, and return private copies of the arguments."""
-        run, given = self._run, signature.bind(*example)
-        nodes = []
-        for slot in signature.slots:
-            value = given.get(slot.name, slot.default_args[0] if slot.default_args else ())
-            value = value.value if type(value) is Varying else value
-            with run.tracer.noting(slot.target, **notes_on(value)):
-                nodes.append(
-                    run.tracer.create_proxy("placeholder", slot.target, slot.default_args, {}).node
-                )
+        """Add the placeholders and their guards, and return the ``args`` and ``kwargs`` for the model."""
+        given = signature.bind(*example)
+        nodes = [self._placeholder(slot, given) for slot in signature.slots]
         for slot, node in zip(signature.slots, nodes, strict=True):
-            run.facts[node] = Facts(DATA, memory=Memory(is_outside=True))
+            self._values.facts[node] = Facts(DATA, memory=Memory(outlives_call=True))
             if type(number := given.get(slot.name)) is Varying:
-                given[slot.name] = run.arithmetic.number(number.value, node)
+                given[slot.name] = self._values.arithmetic.number(number.value, node)
                 continue
-            self._guard_kind(slot, node, given)
+            where = f"argument `{slot.target}` in {self._definition}"
+            self._recorder.add(runtime.guard, node, *slot.kind_guard(given), where)
             if slot.name in given:
-                given[slot.name] = self._input(given[slot.name], node)
-                if slot.is_variadic:
-                    run.arguments.tracked.pop(id(given[slot.name]), None)
+                given[slot.name] = self._copy(given[slot.name], node)
+                if slot.is_variadic:  # The caller never sees what the model does to `**kwargs`.
+                    self._arguments.tracked.pop(id(given[slot.name]), None)
         return signature.call(given, len(example.args))
 
-    def _guard_kind(self, slot: Slot, node: fx.Node, given: dict[str, Any]) -> None:
-        where = f"argument `{slot.target}` in {self._definition}"
-        if slot.is_variadic:
-            extras = given.get(slot.name)
-            self._run.add(
-                runtime.guard, node, "extras", describe(extras) if extras else "nothing", where
-            )
-        else:
-            value = given[slot.name] if slot.name in given else slot.default_args[0]
-            self._run.add(runtime.guard, node, "kind", describe(value), where)
+    def _placeholder(self, slot: Slot, given: dict[str, Any]) -> fx.Node:
+        value = given.get(slot.name, slot.default_args[0] if slot.default_args else ())
+        meta = meta_for(value.value if type(value) is Varying else value)
+        create_proxy = self._recorder.tracer.create_proxy
+        create = functools.partial(create_proxy, "placeholder", slot.target, slot.default_args, {})
+        node: fx.Node = self._recorder.with_meta(slot.target, meta, create).node
+        return node
 
-    def _input(self, value: Any, node: fx.Node) -> Any:
-        run = self._run
+    def _copy(self, value: Any, node: fx.Node) -> Any:
+        """What the model gets for a part of the example that ``node`` reads."""
         if isinstance(value, Tensor):
-            return self._input_tensor(value, node)
+            return self._copy_tensor(value, node)
         if is_constant(value):
             return value
-        if earlier := self._copies.get(id(value)):
+        if earlier := self._latest_copy.get(id(value)):
             self._repeated.add(id(value))
+            # A plain list or dict in two places is two inputs, unless the model changes it.
             is_back_reference = earlier.value is value
-            if is_back_reference or run.capture.shares_inputs or type(value) not in (list, dict):
-                if run.capture.shares_inputs or run.holds_traced(earlier.value):
-                    run.guard(node, "identity", earlier.node, fix=_SHARED)
+            if is_back_reference or self._lessons.shares_inputs or type(value) not in (list, dict):
+                if self._lessons.shares_inputs or self._arguments.holds_traced(earlier.value):
+                    self._recorder.guard(node, "identity", earlier.node, fix=_SHARED)
                 return earlier.value
         if not is_structure(value):
-            return self._input_object(value, node)
+            return self._pass_as_it_is(value, node)
         can_change = not isinstance(value, tuple)
         if can_change:  # What refers back to it is not followed.
-            self._copies[id(value)] = Tracked(value, node)
-        contents = run.objects.map(value, node, self._input, lambda _, item: not is_constant(item))
-        result = build(type(value), *contents)
+            self._latest_copy[id(value)] = Tracked(value, node)
+        parts = self._results.map_parts(value, node, self._copy, lambda part: not is_constant(part))
+        copy = build(type(value), *parts)
         if can_change:
-            self._copies[id(value)] = run.arguments.tracked[id(result)] = Tracked(result, node)
-            self._inputs.append((id(value), self._copies[id(value)]))
-        return result
-
-    def guard_changed(self) -> None:
-        """Once the model changes an argument, it matters which others are the same object."""
-        run = self._run
-        inputs = [pair for pair in self._inputs if id(pair[1].value) in run.arguments.tracked]
-        changed = {one.node: key for key, one in inputs if one.has_changed()}
-        if not (run.capture.shares_inputs or self._repeated.isdisjoint(changed.values())):
-            run.capture.shares_inputs = True
-            raise StartAgain
-        for kind in dict.fromkeys(type(one.value) for _, one in inputs if one.node in changed):
-            alike = [one.node for _, one in inputs if type(one.value) is kind]
-            if len(alike) > 1:
-                written = [node for node in alike if node in changed]
-                sides = written, [node for node in alike if node not in changed]
-                run.add(runtime.guard, sides, "distinctness", True, self._definition)
-
-    def _input_tensor(self, tensor: Tensor, node: fx.Node) -> Tensor:
-        """Each place gets an object of its own, even if the example has one tensor in several."""
-        run = self._run
-        for original, earlier in self._tensors if run.capture.compares_inputs else ():
-            run.guard(
-                run.helper(operator.is_, node, run.node_of(earlier)), "bool", original is tensor
+            tracked = self._latest_copy[id(value)] = self._arguments.tracked[id(copy)] = Tracked(
+                copy, node
             )
+            self._copies.append((id(value), tracked))
+        return copy
+
+    def _copy_tensor(self, tensor: Tensor, node: fx.Node) -> Tensor:
+        recorder, values = self._recorder, self._values
+        for original, earlier in self._tensors if self._lessons.compares_inputs else ():
+            is_same = recorder.helper(operator.is_, node, values.node_of(earlier))
+            recorder.guard(is_same, "bool", original is tensor)
             if original is tensor:
                 return earlier
-        run.capture.snapshot.copy_parameters([tensor])
-        self.has_twins |= id(tensor) in self._tensor_ids
-        copy = tensor.data if type(tensor) in (Tensor, torch.nn.Parameter) else tensor.detach()
+        copy = tensor.data if type(tensor) in (Tensor, nn.Parameter) else tensor.detach()
         if tensor.requires_grad:
             copy.requires_grad_()
             with torch.enable_grad():
                 copy = copy if tensor.is_leaf else copy.clone()
         vars(copy).update(vars(tensor))
-        self._tensor_ids.add(id(tensor))
         self._tensors.append((tensor, copy))
-        run.facts[node] = Facts(DATA, frozenset([node]), Memory(is_outside=True))
-        run.tensors.nodes[copy] = node
+        self._tensor_nodes[id(copy)] = values.tensors.nodes[copy] = node
+        values.facts[node] = Facts(DATA, frozenset([node]), Memory(outlives_call=True))
         for name, value in vars(tensor).items() if type(copy) is Tensor else ():
             if name[0] != "_" and (type(value) in (int, float) or isinstance(value, Tensor)):
-                vars(copy)[name] = self._attribute(node, name, value)
+                vars(copy)[name] = self._tensor_attribute(node, name, value)
         return copy
 
-    def _attribute(self, node: fx.Node, name: str, value: Any) -> Any:
-        """Export's stand-ins for inputs have no attributes, and get those of the example."""
-        run, default = self._run, value
+    def _tensor_attribute(self, node: fx.Node, name: str, value: Any) -> Any:
+        """Read it on each call. Export's inputs have no attributes, and get those of the example."""
+        default = value
         if isinstance(value, Tensor):
-            value, default = alias(value), run.constant(value.detach()).node
-        step = run.objects.step(getattr, node, name, value)
-        step.args = (*step.args, default)
-        return run.objects.bind(value, step)
+            value, default = alias(value), self._recorder.constant(value.detach()).node
+        read = self._results.read_part(getattr, node, name, value)
+        read.args = (*read.args, default)
+        return self._results.bind(value, read)
 
-    def _input_object(self, value: Any, node: fx.Node) -> Any:
-        run = self._run
+    def _pass_as_it_is(self, value: Any, node: fx.Node) -> Any:
+        """An object that cannot be copied must be the same one on each call."""
+        recorder = self._recorder
         if isinstance(value, torch.Generator):
-            run.arguments.tracked[id(value)] = Tracked(value, node)
+            self._arguments.tracked[id(value)] = Tracked(value, node)
         elif type(value).__module__ == "numpy" and value.shape:
-            raise run.refusal(
-                "An example holds a NumPy array, which no graph can follow.", "Pass a tensor."
-            )
+            what = "An example holds a NumPy array, which no graph can follow."
+            raise recorder.refuse(what, "Pass a tensor.")
         elif type(value).__module__ == "numpy":
-            run.guard(node, "value", value.item())
+            recorder.guard(node, "value", value.item())
         else:
-            run.guard(node, "identity", run.constant(value).node)
+            recorder.guard(node, "identity", recorder.constant(value).node)
         return value
 
-    def see_call(self, function: Any, args: Any, kwargs: Any) -> None:
-        """Code that asks ``query is key`` must be given the example's tensor as one object."""
-        code = self.has_twins and getattr(inspect.unwrap(function), "__code__", None)
-        if code and is_model_file(code.co_filename) and bytecode.compared_by_identity(code):
-            with self._run.paused():
-                given = self._run.arguments.contents((*args, *kwargs.values()))
-                addresses = [storage_id(one) for one in given if isinstance(one, Tensor)]
-            if len(set(addresses)) < len(addresses):
-                self._run.capture.compares_inputs = True
-                raise StartAgain
+    # Which inputs are the same object.
+
+    def guard_comparisons(self, frame: FrameType) -> bool:
+        """A function starts. If it may ask ``query is key`` of inputs, guard that they are distinct.
+
+        Returns whether they are one tensor in the example, so that the trace must start again.
+        """
+        code = frame.f_code
+        if (
+            len(self._tensors) < 2
+            or self._lessons.compares_inputs
+            or not questions.may_compare_objects(code)
+        ):
+            return False
+        given, names = dict(frame.f_locals), questions.compared_by_identity(code)
+        # Libraries use `is` for much else, so only a plain comparison of two arguments counts there.
+        is_plain = (names and names <= given.keys()) or is_installed(code.co_filename)
+        compared = (
+            [given[name] for name in names if name in given] if is_plain else list(given.values())
+        )
+        tensors = [
+            value for value in self._arguments.contents(compared) if isinstance(value, Tensor)
+        ]
+        originals = {id(copy): id(original) for original, copy in self._tensors}
+        has_twins = len(set(originals.values())) < len(originals)
+        if has_twins and len(set(map(storage_id, tensors))) < len(tensors):
+            self._lessons.compares_inputs = True
+            return True
+        nodes = [self._tensor_nodes[id(tensor)] for tensor in tensors if id(tensor) in originals]
+        if len(nodes) > 1:
+            self._recorder.guard_distinct(nodes)
+        return False
+
+    def guard_changed(self) -> None:
+        """Once the model has changed an argument, it matters which others are the same object."""
+        copies = [pair for pair in self._copies if id(pair[1].value) in self._arguments.tracked]
+        changed = {tracked.node: original for original, tracked in copies if tracked.changes()}
+        if not (self._lessons.shares_inputs or self._repeated.isdisjoint(changed.values())):
+            self._lessons.shares_inputs = True
+            raise StartAgain
+        for kind in dict.fromkeys(
+            type(tracked.value) for _, tracked in copies if tracked.node in changed
+        ):
+            alike = [tracked.node for _, tracked in copies if type(tracked.value) is kind]
+            if len(alike) > 1:
+                written = [node for node in alike if node in changed]
+                others = [node for node in alike if node not in changed]
+                self._recorder.add(
+                    runtime.guard, (written, others), "distinctness", True, self._definition
+                )

@@ -1,305 +1,216 @@
-"""What Python reads from a tensor: sizes and numbers stay traced, and the rest is guarded."""
+"""What Python reads from a tensor.
+
+Sizes stay traced. A rank, a truth value or a property is guarded. What would take the values out of
+PyTorch, where no graph can follow, is refused.
+"""
 
 from __future__ import annotations
 
 import copy
-import math
+import functools
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from fxkit._compat import bytecode
+from fxkit._compat.cpython import questions
 from fxkit._graph import runtime
-from fxkit._tracers.example.facts import NO_INPUTS
-from fxkit._tracers.example.numbers import TRACED, TracedFloat, TracedInt, plain
-from fxkit._tracers.recording.interception import call_sites
+from fxkit._tracers.example.options import TensorOptions
+from fxkit._tracers.example.values.lookup import ExampleValues
+from fxkit._tracers.example.values.numbers import plain
+from fxkit._tracers.recording.interception.listener import recording
 from fxkit._tracers.recording.node_meta import leaves_of
+from fxkit._tracers.recording.recorder import GraphRecorder
+from fxkit._tracers.recording.text import Text
+from fxkit._tracers.runs.modes import AskedFlags
 
-if TYPE_CHECKING:
-    from fxkit._tracers.example.run import ExampleRun
-
-_LEAVING = (
-    "numpy __array__ __dlpack__ __cuda_array_interface__ untyped_storage storage __reduce_ex__"
+_TO_NUMPY = ("numpy", "__array__")
+_TO_MEMORY = (
+    "__dlpack__",
+    "__cuda_array_interface__",
+    "untyped_storage",
+    "storage",
+    "__reduce_ex__",
 )
 _PROPERTIES = (
-    "layout is_cuda is_cpu is_mps is_xpu is_xla is_meta is_sparse is_sparse_csr is_nested "
-    "is_quantized is_mkldnn is_leaf itemsize"
+    *(
+        "layout",
+        "itemsize",
+        "is_leaf",
+        "is_cuda",
+        "is_cpu",
+        "is_mps",
+        "is_xpu",
+        "is_xla",
+        "is_meta",
+    ),
+    *("is_sparse", "is_sparse_csr", "is_nested", "is_quantized", "is_mkldnn"),
 )
 _CONVERSIONS = ("__int__", "__index__", "__float__", "__bool__")
-#: How each conversion of a number is written in a graph.
-_SYMBOLIC: dict[Any, Any] = {int: torch.sym_int, float: torch.sym_float}
-_SYMBOLIC |= {one: one for one in _SYMBOLIC.values()}
-#: The class of ``torch.FloatTensor`` and its kin.
-_TensorType = type(torch.FloatTensor)
 
 
-class _Passed(NamedTuple):
-    """A dtype or a device that seems to be on its way straight into a call."""
+class Read(NamedTuple):
+    """A call of a tensor's method or property."""
 
-    frame: FrameType
-    offsets: list[int]
-    value: Any
-    guard: fx.Node
+    name: str
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    caller: FrameType
+
+    @property
+    def tensor(self) -> Tensor:
+        tensor: Tensor = self.args[0]
+        return tensor
+
+    def value(self) -> Any:
+        """What it gives on the example."""
+        return self.func(*plain(self.args), **plain(self.kwargs))
 
 
 class Reading:
-    def __init__(self, run: ExampleRun) -> None:
-        self._run = run
-        self._passed: list[_Passed] = []
-        self._known_ranks: set[fx.Node] = set()
-        #: Each takes the call's name, its caller, and a function that gives its result.
-        self.handlers: dict[str, Callable[..., Any]] = {
+    """The handlers of one run. They run while it is paused."""
+
+    def __init__(
+        self,
+        recorder: GraphRecorder,
+        text: Text,
+        values: ExampleValues,
+        options: TensorOptions,
+        asked: AskedFlags,
+    ) -> None:
+        self._recorder, self._text, self._values = recorder, text, values
+        self._options, self._asked = options, asked
+        self.handlers: dict[str, Callable[[Read], Any]] = {
             **dict.fromkeys(("shape", "size", "numel", "nelement"), self._size),
             **dict.fromkeys(("dim", "ndim", "ndimension"), self._rank),
-            **dict.fromkeys(("dtype", "device"), self._dtype_or_device),
-            **dict.fromkeys(_PROPERTIES.split(), self._property),
+            **dict.fromkeys(("dtype", "device"), self._option),
+            **dict.fromkeys(_PROPERTIES, self._property),
             **dict.fromkeys(("requires_grad", "grad_fn"), self._requires_grad),
             **dict.fromkeys(("__int__", "__index__", "__float__", "__len__"), self._plain_number),
-            **dict.fromkeys(("__repr__", "__format__"), self._text),
-            **dict.fromkeys(_LEAVING.split(), self._leave_pytorch),
             **dict.fromkeys(("__bool__", "is_nonzero"), self._truth),
+            **dict.fromkeys(("__repr__", "__format__"), self._as_text),
+            **dict.fromkeys((*_TO_NUMPY, *_TO_MEMORY), self._leave_pytorch),
             "__deepcopy__": self._deepcopy,
             "register_hook": self._register_hook,
         }
 
-    def read(self, name: str, caller: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
-        """The model may catch an error, and so learn something that needs a guard."""
+    def read(self, read: Read) -> Any:
+        """What the model gets. It may catch an error, and so learn something that needs a guard."""
         try:
-            return self.handlers[name](name, caller, func, args, kwargs)
+            return self.handlers[read.name](read)
         except (RuntimeError, IndexError, TypeError, ValueError) as error:
-            if name in ("size", "__len__"):
-                self._fix_rank(self._run.node_of(args[0]), "ndim")
-            elif name in _CONVERSIONS:
-                self._run.note_failure(error)
+            if read.name in ("size", "__len__"):
+                self._values.decisions.fix_rank(self._values.node_of(read.tensor))
+            elif read.name in _CONVERSIONS:
+                self._recorder.note_failure(error)
             raise
 
-    # Ranks.
+    # Metadata.
 
-    def _size(self, name: str, caller: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
-        run = self._run
-        node, value = run.node_of(args[0]), func(*plain(args), **plain(kwargs))
-        if run.facts[node].has_fixed_shape and not run.holds_traced((args[1:], kwargs)):
+    def _size(self, read: Read) -> Any:
+        values, rest = self._values, (*read.args[1:], *read.kwargs.values())
+        node, value = values.node_of(read.tensor), read.value()
+        if values.facts[node].has_fixed_shape and not any(map(values.is_traced, leaves_of(rest))):
             return value
-        if name == "shape":
-            return run.arithmetic.of_tensor(node, getattr, ("shape",), value)
-        rest = run.tracer.create_arg((*args[1:], *kwargs.values()))
-        return run.arithmetic.of_tensor(node, "size" if name == "size" else "numel", rest, value)
-
-    def _rank(self, name: str, caller: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
-        self._fix_rank(self._run.node_of(args[0]), "ndim")
-        return func(*args)
-
-    def fix_rank_of_shape(self, shape: fx.Node) -> None:
-        is_of_tensor = shape.target in (getattr, "size")
-        self._fix_rank(*((shape.all_input_nodes[0], "ndim") if is_of_tensor else (shape, "len")))
-
-    def knows_rank_of_shape(self, shape: fx.Node) -> bool:
-        return (
-            shape.target in (getattr, "size")
-            and self._open_ranks(shape.all_input_nodes[0]) == NO_INPUTS
+        if read.name == "shape":
+            return values.arithmetic.of_tensor(node, getattr, ("shape",), value)
+        method = "size" if read.name == "size" else "numel"
+        return values.arithmetic.of_tensor(
+            node, method, self._recorder.tracer.create_arg(rest), value
         )
 
-    def _open_ranks(self, node: fx.Node) -> frozenset[fx.Node] | None:
-        inputs = self._run.facts[node].rank_from
-        return inputs and inputs - self._known_ranks
+    def _rank(self, read: Read) -> Any:
+        self._values.decisions.fix_rank(self._values.node_of(read.tensor))
+        return read.value()
 
-    def _fix_rank(self, node: fx.Node, aspect: str) -> None:
-        """Where one input decides the rank, guard that: then one guard serves the whole model."""
-        run, inputs = self._run, self._open_ranks(node)
-        if inputs != NO_INPUTS:
-            guarded = next(iter(inputs)) if inputs and len(inputs) == 1 else node
-            aspect = "ndim" if guarded is not node else aspect
-            run.guard(guarded, aspect, run.rank_of(guarded))
-            self._known_ranks.add(guarded)
-        run.facts[node].rank_from = NO_INPUTS
-
-    # Dtypes, devices and the like.
-
-    def _property(self, name: str, caller: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
-        run, value = self._run, func(*args)
-        if run.facts[node := run.node_of(args[0])].depends_on:
-            run.guard(node, name, value)
+    def _property(self, read: Read) -> Any:
+        value = read.value()
+        if self._values.varies(read.tensor):
+            self._recorder.guard(self._values.node_of(read.tensor), read.name, value)
         return value
 
-    def _dtype_or_device(
-        self, name: str, caller: FrameType, func: Any, args: Any, kwargs: Any
-    ) -> Any:
-        """The guard is taken back if the value turns out to go nowhere but into a tensor call."""
-        run, value = self._run, func(*args)
-        node = run.node_of(args[0])
-        if not run.facts[node].depends_on:
-            return value
-        is_new = not run.is_guarded(node, name)
-        guard = run.guard(node, name, value)
-        self._passed = [one for one in self._passed[-8:] if one.guard is not guard]
-        consumer = bytecode.consuming(caller) if is_new else ()
-        if consumer and bytecode.is_call(consumer[0]) and bytecode.current(caller).argval == name:
-            self._passed.append(_Passed(caller, [one.offset for one in consumer], value, guard))
+    def _option(self, read: Read) -> Any:
+        value = read.value()
+        if self._values.varies(read.tensor):
+            self._options.note_read(
+                self._values.node_of(read.tensor), read.name, value, read.caller
+            )
         return value
 
-    def with_passed_values(self, caller: FrameType, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """In ``torch.zeros(n, device=x.device)``, pass the node of ``x.device``."""
-        if not self._passed:
-            return args, kwargs
-        if caller.f_code is torch.overrides.handle_torch_function.__code__:
-            caller = (caller.f_back and caller.f_back.f_back) or caller
-        here = [
-            one for one in self._passed if one.frame is caller and caller.f_lasti in one.offsets
-        ]
-        self._passed = [one for one in self._passed if not any(one is other for other in here)]
-        for one in here:
-            places = [value for value in (*args, *kwargs.values()) if value is one.value]
-            if len(places) == 1 and sum(other.value is one.value for other in here) == 1:
-                tensor, name = one.guard.args[:2]
-                self._run.retract(one.guard)
-                proxy = self._run.attribute_of(tensor, name, one.value)
-                args = tuple(proxy if value is one.value else value for value in args)
-                kwargs = {
-                    key: proxy if value is one.value else value for key, value in kwargs.items()
-                }
-        return args, kwargs
-
-    def forget(self) -> None:
-        self._passed.clear()
-
-    def _requires_grad(
-        self, name: str, caller: FrameType, func: Any, args: Any, kwargs: Any
-    ) -> Any:
-        run = self._run
-        if run.facts[node := run.node_of(args[0])].depends_on:
-            run.state.ask_grad()
-            run.guard(node, "requires_grad", args[0].requires_grad)
-        value = func(*args)
-        uses = bytecode.consuming(caller) if name == "grad_fn" else ()
-        if any(str(one.argval).startswith("register") for one in uses):
-            raise run.refusal("A graph cannot replay a hook on grad_fn.", "Use register_hook.")
-        return value
+    def _requires_grad(self, read: Read) -> Any:
+        if self._values.varies(read.tensor):
+            self._asked.ask_grad(self._recorder)
+            node = self._values.node_of(read.tensor)
+            self._recorder.guard(node, "requires_grad", read.tensor.requires_grad)
+        use = questions.consuming(read.caller) if read.name == "grad_fn" else None
+        if use is not None and use.value in ("register_hook", "register_prehook"):
+            raise self._recorder.refuse(
+                "A graph cannot replay a hook on grad_fn.", "Use register_hook."
+            )
+        return read.value()
 
     # Values.
 
-    def _truth(self, name: str, caller: FrameType, func: Any, args: Any, kwargs: Any) -> bool:
-        return self.decide(self._run.node_of(args[0]), func(*args), is_tensor=True)
+    def _truth(self, read: Read) -> bool:
+        node = self._values.node_of(read.tensor)
+        return self._values.decisions.decide(node, read.value(), is_tensor=True)
 
-    def decide(self, node: fx.Node, outcome: bool, *, is_tensor: bool = False) -> bool:
-        """Python is about to act on the truth of a value."""
-        run = self._run
-        if run.facts[node].depends_on and (is_tensor or not run.is_guarded(node, "bool")):
-            frame = next(run.frames(), None)
-            if frame is None or run.take_assert(node, frame, outcome) is None:
-                run.guard(node, "bool", outcome, once=not is_tensor)
-        return outcome
+    def _plain_number(self, read: Read) -> Any:
+        """Python insists on a plain number here, so a traced one is made and then fixed."""
+        read.value()  # It may raise.
+        with self._recorder.observers.resumed():
+            number = read.tensor.size(0) if read.name == "__len__" else read.tensor.item()
+            return float(number) if read.name == "__float__" else int(number)
 
-    def _plain_number(self, name: str, caller: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
-        """Python insists on a plain number here."""
-        func(*args)
-        with self._run.resumed():
-            number = args[0].size(0) if name == "__len__" else args[0].item()
-            return float(number) if name == "__float__" else int(number)
+    def _as_text(self, read: Read) -> Any:
+        tensor, is_format = read.tensor, read.name == "__format__"
+        field = f"{{:{read.args[1]}}}" if is_format else "{!r}"
+        if not self._values.varies(tensor):
+            return read.value()
+        text = self._text.of_value(
+            read.value(), field, functools.partial(self._values.node_of, tensor)
+        )
+        if text is not None:
+            return text
+        if is_format and tensor.ndim == 0 and type(tensor.item()) is int:
+            with (
+                self._recorder.observers.resumed()
+            ):  # An index that becomes a key, as an expert's does.
+                return format(int(tensor.item()), read.args[1])
+        raise self._recorder.refuse(
+            "The model makes a string of a tensor, and does more than print it."
+        )
 
-    def _text(self, name: str, caller: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
-        run = self._run
-        node, sink = run.node_of(args[0]), run.text.sink()
-        if sink == "print":
-            return run.text.mark(node, f":{args[1]}" if args[1:] else "!r")
-        if sink == "other" and run.facts[node].depends_on:
-            if name == "__format__" and args[0].ndim == 0 and type(args[0].item()) is int:
-                with run.resumed():  # An index that becomes a key, as that of an expert does.
-                    return format(int(args[0].item()), args[1])
-            raise run.refusal("The model makes a string of a tensor, and does more than print it.")
-        return func(*args, **kwargs)
-
-    def _leave_pytorch(
-        self, name: str, caller: FrameType, func: Any, args: Any, kwargs: Any
-    ) -> Any:
-        run = self._run
-        if name not in ("numpy", "__array__") or run.facts[run.node_of(args[0])].depends_on:
-            where = "NumPy" if name in ("numpy", "__array__") else name
-            raise run.refusal(
-                f"The model hands a traced tensor to {where}, where no graph can follow."
-            )
-        array = func(*args, **kwargs).copy()
-        array.flags.writeable = kwargs.get("copy") is True  # A write would not reach the graph.
+    def _leave_pytorch(self, read: Read) -> Any:
+        if read.name in _TO_MEMORY or self._values.varies(read.tensor):
+            where = "NumPy" if read.name in _TO_NUMPY else read.name
+            what = f"The model hands a traced tensor to {where}, where no graph can follow."
+            raise self._recorder.refuse(what)
+        array = read.value().copy()
+        array.flags.writeable = (
+            read.kwargs.get("copy") is True
+        )  # A write would not reach the graph.
         return array
 
-    def _deepcopy(self, name: str, caller: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
-        return self._run.call("call_function", copy.deepcopy, args[:1], {})
+    def _deepcopy(self, read: Read) -> Any:
+        proxy = self._recorder.tracer.create_proxy(
+            "call_function", copy.deepcopy, (read.tensor,), {}
+        )
+        return vars(proxy)["value"]
 
-    def _register_hook(
-        self, name: str, caller: FrameType, func: Any, args: Any, kwargs: Any
-    ) -> Any:
-        run = self._run
-        if not args[0].requires_grad:
-            return func(*args, **kwargs)  # It raises.
-        run.effect(runtime.register_hook, *run.tracer.create_arg((*args, *kwargs.values())))
-        return _Handle(run)
-
-    # Built-in functions.
-
-    def call_builtin(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """The call, kept dynamic, or ``NotImplemented`` if there is nothing special to do."""
-        arithmetic = self._run.arithmetic
-        if function in call_sites.CLOCKS:
-            return arithmetic.read_clock(function)
-        if function is torch.cond:
-            return _cond(*args, **kwargs)
-        if kwargs or not args:
-            return NotImplemented
-        if function is type and type(args[0]) in TRACED:
-            arithmetic.fix_type(args[0])
-            return args[0].__class__
-        if function is isinstance and len(args) == 2:
-            self._guard_class(*args)
-        if function is len:
-            return (
-                args[0].size(0)
-                if isinstance(args[0], Tensor) and not _is_scalar(self._run, args[0])
-                else NotImplemented
-            )
-        if any(function is one for one in _SYMBOLIC) and len(args) == 1:
-            number: Any = args[0].item() if isinstance(args[0], Tensor) else args[0]
-            if type(number) not in (TracedInt, TracedFloat):
-                return function(number)
-            convert = _SYMBOLIC[function]
-            has_type = (type(number) is TracedInt) == (convert is torch.sym_int)
-            if has_type and arithmetic.has_fixed_type(number):
-                return number
-            return arithmetic.apply(convert, (number,))
-        if function in (min, max):
-            items = tuple(args[0]) if len(args) == 1 else args
-            if len(items) > 1 and all(isinstance(one, int | float) for one in items):
-                return arithmetic.apply(function, items)
-            return function(items)
-        if getattr(function, "__module__", None) == "math" and function is not math.prod:
-            items = tuple(one.item() if isinstance(one, Tensor) else one for one in args)
-            if all(isinstance(one, int | float) for one in items):
-                return arithmetic.apply(function, items)
-        return NotImplemented
-
-    def _guard_class(self, value: Any, classes: Any) -> None:
-        """Guard what decides ``isinstance(value, classes)``."""
-        run = self._run
-        if type(value) in TRACED and isinstance(0, classes) != isinstance(0.0, classes):
-            run.arithmetic.fix_type(value)
-        elif isinstance(value, Tensor) and _TensorType in map(type, leaves_of(classes)):
-            value.type()  # Its result is guarded, like any string.
+    def _register_hook(self, read: Read) -> Any:
+        if not read.tensor.requires_grad:
+            return read.value()  # It raises.
+        args = self._recorder.tracer.create_arg((*read.args, *read.kwargs.values()))
+        self._recorder.effect(runtime.register_hook, *args)
+        return _HookHandle()
 
 
-def _is_scalar(run: ExampleRun, tensor: Tensor) -> bool:
-    with run.paused():
-        return tensor.ndim == 0
-
-
-def _cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
-    return (true_fn if pred else false_fn)(*operands)
-
-
-class _Handle:
-    def __init__(self, run: ExampleRun) -> None:
-        self._run = run
+class _HookHandle:
+    """Stands for the result of ``register_hook``. The example's tensor gets no hook."""
 
     def remove(self) -> None:
-        if vars(self._run):
-            raise self._run.refusal("A graph cannot replay the removal of a gradient hook.")
+        if listener := recording():
+            raise listener.recorder.refuse("A graph cannot replay the removal of a gradient hook.")

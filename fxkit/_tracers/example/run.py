@@ -1,299 +1,235 @@
-"""A run in which real tensors flow."""
+"""A run in which real tensors flow.
+
+``y = x.sin()`` reaches ``record_function``, which asks the tracer for a proxy, so that the user's
+overrides see the call. That ends in ``create_proxy``, which computes the real result and adds the
+node. The proxy only carries the result back: the model gets the tensor.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import operator
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
+from fxkit._compat.autograd_functions import call_forward
 from fxkit._compat.tracing import without_torch_function
 from fxkit._graph import runtime
-from fxkit._objects.thread import this_thread, thread_state
-from fxkit._tracers.example.arithmetic import Arithmetic
-from fxkit._tracers.example.calls import Calls
-from fxkit._tracers.example.facts import CARRIED, DATA, STATE, Facts, FactsByNode, notes_on
+from fxkit._tracers.example.builtins import call_builtin
+from fxkit._tracers.example.calls import Calls, NodeCall
 from fxkit._tracers.example.inputs import Example, Inputs
-from fxkit._tracers.example.lines import Lines
-from fxkit._tracers.example.numbers import TRACED, plain
-from fxkit._tracers.example.objects import Objects
-from fxkit._tracers.example.reading import Reading
-from fxkit._tracers.example.tensors import Tensors
-from fxkit._tracers.recording.current import KEEP_WHOLE
+from fxkit._tracers.example.node_limit import NodeLimit
+from fxkit._tracers.example.options import TensorOptions
+from fxkit._tracers.example.reading import Read, Reading
+from fxkit._tracers.example.results import Results
+from fxkit._tracers.example.values.facts import DATA, EARLIER_DATA, STATE, Facts
+from fxkit._tracers.example.values.lookup import ExampleValues
+from fxkit._tracers.example.values.numbers import TRACED, plain
+from fxkit._tracers.recording.errors import KEEP_WHOLE
 from fxkit._tracers.recording.node_meta import leaves_of
 from fxkit._tracers.recording.signature import Signature
 from fxkit._tracers.recording.torch_calls import split_call
-from fxkit._tracers.runs.attributes import Mode
+from fxkit._tracers.runs.attributes import Attribute
 from fxkit._tracers.runs.capture import Capture
+from fxkit._tracers.runs.modes import Mode
 from fxkit._tracers.runs.run import Run
+
+#: These reach ``__torch_function__``, but compute nothing that a graph needs.
+_NOT_RECORDED = ("device", "_parse_to", "__dir__")
+
+
+class ExampleCall(NamedTuple):
+    """How the model is called."""
+
+    signature: Signature
+    codegen: fx.graph.CodeGen
+    example: Example
+    max_nodes: int
 
 
 class ExampleRun(Run):
-    has_values = True
+    """Wires up the helpers of this package."""
+
     advice = f"Check that the model runs on this example. If it does: {KEEP_WHOLE}"
+    values: ExampleValues
 
     def __init__(
-        self,
-        capture: Capture,
-        signature: Signature,
-        codegen: fx.graph.CodeGen,
-        example: Example,
-        max_nodes: int,
-        mode: Mode,
+        self, capture: Capture, call: ExampleCall, mode: Mode, previous: Run | None
     ) -> None:
-        super().__init__(capture, mode)
-        self._signature, self._example = signature, example
-        self.graph.set_codegen(copy.copy(codegen))
-        self.facts = FactsByNode()
-        self.inputs, self.tensors, self.objects = Inputs(self), Tensors(self), Objects(self)
-        self.arithmetic, self.reading = Arithmetic(self), Reading(self)
-        #: The target of the call that is about to be recorded without being looked into.
-        self._whole: tuple[Any, Callable[..., Any] | None] = None, None
-        self._branches_on_state = False
-        self.calls, self._lines = Calls(self), Lines(self, max_nodes)
+        super().__init__(capture, mode, previous)
+        recorder, values, arguments = self.recorder, self.values, self.arguments
+        self._call = call
+        self.graph.set_codegen(copy.copy(call.codegen))
+        recorder.on_node += [self._note_stack_trace, NodeLimit(recorder, call.max_nodes)]
+        self._results = Results(capture, recorder, values, arguments.tracked)
+        self._inputs = Inputs(capture, recorder, values, arguments, self._results)
+        self._options = TensorOptions(recorder, values.facts)
+        self._reading = Reading(recorder, self.text, values, self._options, capture.asked)
+        leaf_state = self.leaf_state if self.is_checking_leaf_state else None
+        self._calls: Calls = Calls(
+            capture, recorder, values, arguments, self._results, self.assignments, leaf_state
+        )
+        if isinstance(previous, ExampleRun):
+            self._calls.generators |= previous._calls.generators
+        #: The target of the call that is on its way to ``create_proxy`` and is not to be looked
+        #: into, and what computes it if not the target itself.
+        self._opaque: tuple[Any, Callable[..., Any] | None] = None, None
+
+    def make_values(self) -> ExampleValues:
+        previous = self.previous
+        if not isinstance(previous, ExampleRun):
+            return ExampleValues(self.capture, self.recorder, self.text, None, ())
+        stored = previous.assignments.stores
+        return ExampleValues(self.capture, self.recorder, self.text, previous.values, stored)
 
     def call_model(self) -> None:
-        if isinstance(self.previous, ExampleRun):
-            self.calls.generators |= self.previous.calls.generators
-        with self._lines.below(sys._getframe()):
-            with self.paused():
-                args, kwargs = self.inputs.add(self._signature, self._example)
-            self.inputs.see_call(self.capture.function, args, kwargs)
-            result = self.call_root(args, kwargs)
-            with self.paused():
-                self.inputs.guard_changed()
-            self.add_output(result)
-        self.reading.forget()
+        with self.recorder.paused():
+            args, kwargs = self._inputs.add(self._call.signature, self._call.example)
+        result = self.call_root(args, kwargs)
+        with self.recorder.paused():
+            self._inputs.guard_changed()
+        self.add_output(result)
+        self._options.forget()
 
-    def open_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        self.inputs.see_call(module.forward, args, kwargs)
-        with self._lines.below(sys._getframe()):
-            return super().open_module(module, *args, **kwargs)
+    def _note_stack_trace(self, node: fx.Node) -> None:
+        if "stack_trace" not in node.meta and (trace := self.recorder.stack.stack_trace()):
+            node.meta["stack_trace"] = trace
 
-    def frames(self) -> Iterator[FrameType]:
-        return self._lines.frames() if self._lines.is_inside else super().frames()
+    def on_function_start(self, frame: FrameType) -> None:
+        self.must_start_again |= self._inputs.guard_comparisons(frame)
 
-    def see_node(self, node: fx.Node) -> None:
-        super().see_node(node)
-        self._lines.see_node(node)
+    # Calls that become nodes.
 
-    # Calls.
-
-    def call_torch(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
-        kind, target, name, call_args = split_call(func, args, caller)
-        if name in self.reading.handlers and args and isinstance(args[0], Tensor):
-            return self.reading.read(name, caller, func, args, kwargs)
-        if name.startswith("_record_function") or name in ("device", "_parse_to", "__dir__"):
+    def record_function(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
+        op, target, name, node_args = split_call(func, args, caller)
+        if name in self._reading.handlers and args and isinstance(args[0], Tensor):
+            return self._reading.read(Read(name, func, args, kwargs, caller))
+        if name in _NOT_RECORDED or name.startswith("_record_function"):
             return func(*plain(args), **plain(kwargs))
-        call_args, kwargs = self.reading.with_passed_values(caller, call_args, kwargs)
+        node_args, kwargs = self._options.with_nodes(caller, node_args, kwargs)
         try:
-            return self.result_of(self.tracer.create_proxy(kind, target, call_args, kwargs))
+            return self.result_of(self.capture.tracer.create_proxy(op, target, node_args, kwargs))
         except (RuntimeError, IndexError) as error:
-            self.note_failure(error)
+            self.recorder.note_failure(error)
             raise
 
-    def call(self, kind: str, target: Any, args: Any, kwargs: Any) -> Any:
-        with self.paused():
-            return self.result_of(self.tracer.create_proxy(kind, target, args, kwargs))
-
-    def call_whole(
+    def call_opaque(
         self,
-        kind: str,
+        op: str,
         target: Any,
         args: Any,
         kwargs: Any,
         compute: Callable[..., Any] | None = None,
     ) -> Any:
-        self._whole = target, compute
+        self._opaque = target, compute
         try:
-            return self.call(kind, target, tuple(args), kwargs)
+            with self.recorder.paused():
+                return self.result_of(
+                    self.capture.tracer.create_proxy(op, target, tuple(args), kwargs)
+                )
         finally:
-            self._whole = None, None
+            self._opaque = None, None
 
-    def call_builtin(self, function: Any, args: Any, kwargs: Any) -> Any:
-        result = self.reading.call_builtin(function, args, kwargs)
-        return super().call_builtin(function, args, kwargs) if result is NotImplemented else result
-
-    def apply_function(self, kind: Any, forward: Any, context: Any, args: Any, kwargs: Any) -> Any:
-        """PyTorch is inside ``apply`` already, and wants the result of ``forward``."""
-
+    def apply_function(
+        self, function: Any, forward: Callable[..., Any], context: Any, args: Any, kwargs: Any
+    ) -> Any:
         def compute(_: Any, *args: Any, **kwargs: Any) -> Any:
-            return forward(*[context] * (context is not None), *args, **kwargs)
+            return call_forward(forward, context, args, kwargs)
 
-        return self.call_whole(
-            "call_function", runtime.apply_function, (kind, *args), kwargs, compute
-        )
+        node_args = function, *args
+        return self.call_opaque("call_function", runtime.apply_function, node_args, kwargs, compute)
 
-    def set_up_context(self, original: Callable[..., None], args: Any) -> None:
-        with self.paused():
-            original(*plain(args))
+    def create_proxy(self, op: str, target: Any, args: Any, kwargs: Any, *naming: Any) -> fx.Proxy:
+        """Make the call as well, so that an override of the tracer changes both alike."""
+        tracer, call = self.capture.tracer, NodeCall(op, target, args, kwargs, naming)
+        (opaque_target, compute), self._opaque = self._opaque, (None, None)
+        with self.recorder.paused():
+            if op == "call_module" or opaque_target is target:
+                node, value = self._calls.opaque_call(call, compute)
+            elif op in ("call_function", "call_method"):
+                node, value = self._calls.torch_call(call)
+            else:
+                node = tracer.create_node(
+                    op, target, *self.arguments.of_call(args, kwargs), *naming
+                )
+                value = operator.attrgetter(target)(tracer.root) if op == "get_attr" else None
+            return self.recorder.proxy_of(node, value)
 
     def result_of(self, value: Any) -> Any:
         if isinstance(value, fx.Proxy):
             return vars(value)["value"]
-        if type(value) in (tuple, list) and any(isinstance(one, fx.Proxy) for one in value):
+        if type(value) in (tuple, list) and any(isinstance(item, fx.Proxy) for item in value):
             return type(value)(map(self.result_of, value))
         return value
 
-    def create_proxy(
-        self, kind: str, target: Any, args: Any, kwargs: Any, *naming: Any
-    ) -> fx.Proxy:
-        """Make the call as well, so that an override of the tracer changes both alike."""
-        if this_thread.tracer is not None:
-            with self.paused():
-                return self.create_proxy(kind, target, args, kwargs, *naming)
-        whole, compute = self._whole
-        self._whole = None, None
-        if kind == "call_module" or whole is target:
-            node, value = self.calls.unseen_call(kind, target, args, kwargs, naming, compute)
-        elif kind in ("call_function", "call_method"):
-            node, value = self.calls.torch_call(kind, target, args, kwargs, naming)
-        else:
-            nodes = self.arguments.of_call(args, kwargs)
-            node, value = self.tracer.create_node(kind, target, *nodes, *naming), None
-            if kind == "get_attr":
-                value = operator.attrgetter(target)(self.tracer.root)
-        proxy = self.tracer.proxy(node)
-        vars(proxy)["value"] = value
-        return proxy
+    # Calls that do not.
 
-    def add_with_value(self, value: Any, kind: str, target: Any, *rest: Any) -> fx.Node:
-        """Add a node that has its ``meta`` by the time that ``tags_for`` sees it."""
-        self.tracer.coming_value = target, notes_on(value)
-        node = self.tracer.create_node(kind, target, *rest)
-        self.tracer.coming_value = None
-        return node
+    def call_builtin(self, function: Any, args: Any, kwargs: Any) -> Any:
+        result = call_builtin(self.recorder, self.values, function, args, kwargs)
+        return super().call_builtin(function, args, kwargs) if result is NotImplemented else result
 
-    def see_unrecorded(self, result: Any) -> Any:
-        for one in result if type(result) in (tuple, list) else (result,):
-            if isinstance(one, Tensor):
-                self.tensors.hidden[one] = True
+    def hides_its_type(self, question: Any, value: Any) -> bool:
+        return question is type and type(value) in TRACED
+
+    def on_unrecorded_function(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*plain(args), **plain(kwargs))
+        for value in result if type(result) in (tuple, list) else (result,):
+            if isinstance(value, Tensor):
+                self.values.tensors.made_in_leaves[value] = True
         return result
 
-    def see_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        with self.paused(), without_torch_function():
-            tensors = [one for one in leaves_of((args, kwargs)) if isinstance(one, Tensor)]
-            name = operator.__name__.partition(".")[0]
-            if name == "lift_fresh" or all(self.tensors.is_unused_constant(one) for one in tensors):
+    def on_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        tensors, name = self.values.tensors, operator.__name__.partition(".")[0]
+        given = [value for value in leaves_of((args, kwargs)) if isinstance(value, Tensor)]
+        with without_torch_function():
+            if name == "lift_fresh" or all(map(tensors.is_unused_constant, given)):
                 result = operator(*args, **kwargs)
-                for one in leaves_of(result):
-                    if isinstance(one, Tensor):
-                        self.tensors.constants[one] = True
+                for value in leaves_of(result):
+                    if isinstance(value, Tensor):
+                        tensors.constants[value] = True
                 return result
             if name in ("detach", "alias"):  # `Variable(x)` and `torch.Tensor(x)`.
-                self.tensors.stays_attached = name == "alias"
+                tensors.wraps_attached = name == "alias"
                 return operator(*args, **kwargs)
-            raise self.refusal(f"The model runs {operator} from C++, where no tracer can follow.")
-
-    # Values.
-
-    def node_of(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return self.tensors.nodes.get(value) or self.tensors.node_of(value)
-        return value.node if isinstance(value, fx.Proxy) else self.arithmetic.node_of(value)
-
-    def is_traced(self, value: Any) -> bool:
-        if isinstance(value, Tensor):
-            runs: list[Any] = [self, self.previous]
-            return any(run and run.tensors.nodes.get(value) for run in runs)
-        return type(value) in TRACED or isinstance(value, fx.Proxy)
-
-    def is_data(self, value: Any) -> bool:
-        if isinstance(value, Tensor):
-            node = self.tensors.nodes.get(value)
-            return bool(
-                self.facts[node].depends_on & DATA if node else self.tensors.hidden.get(value)
-            )
-        return type(value) in TRACED and value.run is self and self.arithmetic.is_data(value)
-
-    def number_by_mode(self, module: nn.Module, training: float, evaluating: float) -> Any:
-        if not self.state.has_live_flag(module):
-            return super().number_by_mode(module, training, evaluating)
-        if repr(training) == repr(evaluating):
-            return training
-        with self.paused():
-            value = super().number_by_mode(module, training, evaluating)
-            flag = self.attribute(self.capture.flags.target(module), is_shared=False)
-            node = self.helper(runtime.choose, flag, training, evaluating)
-        self.note_value(node, value)
-        self.facts[node] = Facts(STATE)
-        self.state.choices.append((module, node, self.where()))
-        return self.arithmetic.number(value, node)
-
-    def live_value(self, value: Any, node: fx.Node) -> Any:
-        self.note_value(node, value)
-        self.facts[node] = Facts(DATA)
-        return self.objects.bind(value, node)
-
-    def note_value(self, node: fx.Node, value: Any) -> None:
-        node.meta.update(notes_on(plain(value)))
-
-    def plain(self, value: Any) -> Any:
-        return plain(value)
-
-    def plain_key(self, key: Any) -> Any:
-        with self.resumed():
-            if type(key) is tuple:
-                return tuple(map(self.plain_key, key))
-            return key.fixed() if type(key) in TRACED else key
-
-    def pin(self, tensor: Tensor) -> None:
-        self.tensors.nodes[tensor] = self.node_of(tensor)
-
-    def equivalents(self, settled: set[Any]) -> dict[fx.Node, fx.Node | None]:
-        return self.tensors.equivalents(settled)
-
-    def rank_of(self, node: fx.Node) -> int:
-        if "tensor_meta" in node.meta:
-            return len(node.meta["tensor_meta"].shape)
-        return self.arithmetic.lengths[node]
-
-    def passed_attribute(self, tensor: Any, name: str) -> Any:
-        with self.paused():
-            return self.attribute_of(self.node_of(tensor), name, getattr(tensor, name))
-
-    def attribute_of(self, tensor: Any, name: Any, value: Any) -> fx.Proxy:
-        if (key := (tensor, name)) not in self.arithmetic.computed:
-            with self.tracer.noting(getattr, **notes_on(value)):
-                self.arithmetic.computed[key] = node = self.helper(getattr, tensor, name)
-            self.facts[node] = Facts(STATE)
-        proxy = self.tracer.proxy(self.arithmetic.computed[key])
-        vars(proxy)["value"] = value
-        return proxy
-
-    def forget_helpers(self) -> None:
-        super().forget_helpers()
-        self.arithmetic.computed.clear()
-
-    def guard(
-        self, node: fx.Node, aspect: str, expected: Any, *, once: bool = True, **options: Any
-    ) -> fx.Node:
-        guard = super().guard(node, aspect, expected, once=once, **options)
-        if self.facts[node].depends_on & CARRIED and aspect in ("bool", "value"):
-            self.effects.append(guard)
-        if self.facts[node].depends_on == STATE and aspect in ("bool", "value"):
-            self._branches_on_state = True
-        return guard
-
-    def may_part_next_time(self) -> bool:
-        return self._branches_on_state and (
-            self.calls.has_written_outside or bool(self.state.stores)
+        raise self.recorder.refuse(
+            f"The model runs {operator} from C++, where no tracer can follow."
         )
 
-    def take_assert(self, node: fx.Node, frame: FrameType, outcome: bool) -> bool | None:
-        with self.resumed():
-            taken = self.tracer.take_assert(node, frame, outcome)
-        if taken is not None:
-            self.count_as_guarded(node, "bool")
-        return taken
+    # Values that the graph reads anew on each call.
 
-    @contextlib.contextmanager
-    def resumed(self) -> Iterator[None]:
-        """Record again, from inside a pause."""
-        with thread_state(tracer=self.tracer), self.function_mode:
-            yield
+    def read_option(self, tensor: Any, name: str) -> Any:
+        with self.recorder.paused():
+            return self._options.proxy_for(self.values.node_of(tensor), name, getattr(tensor, name))
+
+    def bind_live_value(self, value: Any, node: fx.Node) -> Any:
+        self.values.note_value(node, value)
+        self.values.facts[node] = Facts(DATA)
+        return self._results.bind(value, node)
+
+    # For `second_run`.
+
+    def _branches(self) -> list[tuple[fx.Node, Facts]]:
+        """The guards on conditions and values, each with the facts of what it tests."""
+        guards = self.graph.find_nodes(op="call_function", target=runtime.guard)
+        tests = [(guard, guard.args[0]) for guard in guards if guard.args[1] in ("bool", "value")]
+        return [
+            (guard, self.values.facts[node]) for guard, node in tests if isinstance(node, fx.Node)
+        ]
+
+    def effects(self) -> list[fx.Node]:
+        """A branch on the previous call's data counts too, since a first call has none."""
+        branches = [guard for guard, facts in self._branches() if facts.depends_on & EARLIER_DATA]
+        return [*self.recorder.effects, *branches]
+
+    def equivalents(self, settled: Collection[Attribute]) -> dict[fx.Node, fx.Node | None]:
+        return self.values.tensors.unchanged | self.values.leftovers.equivalents(settled)
+
+    def unexplained_line(self) -> str:
+        return self.values.tensors.unexplained_line or self._calls.first_draw
+
+    def may_part_next_time(self) -> bool:
+        has_written = self._calls.has_written_state or bool(self.assignments.stores)
+        return has_written and any(facts.own == STATE for _, facts in self._branches())

@@ -6,14 +6,14 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fxkit._errors import FxkitError
+from fxkit._errors import FxkitError, checked_args, checked_kwargs
 from fxkit._stored import stored
 from fxkit._tracers.base import BaseTracer
 from fxkit._tracers.example.inputs import Example
-from fxkit._tracers.example.run import ExampleRun
+from fxkit._tracers.example.run import ExampleCall, ExampleRun
 from fxkit._tracers.recording.signature import Signature
 from fxkit._tracers.runs.capture import Capture
-from fxkit._tracers.runs.schedule import MakeRun
+from fxkit._tracers.runs.run import MakeRun
 
 
 @stored("ExampleTracer")
@@ -57,9 +57,9 @@ class ExampleTracer(BaseTracer):
     def _has_examples(self) -> bool:
         return bool(self._examples)
 
-    def _calls(self, capture: Capture, concrete_args: Any) -> list[MakeRun]:
+    def _run_makers(self, capture: Capture, concrete_args: Any) -> list[MakeRun]:
         if not self._examples:
-            return super()._calls(capture, concrete_args)
+            return super()._run_makers(capture, concrete_args)
         if concrete_args:
             raise FxkitError(
                 "With an example, put constants in args or kwargs, not in concrete_args."
@@ -68,13 +68,14 @@ class ExampleTracer(BaseTracer):
         signature = Signature(capture.function, keywords)
         for example in self._examples:
             signature.bind(*example)
-            capture.snapshot.add(example, "an argument")
+            for value in (*example.args, *example.kwargs.values()):
+                capture.dry_run.watch(value, "an argument")
         first = self._examples[0]
         codegen = signature.codegen(first.kwargs, len(first.args))
-        return [
-            functools.partial(ExampleRun, capture, signature, codegen, example, self.max_nodes)
-            for example in self._examples
+        calls = [
+            ExampleCall(signature, codegen, example, self.max_nodes) for example in self._examples
         ]
+        return [functools.partial(ExampleRun, capture, call) for call in calls]
 
 
 def _is_pair(example: Any) -> bool:
@@ -86,12 +87,5 @@ def _is_pair(example: Any) -> bool:
     )
 
 
-def _checked(args: Any, kwargs: Any) -> Example:
-    if not isinstance(args, tuple | list | None):
-        raise FxkitError(
-            f"args is the tuple of the positional arguments, but it is a {type(args).__name__}. "
-            "Write (x,) for one argument, and pass keyword arguments as kwargs=."
-        )
-    if not isinstance(kwargs, Mapping | None):
-        raise FxkitError(f"kwargs is a dict of keyword arguments, not a {type(kwargs).__name__}.")
-    return Example(tuple(args or ()), dict(kwargs or {}))
+def _checked(args: object, kwargs: object) -> Example:
+    return Example(checked_args(args), checked_kwargs(kwargs))

@@ -1,4 +1,13 @@
-"""Turn the model's values into the arguments of nodes."""
+"""Turn the model's Python values into the arguments of nodes.
+
+Literals and plain containers are written out, and a traced value becomes its node. Any other object
+is one of three kinds::
+
+    leaf(x, self.config)     # It was there before the call: a constant, read by `get_attr`.
+    leaf(x, Pair(x, y))      # The model made it: a node builds it anew on each call.
+    leaf(x, cache)           # An argument, or built earlier: it is tracked, and has a node. What
+                             # traced code did to it since is first written back by a node.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +15,9 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from types import BuiltinMethodType, CellType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, fx, nn
@@ -16,81 +25,103 @@ from torch import Tensor, fx, nn
 from fxkit._compat.tracing import HigherOrderOperator, OpOverload, is_proxyable
 from fxkit._graph import runtime
 from fxkit._graph.runtime.guards import describe
-from fxkit._graph.runtime.objects import (
-    LITERALS,
-    attributes_of,
-    is_numpy_item,
-    is_structure,
-    items_of,
-)
 from fxkit._objects.equality import identical
-from fxkit._objects.places import Cell
-from fxkit._tracers.hidden import hides_traced, refuse_hidden
+from fxkit._objects.functions import cell_value
+from fxkit._objects.python_state import PythonState
+from fxkit._objects.structure import LITERALS, attributes_of, is_numpy_item, is_structure, items_of
+from fxkit._objects.walk import children, walk
+from fxkit._tracers.recording.recorder import GraphRecorder
+from fxkit._tracers.recording.tracked import Tracked
 
-if TYPE_CHECKING:
-    from fxkit._tracers.runs.run import Run
-
-_PLAIN = frozenset({*LITERALS, fx.Node, OpOverload}) - {range}
+_WRITTEN_OUT = frozenset({*LITERALS, fx.Node, OpOverload}) - {range}
 _LISTS = (list, fx.immutable_collections.immutable_list)
 _DICTS = (dict, fx.immutable_collections.immutable_dict)
+#: Beside structures, these are the objects that a graph can make anew from their parts.
+_REBUILT = (FunctionType, MethodType, functools.partial, slice)
 
 
-class Tracked:
-    """An object that exists when the graph runs too, with what it holds there by now."""
+class Values(Protocol):
+    """The values that flow in one kind of run: proxies, or real tensors and traced numbers."""
 
-    def __init__(self, value: Any, node: Any) -> None:
-        self.value, self.node = value, node
-        self.items, self.attributes = items_of(value), attributes_of(value)
+    #: Whether they are real.
+    are_real: bool
 
-    def has_changed(self) -> bool:
-        now = attributes_of(self.value)
-        return self.has_other_items() or not identical(now.values(), self.attributes.values())
+    def is_traced(self, value: Any) -> bool:
+        """Whether a node computes it."""
 
-    def has_other_items(self) -> bool:
-        now = items_of(self.value)
-        if isinstance(now, dict):
-            return list(now) != list(self.items) or not identical(now.values(), self.items.values())
-        return now is not None and not identical(now, self.items)
+    def is_data(self, value: Any) -> bool:
+        """Whether it may depend on the values of the inputs, or on chance."""
 
+    def node_of(self, value: Any) -> Any:
+        """The node of a traced value or of any tensor."""
 
-def parts_of(value: Any) -> list[Any]:
-    """What a structure, a closure or a partial function holds."""
-    if isinstance(value, FunctionType):
-        cells = [Cell(cell).saved.get("") for cell in value.__closure__ or ()]
-        return [*cells, value.__defaults__, value.__kwdefaults__]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, MethodType):
-        return [value.__self__]
-    if type(value) is slice:
-        return [value.start, value.stop, value.step]
-    if not is_structure(value):
-        return []
-    items = items_of(value) or []
-    return [*(items.values() if isinstance(items, dict) else items), *attributes_of(value).values()]
+    def pin(self, tensor: Tensor) -> None:
+        """Read a module's tensor now, since its attribute is about to be assigned."""
+
+    def plain(self, value: Any) -> Any:
+        """The value with traced numbers replaced by what they are on the example."""
+
+    def fixed_key(self, key: Any) -> Any:
+        """A key of a dict with traced numbers replaced by plain ones, under guards."""
+
+    def note_value(self, node: fx.Node, value: Any) -> None:
+        """Say in a node's ``meta`` what its value is on the example."""
 
 
 class Arguments:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    """``create_arg`` for one run."""
+
+    def __init__(self, recorder: GraphRecorder, values: Values, before: PythonState) -> None:
+        """``before`` knows which objects were there before the trace."""
+        self.values = values
+        #: The objects that have a node, by their ``id``.
         self.tracked: dict[int, Tracked] = {}
+        self._recorder, self._before = recorder, before
+        self._create_arg = recorder.tracer.create_arg
         self._wants_references = self._tracks_containers = False
         self._being_built: set[int] = set()
 
+    # Looking into values.
+
     def contents(self, value: Any) -> Iterator[Any]:
-        """The value and everything inside it, without going into modules."""
-        pending, seen = [value], {}
-        while pending:
-            one = pending.pop()
-            if type(one) not in _PLAIN and id(one) not in seen:
-                seen[id(one)] = one
-                yield one
-                if not self._run.is_traced(one):
-                    pending += parts_of(one)
+        """The value and everything in it that a graph could build. Modules are not entered."""
+
+        def is_open(part: Any) -> bool:
+            return not self.values.is_traced(part) and (
+                type(part) in _REBUILT or is_structure(part)
+            )
+
+        return walk(value, opaque=True, into=is_open)
+
+    def holds_traced(self, value: Any) -> bool:
+        """Whether a traced value is among its ``contents``."""
+        return any(map(self.values.is_traced, self.contents(value)))
+
+    def holds_data(self, value: Any) -> bool:
+        """Whether one that depends on the inputs' values is."""
+        return any(map(self.values.is_data, self.contents(value)))
+
+    def _hides_traced(self, value: Any) -> bool:
+        """Like ``holds_traced``, but it looks into any new object, such as an iterator."""
+
+        def is_new(part: Any) -> bool:
+            return not (self.values.is_traced(part) or self._before.has_seen(part))
+
+        return any(map(self.values.is_traced, walk(value, opaque=True, into=is_new)))
+
+    def check_constant(self, value: Any) -> None:
+        """Refuse an object that would be kept as it is, although it holds values of this call."""
+        if self._hides_traced(value):
+            raise self._recorder.refuse(
+                f"A graph cannot make this {type(value).__name__} anew, and it holds traced values.",
+                "Pass those values themselves, or in a list, a tuple, a dict or a dataclass.",
+            )
+
+    # Converting.
 
     @contextlib.contextmanager
     def by_reference(self, may_change: bool = False) -> Iterator[None]:
-        """Pass the caller's own lists and dicts. If the callee may change any, each gets a node."""
+        """Pass tracked lists and dicts themselves. If the callee ``may_change`` any, track all."""
         before = self._wants_references, self._tracks_containers
         self._wants_references, self._tracks_containers = True, may_change
         try:
@@ -98,23 +129,26 @@ class Arguments:
         finally:
             self._wants_references, self._tracks_containers = before
 
-    def of_call(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        convert = self._run.tracer.create_arg
-        return tuple(map(convert, args)), dict(zip(kwargs, map(convert, kwargs.values())))  # noqa: B905
+    def of_call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The ``args`` and ``kwargs`` of a node."""
+        convert = self._create_arg
+        return tuple(map(convert, args)), {name: convert(value) for name, value in kwargs.items()}
 
     def convert(self, value: Any) -> Any:
-        kind, run = type(value), self._run
-        if kind in _PLAIN:
+        """One argument. Its parts go through ``tracer.create_arg``, which may be overridden."""
+        kind, convert = type(value), self._create_arg
+        if kind in _WRITTEN_OUT:
             return value
-        if kind is Tensor:
-            return run.node_of(value)
-        convert = run.tracer.create_arg
         if kind is tuple:
             return tuple([convert(item) for item in value])
-        if isinstance(value, Tensor) or run.is_traced(value):
-            return run.node_of(value)
+        if isinstance(value, Tensor) or self.values.is_traced(value):
+            return self.values.node_of(value)
         if id(value) in self.tracked and (self._wants_references or kind not in (list, dict)):
-            self._write_back(value)
+            for part in list(self.contents(value)):
+                if id(part) in self.tracked:
+                    self._write_back(part)
             return self.tracked[id(value)].node
         if self._tracks_containers and kind in (list, dict):
             return self._convert_object(value)
@@ -127,110 +161,113 @@ class Arguments:
         return self._convert_object(value)
 
     def _key(self, key: Any) -> Any:
-        key = self._run.plain_key(key)
-        if not all(isinstance(one, LITERALS) for one in (key if type(key) is tuple else [key])):
-            raise self._run.refusal(
+        key = self.values.fixed_key(key)
+        if not all(isinstance(part, LITERALS) for part in (key if type(key) is tuple else [key])):
+            raise self._recorder.refuse(
                 f"A graph cannot hold a dict with a {type(key).__name__} as a key."
             )
         return key
 
     def _convert_object(self, value: Any) -> Any:
-        run, names = self._run, self._run.capture.names
+        recorder = self._recorder
         if is_proxyable(value):
-            return run.attribute(names.constant(value))
+            return self._constant(value)
         if hasattr(type(value), "__fx_create_arg__"):
-            return value.__fx_create_arg__(run.tracer)
+            return value.__fx_create_arg__(recorder.tracer)
         if is_numpy_item(value):
             return value.item()  # Its repr is no code that a graph can run.
         if type(value) is torch.Size:
-            sizes = [run.tracer.create_arg(size) for size in value]
-            return run.helper(torch.Size, sizes) if self._wants_references else tuple(sizes)
+            sizes = [self._create_arg(size) for size in value]
+            return recorder.helper(torch.Size, sizes) if self._wants_references else tuple(sizes)
         if isinstance(value, (*LITERALS, HigherOrderOperator)):
             return value
         if isinstance(value, nn.Module):
-            refuse_hidden(run, value)
-            return run.attribute(names.target_of(value))
-        existed = value in run.capture.snapshot
-        if isinstance(value, torch.Generator) and not existed:
-            raise run.refusal("A graph cannot replay a generator that the model makes itself.")
+            self.check_constant(value)
+            return recorder.attribute(recorder.names.target_of(value))
         if isinstance(value, FunctionType):
             return self._function(value)
-        if not existed or run.holds_traced(value):
-            if isinstance(value, functools.partial):
-                function, args, keywords = run.tracer.create_arg(tuple(parts_of(value)))
-                return run.helper(functools.partial, function, *args, **keywords)
-            if isinstance(value, MethodType) and is_structure(value.__self__):
-                return run.helper(getattr, run.tracer.create_arg(value.__self__), value.__name__)
-            if is_structure(value):
-                return self._build(value)
-        if type(value) is collections.deque and not existed:
-            return run.helper(
-                collections.deque, *run.tracer.create_arg((list(value), value.maxlen))
+        is_new = value not in self._before
+        if (is_new or self.holds_traced(value)) and (node := self._rebuilt(value, is_new)):
+            return node
+        self.check_constant(value)
+        if is_new and type(value).__name__ == "ndarray":
+            return self._constant(value.copy(), (value.dtype, value.shape, value.tobytes()))
+        if isinstance(value, MethodType):  # Each look-up of a method gives another object.
+            return self._constant(value, (id(value.__self__), id(value.__func__)))
+        return self._constant(value)
+
+    def _constant(self, value: Any, key: Any = None) -> fx.Node:
+        return self._recorder.attribute(self._recorder.names.constant(value, key))
+
+    def _rebuilt(self, value: Any, is_new: bool) -> fx.Node | None:
+        """A node that makes the object anew on each call, if its kind allows that."""
+        recorder, convert = self._recorder, self._create_arg
+        if isinstance(value, functools.partial):
+            function, args, keywords = convert((value.func, value.args, value.keywords))
+            return recorder.helper(functools.partial, function, *args, **keywords)
+        if isinstance(value, MethodType) and is_structure(value.__self__):
+            return recorder.helper(getattr, convert(value.__self__), value.__name__)
+        if is_structure(value):
+            return self._structure(value)
+        if type(value) is BuiltinMethodType and self.values.is_traced(value.__self__):
+            return recorder.helper(getattr, self.values.node_of(value.__self__), value.__name__)
+        if is_new and type(value) is collections.deque:
+            return recorder.helper(collections.deque, *convert((list(value), value.maxlen)))
+        if is_new and isinstance(value, torch.Generator):
+            raise recorder.refuse("A graph cannot replay a generator that the model makes itself.")
+        if is_new and isinstance(value, Iterator):
+            raise recorder.refuse(
+                "A graph cannot make an iterator anew on each call.", "Pass a list."
             )
-        if type(value) is BuiltinMethodType and run.is_traced(value.__self__):
-            return run.helper(getattr, run.node_of(value.__self__), value.__name__)
-        if not existed and isinstance(value, Iterator):
-            raise run.refusal("A graph cannot make an iterator anew on each call.", "Pass a list.")
-        refuse_hidden(run, value)
-        if type(value).__name__ == "ndarray" and not existed:
-            return run.attribute(
-                names.constant(value.copy(), (value.dtype, value.shape, value.tobytes()))
-            )
-        is_method = isinstance(value, MethodType)
-        key = (id(value.__self__), id(value.__func__)) if is_method else None
-        return run.attribute(names.constant(value, key))
+        return None
 
     def _function(self, function: FunctionType) -> fx.Node:
         """A closure over traced values is made anew on each call, from a copy without them."""
-        run = self._run
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        values = {name: Cell(cell).saved.get("") for name, cell in cells.items()}
+        code = function.__code__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        values = {name: cell_value(cell) for name, cell in cells.items()}
         traced = {
             name: value
             for name, value in values.items()
-            if run.holds_traced(value) or hides_traced(run, value)
+            if self.holds_traced(value) or self._hides_traced(value)
         }
-        defaults = function.__defaults__, function.__kwdefaults__
+        # Each run makes its own function object. These keys give equal ones the same name.
         fixed = [
             describe(value) if isinstance(value, LITERALS) else id(value)
             for name, value in values.items()
             if name not in traced
         ]
-        if not traced and not run.holds_traced(defaults):
-            key = function.__code__, *fixed, describe(defaults)
-            return run.attribute(run.capture.names.constant(function, key))
+        defaults = function.__defaults__, function.__kwdefaults__
+        if not traced and not self.holds_traced(defaults):
+            return self._constant(function, (code, *fixed, describe(defaults)))
         closure = tuple(CellType() if name in traced else cell for name, cell in cells.items())
-        template = FunctionType(function.__code__, function.__globals__, None, None, closure)
-        name = run.capture.names.constant(template, (function.__code__, *fixed, *traced))
-        return run.helper(
-            runtime.rebind, run.attribute(name), *run.tracer.create_arg((traced, *defaults))
-        )
+        template = FunctionType(code, function.__globals__, None, None, closure)
+        node = self._constant(template, (code, *fixed, *traced))
+        return self._recorder.helper(runtime.rebind, node, *self._create_arg((traced, *defaults)))
 
-    def _build(self, value: Any) -> fx.Node:
-        run, kind = self._run, type(value)
+    def _structure(self, value: Any) -> fx.Node:
+        recorder, kind = self._recorder, type(value)
         if id(value) in self._being_built:
-            raise run.refusal(f"A graph cannot make a {kind.__name__} that contains itself.")
+            raise recorder.refuse(f"A graph cannot make a {kind.__name__} that contains itself.")
         self._being_built.add(id(value))
         items, attributes = items_of(value), attributes_of(value)
         if isinstance(value, tuple) and hasattr(kind, "_fields") and not attributes:
-            node = run.helper(kind, *run.tracer.create_arg(items))
+            node = recorder.helper(kind, *self._create_arg(items))
         elif kind in (list, dict):
-            node = run.helper(kind, self._contents_as_arguments(items, {})[0])
+            node = recorder.helper(kind, self._parts(items, {})[0])
         elif (fields := self._constructor_arguments(value)) is not None:
-            node = run.helper(kind, **run.tracer.create_arg(fields))
+            node = recorder.helper(kind, **self._create_arg(fields))
         else:
             with self.by_reference(may_change=True):
-                contents = self._contents_as_arguments(items, attributes)
-            node = run.helper(
-                runtime.build, run.attribute(run.capture.names.constant(kind)), *contents
-            )
+                parts = self._parts(items, attributes)
+            node = recorder.helper(runtime.build, self._constant(kind), *parts)
         self._being_built.remove(id(value))
-        run.note_value(node, value)
+        self.values.note_value(node, value)
         self.tracked[id(value)] = Tracked(value, node)
         return node
 
-    def _contents_as_arguments(self, items: Any, attributes: dict[str, Any]) -> tuple[Any, Any]:
-        convert = self._run.tracer.create_arg
+    def _parts(self, items: Any, attributes: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        convert = self._create_arg
         if isinstance(items, dict):
             items = {self._key(key): convert(item) for key, item in items.items()}
         elif items is not None:
@@ -238,45 +275,34 @@ class Arguments:
         return items, {name: convert(value) for name, value in attributes.items()}
 
     def _constructor_arguments(self, value: Any) -> dict[str, Any] | None:
-        """The fields of a dataclass, if its constructor makes the very same of them again."""
-        kind: Any = type(value)
+        """The fields of a dataclass, if its constructor makes the very same object of them."""
         if not dataclasses.is_dataclass(value):
             return None
-        attributes = attributes_of(value)
-        fields = {field.name: attributes.get(field.name) for field in dataclasses.fields(value)}
         if not all(field.init for field in dataclasses.fields(value)):
             return None
-        if hasattr(value, "__post_init__") and not self._run.has_values:
+        if hasattr(value, "__post_init__") and not self.values.are_real:
             return None
+        kind: Any = type(value)
+        attributes = attributes_of(value)
+        fields = {field.name: attributes.get(field.name) for field in dataclasses.fields(value)}
         try:
             again = kind(**fields)
         except Exception:  # It has a constructor of its own, so it is built without one.
             return None
-        is_same = describe(again) == describe(value) and identical(parts_of(again), parts_of(value))
-        return fields if is_same else None
+        old, new = ([part for _, part in children(version)] for version in (value, again))
+        return fields if describe(again) == describe(value) and identical(old, new) else None
+
+    # Writing back.
 
     def write_back_all(self) -> None:
+        """Replay on the graph's objects all that traced code has done to the tracked ones."""
         for tracked in list(self.tracked.values()):
-            self._write_back_one(tracked)
+            self._write_back(tracked.value)
 
     def _write_back(self, value: Any) -> None:
-        for one in list(self.contents(value)):
-            if id(one) in self.tracked:
-                self._write_back_one(self.tracked[id(one)])
-
-    def _write_back_one(self, tracked: Tracked) -> None:
-        """Replay on the graph's object what traced code has done to this one."""
-        tracked = self.tracked[id(tracked.value)]
-        now, absent = Tracked(tracked.value, tracked.node), object()
-        items = now.items if tracked.has_other_items() else None
-        changed = {
-            name: value
-            for name, value in now.attributes.items()
-            if tracked.attributes.get(name, absent) is not value
-        }
-        deleted = [name for name in tracked.attributes if name not in now.attributes]
-        if items is not None or changed or deleted:
-            self.tracked[id(now.value)] = now
+        tracked = self.tracked[id(value)]
+        if changes := tracked.changes():
+            self.tracked[id(value)] = Tracked(value, tracked.node)
             with self.by_reference(may_change=True):
-                contents = self._contents_as_arguments(items, changed)
-            self._run.effect(runtime.refill, now.node, *contents, deleted)
+                parts = self._parts(changes.items, changes.assigned)
+            self._recorder.effect(runtime.refill, tracked.node, *parts, changes.deleted)

@@ -1,59 +1,221 @@
-"""How a run hears of PyTorch's functions, and how it stops listening for a while."""
+"""Write one graph: the tracer's own nodes, its guards, and its refusals.
+
+Every node is made by ``tracer.create_node``, so that a user's override sees it. The tracer then
+hands it to ``GraphRecorder.annotate``, which notes the tags and contexts that are open.
+"""
 
 from __future__ import annotations
 
-import sys
-from typing import TYPE_CHECKING, Any
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
-from torch.overrides import TorchFunctionMode
+from torch import fx
 
-from fxkit._compat.tracing import put_on_function_mode, take_off_function_mode
-from fxkit._objects.thread import this_thread
-from fxkit._tracers.recording.current import active
+from fxkit._errors import TraceError
+from fxkit._graph import runtime
+from fxkit._tracers.recording.call_stack import CallStack, line_of
+from fxkit._tracers.recording.contexts import Contexts
+from fxkit._tracers.recording.errors import KEEP_WHOLE, brief, refusal
+from fxkit._tracers.recording.names import Names
+from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER
+from fxkit._tracers.recording.observers import Observers
 
-if TYPE_CHECKING:
-    from fxkit._tracers.runs.run import Run
-
-
-class Pause:
-    """Inside it code runs as in eager mode, unrecorded."""
-
-    __slots__ = ("_had_mode", "_outer", "_run", "_tracer", "_was_watching")
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-
-    def __enter__(self) -> None:
-        run = self._run
-        if run.around_pauses:
-            run.around_pauses[0]()
-        self._tracer, this_thread.tracer = this_thread.tracer, None
-        self._outer, run.paused_in = run.paused_in, sys._getframe(1)
-        self._was_watching = run.watcher.stop()
-        self._had_mode = take_off_function_mode(run.function_mode)
-
-    def __exit__(self, *error: object) -> None:
-        run = self._run
-        if run.around_pauses:
-            run.around_pauses[1]()
-        if self._had_mode:
-            put_on_function_mode(run.function_mode)
-        if self._was_watching:
-            run.watcher.start()
-        this_thread.tracer, run.paused_in = self._tracer, self._outer
+_COMPARES_INPUTS = (
+    "This function asks whether two inputs are the same object. Trace with an example in which they "
+    "are, or keep it whole with wrap= or leaves=."
+)
 
 
-class FunctionMode(TorchFunctionMode):
-    def __init__(self, run: Run) -> None:
-        super().__init__()
-        self._run = run
+class GraphRecorder:
+    """The graph of one run, and the place in the model that its next node belongs to."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        run = self._run
-        if this_thread.tracer is not run.tracer or active.run is not run:
-            return run.see_unrecorded(func(*run.plain(args), **run.plain(kwargs or {})))
-        if getattr(func, "__name__", "") == "_set_grad_enabled":
-            run.contexts.enter(("grad", *args), None)
-            return func(*args)
-        with Pause(run):
-            return run.call_torch(func, args, kwargs or {}, sys._getframe(1))
+    def __init__(
+        self, tracer: fx.Tracer, names: Names, observers: Observers, stack: CallStack, home: str
+    ) -> None:
+        """``home`` is the line that errors name when no frame of the model is running."""
+        self.tracer, self.names, self.observers, self.stack = tracer, names, observers, stack
+        self.paused = observers.paused
+        self.graph = fx.Graph(tracer_cls=type(tracer))
+        self.contexts = Contexts()
+        #: The nodes that change something which outlives the call.
+        self.effects: list[fx.Node] = []
+        #: Each is called with every new node.
+        self.on_node: list[Callable[[fx.Node], None]] = []
+        #: While a ``GraphModule`` is traced through, its node that is being run.
+        self.source: fx.Node | None = None
+        #: The first refusal, and the first failure of an operation. The model may catch either.
+        self.refused: TraceError | None = None
+        self.failure: TraceError | None = None
+        self._home = home
+        self._annotation: dict[str, Any] = {}
+        self._coming: tuple[Any, dict[str, Any]] = None, {}
+        self._guards: dict[Hashable, fx.Node] = {}
+        self._caches: list[dict[Any, Any]] = []
+        self._attributes: dict[str, fx.Node] = self.new_cache()
+
+    # Nodes.
+
+    def add(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+        """Add a call of a function, or for a string of a method. Its arguments are nodes already."""
+        op = "call_method" if isinstance(target, str) else "call_function"
+        with self.paused():
+            return self.tracer.create_node(op, target, args, kwargs)
+
+    def helper(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+        """Add a call that is dropped again unless something uses it."""
+        node = self.add(target, *args, **kwargs)
+        node.meta[HELPER] = True
+        return node
+
+    def effect(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+        """Add a call that changes something which outlives the graph's call."""
+        self.effects.append(node := self.add(target, *args, **kwargs))
+        return node
+
+    def attribute(self, target: str, *, is_shared: bool = True) -> fx.Node:
+        """A ``get_attr`` node. One that ``is_shared`` may be an earlier one."""
+        if not is_shared or target not in self._attributes:
+            with self.paused():
+                node = self.tracer.create_node("get_attr", target, (), {})
+            node.meta[HELPER] = True
+            self._attributes[target] = node
+        return self._attributes[target]
+
+    def proxy_of(self, node: fx.Node, value: Any) -> fx.Proxy:
+        """An argument for ``create_proxy`` that is ``node`` in the graph and ``value`` right now."""
+        proxy = self.tracer.proxy(node)
+        vars(proxy)["value"] = value
+        return proxy
+
+    def constant(self, value: Any) -> fx.Proxy:
+        """An argument for ``create_proxy`` that is passed as the very object that it is."""
+        return self.proxy_of(self.attribute(self.names.constant(value)), value)
+
+    # What nodes are annotated with.
+
+    def annotate(self, node: fx.Node) -> None:
+        """Fill in the ``meta`` of a node that has just been made."""
+        meta = node.meta
+        if self._coming[0] is node.target:
+            meta.update(self._coming[1])
+        if self._annotation:
+            meta["custom"] = meta.get("custom", {}) | self._annotation
+        if self.source is not None and self.source.stack_trace:
+            meta["stack_trace"] = self.source.stack_trace
+        if self.contexts.current:
+            meta[CONTEXTS] = self.contexts.current
+        for callback in self.on_node:
+            callback(node)
+
+    def with_meta(self, target: Any, meta: dict[str, Any], make: Callable[[], Any]) -> Any:
+        """Call ``make``, and give its node for ``target`` this ``meta`` before an override sees it."""
+        before = self._coming
+        self._coming = target, before[1] | meta if before[0] is target else meta
+        try:
+            return make()
+        finally:
+            self._coming = before
+
+    @contextlib.contextmanager
+    def annotating(self, custom: dict[str, Any], source: fx.Node | None = None) -> Iterator[None]:
+        """Give new nodes these entries of ``meta["custom"]``, and the source line of ``source``."""
+        before = self._annotation, self.source
+        self._annotation, self.source = self._annotation | custom, source or self.source
+        try:
+            yield
+        finally:
+            self._annotation, self.source = before
+
+    # Regions that become graphs of their own.
+
+    def new_cache(self) -> dict[Any, Any]:
+        """A dict for nodes that are to be used again. ``clear_caches`` empties it."""
+        self._caches.append({})
+        return self._caches[-1]
+
+    def clear_caches(self) -> None:
+        """Have sizes and attributes read anew. A subgraph would need each as an argument."""
+        for cache in self._caches:
+            cache.clear()
+
+    @contextlib.contextmanager
+    def checkpoint(self, **options: Any) -> Iterator[None]:
+        """Note on the nodes of a block that they run under ``checkpoint``."""
+        self.clear_caches()
+        self.contexts.enter(self.contexts.new_checkpoint(options), options)
+        try:
+            yield
+        finally:
+            self.contexts.leave(options)
+            self.clear_caches()
+
+    @contextlib.contextmanager
+    def writing_to(self, graph: fx.Graph) -> Iterator[None]:
+        """Put the nodes of a block into another graph."""
+        before = self.graph, self.contexts
+        self.graph = self.tracer.graph = graph
+        self.contexts = Contexts()
+        self.clear_caches()
+        try:
+            yield
+        finally:
+            self.graph, self.contexts = before
+            self.tracer.graph = self.graph
+            self.clear_caches()
+
+    # Guards.
+
+    def guard(
+        self, node: fx.Node, aspect: str, expected: Any, *, once: bool = True, **options: Any
+    ) -> fx.Node:
+        """Check on each call that an aspect of a node's value is as expected.
+
+        ``runtime.guards.look_at`` lists the aspects. A value that may change needs ``once=False``.
+        """
+        if not once or (node, aspect) not in self._guards:
+            guard = self.add(runtime.guard, node, aspect, expected, brief(self.where()), **options)
+            self._guards[node, aspect] = guard
+        return self._guards[node, aspect]
+
+    def guard_distinct(self, nodes: list[fx.Node]) -> None:
+        """Check on each call that no two of these values are the same object."""
+        if (key := frozenset(nodes)) not in self._guards:
+            where, fix = brief(self.where()), {"fix": _COMPARES_INPUTS}
+            self._guards[key] = self.add(
+                runtime.guard, (nodes, []), "distinctness", True, where, **fix
+            )
+
+    def is_guarded(self, node: fx.Node, aspect: str) -> bool:
+        """Whether an earlier node checks this."""
+        return (node, aspect) in self._guards
+
+    def count_as_guarded(self, node: fx.Node, aspect: str) -> None:
+        """Say that something other than a guard checks this, such as an ``assert``."""
+        self._guards[node, aspect] = node
+
+    def retract(self, guard: fx.Node) -> None:
+        """Remove a guard that has turned out to be needless."""
+        del self._guards[guard.args[0], guard.args[1]]
+        self.graph.erase_node(guard)
+
+    # Refusals.
+
+    def where(self) -> str:
+        """The model's current line, as a traceback shows it."""
+        if frame := self.stack.innermost():
+            return line_of(frame)
+        trace = (self.source.stack_trace if self.source else None) or ""
+        return "\n".join(trace.splitlines()[-2:]) or self._home
+
+    def refuse(self, what: str, fix: str = KEEP_WHOLE, where: str = "") -> TraceError:
+        """The error to raise. The run fails with it even if the model catches it."""
+        error = refusal(what, where or self.where(), fix)
+        if self.refused is None and not self.observers.monitor.is_debugger_running():
+            self.refused = error
+        return error
+
+    def note_failure(self, error: Exception) -> None:
+        """An operation has failed. If the model catches that, it has learnt something unguarded."""
+        what = f"The model catches a {type(error).__name__} here, and no guard can test for that."
+        self.failure = self.failure or refusal(what, self.where())

@@ -1,8 +1,14 @@
-"""The placeholders of a graph, which is called as the model is."""
+"""The placeholders of a graph, which is called as the model is.
+
+``def forward(x, *, gain=1.0, **options)``, traced with ``shift=y``, has the slots ``x``, ``gain``,
+``shift`` and ``**options``. A keyword that went into ``**options`` gets a slot of its own, because
+``torch.export`` cannot pass a dict there.
+"""
 
 from __future__ import annotations
 
 import inspect
+import keyword
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +16,9 @@ import torch
 from torch import fx
 
 from fxkit._errors import TraceError
-from fxkit._graph.runtime.objects import LITERALS
+from fxkit._graph.runtime.guards import describe
+from fxkit._objects.functions import signature_of_function
+from fxkit._objects.structure import LITERALS
 from fxkit._stored import stored
 
 Parameter = inspect.Parameter
@@ -19,6 +27,8 @@ OMITTED = ...
 
 
 class Slot(NamedTuple):
+    """One parameter, and so one placeholder."""
+
     name: str
     kind: Any
     default: Any
@@ -26,12 +36,14 @@ class Slot(NamedTuple):
 
     @property
     def target(self) -> str:
+        """The target of its placeholder."""
         stars = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
         is_taken = self.name in ("self", "torch")  # Generated code needs these two.
-        return stars.get(self.kind, "") + self.name + "_" * is_taken
+        return stars.get(self.kind, "") + (f"{self.name}_" if is_taken else self.name)
 
     @property
     def is_variadic(self) -> bool:
+        """Whether it is ``*args`` or ``**kwargs``."""
         return self.target.startswith("*")
 
     @property
@@ -40,6 +52,18 @@ class Slot(NamedTuple):
         if self.default is Parameter.empty:
             return ()
         return (self.default if _is_literal(self.default) else OMITTED,)
+
+    def kind_guard(self, given: Mapping[str, Any]) -> tuple[str, str]:
+        """The aspect and the expected value of the guard on it, for the result of ``bind``."""
+        if self.is_variadic:
+            extras = given.get(self.name)
+            return "extras", describe(extras) if extras else "nothing"
+        return "kind", describe(given[self.name] if self.name in given else self.default_args[0])
+
+
+def is_spellable(name: str) -> bool:
+    """Whether ``name=value`` is legal Python."""
+    return name.isidentifier() and not keyword.iskeyword(name)
 
 
 def _is_literal(value: Any) -> bool:
@@ -53,18 +77,19 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any], keywords: Iterable[str] = ()) -> None:
         try:
-            self._signature = inspect.signature(function)
+            self._signature = signature_of_function(function)
         except ValueError:  # A built-in function.
             self._signature = inspect.signature(lambda *args, **kwargs: None)
         slots = [
-            Slot(one.name, one.kind, one.default, one.annotation)
-            for one in self._signature.parameters.values()
+            Slot(parameter.name, parameter.kind, parameter.default, parameter.annotation)
+            for parameter in self._signature.parameters.values()
         ]
+        self.return_annotation = self._signature.return_annotation
         self.keywords = list(dict.fromkeys(keywords))
         self._extra = [
             name
             for name in self.keywords
-            if name not in self._signature.parameters and name.isidentifier()
+            if name not in self._signature.parameters and is_spellable(name)
         ]
         slots += [
             Slot(name, Parameter.KEYWORD_ONLY, OMITTED, Parameter.empty) for name in self._extra
@@ -103,6 +128,7 @@ class Signature:
         return args, kwargs
 
     def codegen(self, example_keywords: Iterable[str], positional: int) -> fx.graph.CodeGen:
+        """What writes the graph's ``def``, for an example with these keywords."""
         keyword_only = sum(slot.kind is Parameter.KEYWORD_ONLY for slot in self.slots)
         keywords = list(example_keywords)
         in_order = [slot.name for slot in self.slots][positional : positional + len(keywords)]
@@ -114,7 +140,10 @@ class Signature:
 
 @stored("KeywordCodeGen")
 class KeywordCodeGen(fx.graph.CodeGen):
-    """FX's own code knows no keyword-only parameters, and its interpreter no keywords at all."""
+    """Gives a graph keyword-only parameters, and lets export pass keyword arguments.
+
+    FX's own code knows no keyword-only parameters, and its interpreter no keywords at all.
+    """
 
     def __init__(
         self,
@@ -132,15 +161,19 @@ class KeywordCodeGen(fx.graph.CodeGen):
     def gen_fn_def(
         self, free_vars: list[str], maybe_return_annotation: str, *, expanded_def: bool = False
     ) -> str:
-        def name(text: str) -> str:
-            return text.partition(" ")[0]
-
         names = {target for target, _ in self.named[self.first_keyword_only :]}
-        keyword_only = [one for one in free_vars if name(one) in names]
+        positional, star, keyword_only, double_star = [], ["*"], [], []
+        for text in free_vars:  # Such as `gain : float = 1.0`.
+            if text.startswith("**"):
+                double_star = [text]
+            elif text.startswith("*"):
+                star = [text]
+            elif text.partition(" ")[0] in names:
+                keyword_only.append(text)
+            else:
+                positional.append(text)
         if keyword_only:
-            plain = [one for one in free_vars if one[0] != "*" and name(one) not in names]
-            star = [one for one in free_vars if one[0] == "*" and one[1] != "*"] or ["*"]
-            free_vars = plain + star + keyword_only + [one for one in free_vars if one[:2] == "**"]
+            free_vars = positional + star + keyword_only + double_star
         return super().gen_fn_def(free_vars, maybe_return_annotation, expanded_def=expanded_def)
 
     def process_inputs(self, *args: Any) -> Any:

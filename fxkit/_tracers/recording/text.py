@@ -1,99 +1,101 @@
-"""Prints, and the text of traced values that is on its way into one."""
+"""Record prints, and decide what a model gets when it makes text of a traced value.
+
+``f"{n} rows"`` freezes ``n``, which matters only if the text can reach the result::
+
+    raise ValueError(f"{n} rows")   # only raised: plain text
+    print(f"{n} rows")              # marked text, which becomes a field of a print node
+    logger.info(f"{n} rows")        # marked text, which the patched logger unmarks
+    table[f"{n} rows"]              # plain text under a guard on `n`
+
+Text is marked if the bytecode only hands it to calls whose results are dropped. That is checked by
+what then happens: if a mark is never seen again, as in ``update(settings, f"{n}")``, the trace
+starts again and that line gets plain text under a guard.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import io
-import re
 import sys
-import traceback
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterator
+from types import FrameType
+from typing import Any
 
 from torch import fx
 
-from fxkit._compat import bytecode
-from fxkit._graph import runtime
-from fxkit._graph.runtime.printing import escape
+from fxkit._compat.cpython import questions
 from fxkit._objects.thread import thread_state
-from fxkit._tracers.recording.current import recording
-
-if TYPE_CHECKING:
-    from fxkit._tracers.runs.run import Run
-
-#: Unicode's private-use characters mark where a traced value goes.
-_MARK = re.compile("\ue000(\\d+)\ue001")
+from fxkit._tracers.recording.marks import Marks, add_print
+from fxkit._tracers.recording.recorder import GraphRecorder
 
 
 class Text(io.StringIO):
-    """Stands for this thread's ``sys.stdout``, and turns what is written into nodes."""
+    """Stands for this thread's ``sys.stdout`` during a run."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, recorder: GraphRecorder, unprinted: set[Hashable]) -> None:
+        """``unprinted`` holds the places whose marks an earlier run did not see again."""
         super().__init__()
-        self._run = run
-        self._fields: list[tuple[fx.Node, str]] = []
+        self.marks = Marks()
+        self._recorder, self._unprinted = recorder, unprinted
         self._is_printing = False
 
-    def sink(self) -> bytecode.Sink:
-        """Where the text of a traced value would go right now."""
+    def of_value(self, plain: str, field: str, node: Callable[[], fx.Node]) -> str | None:
+        """The text for a traced value, or ``None`` if the result may depend on that text.
+
+        ``plain`` is what the field of ``str.format``, such as ``{:.2f}``, gives in eager mode.
+        """
         if self._is_printing:
-            return "print"
-        if self._is_tracer_talking():
-            return "message"
-        return next(map(bytecode.sink, self._run.frames()), "message")
+            return self.marks.mark(plain, field, node())
+        frame = self._recorder.stack.innermost()
+        if frame is None or self._recorder.stack.is_in_override():
+            return plain
+        use = questions.text_use(frame)
+        if use == "raised":
+            return plain
+        if use == "passed" and (place := _place_of(frame)) not in self._unprinted:
+            return self.marks.mark(plain, field, node(), place)
+        return None
+
+    def note_lost_marks(self) -> bool:
+        """Remember the places whose marks were not seen again, and return whether there are any."""
+        lost = set(self.marks.unseen.values()) - {None}
+        self._unprinted |= lost
+        return bool(lost)
 
     @contextlib.contextmanager
     def printing(self) -> Iterator[None]:
+        """A block in which all text is known to go into a node."""
         before, self._is_printing = self._is_printing, True
         try:
             yield
         finally:
             self._is_printing = before
 
-    def mark(self, node: fx.Node, field: str) -> str:
-        """Text that stands for the node, in a ``str.format`` field such as ``!r`` or ``:.2f``."""
-        self._fields.append((node, field))
-        return f"\ue000{len(self._fields) - 1}\ue001"
-
-    def template(self, text: str) -> tuple[str, list[fx.Node]]:
-        fields = [self._fields[int(number)] for number in _MARK.findall(text)]
-        template = _MARK.sub(lambda found: "{" + self._fields[int(found[1])][1] + "}", escape(text))
-        return template, [node for node, _ in fields]
-
     def print(self, *values: Any, file: Any = None, flush: bool = False, **options: Any) -> None:
+        """Stands for the built-in ``print``."""
         stream = "stderr" if file is sys.stderr else "stdout"
         if file is not None and file is not getattr(sys, stream):
-            raise self._run.refusal("A graph cannot replay a print to a file.")
+            raise self._recorder.refuse("A graph cannot replay a print to a file.")
         printed = io.StringIO()
         with self.printing():
             print(*values, file=printed, **options)
         self._record(printed.getvalue(), stream)
 
     def write(self, text: str) -> int:
-        if self._is_tracer_talking():
+        """Record what traced code writes. A leaf prints again by itself, so its text is dropped."""
+        observers = self._recorder.observers
+        if self._recorder.stack.is_in_override() or observers.monitor.is_debugger_running():
             with thread_state(printed=None):
                 return sys.stdout.write(text)
-        if recording():
+        if observers.is_recording():
             self._record(text, "stdout")
         return len(text)
 
-    def _is_tracer_talking(self) -> bool:
-        """Whether an override in the user's tracer is running, and not the model."""
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            if self._run.tracer.owns(frame):
-                return True
-            if frame.f_code.co_name in ("open_module", "call_root", "_evaluate"):
-                return False
-        return False
-
     def _record(self, text: str, stream: str) -> None:
-        run = self._run
-        template, values = self.template(text)
-        options = {} if stream == "stdout" else {"stream": stream}
-        last = next(iter(reversed(run.graph.nodes)), None)
-        if last and last.target is runtime.print_text and last.kwargs == options:
-            before = str(last.args[0])
-            if not before.endswith("\n"):  # `print` writes a line in pieces.
-                last.args = (before + template, *last.args[1:], *values)
-                return
-        run.effect(runtime.print_text, template, *values, **options)
+        add_print(self._recorder.effect, self._recorder.graph, *self.marks.template(text), stream)
+
+
+def _place_of(frame: FrameType) -> Hashable:
+    """An instruction, by a key that stays the same when its function's code is rewritten."""
+    code = frame.f_code
+    return code.co_filename, code.co_firstlineno, code.co_name, frame.f_lasti

@@ -7,211 +7,204 @@ import contextlib
 import functools
 import inspect
 import traceback
-from collections.abc import Callable, Hashable, Iterator
-from types import CodeType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Hashable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple, Protocol
 
 from torch import fx, nn
 
-from fxkit._compat import bytecode
-from fxkit._compat.tracing import (
-    autowrapped_ids,
-    autowrapped_modules,
-    force_recompile,
-    fx_wrapped_names,
-    is_compiled,
-)
+from fxkit._compat import tracing
 from fxkit._errors import TraceError
-from fxkit._objects.places import Cell
-from fxkit._objects.snapshot import Snapshot
-from fxkit._tracers.assembly.pairing import exact_keys
-from fxkit._tracers.leaf_states import LeafStates
-from fxkit._tracers.recording.interception import call_sites
-from fxkit._tracers.recording.interception import patches as interception
-from fxkit._tracers.recording.interception.functions import Reach, names_in
+from fxkit._objects.dry_run import DryRun
+from fxkit._objects.functions import cell_value, global_names
+from fxkit._tracers.assembly.editor import GraphEditor
+from fxkit._tracers.recording.interception import call_sites, patches
+from fxkit._tracers.recording.interception.functions import ModelFunctions
 from fxkit._tracers.recording.names import Names
-from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER
-from fxkit._tracers.runs import leaf_attributes
-from fxkit._tracers.runs.attributes import Flags
+from fxkit._tracers.runs.modes import AskedFlags, TrainingFlags
 
-if TYPE_CHECKING:
-    from fxkit._tracers.base import BaseTracer
+
+class Policy(Protocol):
+    """What runs ask of the tracer beyond FX's own methods. ``BaseTracer`` documents them."""
+
+    overrides: Collection[int]
+
+    def keeps_whole(self, module: nn.Module) -> bool: ...
+
+    def entering(self, module: nn.Module) -> contextlib.AbstractContextManager[Any]: ...
+
+    def take_assert(
+        self, condition: fx.Node, frame: FrameType, outcome: bool | None
+    ) -> bool | None: ...
+
+    def recording(self, run: Any) -> contextlib.AbstractContextManager[None]: ...
+
+
+class Root(NamedTuple):
+    """What is traced."""
+
+    #: For a function, an empty module whose children are the modules that it names.
+    model: nn.Module
+    function: Callable[..., Any]
+    #: Whether the model is called as a module, with its hooks.
+    is_module_call: bool
+
+
+@dataclass
+class Lessons:
+    """What earlier attempts have learnt. Each entry has cost one ``StartAgain``."""
+
+    #: The hooks that must stay calls, by their code, each with whether it returns something.
+    opaque_hooks: dict[Hashable, bool] = field(default_factory=dict)
+    #: The leaves and boxes that change the lists or dicts which they are given.
+    changers: set[Any] = field(default_factory=set)
+    #: The attributes that one path assigns, and that some path had taken for fixed.
+    varying: set[tuple[nn.Module, str]] = field(default_factory=set)
+    #: The places that make text of a traced value and do not print it.
+    unprinted_text: set[Hashable] = field(default_factory=set)
+    #: Whether the model asks if two inputs are one tensor, which they are in the example.
+    compares_inputs: bool = False
+    #: Whether it changes an object that the example has in several places.
+    shares_inputs: bool = False
 
 
 class Capture:
-    def __init__(self, tracer: BaseTracer, root: Any, *, has_values: bool) -> None:
-        self.tracer, self.has_values = tracer, has_values
-        self.model, self.function = _model_and_function(root, tracer.traced_func_name)
-        #: Whether the model is called as a module, with its hooks.
-        self.calls_model = root is self.model and tracer.traced_func_name == "forward"
-        self.names = Names(self.model)
-        _check_initialised(self.names)
-        self.flags = Flags(self)
-        self.snapshot = Snapshot(values=has_values, defers_parameters=True)
-        self.snapshot.add(self.model)
-        self.snapshot.add(self.function, "the function")
-        self.reach = Reach(self.snapshot, self._prepare)
-        self.subgraphs: dict[str, fx.Graph] = {}
+    """The model, the dry run around it, and what is known of them so far."""
+
+    def __init__(
+        self, tracer: Any, root: Root, names: Names, dry_run: DryRun, has_values: bool
+    ) -> None:
+        self.tracer: fx.Tracer = tracer
+        self.policy: Policy = tracer
+        self.model, self.function, self.is_module_call = root
+        self.names, self.dry_run = names, dry_run
+        #: Whether there is an example, so that real values flow.
+        self.has_values = has_values
+        self.first_line = _first_line(self.function)
+        self.editor = GraphEditor(tracer, names)
+        self.lessons, self.asked = Lessons(), AskedFlags()
         #: The modules that were traced through.
         self.opened: set[nn.Module] = set()
         #: The leaves whose plain attributes the graph reads, even if it does not call them.
         self.read_leaves: set[nn.Module] = set()
-        #: Hooks that must stay calls, by their code, each with whether it returns something.
-        self.whole_hooks: dict[Hashable, bool] = {}
-        #: The boxed modules that the tracer is tracing through right now.
-        self.opening: list[nn.Module] = []
-        self.runs: list[Any] = []
-        self._by_path = {path: module for module, path in self.names.modules.items()}
-        #: The leaves and boxes that change the lists or dicts which they are given.
-        self.changers: set[Any] = set()
-        #: Attributes that are assigned on one path, and were taken as fixed on some path.
-        self.varying: set[tuple[nn.Module, str]] = set()
-        #: Whether the model asks if two of its inputs are the same object.
-        self.compares_inputs = False
-        #: Whether it changes an object that the example has in several places.
-        self.shares_inputs = False
-        self.leaf_states = LeafStates(self.names.modules)
-        self._subgraph_names: dict[Any, str] = {}
+        #: For each class, the attributes that its leaves assign.
+        self.leaf_attributes: dict[type, set[str]] = {}
+        #: Is called at the end, so that what the model's caches keep does not keep all this alive.
+        self.cleanup = contextlib.ExitStack()
         self._in_leaf: dict[nn.Module, bool] = {self.model: False}
 
-    def prepare(self) -> None:
-        """Install the patches that depend on the model."""
-        for namespace, name in fx_wrapped_names():
-            function = namespace.get(name, getattr(builtins, name, None))
-            if function is not None and (name in namespace or not self.has_values):
-                interception.hear_global(namespace, name, function, is_for_all=True)
-        for module in autowrapped_modules(self.tracer):
-            for name, value in list(vars(module).items()):
-                if callable(value) and name[0] != "_" and not call_sites.is_rerouted(value):
-                    interception.hear_global(vars(module), name, value, is_for_all=False)
-        for kind in {base for own in set(map(type, self.names.modules)) for base in own.__mro__}:
-            if "__call__" in vars(kind) and not kind.__module__.startswith(("torch.", "fxkit.")):
-                interception.hear_own_call(kind)
-        leaf_attributes.listen(self)
-        if isinstance(self.function, MethodType) and self.function.__self__ is self.model:
-            self.reach.module(self.model, frozenset({self.function.__name__}))
-        self.reach.callable(self.function)
-
-    def _prepare(self, function: FunctionType) -> None:
-        interception.swap_code(function, call_sites.rerouted)
-        namespace, wanted = function.__globals__, autowrapped_ids(self.tracer)
-        for name in namespace.keys() & names_in(function.__code__):
-            if id(value := namespace[name]) in wanted and not call_sites.is_rerouted(value):
-                interception.hear_global(namespace, name, value, is_for_all=False)
-
-    def has_compiled_parts(self) -> bool:
-        parts = [self.function, *self.reach.functions, *self.names.modules]
-        return any(map(is_compiled, parts))
-
-    def module_at(self, target: str) -> nn.Module:
-        module: nn.Module = (
-            self._by_path[target]
-            if target in self._by_path
-            else self.names.root.get_submodule(target)
-        )
-        return module
-
-    def release(self) -> None:
-        """Traced values that the model's caches keep must not keep the model alive in turn."""
-        for part in (*self.runs, self):
-            vars(part).clear()
-
-    def first_line(self) -> str:
-        """Where the traced function is defined."""
-        code = getattr(inspect.unwrap(self.function), "__code__", None)
-        if code is None:
-            return f"  In {self.function!r}"
-        summary = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
-        return traceback.format_list([summary])[0].rstrip()
+        self._patch_for_this_model()
+        dry_run.watch(self.model)
+        dry_run.watch(self.function, "the function")
+        self.functions = ModelFunctions(dry_run, self._patch_autowrapped)
+        self.functions.prepare(self.function)
+        self.flags = TrainingFlags(self.model, names, dry_run)
 
     def is_in_leaf(self, module: nn.Module) -> bool:
-        """Whether the module is a leaf or lies in one, and so runs when the graph does."""
+        """Whether one of the model's modules is a leaf or lies in one, and so runs with the graph."""
         if module not in self._in_leaf:
             path = self.names.modules[module]
-            parent = self._by_path.get(path.rpartition(".")[0], self.model)
-            is_callable = type(module).forward is not nn.Module.forward
+            parent = self.names.module_at(path.rpartition(".")[0])
             self._in_leaf[module] = self.is_in_leaf(parent) or (
-                is_callable and self.tracer.is_leaf_module(module, path)
+                _is_callable(module) and self.tracer.is_leaf_module(module, path)
             )
         return self._in_leaf[module]
 
-    def is_altered_leaf(self, module: nn.Module) -> bool:
-        if module._modules and not (module in self.names.modules and self.is_in_leaf(module)):
-            return False
-        return self.leaf_states.is_altered(module) and self.is_in_leaf(module)
+    def has_compiled_parts(self) -> bool:
+        """Whether the model can reach something that ``torch.compile`` made."""
+        parts = [self.function, *self.dry_run.python.functions, *self.names.modules]
+        return any(map(tracing.is_compiled, parts))
 
-    def add_subgraph(self, kind: str, graph: fx.Graph) -> str:
-        key = tuple(exact_keys(list(graph.nodes)))
-        if key not in self._subgraph_names:
-            name = self._subgraph_names[key] = self.names.fresh(f"{kind}_")
-            self.subgraphs[name] = vars(self.names.root)[name] = graph
-        return self._subgraph_names[key]
+    def _patch_for_this_model(self) -> None:
+        """Honour ``torch.fx.wrap``, ``autowrap_modules``, and the ``__call__`` of leaves."""
+        for scope, name in tracing.fx_wrapped_names():
+            function = scope.get(name, getattr(builtins, name, None))
+            if function is not None and (name in scope or not self.has_values):
+                patches.patch_global(scope, name, function, is_for_all=True)
+        for module in tracing.autowrapped_modules(self.tracer):
+            for name, value in list(vars(module).items()):
+                if callable(value) and name[0] != "_" and not call_sites.has_stand_in(value):
+                    patches.patch_global(vars(module), name, value, is_for_all=False)
+        for kind in set(map(type, self.names.modules)):
+            for base in _bases_with_own_call(kind):
+                patches.patch_own_call(base)
 
-    @contextlib.contextmanager
-    def inserting_before(
-        self, node: fx.Node, contexts: tuple[Any, ...] = ()
-    ) -> Iterator[Callable[..., fx.Node]]:
-        """Gives a function that adds a call, or for a string a ``get_attr``, through the tracer."""
-
-        def add(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-            op = "get_attr" if isinstance(target, str) else "call_function"
-            added = self.tracer.create_node(op, target, args, kwargs)
-            added.meta[CONTEXTS] = contexts
-            if op == "get_attr":
-                added.meta[HELPER] = True
-            return added
-
-        before, self.tracer.graph = self.tracer.graph, node.graph
-        try:
-            with node.graph.inserting_before(node):
-                yield add
-        finally:
-            self.tracer.graph = before
+    def _patch_autowrapped(self, function: FunctionType) -> None:
+        """Honour ``autowrap_functions`` in the globals of a function that is about to run."""
+        scope, wanted = function.__globals__, tracing.autowrapped_ids(self.tracer)
+        for name in global_names(function.__code__):
+            value = scope.get(name)
+            if id(value) in wanted and not call_sites.has_stand_in(value):
+                patches.patch_global(scope, name, value, is_for_all=False)
 
 
-def _model_and_function(root: Any, method: str) -> tuple[nn.Module, Callable[..., Any]]:
+def checked_root(root: Any, method: str) -> Root:
+    """What to trace for the ``root`` that a user has given."""
     if isinstance(root, type) or not callable(root):
         what = f"the class {root.__name__}" if isinstance(root, type) else repr(root)
         raise TraceError(f"Only a module or a function can be traced, and this is {what}.")
     if isinstance(root, nn.Module):
         if isinstance(root, fx.GraphModule):
-            force_recompile(root)
-        return root, getattr(root, method)
-    if isinstance(owner := getattr(root, "__self__", None), nn.Module):
-        return owner, root
-    model = nn.Module()
-    for name, module in _modules_named_by(root):
-        if not hasattr(model, name) and module not in model.children():
-            model.add_module(name, module)
-    return model, root
+            tracing.force_recompile(root)
+        _check_initialised(root)
+        has_only_call = not _has_forward(root) and _bases_with_own_call(type(root))
+        function = root.__call__ if method == "forward" and has_only_call else getattr(root, method)
+        return Root(root, function, method == "forward")
+    model = getattr(root, "__self__", None)
+    if not isinstance(model, nn.Module):
+        model = nn.Module()
+        for name, module in _modules_named_by(root):
+            if not hasattr(model, name) and module not in model.children():
+                model.add_module(name, module)
+    _check_initialised(model)
+    return Root(model, root, False)
+
+
+def _has_forward(module: nn.Module) -> bool:
+    if tracing.is_script_module(module) or "forward" in vars(module):
+        return True
+    return type(module).forward is not nn.Module.forward
+
+
+def _bases_with_own_call(kind: type[nn.Module]) -> list[Any]:
+    bases = (base for base in kind.__mro__ if "__call__" in vars(base))
+    return [base for base in bases if not base.__module__.startswith(("torch.", "fxkit."))]
+
+
+def _is_callable(module: nn.Module) -> bool:
+    """A container such as ``ModuleList`` is not."""
+    return _has_forward(module) or bool(_bases_with_own_call(type(module)))
 
 
 def _modules_named_by(function: Any) -> Iterator[tuple[str, nn.Module]]:
     """The modules that a function closes over, so that they can be the graph's submodules."""
     found: list[tuple[str, Any]] = []
     if isinstance(function, functools.partial):
-        found += [(f"argument_{index}", one) for index, one in enumerate(function.args)]
+        found += [(f"argument_{index}", value) for index, value in enumerate(function.args)]
         found += function.keywords.items()
         function = function.func
     if isinstance(function := inspect.unwrap(function), FunctionType):
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        found += [(name, Cell(cell).saved.get("")) for name, cell in cells]
-        found += [(name, function.__globals__.get(name)) for name in _globals(function.__code__)]
+        code = function.__code__
+        found += zip(code.co_freevars, map(cell_value, function.__closure__ or ()), strict=True)
+        found += [(name, function.__globals__.get(name)) for name in global_names(code)]
     return ((name, value) for name, value in found if isinstance(value, nn.Module))
 
 
-def _globals(code: CodeType) -> Iterator[str]:
-    yield from (one.argval for one in bytecode.instructions(code) if one.opname == "LOAD_GLOBAL")
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _globals(inner)
-
-
-def _check_initialised(names: Names) -> None:
-    for module, name in names.modules.items():
+def _check_initialised(model: nn.Module) -> None:
+    for path, module in model.named_modules():
         state = (*module._parameters.values(), *module._buffers.values())
-        if any(one is not None and nn.parameter.is_lazy(one) for one in state):
+        if any(tensor is not None and nn.parameter.is_lazy(tensor) for tensor in state):
             raise TraceError(
-                f"{name or 'The model'} is a lazy module that has no weights yet. "
+                f"{path or 'The model'} is a lazy module that has no weights yet. "
                 "Call the model once before you trace it."
             )
+
+
+def _first_line(function: Callable[..., Any]) -> str:
+    """Where a function is defined, as a traceback shows it."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return f"  In {function!r}"
+    summary = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
+    return traceback.format_list([summary])[0].rstrip()

@@ -1,88 +1,106 @@
-"""Call a module that is traced through, with its hooks.
+"""Call a module that is traced through, with its hooks, as ``nn.Module.__call__`` would.
 
 A forward hook is traced like the module's own code. One that cannot be, because it keeps
-activations in a list or hands them to NumPy, stays a call in the graph.
+activations in a list or hands them to NumPy, stays a call in the graph. That shows only when it has
+run, so the trace then starts again.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
+from typing import Any
 
 from torch import nn
 
 from fxkit._compat.tracing import backward_hook_kinds, forward_hooks, has_hooks
 from fxkit._errors import TraceError
 from fxkit._graph import runtime
-from fxkit._objects.snapshot import Snapshot
-from fxkit._tracers.recording.current import StartAgain
-from fxkit._tracers.recording.interception.functions import Reach
+from fxkit._objects.python_state import PythonState
+from fxkit._objects.state_changes import Verdict, changes_in
+from fxkit._tracers.recording.errors import StartAgain
+from fxkit._tracers.recording.recorder import GraphRecorder
+from fxkit._tracers.runs.capture import Capture
 
-if TYPE_CHECKING:
-    from fxkit._tracers.runs.run import Run
-
-
-def call_with_hooks(
-    run: Run, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
-) -> Any:
-    if not has_hooks(module):
-        return forward(*args, **kwargs)
-    for hook, takes_kwargs in forward_hooks(module, before=True):
-        result = _call(run, hook, module, args, *[kwargs][:takes_kwargs])
-        if result is not None and takes_kwargs:
-            args, kwargs = result
-        elif result is not None:
-            args = result if isinstance(result, tuple) else (result,)
-
-    has_backward_hooks, has_deprecated_ones = backward_hook_kinds(module)
-    if has_deprecated_ones:
-        raise run.refusal(
-            f"A graph cannot replay register_backward_hook on {type(module).__name__}.",
-            "Use register_full_backward_hook, or pass the module in leaves=.",
-        )
-    if has_backward_hooks:
-        hooks, hooked = run.call_whole(
-            "call_function", runtime.begin_backward_hooks, (run.constant(module), *args), {}
-        )
-        args = tuple(operator.getitem(hooked, index) for index in range(len(args)))
-
-    output = forward(*args, **kwargs)
-    for hook, takes_kwargs in forward_hooks(module, before=False):
-        result = _call(run, hook, module, args, *[kwargs][:takes_kwargs], output)
-        output = output if result is None else result
-    if has_backward_hooks:
-        output = run.call_whole("call_function", runtime.end_backward_hooks, (hooks, output), {})
-    return output
+#: Records a call that is not looked into, from the op, the target, args and kwargs of its node.
+CallOpaque = Callable[[str, Any, Any, Any], Any]
 
 
-def _call(run: Run, hook: Any, module: nn.Module, *args: Any) -> Any:
-    capture = run.capture
-    key: Any = getattr(getattr(hook, "func", hook), "__code__", type(hook))
-    if key in capture.whole_hooks:
+class Hooks:
+    """Runs the hooks of one run's modules."""
+
+    def __init__(self, capture: Capture, recorder: GraphRecorder, call_opaque: CallOpaque) -> None:
+        self._capture, self._recorder, self._call_opaque = capture, recorder, call_opaque
+
+    def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Trace ``forward`` and the hooks around it."""
+        if not has_hooks(module):
+            return forward(*args, **kwargs)
+        for hook, takes_kwargs in forward_hooks(module, before=True):
+            result = self._call_hook(hook, module, (args, kwargs) if takes_kwargs else (args,))
+            if result is not None and takes_kwargs:
+                args, kwargs = result
+            elif result is not None:
+                args = result if isinstance(result, tuple) else (result,)
+
+        has_backward_hooks, has_deprecated_hooks = backward_hook_kinds(module)
+        if has_deprecated_hooks:
+            raise self._recorder.refuse(
+                f"A graph cannot replay register_backward_hook on {type(module).__name__}.",
+                "Use register_full_backward_hook, or pass the module in leaves=.",
+            )
+        if has_backward_hooks:
+            owner = self._recorder.constant(module)
+            backward_hooks, hooked = self._add(runtime.begin_backward_hooks, owner, *args)
+            args = tuple(operator.getitem(hooked, index) for index in range(len(args)))
+
+        output = forward(*args, **kwargs)
+        for hook, takes_kwargs in forward_hooks(module, before=False):
+            given = (args, kwargs, output) if takes_kwargs else (args, output)
+            result = self._call_hook(hook, module, given)
+            output = output if result is None else result
+        if has_backward_hooks:
+            output = self._add(runtime.end_backward_hooks, backward_hooks, output)
+        return output
+
+    def _add(self, target: Callable[..., Any], *args: Any) -> Any:
+        return self._call_opaque("call_function", target, args, {})
+
+    def _call_hook(self, hook: Any, module: nn.Module, args: tuple[Any, ...]) -> Any:
+        capture, recorder = self._capture, self._recorder
+        key: Hashable = getattr(getattr(hook, "func", hook), "__code__", type(hook))
+        if key not in capture.lessons.opaque_hooks:
+            return self._trace_hook(key, hook, module, args)
         # Hooks often look their module up in a dict, so they get the model's own and no copy.
-        call = run.constant(hook), run.constant(module), *args
-        result = run.call_whole("call_function", runtime.call_hook, call, {})
-        if run.has_values or capture.whole_hooks[key]:
+        result = self._add(runtime.call_hook, *map(recorder.constant, (hook, module)), *args)
+        if capture.has_values or capture.lessons.opaque_hooks[key]:
             return result
-        run.guard(result.node, "presence", False, fix="Trace with an example.")
+        recorder.guard(result.node, "presence", False, fix="Trace with an example.")
         return None
 
-    with run.paused():
-        capture.snapshot.add(hook, "a hook")
-        capture.reach.callable(hook)
-        outside = Snapshot(values=False, skipping=capture.names.modules)
-        outside.add(hook)
-        Reach(outside, lambda function: None).callable(hook)
-    try:
-        result = hook(module, *args)
-    except Exception as error:
-        if run.has_values and not isinstance(error, TraceError):
-            raise
-        capture.whole_hooks[key] = False
-        raise StartAgain from None
-    with run.paused():
-        if outside.changes():
-            capture.whole_hooks[key] = result is not None
-            raise StartAgain
-    return result
+    def _trace_hook(
+        self, key: Hashable, hook: Any, module: nn.Module, args: tuple[Any, ...]
+    ) -> Any:
+        """Trace through a hook, and start again if it fails or changes anything but the model."""
+        capture = self._capture
+
+        def is_outside(value: Any) -> bool:
+            return not (issubclass(type(value), nn.Module) and value in capture.names.modules)
+
+        with self._recorder.paused():
+            capture.dry_run.watch(hook, "a hook")
+            capture.functions.prepare(hook)
+            outside = PythonState(hook, into=is_outside)
+        try:
+            result = hook(module, *args)
+        except Exception as error:
+            if capture.has_values and not isinstance(error, TraceError):
+                raise
+            capture.lessons.opaque_hooks[key] = False
+            raise StartAgain from None
+        with self._recorder.paused():
+            changes = [change for place in outside.changed_places() for change in changes_in(place)]
+            if any(change.verdict is not Verdict.IGNORE for change in changes):
+                capture.lessons.opaque_hooks[key] = result is not None
+                raise StartAgain
+        return result

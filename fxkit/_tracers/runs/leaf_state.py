@@ -1,142 +1,282 @@
 """Refuse Python state that traced code changes for a leaf or a box to read.
 
-The graph would not make the change. Even one that is undone after the call, and so leaves the model
-as it was, shows at the time of the call.
+::
+
+    leaf.config.is_on = False   # The graph would not do this,
+    y = leaf(x)                 # so here the leaf would see `True`.
+    leaf.config.is_on = True
+
+The model is as it was in the end, so the change shows only at the time of the call. There, all that
+the callee can reach is compared with what it held when the trace began, or with what a leaf or a
+box last left in it. Assignments to a leaf's own attributes are replayed, and do not count.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fxkit._boxes.box import Box
-from fxkit._boxes.ops.infer.surroundings import Surroundings
-from fxkit._compat.modules import own_attributes
-from fxkit._errors import TraceError
+from fxkit._compat.modules import BUFFERS, CALL_HOOKS, CHILDREN, PARAMETERS
+from fxkit._compat.patching import Patches
+from fxkit._compat.tracing import is_script_module
+from fxkit._errors import is_user_file
 from fxkit._graph import runtime
-from fxkit._graph.runtime.objects import LITERALS
-from fxkit._objects.assignments import assigns_variables, methods_behind
-from fxkit._objects.equality import identical
-from fxkit._objects.places import Cell, Entries, Place, Variable
-from fxkit._tracers.recording.current import refusal
-from fxkit._tracers.recording.interception.functions import is_model_function
-from fxkit._tracers.recording.node_meta import constant_key
-
-if TYPE_CHECKING:
-    from fxkit._tracers.runs.run import Run
+from fxkit._objects.assignments import assigns_variables
+from fxkit._objects.functions import mentioned_names
+from fxkit._objects.places import (
+    Cell,
+    Entries,
+    Items,
+    Namespace,
+    Place,
+    Slots,
+    Variable,
+    is_pickled,
+)
+from fxkit._objects.state_changes import ABSENT, Change, Verdict, changes_in
+from fxkit._objects.walk import Visit, visits
+from fxkit._tracers.recording.recorder import GraphRecorder
+from fxkit._tracers.runs.attributes import Assignments
+from fxkit._tracers.runs.capture import Capture
 
 _FIX = "Pass the value as an argument, or set it before you trace."
-#: A larger container, such as a vocabulary, would take too long to look at for each call.
-_LARGEST = 64
-_ABSENT: Any = object()
+_INLINE = "Trace through it with inline=, or pass the module around it in leaves=."
+_MEMBER_DICTS = (PARAMETERS, BUFFERS, *CALL_HOOKS)
 
 
-class Loans:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+class _Reachable(NamedTuple):
+    """The state that some code or object can reach."""
+
+    places: list[Place]
+    #: The ``id`` of each dict among them that holds an object's attributes.
+    attribute_dicts: set[int]
+    functions: list[FunctionType]
+
+
+class _Addition(NamedTuple):
+    """A change that is allowed if it lasts, and the line of the call that could read it."""
+
+    place: Place
+    key: Any
+    where: str
+
+
+class LeafStateCheck:
+    """The check for one run."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        recorder: GraphRecorder,
+        assignments: Assignments,
+        previous: LeafStateCheck | None,
+    ) -> None:
+        self._capture, self._recorder, self._assignments = capture, recorder, assignments
         #: What leaves and boxes themselves have left in places, by the keys of those.
-        self._left: dict[Any, Place] = {}
-        self._additions: list[tuple[Place, Any, TraceError]] = []
+        self._left: dict[Any, Any] = dict(previous._left) if previous else {}
+        self._stored_before = set(previous._assignments.stores) if previous else set()
+        self._additions: list[_Addition] = []
+        self._behind_code: dict[Any, _Reachable] = {}
 
-    def check(self, kind: str, target: Any, args: Any) -> list[Place]:
-        """Look at what a call can read, and return those places."""
-        run = self._run
-        callee = run.capture.module_at(target) if kind == "call_module" else _callee(target, args)
-        # The graph's `train` changes what the model's does.
-        if callee is None or (run.mode.train is not None and run.capture.flags.train_does_more()):
-            return []
-        inside = callee.modules() if isinstance(callee, nn.Module) else ()
-        modules = [one for one in inside if not isinstance(one, torch.jit.ScriptModule)]
-        functions = list(_functions_of([callee, *modules]))
-        if not functions:
-            return []
-        held = [value for module in modules for value in own_attributes(module).values()]
-        around = Surroundings([*functions, *held], arrays=False, largest=_LARGEST)
-        for module in modules:
-            self._check_members(module)
-        for place in around.places:
-            for key in self._changed(place):
-                self._see_loan(place, key, around)
-        return [*around.places, *(Entries(module._modules) for module in modules)]
+    # Parameters, buffers and hooks, which `functional_call` and its like exchange.
 
-    def _see_loan(self, place: Place, key: Any, around: Surroundings) -> None:
-        """An addition that stays is a cache, which the callee can fill too."""
-        is_named = key == "" or key in around.names()
-        owners = (getattr(one, "__dict__", None) for one in around.objects())
-        if not is_named and any(one is place.holder for one in owners):
-            return  # Such as a field of a config that only the code around it reads.
-        what = f"`{key}`" if key and isinstance(key, str) else "a variable"
-        error = refusal(f"The model changes {what} for this call to read.", self._run.where(), _FIX)
-        codes = (one.__code__ for one in around.objects() if isinstance(one, FunctionType))
-        if isinstance(place, Variable | Cell) and any(map(assigns_variables, codes)):
-            is_named = False  # The callee may set it too, as when a helper warns only once.
-        if is_named and key in place.saved and self._before(place).get(key) is not None:
-            raise self._run.remember(error)
-        self._additions.append((place, key, error))
+    def has_other_members(self, module: nn.Module) -> bool:
+        """Whether traced code has given a module, or one inside it, other tensors or hooks."""
+        inside = module.modules() if module._modules else (module,)
+        return any(map(self._member_changes, inside))
+
+    def _member_changes(self, module: nn.Module) -> list[Change]:
+        found, state = [], vars(module)
+        for name in _MEMBER_DICTS:
+            if isinstance(state[name], dict) and state[name]:  # TorchScript's are no dicts.
+                found += self._changes(Entries(state[name]))
+        return [change for change in found if not self._is_replayed(module, change.key)]
+
+    @contextlib.contextmanager
+    def with_listening_hooks(self, leaf: nn.Module) -> Iterator[None]:
+        """Let a leaf run with new forward hooks that only listen, and refuse any other member.
+
+        Libraries add such hooks during their first call, to collect activations on request.
+        """
+        what = (
+            f"The model gives the leaf {type(leaf).__name__} other parameters or hooks as it runs."
+        )
+
+        def only_listening(hook: Callable[..., Any]) -> Callable[..., None]:
+            def listen(*args: Any) -> None:
+                if hook(*args) is not None:
+                    raise self._recorder.refuse(what, _INLINE)
+
+            return listen
+
+        with Patches() as patches:
+            for module in leaf.modules():
+                for change in self._member_changes(module):
+                    hooks = change.place.holder
+                    if hooks is module._forward_pre_hooks or hooks is module._forward_hooks:
+                        if self._capture.has_values and change.old is ABSENT:
+                            patches.set_item(hooks, change.key, only_listening(change.new))
+                            continue
+                    elif change.new is True:  # An option of a hook, such as `with_kwargs`.
+                        continue
+                    raise self._recorder.refuse(what, _INLINE)
+            yield
+
+    # All other state.
+
+    def check(self, op: str, target: Any, args: Any) -> list[Place]:
+        """Refuse if a call can read something that traced code has changed.
+
+        Returns the places that it can reach, for ``note_changes``.
+        """
+        roots = self._callees(op, target, args)
+        if not roots:
+            return []
+        reachable, members = self._reachable_from(roots)
+        for place in reachable.places:
+            if id(place.holder) not in members:
+                for change in self._changes(place):
+                    self._judge(change, reachable)
+            elif owner := members[id(place.holder)]:
+                self._check_attributes(owner, place)
+        return reachable.places
+
+    def note_changes(self, places: list[Place]) -> None:
+        """The call has been made. What it has changed, it changes when the graph runs too."""
+        changed = {place.key: place.read() for place in places if place.has_changed()}
+        if changed:
+            self._left |= changed
+            self._additions = [item for item in self._additions if item.place.key not in changed]
 
     def check_that_additions_stay(self) -> None:
-        for place, key, error in self._additions:
-            if key in _changed_keys(place.saved, place.read(), ignoring_additions=True):
-                raise error
+        """At the end of the run: an addition that is gone again was meant for the call alone."""
+        for place, key, where in self._additions:
+            if isinstance(place, Entries):
+                is_kept = key not in place.changed_keys()
+            else:
+                is_kept = set(map(id, place.saved)) <= set(map(id, place.read()))
+            if not is_kept:
+                raise self._recorder.refuse(_message(key), _FIX, where)
 
-    def see_changes(self, places: list[Place]) -> None:
-        """The call has been made. What it has changed, it changes in the graph too."""
-        changed = {place.key: place.as_it_is_now() for place in places if place.has_changed()}
-        self._left |= changed
-        if changed:
-            self._additions = [one for one in self._additions if one[0].key not in changed]
+    def _judge(self, change: Change, reachable: _Reachable) -> None:
+        """Refuse an overwritten value. A new entry is taken for a cache, which the callee can fill."""
+        place, key = change.place, change.key
+        # What only a constructor names is a setting that this call does not read.
+        codes = [f.__code__ for f in reachable.functions if f.__name__ != "__init__"]
+        is_named = isinstance(place, Cell) or any(key in mentioned_names(code) for code in codes)
+        if not is_named and (
+            id(place.holder) in reachable.attribute_dicts or type(place) is Namespace
+        ):
+            return
+        # The callee may set a variable too, as when a helper warns only once.
+        is_its_own = isinstance(place, Variable | Cell) and any(map(assigns_variables, codes))
+        if is_named and not is_its_own and not change.may_be_a_cache and change.new is not ABSENT:
+            raise self._recorder.refuse(_message(key), _FIX)
+        self._additions.append(_Addition(place.as_it_is_now(), key, self._recorder.where()))
 
-    def _check_members(self, module: nn.Module) -> None:
+    def _check_attributes(self, module: nn.Module, place: Place) -> None:
         """Assignments to attributes are replayed, but not those of children, nor deletions."""
-        run = self._run
-        names = self._changed(Entries(module._modules))
-        if module in run.state.owners:
-            stored = (name for owner, name in run.state.stores if owner is module)
-            names += [name for name in stored if not hasattr(module, name)]
+        if place.holder is module._modules:
+            names = [change.key for change in self._changes(place)]
+        elif module in self._assignments.owners:
+            stored = (name for owner, name in self._assignments.stores if owner is module)
+            names = [name for name in stored if not hasattr(module, name)]
+        else:
+            return
         if names:
             what = f"The model replaces or deletes `{type(module).__name__}.{names[0]}` in a leaf."
-            raise run.refusal(what, "Trace through the leaf with inline=.")
+            raise self._recorder.refuse(what, "Trace through the leaf with inline=.")
 
-    def _before(self, place: Place) -> Any:
-        if place.key in self._left:
-            return self._left[place.key].saved
-        previous = self._run.previous
-        return previous.loans._before(place) if previous else self._run.capture.snapshot.held(place)
+    def _is_replayed(self, module: nn.Module, name: Any) -> bool:
+        return (module, name) in self._assignments.stores or (module, name) in self._stored_before
 
-    def _changed(self, place: Place) -> list[Any]:
-        before = self._before(place)
-        return [] if before is None else _changed_keys(before, place.saved)
+    def _changes(self, place: Place) -> list[Change]:
+        """How a place differs from what the graph will find in it."""
+        expected = self._left.get(place.key)
+        if expected is None:
+            expected = self._capture.dry_run.python.held(place)
+        if expected is None:
+            return []
+        now, place.saved = place.saved, expected
+        changes = changes_in(place) if place.has_changed() else []
+        place.saved = now
+        return [change for change in changes if change.verdict is not Verdict.IGNORE]
+
+    # What a call can reach.
+
+    def _callees(self, op: str, target: Any, args: Any) -> list[Any]:
+        """The user's code that a node runs, and the modules that it is handed."""
+        if op == "call_module":
+            module = self._capture.names.module_at(target)
+            is_stock = type(module).__module__.startswith("torch.") and not module._modules
+            return [] if is_stock else [module]
+        if target is runtime.apply_function or target is runtime.call_hook:
+            return [args[0]]
+        if isinstance(target, Box):
+            callee = getattr(target.body, "kind", target.body)
+        elif isinstance(target, FunctionType) and is_user_file(target.__code__.co_filename):
+            callee = target
+        else:
+            return []
+        return [callee, *(arg for arg in args if isinstance(arg, nn.Module))]
+
+    def _reachable_from(self, roots: list[Any]) -> tuple[_Reachable, dict[int, nn.Module | None]]:
+        """What the roots lead to, and the ``id`` of each dict in there that is a module's own.
+
+        That maps to the module if the dict holds attributes or children. The walk through code is
+        the same for all leaves of a class, so it is made once.
+        """
+        data = list(visits([(None, root) for root in roots], {}, into=_has_plain_state))
+        found, members = _collect(data), dict[int, nn.Module | None]()
+        python = self._capture.dry_run.python
+        for visit in data:
+            if isinstance(visit.value, nn.Module):
+                state = vars(visit.value)
+                members |= dict.fromkeys((id(state), id(state[CHILDREN])), visit.value)
+                members |= dict.fromkeys(id(state[name]) for name in _MEMBER_DICTS)
+            emptied = (holder for holder in visit.empty.values() if python.has_seen(holder))
+            found.places.extend(Entries(h) if isinstance(h, dict) else Items(h) for h in emptied)
+        values = (visit.value for visit in data)
+        for code in {v if isinstance(v, FunctionType | type) else type(v): None for v in values}:
+            if code not in self._behind_code:
+                walk = visits([(None, code)], {}, code=True, into=_is_no_model)
+                self._behind_code[code] = _collect(list(walk))
+            behind = self._behind_code[code]
+            found.places.extend(place.as_it_is_now() for place in behind.places)
+            found.attribute_dicts.update(behind.attribute_dicts)
+            found.functions.extend(behind.functions)
+        return found, members
 
 
-def _changed_keys(before: Any, now: Any, *, ignoring_additions: bool = False) -> list[Any]:
-    """A list or a set has the one key ``None``."""
-    if not isinstance(now, dict):
-        is_kept = ignoring_additions and set(map(id, before)) <= set(map(id, now))
-        return [] if is_kept or identical(before, now) else [None]
-    keys = before | now
-    return [key for key in keys if _differ(before.get(key, _ABSENT), now.get(key, _ABSENT))]
+def _collect(walk: list[Visit]) -> _Reachable:
+    found = _Reachable([], set(), [])
+    for visit in walk:
+        if isinstance(visit.value, FunctionType):
+            found.functions.append(visit.value)
+        for place in visit.places:
+            found.places.append(place)
+            is_slots = isinstance(place, Slots)
+            if is_slots or (type(place) is Entries and place.holder is not visit.value):
+                found.attribute_dicts.add(id(place.holder))
+    return found
 
 
-def _differ(old: Any, new: Any) -> bool:
-    are_plain = issubclass(type(old), LITERALS) and type(old) is type(new)
-    return old is not new and not (are_plain and constant_key(old) == constant_key(new))
+def _has_plain_state(value: Any) -> bool:
+    """Arrays, generators and tensors are too costly to compare at each call."""
+    if issubclass(type(value), nn.Module):
+        return not is_script_module(value)
+    return not (issubclass(type(value), Tensor) or is_pickled(value))
 
 
-def _callee(target: Any, args: Any) -> Any:
-    if target is runtime.apply_function or target is runtime.call_hook:
-        return args[0]
-    if isinstance(target, Box):
-        return args[0] if target.is_module else getattr(target.body, "kind", target.body)
-    return target if isinstance(target, FunctionType) and is_model_function(target) else None
+def _is_no_model(value: Any) -> bool:
+    return _has_plain_state(value) and not issubclass(type(value), nn.Module)
 
 
-def _functions_of(things: list[Any]) -> Iterator[Any]:
-    for kind in dict.fromkeys(type(one) if isinstance(one, nn.Module) else one for one in things):
-        if not isinstance(kind, type):
-            yield kind
-        elif not kind.__module__.startswith("torch."):
-            yield from methods_behind(kind, "forward", "backward")
+def _message(key: Any) -> str:
+    what = f"`{key}`" if key and isinstance(key, str) else "a variable"
+    return f"The model changes {what} for this call to read."

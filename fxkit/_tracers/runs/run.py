@@ -1,397 +1,346 @@
-"""One pass through the model, which records one graph."""
+"""One call of the model, which records one graph.
+
+A ``Run`` is the listener that the modes and the patches report to. It passes each event on to the
+helper whose job it is. ``SymbolicRun`` and ``ExampleRun`` add what depends on the values that flow.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import abc
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from fxkit._boxes.marks import box_of
-from fxkit._compat.tracing import DispatchWatcher, autowrapped_ids
-from fxkit._errors import FxkitError, TraceError, user_line
-from fxkit._graph import runtime
-from fxkit._objects.isolation import muted
-from fxkit._objects.thread import this_thread, thread_state
-from fxkit._tracers.hidden import refuse_hidden
-from fxkit._tracers.leaf_states import call_altered
-from fxkit._tracers.recording.arguments import Arguments
-from fxkit._tracers.recording.contexts import Contexts
-from fxkit._tracers.recording.current import (
-    KEEP_WHOLE,
-    active,
-    brief,
-    is_model_code,
-    line_of,
-    refusal,
-)
-from fxkit._tracers.recording.node_meta import CONTEXTS, EFFECT, HELPER
-from fxkit._tracers.recording.recorder import FunctionMode, Pause
+from fxkit._compat.cpython.monitoring import CallMonitor
+from fxkit._errors import FxkitError
+from fxkit._objects.thread import thread_state
+from fxkit._tracers.recording.arguments import Arguments, Values
+from fxkit._tracers.recording.call_stack import CallStack
+from fxkit._tracers.recording.errors import StartAgain, explain_failure
+from fxkit._tracers.recording.interception import call_sites
+from fxkit._tracers.recording.interception.listener import active
+from fxkit._tracers.recording.observers import Observers
+from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.recording.text import Text
-from fxkit._tracers.runs import hooks
-from fxkit._tracers.runs.attributes import Mode, State
+from fxkit._tracers.runs import leaf_attributes
+from fxkit._tracers.runs.attributes import Assignments, Attribute
 from fxkit._tracers.runs.capture import Capture
-from fxkit._tracers.runs.leaf_state import Loans
-from fxkit._tracers.runs.retracing import interpret
+from fxkit._tracers.runs.hooks import Hooks
+from fxkit._tracers.runs.leaf_state import LeafStateCheck
+from fxkit._tracers.runs.modes import Mode
+from fxkit._tracers.runs.retracing import Retracer
 
-_AUTOCAST = "Trace the model with autocast as it is now."
-_PAUSED_ALREADY = contextlib.nullcontext()
+_SAME_MODE = "Trace the model in the mode that it has now."
+_CALL_BY_NAME = "Call it by its own name, or keep that code as one node with wrap= or leaves=."
 
 
-class Run:
+class Run(abc.ABC):
     """What symbolic runs and runs on an example have in common."""
 
-    #: Whether real values flow.
-    has_values: bool
     #: What to try when the model raises an error of its own.
     advice: str
 
-    def __init__(self, capture: Capture, mode: Mode) -> None:
-        self.capture, self.tracer, self.mode = capture, capture.tracer, mode
-        self.graph = fx.Graph(tracer_cls=type(self.tracer))
-        #: The run just before, if this one is to show whether the model's state has settled.
-        self.previous: Run | None = None
-        #: Called before and after whatever runs unrecorded.
-        self.around_pauses: tuple[Callable[[], object], Callable[[], object]] | None = None
-        #: The frame that has paused the run. No code of the model's is traced below it.
-        self.paused_in: FrameType | None = None
-        self.contexts, self.state = Contexts(self), State(self)
-        self.arguments, self.text = Arguments(self), Text(self)
-        self.loans, self.function_mode = Loans(self), FunctionMode(self)
-        self.watcher = DispatchWatcher(self.see_operator)
-        #: The nodes that change something which outlives the call.
-        self.effects: list[fx.Node] = []
-        self._attributes: dict[str, fx.Node] = {}
-        self._guards: dict[tuple[Any, Any], fx.Node] = {}
-        self._refused: TraceError | None = None
-        self._failure: TraceError | None = None
-        #: The line that uses a tensor of unknown origin. A second run must find it again.
-        self.needs_second_look = ""
-        #: The places of the plain values that it has assigned, by what it assigned there.
-        self.settings: dict[Any, Any] = {}
-        #: Those of plain values that its graph replaces, such as a ``None`` with a tensor.
-        self.replaced_settings: dict[Any, Any] = {}
-        self._entry: FrameType | None = None
-        capture.runs.append(self)
+    def __init__(self, capture: Capture, mode: Mode, previous: Run | None) -> None:
+        """``previous`` is the run just before, if the model is still as that one left it."""
+        self.capture, self.mode, self.previous = capture, mode, previous
+        monitor = CallMonitor(self._on_start, self._on_direct_call, call_sites.CRITICAL)
+        observers = Observers(capture.tracer, self, monitor)
+        stack = CallStack(capture.policy.overrides)
+        recorder = GraphRecorder(
+            capture.tracer, capture.names, observers, stack, capture.first_line
+        )
+        self.recorder, self.graph = recorder, recorder.graph
+        self.text = Text(recorder, capture.lessons.unprinted_text)
+        self.values = self.make_values()
+        self.arguments = Arguments(recorder, self.values, capture.dry_run.python)
+        self.assignments = Assignments(capture, recorder, self.arguments)
+        self.leaf_state = LeafStateCheck(
+            capture, recorder, self.assignments, previous.leaf_state if previous else None
+        )
+        self.retracer = Retracer(capture, self, self.arguments, self.read_option)
+        self._hooks = Hooks(capture, recorder, self.call_opaque)
+        self._leaf_attributes = leaf_attributes.LeafAttributes(
+            capture, recorder, self.arguments, self.bind_live_value
+        )
+        #: The training flags as this run sees them. A second call goes on with those of the first.
+        self.flags: dict[nn.Module, bool | None] = (
+            previous.flags if previous and previous.mode == mode else capture.flags.seen_in(mode)
+        )
+        #: What the model's `train` changes for a leaf, the graph's `train` changes too.
+        self.is_checking_leaf_state = mode.train is None or not capture.flags.train_does_more
+        #: Set by a callback that has learnt a lesson, and may not raise ``StartAgain`` itself.
+        self.must_start_again = False
+        self._mode_guards: set[Any] = set()
 
     # What each kind of run does in its own way.
 
+    @abc.abstractmethod
+    def make_values(self) -> Values:
+        """The helper that knows this run's values."""
+
+    @abc.abstractmethod
     def call_model(self) -> None:
-        """Add the placeholders, call the model and add the output."""
-        raise NotImplementedError
+        """Add the placeholders, call ``call_root``, and end with ``add_output``."""
 
-    def call_torch(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def create_proxy(self, op: str, target: Any, args: Any, kwargs: Any, *naming: Any) -> fx.Proxy:
+        """The tracer's ``create_proxy``, after the user's overrides."""
 
-    def call_whole(self, kind: str, target: Any, args: Any, kwargs: Any) -> Any:
+    @abc.abstractmethod
+    def call_opaque(self, op: str, target: Any, args: Any, kwargs: Any) -> Any:
         """Record a call that is not looked into, and return its result."""
-        raise NotImplementedError
 
-    def call_builtin(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if function is print:
-            return self.text.print(*args, **kwargs)
-        if function is next and args and args[0] in self.capture.snapshot:
-            raise self.refusal("The model advances an iterator that outlives the call.")
-        if function is torch.is_grad_enabled:
-            return self.state.ask_grad()
-        if function is torch.is_autocast_enabled and self.contexts.fixes("autocast"):
-            return function(*args, **kwargs)
-        if function is torch.is_autocast_enabled or function is torch.get_autocast_dtype:
-            return self._ask_autocast(function, args, kwargs)
-        return function(*args, **kwargs)
+    @abc.abstractmethod
+    def apply_function(
+        self, function: Any, forward: Callable[..., Any], context: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """Record the call of an ``autograd.Function``, and return the result of its ``forward``."""
 
-    def _ask_autocast(self, question: Any, args: Any, kwargs: Any) -> Any:
-        answer, key = question(*args, **kwargs), (question, (args, self.contexts.current))
-        if key not in self._guards:
-            node = self.helper(question, *args, **kwargs)
-            aspect = "bool" if type(answer) is bool else "value"
-            self._guards[key] = self.guard(node, aspect, answer, fix=_AUTOCAST)
-        return answer
+    @abc.abstractmethod
+    def record_function(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
+        """Record a call that has reached ``__torch_function__``, and return its result."""
 
-    def apply_function(self, kind: Any, forward: Any, context: Any, args: Any, kwargs: Any) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def on_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Run or refuse an operator that no Python function accounts for."""
 
-    def set_up_context(self, original: Callable[..., None], args: Any) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def on_function_start(self, frame: FrameType) -> None:
+        """Guard what a function of the model's can learn about its arguments with ``is``."""
 
-    def see_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        """An operator runs that no Python function accounts for, as in ``torch.Tensor([1])``."""
-        raise NotImplementedError
+    def on_unrecorded_function(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Make a call that is not the traced code's."""
+        return func(*args, **kwargs)
 
-    def node_of(self, value: Any) -> Any:
-        """The node of a tensor or of a traced value."""
-        raise NotImplementedError
+    def on_read_member(self, name: str, value: Any) -> Any:
+        """What traced code gets for a parameter, a buffer or a child."""
+        return value
 
-    def is_traced(self, value: Any) -> bool:
-        raise NotImplementedError
+    def result_of(self, value: Any) -> Any:
+        """What traced code gets for a value that the tracer's ``create_proxy`` has returned."""
+        return value
 
-    def is_data(self, value: Any) -> bool:
-        """Whether it may depend on the values of the inputs, or on chance."""
-        raise NotImplementedError
+    def read_option(self, tensor: Any, name: str) -> Any:
+        """What traced code gets for a dtype or a device that goes nowhere but into calls."""
+        return getattr(tensor, name)
 
-    def pin(self, tensor: Tensor) -> None:
-        """Read an attribute now, since it is about to be replaced."""
-        raise NotImplementedError
+    def bind_live_value(self, value: Any, node: fx.Node) -> Any:
+        """What traced code gets for a plain value that ``node`` reads anew on each call."""
+        return value
 
-    def equivalents(self, settled: set[Any]) -> dict[fx.Node, fx.Node | None]:
+    # What `second_run` asks afterwards.
+
+    def effects(self) -> list[fx.Node]:
+        """The nodes that matter beside the output, in order."""
+        return self.recorder.effects
+
+    def equivalents(self, settled: Collection[Attribute]) -> dict[fx.Node, fx.Node | None]:
         """Nodes that have the value of an earlier one, of this run or the previous, or of none."""
         return {}
 
-    def create_proxy(
-        self, kind: str, target: Any, args: Any, kwargs: Any, *naming: Any
-    ) -> fx.Proxy:
-        raise NotImplementedError
-
-    def number_by_mode(self, module: nn.Module, training: float, evaluating: float) -> Any:
-        return training if module.training else evaluating
-
-    def live_value(self, value: Any, node: fx.Node) -> Any:
-        """What the model is to see of a value that ``node`` reads anew on each call."""
-        raise NotImplementedError
-
-    def result_of(self, value: Any) -> Any:
-        """What the model is to see of the value that the tracer's ``call_module`` returned."""
-        return value
-
-    def note_value(self, node: fx.Node, value: Any) -> None:
-        """Say on the node what its value was."""
+    def unexplained_line(self) -> str:
+        """The line that uses something which only a second run can show to be the same each time."""
+        return ""
 
     def may_part_next_time(self) -> bool:
-        """Whether it branched on a buffer, such as a flag that the first call sets."""
+        """Whether it branched on a buffer and wrote to one, as with a flag that a first call sets."""
         return False
-
-    def all_effects(self) -> list[fx.Node]:
-        return self.effects
-
-    def plain(self, value: Any) -> Any:
-        """The value with traced numbers replaced by what they were on the example."""
-        return value
-
-    def passed_attribute(self, tensor: Any, name: str) -> Any:
-        """A dtype or a device that goes nowhere but into calls."""
-        return getattr(tensor, name)
-
-    def plain_key(self, key: Any) -> Any:
-        return key
-
-    def read_member(self, name: str, value: Any) -> Any:
-        return value
-
-    def see_unrecorded(self, result: Any) -> Any:
-        return result
-
-    def see_node(self, node: fx.Node) -> None:
-        if self.contexts.current:
-            node.meta[CONTEXTS] = self.contexts.current
 
     # Running.
 
     def execute(self) -> None:
-        tracer, outer = self.tracer, (active.run, active.flags)
-        tracer.begin_run(self)
-        self._entry, active.run, active.flags = sys._getframe(), self, self.state.begin()
+        """Record the graph. The model is left as the call leaves it."""
         try:
-            with muted(), torch.set_grad_enabled(self.mode.grad):
-                self.state.switch_mode()
-                with self._recording():
-                    self.call_model()
-                if torch.is_grad_enabled() != self.mode.grad:
-                    raise self.refusal(
-                        "The model returns with another grad mode than it was called in."
-                    )
+            self._call_and_observe()
         except FxkitError:
+            self._start_again_if_needed(check_text=False)
             raise
         except Exception as error:
-            what = f"The model raised {type(error).__name__} while it was traced: {error}"
-            raise self._refused or refusal(what, user_line(error), self.advice) from error
-        finally:
-            self._entry, (active.run, active.flags) = None, outer
-            tracer.end_run()
-        if caught := self._refused or self._failure:  # The model caught it, and went on.
+            self._start_again_if_needed(check_text=True)
+            raise self.recorder.refused or explain_failure(error, self.advice) from error
+        self._start_again_if_needed(check_text=True)
+        if caught := self.recorder.refused or self.recorder.failure:  # The model went on after it.
             raise caught
 
-    @contextlib.contextmanager
-    def _recording(self) -> Iterator[None]:
-        with (
-            thread_state(tracer=self.tracer, printed=self.text, in_dry_run=True),
-            self.function_mode,
-        ):
-            self.watcher.start()
-            try:
-                yield
-            finally:
-                self.watcher.stop()
-
-    @contextlib.contextmanager
-    def recording_into(self, graph: fx.Graph) -> Iterator[None]:
-        before = self.graph, self.contexts
-        self.graph = self.tracer.graph = graph
-        self.contexts = Contexts(self)
-        self.forget_helpers()
+    def _call_and_observe(self) -> None:
+        capture, mode, outer = self.capture, self.mode, (active.listener, active.flags)
         try:
-            yield
+            active.listener, active.flags = self, self.flags
+            with capture.policy.recording(self), torch.set_grad_enabled(mode.grad):
+                is_second_call = self.previous is not None and self.previous.mode == mode
+                if capture.flags.with_own_train and mode.train is not None and not is_second_call:
+                    capture.flags.call_train(mode.train)  # The graph depends on all that it does.
+                with (
+                    thread_state(printed=self.text),
+                    self.recorder.stack.inside(None, sys._getframe()),
+                ):
+                    self.recorder.observers.observe(self.call_model)
+                if torch.is_grad_enabled() != mode.grad:
+                    what = "The model returns with another grad mode than it was called in."
+                    raise self.recorder.refuse(what)
         finally:
-            self.graph, self.contexts = before
-            self.tracer.graph = self.graph
-            self.forget_helpers()
+            active.listener, active.flags = outer
 
-    def paused(self) -> contextlib.AbstractContextManager[None]:
-        return _PAUSED_ALREADY if this_thread.tracer is None else Pause(self)
+    def _start_again_if_needed(self, *, check_text: bool) -> None:
+        """Whatever came of a run is void if it lacked stand-ins, or if marked text went astray."""
+        has_missed = self.capture.functions.catch_up()
+        if has_missed or self.must_start_again or (check_text and self.text.note_lost_marks()):
+            raise StartAgain from None
 
     def call_root(self, args: Any, kwargs: Any) -> Any:
+        """Call the model, or the function that is traced."""
         capture = self.capture
-        if capture.calls_model:
+        if capture.is_module_call:
             return capture.model(*args, **kwargs)
         capture.opened.add(capture.model)
         return capture.function(*args, **kwargs)
 
     def add_output(self, result: Any, annotation: Any = None) -> None:
-        with self.paused():
-            self.state.end()
-            self.loans.check_that_additions_stay()
+        """Replay what is still to be replayed, and end the graph."""
+        tracer = self.capture.tracer
+        with self.recorder.paused():
+            self.assignments.store_filled_containers()
+            self.leaf_state.check_that_additions_stay()
             self.arguments.write_back_all()
             with self.arguments.by_reference():
-                value = self.tracer.create_arg(result)
-            self.tracer.create_node("output", "output", (value,), {}, type_expr=annotation)
+                value = tracer.create_arg(result)
+            tracer.create_node("output", "output", (value,), {}, type_expr=annotation)
 
-    # Calls.
+    # Calls of modules.
 
     def call_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            self.capture.opening.append(module)
-            try:
-                return self.open_module(module, *args, **kwargs)
-            finally:
-                self.capture.opening.pop()
+        """Stands for ``nn.Module.__call__``. The tracer decides between a node and tracing through."""
+        capture, forward = self.capture, functools.partial(self._trace_through, module)
+        if module is capture.model:
+            return forward(*args, **kwargs)
+        with capture.policy.entering(module):
+            with self.recorder.paused():
+                is_foreign = module not in capture.names.modules  # It may have been made just now.
+                is_altered = self.is_leaf(module) and self.leaf_state.has_other_members(module)
+                must_stay = (is_foreign or is_altered) and capture.policy.keeps_whole(module)
+                if is_foreign and must_stay:
+                    self.arguments.check_constant(module)
+            if (is_foreign or is_altered) and not must_stay:
+                return forward(*args, **kwargs)
+            if is_altered:
+                with self.leaf_state.with_listening_hooks(module):
+                    return self.result_of(capture.tracer.call_module(module, forward, args, kwargs))
+            return self.result_of(capture.tracer.call_module(module, forward, args, kwargs))
 
-        if module is self.capture.model:
-            return self.open_module(module, *args, **kwargs)
-        if module not in self.capture.names.modules:
-            with self.paused():
-                is_opaque = self.tracer.keeps_whole(module)
-            if not is_opaque:  # It may have been made just now, from traced sizes.
-                with self.tracer.entering(module):
-                    return forward(*args, **kwargs)
-            with self.paused():
-                refuse_hidden(self, module)
-        with self.tracer.entering(module):
-            if self.capture.is_altered_leaf(module):
-                return call_altered(self, module, forward, args, kwargs)
-            return self.result_of(self.tracer.call_module(module, forward, args, kwargs))
-
-    def open_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Trace through a module and its hooks."""
+    def _trace_through(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if module not in self.capture.opened:
-            with self.paused():
+            with self.recorder.paused():
                 self.capture.opened.add(module)
-                self.capture.reach.module(module)
+                self.capture.functions.prepare(module.forward)
         forward: Callable[..., Any] = module.forward
         if isinstance(module, fx.GraphModule) and not box_of(module):
-            forward = functools.partial(interpret, self, module)
-        return hooks.call_with_hooks(self, module, forward, args, kwargs)
+            forward = functools.partial(self.retracer.call, module)
+        with self.recorder.stack.inside(module, sys._getframe()):
+            return self._hooks.call(module, forward, args, kwargs)
+
+    def is_leaf(self, module: nn.Module) -> bool:
+        """Whether it is one of the model's leaves, or lies in one."""
+        with self.recorder.paused():
+            return module in self.capture.names.modules and self.capture.is_in_leaf(module)
+
+    # Calls of functions.
+
+    def on_torch_function(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
+        """A call has reached ``__torch_function__``. The observers are paused."""
+        if getattr(func, "__name__", "") == "_set_grad_enabled":
+            self.recorder.contexts.enter(("grad", *args), None)
+            return func(*args)
+        return self.record_function(func, args, kwargs, caller)
 
     def call_wrapped(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """A function of ``torch.fx.wrap`` or ``autowrap_functions`` is a node if it must be."""
-        with self.paused():
-            needs_node = self.holds_traced((args, kwargs))
+        """A function of ``torch.fx.wrap`` is a node if it is given a traced value."""
+        with self.recorder.paused():
+            needs_node = self.arguments.holds_traced((args, kwargs))
         if not needs_node:
             return function(*args, **kwargs)
-        with self.tracer.noting(function, is_wrapped=True):
-            return self.call_whole("call_function", function, args, kwargs)
+        record = functools.partial(self.call_opaque, "call_function", function, args, kwargs)
+        return self.recorder.with_meta(function, {"is_wrapped": True}, record)
 
-    def autowraps(self, function: Any) -> bool:
-        return id(function) in autowrapped_ids(self.tracer)
+    def call_builtin(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Stands for a call of one of the functions in ``call_sites``."""
+        recorder = self.recorder
+        if function is print:
+            return self.text.print(*args, **kwargs)
+        if function is next and args and args[0] in self.capture.dry_run:
+            raise recorder.refuse("The model advances an iterator that outlives the call.")
+        if function is torch.is_grad_enabled:
+            return self.capture.asked.ask_grad(recorder)
+        answer = function(*args, **kwargs)
+        if function in call_sites.MODE_QUESTIONS:
+            self._guard_mode(function, args, kwargs, answer)
+        return answer
 
-    def holds_traced(self, value: Any) -> bool:
-        return any(map(self.is_traced, self.arguments.contents(value)))
+    def _guard_mode(self, question: Any, args: Any, kwargs: Any, answer: Any) -> None:
+        contexts = self.recorder.contexts
+        if question is torch.is_autocast_enabled and contexts.fixes("autocast"):
+            return
+        if (key := (question, args, contexts.current)) not in self._mode_guards:
+            self._mode_guards.add(key)
+            node = self.recorder.helper(question, *args, **kwargs)
+            aspect = "bool" if type(answer) is bool else "value"
+            self.recorder.guard(node, aspect, answer, fix=_SAME_MODE)
 
-    def holds_data(self, value: Any) -> bool:
-        return any(map(self.is_data, self.arguments.contents(value)))
+    def _on_start(self, frame: FrameType) -> None:
+        if self.recorder.stack.is_model_frame(frame):
+            with self.recorder.paused():
+                self.capture.functions.on_start(frame)
+                self.on_function_start(frame)
 
-    # The tracer's own nodes.
+    def _on_direct_call(self, function: Any, first: Any) -> None:
+        """The model has called a function without its stand-in, as through a table."""
+        if function is torch.is_grad_enabled:
+            self.capture.asked.ask_grad(self.recorder)
+            return
+        if function is next and first not in self.capture.dry_run:
+            return
+        if function in call_sites.TYPE_QUESTIONS and not self.hides_its_type(function, first):
+            return
+        if not self.recorder.stack.is_in_override():
+            what = f"The model calls {function.__name__}() in a way that the tracer cannot follow."
+            self.recorder.refuse(what, _CALL_BY_NAME)  # The run raises it at its end.
 
-    def add(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
-        kind = "call_method" if isinstance(target, str) else "call_function"
-        with self.paused():
-            return self.tracer.create_node(kind, target, args, kwargs)
+    @abc.abstractmethod
+    def hides_its_type(self, question: Any, value: Any) -> bool:
+        """Whether ``type``, ``isinstance`` or their like would answer otherwise than in eager mode."""
 
-    def helper(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
-        """A node that is dropped again unless something uses it."""
-        node = self.add(target, *args, **kwargs)
-        node.meta[HELPER] = True
-        return node
+    # Attributes.
 
-    def effect(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
-        self.effects.append(node := self.add(target, *args, **kwargs))
-        return node
+    def on_assign(self, module: nn.Module, name: str, value: Any) -> None:
+        """Traced code is about to set an attribute of a module."""
+        with self.recorder.paused():
+            self.assignments.assign(module, name, value)
 
-    def note_effect(self, node: fx.Node) -> None:
-        node.meta[EFFECT] = True
+    def on_assign_in_leaf(self, module: nn.Module, name: str) -> None:
+        """A leaf or a box is about to."""
+        if self.is_leaf(module):
+            leaf_attributes.watch(self.capture, type(module), name)
 
-    def attribute(self, target: str, *, is_shared: bool = True) -> fx.Node:
-        if not is_shared or target not in self._attributes:
-            with self.paused():
-                node = self._attributes[target] = self.tracer.create_node(
-                    "get_attr", target, (), {}
-                )
-            node.meta[HELPER] = True
-        return self._attributes[target]
+    def on_read_training(self, module: nn.Module) -> None:
+        """Traced code reads a flag. One that it has set itself says nothing about the caller."""
+        if (
+            module in self.capture.names.modules
+            and (module, "training") not in self.assignments.stores
+        ):
+            self.capture.asked.ask_training(self.recorder, module)
 
-    def constant(self, value: Any) -> fx.Proxy:
-        """An argument that is passed as the very object that it is."""
-        proxy = self.tracer.proxy(self.attribute(self.capture.names.constant(value)))
-        vars(proxy)["value"] = value
-        return proxy
+    def on_read_attribute(self, owner: Any, name: str, value: Any) -> Any:
+        """What traced code gets for an attribute of an object whose class is watched."""
+        if name not in self.capture.leaf_attributes.get(type(owner), ()):
+            return value
+        with self.recorder.paused():
+            return self._leaf_attributes.read(owner, name, value)
 
-    def forget_helpers(self) -> None:
-        """Nodes are not shared across the edge of a checkpoint, or it would have to pass them."""
-        self._attributes.clear()
 
-    def guard(
-        self, node: fx.Node, aspect: str, expected: Any, *, once: bool = True, **options: Any
-    ) -> fx.Node:
-        if not once or (node, aspect) not in self._guards:
-            guard = self.add(runtime.guard, node, aspect, expected, brief(self.where()), **options)
-            self._guards[node, aspect] = guard
-        return self._guards[node, aspect]
-
-    def is_guarded(self, node: fx.Node, aspect: str) -> bool:
-        return (node, aspect) in self._guards
-
-    def count_as_guarded(self, node: fx.Node, aspect: str) -> None:
-        self._guards[node, aspect] = node
-
-    def retract(self, guard: fx.Node) -> None:
-        del self._guards[guard.args[0], guard.args[1]]
-        self.graph.erase_node(guard)
-
-    # The user's place.
-
-    def frames(self) -> Iterator[FrameType]:
-        """The frames of the model's code, innermost first."""
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame is not self._entry:
-            if is_model_code(frame) and not self.tracer.owns(frame):
-                yield frame
-            frame = frame.f_back
-
-    def where(self) -> str:
-        for frame in self.frames():
-            return line_of(frame)
-        return self.tracer.retraced_line() or self.capture.first_line()
-
-    def refusal(self, what: str, fix: str = KEEP_WHOLE) -> TraceError:
-        return self.remember(refusal(what, self.where(), fix))
-
-    def remember(self, error: TraceError) -> TraceError:
-        self._refused = self._refused or error
-        return error
-
-    def note_failure(self, error: Exception) -> None:
-        what = f"The model catches a {type(error).__name__} here, and no guard can test for that."
-        self._failure = self._failure or refusal(what, self.where())
+#: Makes the run for one example, from the mode and the previous run.
+MakeRun = Callable[[Mode, Run | None], Run]

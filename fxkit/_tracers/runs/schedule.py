@@ -1,200 +1,244 @@
-"""Trace every call in every mode that the model asks about, and merge the graphs."""
+"""Decide how often the model runs, and merge the graphs of those runs. No other file runs it.
+
+For each example, in each mode that the model asks about, ``_Attempt.settled_runs`` makes:
+
+====  ===========================================================================================
+runs  when
+====  ===========================================================================================
+1     always
++1    if that changed Python state, or wrote to a buffer and branched on one
++1    if the second changed state again, or if Python's generator moved: was it a leaf that did?
+====  ===========================================================================================
+
+Two paths of which one sets what the other does not cost three more, to see that they do not affect
+each other. A refusal costs one more, for its line. A ``StartAgain`` repeats all that came before
+it; each adds to ``capture.lessons`` or prepares a function, so there are few.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
 from fxkit._errors import TraceError
-from fxkit._graph import runtime
 from fxkit._objects.places import Place
-from fxkit._tracers.assembly.joining import Join
-from fxkit._tracers.assembly.pairing import exact_keys, pair_ends, pair_throughout
-from fxkit._tracers.recording.current import brief, refusal
-from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER, drop_unused_helpers
-from fxkit._tracers.runs.attributes import GRAD, Mode
-from fxkit._tracers.runs.second_run import check_independence, settled_runs
+from fxkit._objects.state_changes import Change
+from fxkit._tracers.assembly.examples import merge_examples
+from fxkit._tracers.assembly.modes import ModeFlag, ModeGraph, merge_modes
+from fxkit._tracers.recording.errors import KEEP_WHOLE, StartAgain, refusal
+from fxkit._tracers.recording.node_meta import drop_unused_helpers
+from fxkit._tracers.runs import blame, second_run
+from fxkit._tracers.runs.capture import Capture
+from fxkit._tracers.runs.modes import AskedFlags, Mode
+from fxkit._tracers.runs.run import MakeRun, Run
+from fxkit._tracers.runs.second_run import DrawWatch, PlaceWatch, Settings
 
-if TYPE_CHECKING:
-    from fxkit._tracers.runs.capture import Capture
-    from fxkit._tracers.runs.run import Run
+_WARM_UP = (
+    f"{KEEP_WHOLE} If this happens on the first call only, call the model once before you trace it."
+)
+_PYTHON_DRAWS = "Use torch.rand, or pass the function in wrap= or its module in leaves=."
 
-MakeRun = Callable[[Mode], "Run"]
 
+class _Path(NamedTuple):
+    """One example in one mode."""
 
-class _Variant(NamedTuple):
+    make_run: MakeRun
     mode: Mode
-    #: ``None`` if the model fails in this mode.
-    graph: fx.Graph | None
-    failure: str = ""
+    settings: Settings
 
 
-def trace_variants(capture: Capture, calls: Sequence[MakeRun]) -> fx.Graph:
+def record_graph(capture: Capture, examples: Callable[[], Sequence[MakeRun]]) -> fx.Graph:
+    """The graph for all examples in all modes. The model is as it was afterwards."""
     while True:
-        runs: list[Run] = []
-        graph = _trace_and_merge(capture, calls, runs)
-        stored = {key for run in runs for key in run.state.stores}
-        misjudged = {key for run in runs for key in run.state.assumed & stored} - capture.varying
-        if not misjudged:
-            return graph
-        capture.varying |= misjudged
+        with contextlib.suppress(StartAgain):
+            return _Attempt(capture, examples()).record()
 
 
-def _trace_and_merge(capture: Capture, calls: Sequence[MakeRun], kept: list[Run]) -> fx.Graph:
-    """The runs whose graphs are used go into ``kept``."""
-    asked: dict[Any, str] = {}
-    paths: dict[tuple[MakeRun, Mode], Run] = {}
+def record_alone(capture: Capture, make_run: MakeRun) -> fx.Graph:
+    """The graph of one run in the present mode, which is only to be looked at."""
+    with _undoing(capture):
+        return _executed(make_run(Mode(None, torch.is_grad_enabled()), None)).graph
 
-    def trace(mode: Mode) -> fx.Graph:
-        runs = [(call, run) for call in calls for run in settled_runs(call, mode, asked)]
-        kept.extend(run for _, run in runs)
-        graph = _merge_calls(capture, [run.graph for _, run in runs], 0)
-        paths.update({(call, mode): run for call, run in reversed(runs)})
+
+class _Attempt:
+    """All runs of a trace, unless one of them raises ``StartAgain``."""
+
+    def __init__(self, capture: Capture, examples: Sequence[MakeRun]) -> None:
+        capture.asked = AskedFlags()
+        self._capture, self._examples = capture, examples
+        self._given = Mode(None, torch.is_grad_enabled())
+        self._paths: list[_Path] = []
+        self._runs: list[Run] = []
+        #: For each mode its graph, or the error that it failed with.
+        self._outcomes: dict[Mode, fx.Graph | Exception] = {}
+
+    def record(self) -> fx.Graph:
+        capture = self._capture
+        self._outcomes[self._given] = self._graph_in(self._given)
+        if capture.flags.train_does_more:
+            capture.asked.are_independent = False
+            for module in capture.flags.with_own_train:
+                capture.asked.lines.setdefault(module, capture.first_line)
+        while mode := self._next_mode():
+            try:
+                self._outcomes[mode] = self._graph_in(mode)
+            except Exception as error:  # Such as a loss that needs labels: that mode gets a guard.
+                self._outcomes[mode] = error
+        self._check_assumptions()
+        self._check_independence()
+        flags = [
+            ModeFlag(
+                capture.names.modules[flag] if isinstance(flag, torch.nn.Module) else None, line
+            )
+            for flag, line in capture.asked.lines.items()
+        ]
+        graphs = [ModeGraph(self._pattern(mode), result) for mode, result in self._outcomes.items()]
+        return merge_modes(capture.editor, flags, graphs, capture.asked.are_independent)
+
+    # Modes.
+
+    def _pattern(self, mode: Mode) -> str:
+        """A ``t`` or an ``f`` for each flag that the model has asked about so far."""
+        flags = (self._capture.flags.value(mode, flag) for flag in self._capture.asked.lines)
+        return "".join("t" if flag else "f" for flag in flags)
+
+    def _next_mode(self) -> Mode | None:
+        """A mode in which the model would get other answers than in any so far."""
+        known = set(map(self._pattern, self._outcomes))
+        for grad in (self._given.grad, not self._given.grad):
+            for train in (None, True, False):
+                if self._pattern(Mode(train, grad)) not in known:
+                    return Mode(train, grad)
+        return None
+
+    def _graph_in(self, mode: Mode) -> fx.Graph:
+        runs = [run for make_run in self._examples for run in self.settled_runs(make_run, mode)]
+        self._runs += runs
+        graph = merge_examples(self._capture.editor, [run.graph for run in runs])
         drop_unused_helpers(list(graph.nodes))
         return graph
 
-    given = Mode(None, torch.is_grad_enabled())
-    variants = [_Variant(given, trace(given))]
-    if train_does_more := capture.flags.train_does_more():
-        for module in capture.flags.with_own_train:
-            asked.setdefault(module, capture.first_line())
-    others = [
-        Mode(train, grad) for grad in (given.grad, not given.grad) for train in (None, True, False)
-    ]
-    # A mode may ask about more than those before it did, so look again after each.
-    while mode := next((one for one in others if _is_new(capture, one, variants, asked)), None):
-        try:
-            variants.append(_Variant(mode, trace(mode)))
-        except Exception as error:  # Such as a loss that needs labels: that mode gets a guard.
-            variants.append(_failed(mode, error))
-    for (first, earlier), (second, later) in itertools.permutations(paths.items(), 2):
-        # What `train` assigns, it assigns again on the way to the other mode.
-        if train_does_more and first[1].train != second[1].train:
-            continue
-        before, after = (functools.partial(call, mode) for call, mode in (first, second))
-        if place := _first_missing(earlier.settings, later.settings):
-            check_independence(before, after, place)
-        elif place := _first_missing(earlier.replaced_settings, later.replaced_settings):
-            try:
-                check_independence(before, after, place)
-            except TraceError as error:  # The mode that was asked for is still good by itself.
-                if first[1] == second[1] == given:
-                    raise
-                mode = first[1] if second[1] == given else second[1]
-                variants = [_failed(mode, error) if one.mode == mode else one for one in variants]
-    return _merge_modes(capture, variants, asked)
+    # One example in one mode.
 
+    def settled_runs(self, make_run: MakeRun, mode: Mode) -> list[Run]:
+        """The runs whose graphs hold for every call: one, or two if a second takes another path."""
+        dry_run = self._capture.dry_run
+        with _undoing(self._capture):
+            runs = [first := _executed(make_run(mode, None))]
+            has_drawn, changes = dry_run.draws.from_python, dry_run.changes()
+            if changes or first.unexplained_line():
+                self._check_second_call(make_run, first, changes)
+            elif first.may_part_next_time():
+                runs.append(_executed(make_run(mode, None)))
+        if has_drawn:
+            self._check_draws(make_run, mode)
+        self._paths.append(_Path(make_run, mode, Settings(first, changes)))
+        return runs
 
-def _failed(mode: Mode, error: Exception) -> _Variant:
-    first_line = str(error).strip().partition("\n")[0]
-    return _Variant(mode, None, f"{type(error).__name__}: {first_line}")
+    def _check_second_call(self, make_run: MakeRun, first: Run, changes: list[Change]) -> None:
+        mode, between = first.mode, self._capture.dry_run.python.again()
+        second = _executed(make_run(mode, first))
+        ongoing = second_run.ongoing_places(second, between)
+        is_same = second_run.compute_the_same(first, second)
 
+        if ongoing:
+            third = make_run(mode, second)
+            watch = PlaceWatch(ongoing, functools.partial(second_run.is_ongoing, third))
+            if blame.is_changed_by_traced_code(third, watch):
+                last = make_run(mode, third)
+                watch = PlaceWatch(ongoing, functools.partial(second_run.is_ongoing, last))
+                what = "The model changes `{}` on every call, which a graph cannot replay."
+                raise self._refusal(last, watch, what, KEEP_WHOLE)
+        if not is_same and not changes:
+            what = "The model uses a tensor that is made anew where no tracer can follow, such as in C++."
+            raise refusal(what, first.unexplained_line())
+        if not is_same:
+            self._capture.dry_run.undo()
+            watch = PlaceWatch([change.place for change in changes])
+            what = "The model's first call changes `{}`, so its second computes otherwise."
+            raise self._refusal(make_run(mode, None), watch, what, _WARM_UP)
+        second_run.drop_cache_stores(first, second)
 
-def _first_missing(some: dict[Any, Place], others: dict[Any, Place]) -> Place | None:
-    return next((place for key, place in some.items() if key not in others), None)
+    def _check_draws(self, make_run: MakeRun, mode: Mode) -> None:
+        with _undoing(self._capture):
+            is_frozen = blame.is_changed_by_traced_code(make_run(mode, None), DrawWatch())
+        if is_frozen:
+            what = "The model draws from Python's or NumPy's generator, which a graph would freeze."
+            with _undoing(self._capture):
+                raise self._refusal(make_run(mode, None), DrawWatch(), what, _PYTHON_DRAWS)
 
+    def _refusal(self, run: Run, watch: PlaceWatch | DrawWatch, what: str, fix: str) -> TraceError:
+        """Execute a run to find the line of a change, whose name fills the braces in ``what``."""
+        culprit = blame.find_line(run, watch)
+        return refusal(what.format(getattr(watch, "name", "")), culprit.line, fix)
 
-def _pattern(capture: Capture, mode: Mode, asked: dict[Any, str]) -> str:
-    return "".join("t" if capture.flags.value(mode, key) else "f" for key in asked)
+    # Between paths.
 
+    def _check_assumptions(self) -> None:
+        """Start again if one path stores an attribute that another took for fixed."""
+        stored = {attribute for run in self._runs for attribute in run.assignments.stores}
+        fixed = {attribute for run in self._runs for attribute in run.assignments.taken_for_fixed}
+        if misjudged := (stored & fixed) - self._capture.lessons.varying:
+            self._capture.lessons.varying |= misjudged
+            raise StartAgain
 
-def _is_new(capture: Capture, mode: Mode, variants: list[_Variant], asked: dict[Any, str]) -> bool:
-    pattern = _pattern(capture, mode, asked)
-    return all(pattern != _pattern(capture, variant.mode, asked) for variant in variants)
+    def _check_independence(self) -> None:
+        """Refuse a path that computes otherwise after another path has run.
 
-
-def _merge_modes(capture: Capture, variants: list[_Variant], asked: dict[Any, str]) -> fx.Graph:
-    if len(variants) == 1 and variants[0].graph is not None:
-        return variants[0].graph
-    groups: dict[Any, tuple[fx.Graph, list[str]]] = {}
-    for mode, graph, _ in variants:
-        if graph is not None:
-            key = tuple(exact_keys(list(graph.nodes)))
-            groups.setdefault(key, (graph, []))[1].append(_pattern(capture, mode, asked))
-    failures = [
-        f"\nTracing the other mode failed with {one.failure}" for one in variants if one.failure
-    ]
-    (graph, patterns), *rest = groups.values()
-    if not rest and not failures:
-        return graph
-
-    start = next(node for node in graph.nodes if node.op != "placeholder")
-    where = brief(next(iter(asked.values()))) + "".join(failures[:1])
-    known = [pattern for _, some in groups.values() for pattern in some]
-    with capture.inserting_before(start) as add:
-        flags = [
-            add(torch.is_grad_enabled if key is GRAD else capture.flags.target(key))
-            for key in asked
+        If the graph replays the change, it is enough to guard the mode that was not asked for.
+        """
+        setters = [
+            path for path in self._paths if path.settings.unreplayed or path.settings.replaced
         ]
-        if len(flags) == 1 and rest:
-            conditions = flags
-            if patterns == ["f"]:
-                conditions = [add(runtime.modes_are, patterns, *flags)]
-        else:
-            add(runtime.guard_modes, known, where, *flags)
-            conditions = []
-            for _, more in rest:
-                conditions.append(add(runtime.modes_are, patterns, *flags))
-                patterns = patterns + more
-    for condition, (other, _) in zip(conditions, rest, strict=True):
-        first = list(graph.nodes)
-        second = [node for node in other.nodes if node.op != "placeholder"]
-        inputs = zip(other.nodes, graph.find_nodes(op="placeholder"), strict=False)
-        first = first[first.index(conditions[-1]) + 1 :]
-        Join(capture, condition, dict(inputs))(first, second, pair_throughout(first, second))
-    return graph
+        for earlier, later in itertools.product(setters, self._paths):
+            if isinstance(self._outcomes[earlier.mode], Exception) or isinstance(
+                self._outcomes[later.mode], Exception
+            ):
+                continue
+            # What `train` assigns, it assigns again on the way to the other mode.
+            if self._capture.flags.train_does_more and earlier.mode.train != later.mode.train:
+                continue
+            ours, theirs = earlier.settings, later.settings
+            if keys := ours.unreplayed.keys() - theirs.unreplayed.keys():
+                self._check_pair(earlier, later, [ours.unreplayed[key] for key in keys])
+            elif keys := ours.replaced.keys() - theirs.replaced.keys():
+                try:
+                    self._check_pair(earlier, later, [ours.replaced[key] for key in keys])
+                except TraceError as error:
+                    if earlier.mode == later.mode == self._given:
+                        raise
+                    self._outcomes[earlier.mode if later.mode == self._given else later.mode] = (
+                        error
+                    )
+
+    def _check_pair(self, earlier: _Path, later: _Path, places: list[Place]) -> None:
+        with _undoing(self._capture):
+            alone = _executed(later.make_run(later.mode, None))
+        with _undoing(self._capture):
+            before = _executed(earlier.make_run(earlier.mode, None))
+            after = _executed(later.make_run(later.mode, before))
+        if not second_run.compute_the_same(alone, after):
+            what = "One path of the model changes `{}`, and then another computes otherwise."
+            with _undoing(self._capture):
+                run = earlier.make_run(earlier.mode, None)
+                raise self._refusal(run, PlaceWatch(places), what, _WARM_UP)
 
 
-def _merge_calls(capture: Capture, graphs: list[fx.Graph], start: int) -> fx.Graph:
-    """Merge graphs whose first ``start`` nodes agree. Those stay as they are."""
-    if len(graphs) == 1:
-        return graphs[0]
-    listings = [list(graph.nodes) for graph in graphs]
-    rows = enumerate(zip(*map(exact_keys, listings), strict=False))
-    split = next((at for at, row in rows if at >= start and len(set(row)) > 1), None)
-    if split is None:
-        return graphs[0]
-    guards = [nodes[split] for nodes in listings]
-    _check_parting(guards, listings)
-    value, aspect, expected, _ = guards[0].args
-    keys = [exact_keys(nodes[: split + 1])[-1] for nodes in listings]
-    same, others = (
-        [graph for graph, key in zip(graphs, keys, strict=True) if (key == keys[0]) is agrees]
-        for agrees in (True, False)
-    )
-    first = list(_merge_calls(capture, same, split + 1).nodes)
-    second = list(_merge_calls(capture, others, split).nodes)
-    twins = dict(zip(second[:split], first[:split], strict=True))
-    with capture.inserting_before(guards[0], guards[0].meta.get(CONTEXTS, ())) as add:
-        condition = add(runtime.holds, value, aspect, expected)
-    condition.meta[HELPER] = True
-    if guards[0].stack_trace:
-        condition.stack_trace = guards[0].stack_trace
-    graphs[0].erase_node(guards[0])
-    ours = drop_unused_helpers(first[split + 1 :])
-    theirs = drop_unused_helpers(second[split + (aspect == "bool") :])
-    Join(capture, condition, twins)(ours, theirs, pair_ends(ours, theirs))
-    return graphs[0]
+def _executed(run: Run) -> Run:
+    run.execute()
+    return run
 
 
-def _check_parting(guards: list[fx.Node], listings: list[list[fx.Node]]) -> None:
-    questions = {
-        (nodes.index(node.all_input_nodes[0]), node.args[1])
-        if node.target is runtime.guard
-        else None
-        for node, nodes in zip(guards, listings, strict=True)
-    }
-    if len(questions) > 1 or None in questions:
-        raise _parted_without_reason(guards[0])
-
-
-def _parted_without_reason(node: fx.Node) -> TraceError:
-    where = "\n".join((node.stack_trace or "").splitlines()[-2:])
-    return refusal(
-        "The examples take different paths here, for no reason that a graph can test.", where
-    )
+@contextlib.contextmanager
+def _undoing(capture: Capture) -> Iterator[None]:
+    """Put the model, its inputs and the generators back after a block."""
+    try:
+        yield
+    finally:
+        capture.dry_run.undo()

@@ -1,304 +1,161 @@
-"""Deal with Python state that a run of the model changed.
+"""Judge the Python state that a run has left behind, by what a second call makes of it.
 
-A cache or a lazy set-up settles: a second run changes nothing more and computes the same, so the
-first graph is right for every call. Anything else, such as a counter, is refused.
+::
+
+    if self.table is None: self.table = torch.arange(4)   # A second run computes the same: fine.
+    self.calls += 1                                       # It changes again: refused.
+    if self.first is None: self.first = x.mean()          # It computes otherwise: refused.
+
+``_objects.state_changes`` says what has changed. A change that it does not ignore is accepted only
+if a second run changes nothing that the graph does not, and computes the same. Then the first
+graph is right for every call. Each function here is given the runs that it needs by ``schedule``.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import sys
 import warnings
-from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Hashable
+from typing import Any
 
 from torch import Tensor, fx
 
-from fxkit._errors import format_line
 from fxkit._graph.runtime.guards import describe
-from fxkit._graph.runtime.objects import LITERALS
 from fxkit._objects.isolation import RandomState
 from fxkit._objects.places import Entries, Items, Place
-from fxkit._tracers.recording.current import (
-    KEEP_WHOLE,
-    StartAgain,
-    is_model_code,
-    recording,
-    refusal,
-)
-from fxkit._tracers.recording.node_meta import CONTEXTS, constant_key, frozen
-from fxkit._tracers.runs.attributes import Mode
-
-if TYPE_CHECKING:
-    from fxkit._tracers.runs.run import Run
-
-_WARM_UP = " If this happens on the first call only, call the model once before you trace it."
+from fxkit._objects.python_state import PythonState
+from fxkit._objects.state_changes import ABSENT, Change, Verdict, changes_in
+from fxkit._objects.structure import LITERALS
+from fxkit._tracers.recording.node_meta import CONTEXTS, arguments_key, constant_key
+from fxkit._tracers.runs.attributes import Attribute
+from fxkit._tracers.runs.run import Run
 
 
-def settled_runs(make_run: Callable[[Mode], Run], mode: Mode, asked: dict[Any, str]) -> list[Run]:
-    """Run the model, and leave it as it was. The flags that it asks about go into ``asked``.
-
-    There are two runs if the first may have sent the next down another path.
-    """
-    while True:
-        with contextlib.suppress(StartAgain):
-            return _settled_runs(make_run, mode, asked)
+def is_replayed(run: Run, change: Change) -> bool:
+    """Whether the run's graph makes this change too."""
+    return change.is_attribute and (change.place.owner, change.key) in run.assignments.stores
 
 
-def _settled_runs(make_run: Callable[[Mode], Run], mode: Mode, asked: dict[Any, str]) -> list[Run]:
-    runs = [run := make_run(mode)]
-    capture, known_changes = run.capture, None
-    try:
-        with _generators_kept(run) as generators:
-            run.execute()
-            draws = generators.python_moved()
-            changes = capture.snapshot.changes()
-            _note_settings(run, changes)
-            if changes or run.needs_second_look:
-                _check_second_run(run, make_run, changes)
-            elif run.may_part_next_time():
-                runs.append(make_run(mode))
-                runs[-1].execute()
-            else:
-                known_changes = changes
-    finally:
-        capture.snapshot.restore(known_changes)
-        for one in runs:
-            asked.update({key: line for key, line in one.state.asked.items() if key not in asked})
-    if draws:
-        _check_python_randomness(make_run(mode))
-    return runs
+def is_ongoing(run: Run, change: Change) -> bool:
+    """Whether a later call has left something new, and not just an equal constant made anew."""
+    if change.verdict is Verdict.IGNORE or is_replayed(run, change):
+        return False
+    if (
+        not isinstance(change.place, Entries | Items)
+        or change.old is ABSENT
+        or change.new is ABSENT
+    ):
+        return True
+    return describe(change.old) != describe(change.new) or run.arguments.holds_data(change.new)
 
 
-@contextlib.contextmanager
-def _generators_kept(run: Run) -> Iterator[RandomState]:
-    """Rewinding is left out if it can be, since other threads draw from the same generators."""
-    state = RandomState()
-    try:
-        yield state
-    finally:
-        if run.has_values or state.python_moved():
-            state.restore()
+def ongoing_places(second: Run, between: PythonState) -> list[Place]:
+    """The places that the second run has changed again. ``between`` is from after the first."""
+    found = []
+    for place in between.changed_places():
+        changes = changes_in(place)
+        if any(is_ongoing(second, change) for change in changes):
+            found.append(place)
+        elif isinstance(place, Entries):
+            _warn_of_lost_gradients(second, changes)
+    return found
 
 
-@contextlib.contextmanager
-def _undone(run: Run) -> Iterator[None]:
-    """Put the generators and the model back afterwards."""
-    try:
-        with _generators_kept(run):
-            yield
-    finally:
-        run.capture.snapshot.restore()
-
-
-def _check_second_run(first: Run, make_run: Callable[[Mode], Run], changes: list[Place]) -> None:
-    capture = first.capture
-    later, second = capture.snapshot.again(), make_run(first.mode)
-    second.previous = first
-    second.execute()
-    moving = []
-    for place in later.changes():
-        if _keeps_moving(second, place):
-            moving.append(place)
-        elif _holds_a_new_loss(second, place):
+def _warn_of_lost_gradients(run: Run, changes: list[Change]) -> None:
+    """A penalty on the weights passes for a cache, since no input affects it."""
+    for change in changes:
+        held = () if is_replayed(run, change) else run.arguments.contents(change.new)
+        if any(isinstance(value, Tensor) and value.grad_fn is not None for value in held):
             warnings.warn(
-                f"The model leaves a differentiable tensor in {_name(place)} on every call, and "
+                f"The model leaves a differentiable tensor in `{change.name}` on every call, and "
                 "the graph does not. If a loss needs it, return it or assign it to an attribute.",
                 stacklevel=1,
             )
-    settled = first.state.stores.keys() - second.state.stores.keys()
-    numbers: dict[Any, int] = {}
-    is_same = _fingerprint(first, settled, numbers) == _fingerprint(second, settled, numbers)
-    if moving:
-        third = make_run(first.mode)
-        third.previous = second
-        watched = _Watched(moving, functools.partial(_keeps_moving, third))
-        if line := _blame(third, watched):
-            raise refusal(
-                f"The model changes {watched.name} on every call, which a graph cannot replay.",
-                line,
-            )
-    if not is_same and not changes:
-        raise refusal(
-            "The model uses a tensor that is made anew where no tracer can follow, such as in C++.",
-            first.needs_second_look,
-        )
-    if not is_same:
-        capture.snapshot.restore()
-        watched = _Watched(changes, lambda place: True)
-        line = _blame(make_run(first.mode), watched)
-        raise refusal(
-            f"The model's first call changes {watched.name}, so its second computes otherwise.",
-            line,
-            KEEP_WHOLE + _WARM_UP,
-        )
-    for key in settled:
-        first.replaced_settings.pop(key, None)
-        for node in first.state.stores.pop(key):
+
+
+def settled_attributes(first: Run, later: Run) -> set[Attribute]:
+    """The attributes that a first call stores and a later one does not: caches."""
+    return first.assignments.stores.keys() - later.assignments.stores.keys()
+
+
+def compute_the_same(first: Run, later: Run) -> bool:
+    """Whether ``later``, which found what its previous run left, agrees with a first call."""
+    settled, numbers = settled_attributes(first, later), dict[Hashable, int]()
+    if later.previous is not None and later.previous is not first:
+        _number_nodes(later.previous, settled, numbers)
+    return _number_nodes(first, settled, numbers) == _number_nodes(later, settled, numbers)
+
+
+def _number_nodes(run: Run, settled: Collection[Attribute], numbers: dict[Any, int]) -> list[int]:
+    """Give equal numbers to nodes that compute the same, and return those of the run's results.
+
+    A value that comes out of a cache gets the number of the node that put it there.
+    """
+    equivalents = run.equivalents(settled)
+    for node in run.graph.nodes:
+        if node in equivalents:
+            source = equivalents[node]
+            numbers[node] = len(numbers) if source is None else numbers[source]
+        else:
+            contexts = () if node.op == "get_attr" else node.meta.get(CONTEXTS, ())
+            arguments = arguments_key((node.args, node.kwargs), numbers.__getitem__)
+            key = node.op, node.target, arguments, contexts
+            numbers[node] = numbers.setdefault(key, len(numbers))
+    dropped = {node for key in settled for node in run.assignments.stores.get(key, ())}
+    results: list[fx.Node] = [*run.effects(), run.graph.output_node()]
+    return [numbers[node] for node in results if node not in dropped]
+
+
+def drop_cache_stores(first: Run, second: Run) -> None:
+    """The graph computes a cached value on each call, and so need not store it."""
+    for attribute in settled_attributes(first, second):
+        for node in first.assignments.stores.pop(attribute):
             first.graph.erase_node(node)
 
 
-def _note_settings(run: Run, changes: list[Place]) -> None:
-    """Note what a run has assigned where another one may have read a plain value."""
-    for place in (one for one in changes if isinstance(one, Entries)):
-        now = place.read()
-        for key in place.changed_keys():
-            if (place.owner, key) in run.state.stores:
-                if not isinstance(place.saved.get(key), Tensor):
-                    run.replaced_settings[place.owner, key] = place
-            elif key in now and issubclass(type(now[key]), LITERALS):
-                run.settings[place.key, key, constant_key(now[key])] = place
+class Settings:
+    """What a run has assigned where another path may have read a plain value."""
+
+    def __init__(self, run: Run, changes: list[Change]) -> None:
+        #: Plain values that the graph does not assign, by their place and value.
+        self.unreplayed: dict[Hashable, Place] = {}
+        #: Plain values, such as ``None``, that the graph replaces with a tensor.
+        self.replaced: dict[Hashable, Place] = {}
+        for change in changes:
+            if is_replayed(run, change):
+                if not isinstance(change.old, Tensor):
+                    self.replaced[change.place.owner, change.key] = change.place
+            elif isinstance(change.place, Entries) and issubclass(type(change.new), LITERALS):
+                key = change.place.key, change.key, constant_key(change.new)
+                self.unreplayed[key] = change.place
 
 
-def check_independence(
-    before: Callable[[], Run], make_run: Callable[[], Run], place: Place
-) -> None:
-    """Refuse a path that computes otherwise once another path has changed ``place``."""
-    fresh, earlier, later = make_run(), before(), make_run()
-    later.previous, numbers = earlier, dict[Any, int]()
-    for runs in [fresh], [earlier, later]:
-        with _undone(fresh):
-            for run in runs:
-                run.execute()
-    settled = fresh.state.stores.keys() - later.state.stores.keys()
-    _, expected, found = (_fingerprint(run, settled, numbers) for run in (earlier, fresh, later))
-    if expected != found:
-        watched = _Watched([place], lambda place: True)
-        with _undone(fresh):
-            line = _blame(before(), watched)
-        raise refusal(
-            f"One path of the model changes {watched.name}, and then another computes otherwise.",
-            line,
-            KEEP_WHOLE + _WARM_UP,
-        )
+class PlaceWatch:
+    """Tells, each time that it is called, whether one of some places has changed since."""
 
-
-def _keeps_moving(run: Run, place: Place) -> bool:
-    """Whether a place holds something new that the graph does not put there."""
-    if isinstance(place, Entries):
-        now = place.read()
-        owner = place.owner
-        keys = [key for key in place.changed_keys() if (owner, key) not in run.state.stores]
-        if any(key not in now or key not in place.saved for key in keys):
-            return True
-        pairs = [(place.saved[key], now[key]) for key in keys]
-    elif isinstance(place, Items):
-        pairs = [(place.saved, place.read())]
-    else:
-        return True
-    return any(describe(old) != describe(new) or run.holds_data(new) for old, new in pairs)
-
-
-def _holds_a_new_loss(run: Run, place: Place) -> bool:
-    """It passes for a cache if no input affects it, as with a penalty on the weights."""
-    if not isinstance(place, Entries):
-        return False
-    keys = (key for key in place.changed_keys() if (place.owner, key) not in run.state.stores)
-    values = run.arguments.contents([place.read()[key] for key in keys])
-    return any(isinstance(one, Tensor) and one.grad_fn is not None for one in values)
-
-
-def _fingerprint(run: Run, settled: set[Any], numbers: dict[Any, int]) -> Any:
-    """A number for each effect and for the output, equal in two runs if they compute the same."""
-    equal = run.equivalents(settled)
-
-    def leaf(value: Any) -> Any:
-        return numbers[value] if isinstance(value, fx.Node) else constant_key(value)
-
-    for node in run.graph.nodes:
-        if node in equal:
-            source = equal[node]
-            numbers[node] = len(numbers) if source is None else numbers[source]
-        else:
-            modes = [one for one in node.meta.get(CONTEXTS, ()) if node.op != "get_attr"]
-            key = node.op, node.target, frozen((node.args, node.kwargs), leaf), tuple(modes)
-            numbers[node] = numbers.setdefault(key, len(numbers))
-    dropped = {node for key in settled for node in run.state.stores.get(key, ())}
-    return [
-        numbers[node]
-        for node in (*run.all_effects(), run.graph.output_node())
-        if node not in dropped
-    ]
-
-
-class _Watched:
-    """Tells, each time that it is asked, whether one of some places has changed since."""
-
-    def __init__(self, places: list[Place], counts: Callable[[Place], bool]) -> None:
-        self._counts = counts
-        self._places = [place.as_it_is_now() for place in places]
-        self.name = _name(places[0])
+    def __init__(
+        self, places: list[Place], counts: Callable[[Change], bool] = lambda _: True
+    ) -> None:
+        self._places, self._counts = [place.as_it_is_now() for place in places], counts
+        #: What the user calls the first thing that has changed.
+        self.name = places[0].label
 
     def __call__(self) -> bool:
-        changed = [place for place in self._places if place.has_changed() and self._counts(place)]
+        changed = [place for place in self._places if place.has_changed()]
+        changes = [change for place in changed for change in changes_in(place)]
         if changed:
-            self.name = _name(changed[0])
             self._places = [place.as_it_is_now() for place in self._places]
-        return bool(changed)
+        change = next(filter(self._counts, changes), None)
+        if change is not None:
+            self.name = change.name if change.is_attribute else change.place.label
+        return change is not None
 
 
-def _name(place: Place) -> str:
-    is_attribute = place.owner is not None and place.holder is vars(place.owner)
-    keys = place.changed_keys() if isinstance(place, Entries) and is_attribute else []
-    return "`" + ".".join([place.label, *keys[:1]]) + "`"
+class DrawWatch:
+    """Tells, each time that it is called, whether Python's or NumPy's generator has moved since."""
 
+    def __init__(self) -> None:
+        self._state = RandomState()
 
-def _check_python_randomness(run: Run) -> None:
-    state = RandomState()
-
-    def has_drawn() -> bool:
-        nonlocal state
-        before, state = state, RandomState()
+    def __call__(self) -> bool:
+        before, self._state = self._state, RandomState()
         return before.python_moved()
-
-    with _undone(run):
-        line = _blame(run, has_drawn)
-    if line:
-        raise refusal(
-            "The model draws from Python's or NumPy's generator, which a graph would freeze.",
-            line,
-            "Use torch.rand, or pass the function in wrap= or its module in leaves=.",
-        )
-
-
-class _Found(BaseException):
-    """Ends a run early. The model's own ``except Exception`` must not catch it."""
-
-
-def _blame(run: Run, has_changed: Callable[[], bool]) -> str:
-    """The first line of traced code that makes a change. Leaves and boxes repeat their own."""
-    last: list[tuple[FrameType, int]] = []
-
-    def look() -> bool:
-        run.around_pauses = None
-        with run.paused():
-            found = has_changed()
-        run.around_pauses = check, look
-        return found
-
-    def check() -> None:
-        if look() and last:
-            raise _Found(format_line(*last[0]))
-
-    def on_line(frame: FrameType, event: str, _: Any) -> Any:
-        if not (recording() and is_model_code(frame)):
-            return None
-        if event != "call":
-            check()
-            is_return = event == "return" and frame.f_back and is_model_code(frame.f_back)
-            place = frame.f_back if is_return and frame.f_back else frame
-            last[:] = [(place, place.f_lineno)]
-        return on_line
-
-    run.around_pauses = check, look
-    before = sys.gettrace()
-    sys.settrace(on_line)
-    try:
-        run.execute()
-    except _Found as found:
-        return str(found)
-    finally:
-        sys.settrace(before)
-    return ""

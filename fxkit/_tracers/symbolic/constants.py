@@ -1,72 +1,167 @@
-"""Keep a constant fresh for every call, where the model made it anew and may write to it."""
+"""The real tensors of a symbolic run: buffers, and what the model makes from constants.
+
+As in FX, ``torch.zeros(2, 2)`` is computed while tracing, and enters the graph as a constant when
+it meets a proxy. But eager mode makes it anew on each call, and the model may write to it::
+
+    scratch = torch.zeros(2, 2)      # real
+    diagonal = scratch.diagonal()    # real, and seen to share its memory
+    diagonal.add_(x)                 # constant -> clone -> diagonal -> add_
+    return scratch                   # the same clone
+
+So a view enters as the call that made it, and from then on every use of that memory is recorded. A
+constant is cloned unless it is only ever an operand of Python's arithmetic, which makes no views.
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from fxkit._tracers.recording.node_meta import (
-    CONTEXTS,
-    leaves_of,
-    name_of,
-    updates_statistics,
-    words,
-    writes_in_place,
-)
+from fxkit._compat.dispatch import storage_id
+from fxkit._graph import runtime
+from fxkit._tracers.assembly.editor import GraphEditor
+from fxkit._tracers.recording.errors import NEEDS_EXAMPLE
+from fxkit._tracers.recording.names import value_of
+from fxkit._tracers.recording.node_meta import CONTEXTS, leaves_of
+from fxkit._tracers.recording.recorder import GraphRecorder
+from fxkit._tracers.recording.torch_calls import BINARY_OPERATORS, COMPARISONS, Call
 
-if TYPE_CHECKING:
-    from fxkit._tracers.runs.capture import Capture
-
-#: Calls whose results never share memory with their arguments.
-_FRESH = words(
-    "add sub mul div truediv floordiv pow neg matmul mm bmm cat stack where linear einsum sum mean "
-    "clone masked_fill eq ne lt le gt ge and_ or_ invert embedding softmax guard size"
+_ONLY_READ = frozenset(
+    {runtime.guard, *(getattr(operator, name) for name in (*BINARY_OPERATORS, *COMPARISONS))}
 )
 
 
-def copy_scratch_tensors(capture: Capture, constants: Iterable[fx.Node]) -> set[fx.Node]:
-    """Clone those that may be written to or returned, and return those that may be written to."""
-    written = set()
-    for node in constants:
-        is_written, escapes = _fate(capture, node)
-        if is_written:
-            written.add(node)
-        if is_written or escapes:
+class _View(NamedTuple):
+    """How a tensor was made that shares the memory of one of the call's arguments."""
+
+    call: Call
+    kwargs: Mapping[str, Any]
+    #: Its position, if the call returned several.
+    index: int | None
+    base: Tensor
+    base_layout: tuple[Any, ...]
+
+
+class SymbolicValues:
+    """The node behind each proxy and each real tensor."""
+
+    are_real = False
+
+    def __init__(self, recorder: GraphRecorder, previous: SymbolicValues | None) -> None:
+        self._recorder = recorder
+        #: The tensors that were made from constants, by their ``id``. Some may be kept in caches.
+        self._made: dict[int, Tensor] = dict(previous._made) if previous else {}
+        self._views: dict[int, _View] = dict(previous._views) if previous else {}
+        self._kept_storages = set(map(storage_id, self._made.values()))
+        #: The nodes of those that the graph uses, and of buffers that have been assigned over.
+        self._nodes: dict[int, fx.Node] = {}
+        self._constants: list[fx.Node] = []
+        self._entered_storages: set[int] = set()
+
+    # What `Values` asks for.
+
+    def is_traced(self, value: Any) -> bool:
+        return isinstance(value, fx.Proxy)
+
+    is_data = is_traced
+
+    def node_of(self, value: Any) -> fx.Node:
+        recorder, names, key = self._recorder, self._recorder.names, id(value)
+        if isinstance(value, fx.Proxy):
+            if value.node.graph is not recorder.graph:
+                what = "The model uses a value that it kept from an earlier call."
+                raise recorder.refuse(what, NEEDS_EXAMPLE)
+            return value.node
+        if key in self._nodes:
+            return self._nodes[key]
+        if key in names.tensors and value_of(*names.tensors[key]) is value:
+            return recorder.attribute(names.member(*names.tensors[key]), is_shared=False)
+        if key not in self._made:
+            return recorder.attribute(names.constant(value), is_shared=False)
+        view = self._views.get(key)
+        node = self._nodes[key] = self._enter_view(view) if view else self._enter(value)
+        return node
+
+    def pin(self, tensor: Tensor) -> None:
+        self._nodes[id(tensor)] = self.node_of(tensor)
+
+    def plain(self, value: Any) -> Any:
+        return value
+
+    def fixed_key(self, key: Any) -> Any:
+        return key
+
+    def note_value(self, node: fx.Node, value: Any) -> None:
+        """There is no example to note."""
+
+    # Tensors made from constants.
+
+    def is_made(self, tensor: Tensor) -> bool:
+        """Whether the model has made it from constants."""
+        return id(tensor) in self._made
+
+    def is_live(self, tensor: Tensor) -> bool:
+        """Whether its value when the graph runs may differ from the one that it has now."""
+        return not self.is_made(tensor) or storage_id(tensor) in self._entered_storages
+
+    def is_from_earlier_call(self, tensor: Tensor) -> bool:
+        """Whether the previous run made it, and the model has kept it."""
+        return self.is_made(tensor) and storage_id(tensor) in self._kept_storages
+
+    def pinned_node(self, tensor: Tensor) -> fx.Node | None:
+        """The node that read a buffer before it was assigned over."""
+        return self._nodes.get(id(tensor))
+
+    def note_made(self, result: Any, call: Call, kwargs: Mapping[str, Any]) -> None:
+        """A call on constants has been computed for real."""
+        given = (value for value in leaves_of((call.args, kwargs)) if isinstance(value, Tensor))
+        bases = {storage_id(tensor): tensor for tensor in given if self.is_made(tensor)}
+        is_several = isinstance(result, tuple | list)
+        for index, tensor in enumerate(result if is_several else [result]):
+            if isinstance(tensor, Tensor) and not self.is_made(tensor):
+                self._made[id(tensor)] = tensor
+                if (base := bases.get(storage_id(tensor))) is not None:
+                    position = index if is_several else None
+                    self._views[id(tensor)] = _View(call, kwargs, position, base, _layout(base))
+
+    def _enter(self, tensor: Tensor) -> fx.Node:
+        recorder = self._recorder
+        if storage_id(tensor) in self._entered_storages:
+            raise self._unknown_view()
+        self._entered_storages.add(storage_id(tensor))
+        node = recorder.attribute(recorder.names.made_tensor(tensor), is_shared=False)
+        if tensor.requires_grad:
+            return recorder.helper("requires_grad_", recorder.helper("clone", node))
+        self._constants.append(node)
+        return node
+
+    def _enter_view(self, view: _View) -> fx.Node:
+        if _layout(view.base) != view.base_layout:
+            raise self._unknown_view()
+        args, kwargs = self._recorder.tracer.create_arg((view.call.args, dict(view.kwargs)))
+        node = self._recorder.helper(view.call.target, *args, **kwargs)
+        if view.index is None:
+            return node
+        return self._recorder.helper(operator.getitem, node, view.index)
+
+    def _unknown_view(self) -> Exception:
+        what = "The model has a view of a constant tensor that a graph cannot take again."
+        return self._recorder.refuse(what, NEEDS_EXAMPLE)
+
+    def clone_constants(self, editor: GraphEditor) -> None:
+        """At the end of the run, give each call its own copy of those that need one."""
+        for node in self._constants:
             users = set(node.users)
-            with capture.inserting_before(node.next, node.meta.get(CONTEXTS, ())) as add:
-                copy = add(torch.clone, node)
-            node.replace_all_uses_with(copy, users.__contains__)
-    return written
+            if not all(user.target in _ONLY_READ for user in users):
+                with editor.inserting_before(node.next, node.meta.get(CONTEXTS, ())) as add:
+                    clone = add(torch.clone, node)
+                node.replace_all_uses_with(clone, users.__contains__)
 
 
-def _fate(capture: Capture, constant: fx.Node) -> tuple[bool, bool]:
-    aliases, pending, escapes = {constant}, [constant], False
-    while pending:
-        node = pending.pop()
-        for user in node.users:
-            target: Any = user.target
-            name = name_of(target)
-            is_first = node in leaves_of(user.args[:1]) or user.kwargs.get("out") is node
-            if user.op == "call_module":
-                module = capture.module_at(target)
-                is_stock = type(module).__module__.startswith("torch.nn")
-                escapes |= not is_stock or bool(getattr(module, "inplace", False))
-            elif writes_in_place(target, user.kwargs):
-                if is_first:
-                    return True, escapes
-                continue
-            elif updates_statistics(name) and not is_first:
-                return True, escapes
-            elif name in _FRESH or (target is operator.getitem and not is_first):
-                continue
-            elif user.op != "call_method":
-                package = str(getattr(target, "__module__", None) or "torch").partition(".")[0]
-                escapes |= user.op == "output" or package not in ("torch", "_operator", "builtins")
-            if is_first and user not in aliases:
-                aliases.add(user)
-                pending.append(user)
-    return False, escapes
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    strides = tensor.stride() if tensor.layout is torch.strided else None
+    return tensor.shape, strides, tensor.requires_grad

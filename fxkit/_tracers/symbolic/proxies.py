@@ -1,33 +1,47 @@
-"""Proxies that record, or refuse, what FX's own get wrong without a word."""
+"""Proxies that record, guard or refuse what FX's own get wrong without a word.
+
+FX's proxy is never ``None``, hashes by identity, formats as ``Proxy(x)``, and turns ``a += b`` into
+``a = a + b``. Each of those can give a graph that differs from eager.
+"""
 
 from __future__ import annotations
 
 import operator
 import sys
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
 from torch import fx
 
-from fxkit._compat import bytecode
-from fxkit._errors import is_user_file
+from fxkit._compat.cpython import questions
 from fxkit._graph import runtime
-from fxkit._tracers.recording.current import NEEDS_EXAMPLE, recording
-from fxkit._tracers.recording.node_meta import AUGMENTED
+from fxkit._tracers.recording.errors import NEEDS_EXAMPLE
+from fxkit._tracers.recording.interception.listener import recording
+from fxkit._tracers.recording.recorder import GraphRecorder
+from fxkit._tracers.recording.torch_calls import AUGMENTED
 
 _SETTABLE = ("data", "grad", "requires_grad")
-_BRANCHED_ON = ("shape", "dtype", "device", "layout", "grad", "grad_fn")
+#: A test of one of these with ``is`` may come out either way, so no guard would be of use.
+_BRANCHED_ON = ("dtype", "device", "layout", "grad", "grad_fn")
 
 
 class Proxy(fx.Proxy):
+    """What fxkit's tracers make for a node."""
+
     def __getattr__(self, name: str) -> Any:
+        listener = recording()
         if name.startswith("__array"):
-            if run := recording():
-                raise run.refusal("NumPy cannot take a traced value.")
+            if listener:
+                raise listener.recorder.refuse("NumPy cannot take a traced value.")
             raise AttributeError(name)
-        if name in _BRANCHED_ON and (run := recording()) and _is_tested(name, sys._getframe(1)):
-            raise run.refusal(f"The model branches on a tensor's {name}.", NEEDS_EXAMPLE)
-        return Attribute(self, name)
+        attribute, caller = Attribute(self, name), sys._getframe(1)
+        if listener and listener.recorder.stack.is_model_frame(caller):
+            if _is_branched_on(name, caller):
+                what = f"The model branches on a tensor's {name}."
+                raise listener.recorder.refuse(what, NEEDS_EXAMPLE)
+            guard_singletons(listener.recorder, attribute, questions.singletons_tested(caller))
+        return attribute
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTABLE:
@@ -39,6 +53,10 @@ class Proxy(fx.Proxy):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return fx.Proxy.__torch_function__(func, types, args, kwargs)
 
+    def __getitem__(self, index: Any) -> fx.Proxy:
+        item = self.tracer.create_proxy("call_function", operator.getitem, (self, index), {})
+        return _guarded_if_tested(item, sys._getframe(1))
+
     def __setitem__(self, index: Any, value: Any) -> None:
         self.tracer.create_proxy("call_function", operator.setitem, (self, index, value), {})
 
@@ -46,18 +64,21 @@ class Proxy(fx.Proxy):
         self.tracer.create_proxy("call_function", runtime.register_hook, (self, hook), {})
 
     def __deepcopy__(self, memo: Any) -> Any:
-        if run := recording():
-            raise run.refusal("A proxy cannot be copied.", NEEDS_EXAMPLE)
+        if listener := recording():
+            raise listener.recorder.refuse("A proxy cannot be copied.", NEEDS_EXAMPLE)
         return super().__deepcopy__(memo)
 
     def __hash__(self) -> int:
-        run, caller = recording(), sys._getframe(1)
-        is_model = run and is_user_file(caller.f_code.co_filename) and not run.tracer.owns(caller)
-        if run and is_model and self._is_no_tensor() and not bytecode.expects_unhashable(caller):
-            raise run.refusal("The model looks up a traced value by its hash.", NEEDS_EXAMPLE)
+        """A tensor hashes by identity too, but a size that is a key must be known."""
+        listener, caller = recording(), sys._getframe(1)
+        if listener and listener.recorder.stack.is_model_frame(caller):
+            if self._is_no_tensor() and not questions.expects_unhashable(caller):
+                what = "The model looks up a traced value by its hash."
+                raise listener.recorder.refuse(what, NEEDS_EXAMPLE)
         return object.__hash__(self)
 
     def _is_no_tensor(self) -> bool:
+        """Whether it is computed from a size or an attribute by Python's operators alone."""
         node = self.node
         while node.op == "call_function" and node.target is not getattr and node.all_input_nodes:
             if getattr(node.target, "__module__", None) != "_operator":
@@ -66,36 +87,59 @@ class Proxy(fx.Proxy):
         return node.target in (getattr, "size", "dim", "numel")
 
     def _text(self, field: str) -> str:
-        run = recording()
-        sink = run.text.sink() if run else "message"
-        if run and sink == "print":
-            return run.text.mark(self.node, field)
-        if run and sink == "other" and field != "!r":
-            raise run.refusal("The model makes a string of a traced value.", NEEDS_EXAMPLE)
-        return super().__repr__()
+        plain, listener = super().__repr__(), recording()
+        text = listener.text.of_value(plain, field, lambda: self.node) if listener else plain
+        if listener and text is None and field != "{!r}":
+            what = "The model makes a string of a traced value."
+            raise listener.recorder.refuse(what, NEEDS_EXAMPLE)
+        return text or plain
 
     def __repr__(self) -> str:
-        return self._text("!r")
+        return self._text("{!r}")
 
     def __str__(self) -> str:
-        return self._text("!s")
+        return self._text("{!s}")
 
     def __format__(self, spec: str) -> str:
-        return self._text(f":{spec}")
+        return self._text(f"{{:{spec}}}")
 
 
 class Attribute(Proxy, fx.proxy.Attribute):
-    pass
+    """``x.name``. It gets a node only if it is used, since it is mostly a method to be called."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> fx.Proxy:
+        return _guarded_if_tested(super().__call__(*args, **kwargs), sys._getframe(1))
 
 
-def _is_tested(name: str, frame: FrameType) -> bool:
+def _is_branched_on(name: str, frame: FrameType) -> bool:
     """``is`` and ``match`` decide without asking the proxy."""
     if name == "shape":
-        return bytecode.matches_sequences(frame.f_code)
-    return any(one.opname.endswith(("IS_OP", "NONE")) for one in bytecode.consuming(frame))
+        return questions.matches_sequences(frame.f_code)
+    return name in _BRANCHED_ON and questions.is_tested_by_identity(frame)
 
 
-def _augmented(target: Any) -> Any:
+def _guarded_if_tested(proxy: fx.Proxy, caller: FrameType) -> fx.Proxy:
+    listener = recording()
+    if listener and listener.recorder.stack.is_model_frame(caller):
+        guard_singletons(listener.recorder, proxy, questions.singletons_tested(caller))
+    return proxy
+
+
+def guard_singletons(
+    recorder: GraphRecorder, proxy: fx.Proxy, tested: Iterable[questions.Singleton]
+) -> None:
+    """A proxy ``is`` neither ``None``, ``True`` nor ``False``. Guard that its value is not either."""
+    for constant in sorted(tested, key=repr):
+        fix = f"The model tests whether this value is {constant}. {NEEDS_EXAMPLE}"
+        if constant is None:
+            recorder.guard(proxy.node, "presence", True, fix=fix)
+        else:
+            recorder.guard(
+                recorder.helper(operator.is_, proxy.node, constant), "bool", False, fix=fix
+            )
+
+
+def _augmented(target: Callable[..., Any]) -> Callable[[Proxy, Any], fx.Proxy]:
     return lambda self, other: self.tracer.create_proxy("call_function", target, (self, other), {})
 
 

@@ -1,157 +1,164 @@
-"""Find the Python functions that a piece of the model may call, before it runs."""
+"""Prepare each Python function that the model really runs, however it is reached.
+
+A function needs two things before its first instruction: stand-ins in its code, and a dry run that
+watches its globals and its closure. Python announces the start of each function (``on_start``),
+which is early enough for the second. For the first it is too late, so a starting function prepares
+those that it names, and they are ready when it calls them.
+
+That look ahead only saves time. A function that it misses, such as ``TABLE["f"]``, is noticed when
+it starts, and then ``catch_up`` prepares it and the trace starts again.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType, NoneType
+import gc
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch import nn
+from fxkit._errors import is_installed, is_user_file
+from fxkit._objects.dry_run import DryRun
+from fxkit._objects.functions import cell_value, mentioned_names, nested_code
+from fxkit._tracers.recording.interception import call_sites, patches
 
-from fxkit._compat import bytecode
-from fxkit._objects.places import Cell, Variable
-from fxkit._objects.snapshot import Snapshot
-from fxkit._tracers.recording.current import is_installed, is_model_file
-
-_FORWARD = frozenset({"forward"})
-_ENTRIES = frozenset({"__init__", "__post_init__", "__call__", "forward"})
+#: Functions that some trace has missed. Later ones prepare them at once, and need not start again.
+_once_missed: weakref.WeakSet[FunctionType] = weakref.WeakSet()
 
 
-def is_model_function(function: FunctionType) -> bool:
-    return is_model_file(function.__code__.co_filename)
+class ModelFunctions:
+    """The functions that one trace has prepared and seen."""
+
+    def __init__(self, dry_run: DryRun, on_prepare: Callable[[FunctionType], None]) -> None:
+        self._dry_run, self._on_prepare = dry_run, on_prepare
+        #: By the ``id`` of their code, both as it was and as it is now.
+        self._prepared: dict[int, FunctionType] = {}
+        self._done: set[FunctionType] = set()
+        #: The code that has started, by its ``id``, and the code that is defined inside that.
+        self._started: dict[int, CodeType] = {}
+        self._nested: set[int] = set()
+        self._missed: list[CodeType] = []
+        self._tried: set[tuple[str, int, str]] = set()
+        #: The code of the functions that the dry run watches, and how many of them are in there.
+        self._watched: set[int] = set()
+        self._watched_count = 0
+        self._update_watched()
+        for function in list(_once_missed):
+            patches.rewrite(function, call_sites.rewritten)
+
+    def prepare(self, value: Any) -> None:
+        """Give stand-ins to a function, or to those behind a method, a partial or a decorator."""
+        for function in _functions_behind(value):
+            if function in self._done:
+                continue
+            self._done.add(function)
+            if is_user_file(function.__code__.co_filename):
+                original = id(function.__code__)
+                patches.rewrite(function, call_sites.rewritten)
+                self._on_prepare(function)
+                self._prepared[original] = self._prepared[id(function.__code__)] = function
+                if self._dry_run.python.has_seen(function):
+                    self._watched.add(id(function.__code__))
+            self.prepare(vars(function).get("__wrapped__"))
+            for cell in function.__closure__ or ():
+                self.prepare(cell_value(cell))
+
+    def function_of(self, code: CodeType) -> FunctionType | None:
+        """A function that has this code, if one is known."""
+        return self._prepared.get(id(code))
+
+    def on_start(self, frame: FrameType) -> bool:
+        """A function of the user's starts. Returns whether its code does for the first time."""
+        code, scope = frame.f_code, frame.f_globals
+        if id(code) in self._started:
+            return False
+        self._started[id(code)] = code
+        self._nested.update(map(id, nested_code(code)))
+        if call_sites.rewritten(code, scope) is not code:
+            self._missed.append(code)
+        if id(code) not in self._nested:  # What the run defines, it also makes anew on each call.
+            self._watch(code, scope)
+        for callee in _named_callees(frame):
+            self.prepare(callee)
+        return True
+
+    def catch_up(self) -> bool:
+        """Prepare the functions that ran without stand-ins, and return whether there were any."""
+        missed, self._missed = self._missed, []
+        # Code that the model compiles as it runs is new each time, so each place gets one try.
+        places = {
+            id(code): (code.co_filename, code.co_firstlineno, code.co_name) for code in missed
+        }
+        found = functions_with(code for code in missed if places[id(code)] not in self._tried)
+        self._tried.update(places.values())
+        for function in found:
+            self.prepare(function)
+        _once_missed.update(found)
+        return bool(found)
+
+    def _watch(self, code: CodeType, scope: dict[str, Any]) -> None:
+        """Have the dry run watch a function that its walk has not reached."""
+        if id(code) in self._watched:
+            return
+        if function := self.function_of(code):
+            self._dry_run.watch(function)
+        elif set(code.co_freevars) - {"__class__"} and not is_installed(code.co_filename):
+            for function in functions_with([code]):  # Only the function itself has the cells.
+                self._dry_run.watch(function)
+        else:
+            closure = tuple(CellType() for _ in code.co_freevars)
+            self._dry_run.watch(FunctionType(code, scope, None, None, closure))
+        self._update_watched()
+
+    def _update_watched(self) -> None:
+        functions = self._dry_run.python.functions
+        self._watched.update(id(function.__code__) for function in functions[self._watched_count :])
+        self._watched_count = len(functions)
 
 
-@bytecode.per_code
-def names_in(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that the code, and the functions inside it, name."""
-    inner = [names_in(one) for one in code.co_consts if isinstance(one, CodeType)]
-    return frozenset(code.co_names).union(*inner)
+def functions_with(codes: Iterable[CodeType]) -> list[FunctionType]:
+    """All functions that have one of these code objects.
 
-
-def _functions_in(value: Any) -> Iterator[FunctionType]:
-    if isinstance(value, FunctionType):
-        yield value
-    elif isinstance(value, MethodType | staticmethod | classmethod):
-        yield from _functions_in(value.__func__)
-    elif isinstance(value, functools.partial):
-        yield from _functions_in(value.func)
-    elif isinstance(value, property):
-        yield from _functions_in(value.fget)
-
-
-class Reach:
-    """Follows names from function to function. It is a guess: a miss costs only a guard.
-
-    The variables that those functions name are added to the snapshot on the way.
+    A frame does not tell its function, so this searches the heap, which takes some 50 ms.
     """
+    codes = list(codes)
+    holders = gc.get_referrers(*codes) if codes else []
+    return [holder for holder in holders if type(holder) is FunctionType]
 
-    def __init__(self, snapshot: Snapshot, prepare: Callable[[FunctionType], None]) -> None:
-        self._snapshot, self._prepare = snapshot, prepare
-        self.functions: set[FunctionType] = set()
-        self._methods: dict[tuple[type, frozenset[str]], frozenset[str]] = {}
-        self._children: set[tuple[type, frozenset[str]]] = set()
-        self._variables: set[tuple[int, str]] = set()
 
-    def module(self, module: nn.Module, entries: frozenset[str] = _FORWARD) -> None:
-        names = self._class(type(module), entries)
-        for name in vars(module).keys() & names:
-            self.callable(vars(module)[name])
-        for name in module._modules.keys() & names:
-            kind = type(module._modules[name])
-            if (kind, names) not in self._children:
-                self._children.add((kind, names))
-                if kind is not NoneType and kind.__module__.partition(".")[0] != "torch":
-                    self._class(kind, names - _FORWARD)
+def _functions_behind(value: Any) -> Iterator[FunctionType]:
+    kind = type(value)
+    if kind is FunctionType:
+        yield value
+    elif kind in (MethodType, staticmethod, classmethod):
+        yield from _functions_behind(value.__func__)
+    elif kind is functools.partial:
+        yield from _functions_behind(value.func)
+    elif kind is property:
+        yield from _functions_behind(value.fget)
 
-    def callable(self, value: Any, names: frozenset[str] = frozenset()) -> None:
-        if isinstance(value, type):
-            if not issubclass(value, nn.Module):
-                self._class(value, names | _ENTRIES)
-        elif isinstance(value, MethodType):
-            self._class(type(value.__self__), frozenset({value.__name__}))
-        elif callable(value) and not isinstance(value, FunctionType | nn.Module):
-            self._class(type(value), frozenset({"__call__"}))
-        for function in _functions_in(value):
-            self._function(function)
 
-    def _class(self, kind: type, entries: frozenset[str]) -> frozenset[str]:
-        """Visit the methods that the entries lead to, and return all that those name."""
-        if (kind, entries) in self._methods:
-            return self._methods[kind, entries]
-        self._methods[kind, entries] = entries
-        bases = [base for base in kind.__mro__ if base is not object and base is not nn.Module]
-        names, pending = set(entries), set(entries)
-        while pending:
-            wanted, pending = pending, set()
-            for base in bases:
-                for name in filter(vars(base).__contains__, wanted):
-                    functions = list(_functions_in(vars(base)[name]))
-                    for function in functions:
-                        self._function(function)
-                        pending |= self._names_through_decorators(function)
-                    if not functions and self._is_own(base):
-                        self._variable(base, name, f"{base.__name__}.{name}")
-            pending -= names
-            names |= pending
-        self._methods[kind, entries] = frozenset(names)
-        return self._methods[kind, entries]
-
-    @staticmethod
-    def _names_through_decorators(function: Any) -> frozenset[str]:
-        names: frozenset[str] = frozenset()
-        while isinstance(function, FunctionType):
-            names |= names_in(function.__code__)
-            function = vars(function).get("__wrapped__")
-        return names
-
-    def _is_own(self, kind: type) -> bool:
-        methods = (one for one in vars(kind).values() if isinstance(one, FunctionType))
-        return all(
-            is_model_function(one) and not is_installed(one.__code__.co_filename) for one in methods
-        )
-
-    def _function(self, function: FunctionType) -> None:
-        if function in self.functions:
-            return
-        self.functions.add(function)
-        self.callable(vars(function).get("__wrapped__"))
-        if not is_model_function(function):
-            return
-        names, namespace = names_in(function.__code__), function.__globals__
-        # A library's globals are caches and registries, which must not be put back.
-        is_own = not is_installed(function.__code__.co_filename)
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            place = Cell(cell)
-            if cell not in self._snapshot:
-                self._snapshot.add_place(place, name)
-            self._follow(place.saved.get(""), names)
-        if is_own:
-            self._snapshot.add(function.__defaults__, f"a default of {function.__name__}")
-            for name in vars(function).keys() & names:
-                self._variable(vars(function), name, f"{function.__name__}.{name}")
-        for name in namespace.keys() & names:
-            if is_own:
-                self._variable(namespace, name, name)
-            self._follow(namespace[name], names)
-        self._prepare(function)
-
-    def _follow(self, value: Any, names: frozenset[str]) -> None:
-        if isinstance(value, ModuleType):
-            filename = vars(value).get("__file__")
-            if filename and is_model_file(filename):
-                for name in vars(value).keys() & names:
-                    if not is_installed(filename):
-                        self._variable(vars(value), name, name)
-                    self.callable(vars(value)[name], names)
-        elif isinstance(value, type) or callable(value):
-            self.callable(value, names)
-
-    def _variable(self, namespace: Any, name: str, label: str) -> None:
-        place = Variable(namespace, name)
-        is_data = not callable(place.saved[name]) and not name.startswith("__")
-        if is_data and (id(namespace), name) not in self._variables:
-            self._variables.add((id(namespace), name))
-            self._snapshot.add_place(place, label)
+def _named_callees(frame: FrameType) -> Iterator[Any]:
+    """What a function names in its globals, and in the modules, classes and arguments at hand."""
+    code, scope = frame.f_code, frame.f_globals
+    names = mentioned_names(code)
+    used = [scope[name] for name in names if name in scope]
+    arguments = list(frame.f_locals.values())
+    yield from (*used, *arguments)
+    methods = names | {"__init__", "__post_init__", "__call__"}
+    for value in (*used, *arguments):
+        kind = type(value)
+        if kind is ModuleType:
+            namespaces = (
+                [vars(value)] if is_user_file(vars(value).get("__file__") or "<frozen") else []
+            )
+        elif issubclass(kind, type):
+            namespaces = [vars(base) for base in value.__mro__[:-1]]
+        elif kind.__module__ != "builtins":
+            namespaces = [vars(base) for base in kind.__mro__[:-1]]
+            namespaces += [vars(value)] if kind.__dictoffset__ else []
+        else:
+            continue
+        for namespace in namespaces:
+            yield from (namespace[name] for name in methods if name in namespace)

@@ -1,0 +1,213 @@
+"""What a function does with a value, where Python does not tell the value itself.
+
+Where no bytecode is read, each function here gives the answer that keeps a guard, if there is one.
+"""
+
+from __future__ import annotations
+
+import collections
+import dis
+import itertools
+from types import CodeType, FrameType
+from typing import Literal
+
+from fxkit._compat.cpython import bytecode
+from fxkit._compat.cpython.bytecode import Step, per_code, steps
+
+#: Where text goes. See ``text_use``.
+TextUse = Literal["raised", "passed", "other"]
+#: ``None``, ``True`` or ``False``.
+Singleton = bool | None
+
+_OPERATORS = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP")
+_STATEMENT_ENDS = ("POP_", "STORE_", "JUMP", "RESUME", "RETURN", "RAISE", "FOR_ITER", "END_")
+_MUTATING_METHODS = frozenset(
+    {"append", "extend", "insert", "pop", "popitem", "remove", "clear", "update", "setdefault"}
+)
+#: Through how many assignments text is followed.
+_MOST_ASSIGNMENTS = 3
+
+
+# The value that a frame is computing.
+
+
+def is_at_operator(frame: FrameType) -> bool:
+    """Whether the source says ``a + b`` here, and not ``a.add(b)``."""
+    opcode = frame.f_code.co_code[frame.f_lasti]
+    return bytecode.is_readable() and dis.opname[opcode].startswith(_OPERATORS)
+
+
+def _consumer_index(frame: FrameType) -> int | None:
+    code = frame.f_code
+    found = bytecode.consumer(steps(code), bytecode.index_at(code, frame.f_lasti))
+    return None if found is None else found[0]
+
+
+def consuming(frame: FrameType) -> Step | None:
+    """The instruction that takes the value, such as the call in ``f(x.dtype)``."""
+    index = _consumer_index(frame)
+    return None if index is None else steps(frame.f_code)[index]
+
+
+def is_tested_by_identity(frame: FrameType) -> bool:
+    """Whether the value goes straight into an ``is``, as in ``x.dtype is torch.half``."""
+    step = consuming(frame)
+    return step is not None and step.name == "IS_OP"
+
+
+def singletons_tested(frame: FrameType) -> set[Singleton]:
+    """The constants that the value is tested against with ``is``, at once or through a variable."""
+    listing, index = steps(frame.f_code), _consumer_index(frame)
+    if index is None:
+        return set()
+    if listing[index].name == "STORE_LOCAL":
+        return compared_with_singletons(frame.f_code).get(listing[index].value, set())
+    if listing[index].name == "IS_OP" and _is_singleton(listing[index - 1]):
+        return {listing[index - 1].value}
+    return set()
+
+
+def expects_unhashable(frame: FrameType) -> bool:
+    """Whether a call is made by code that catches ``TypeError``, as caches of shapes do."""
+    step = bytecode.current(frame)
+    return (
+        step is not None
+        and step.name == "CALL"
+        and any(
+            load.value == "TypeError" and match.name == "CHECK_EXC_MATCH"
+            for load, match in itertools.pairwise(steps(frame.f_code))
+        )
+    )
+
+
+def text_use(frame: FrameType) -> TextUse:
+    """What becomes of the text that a frame is making.
+
+    ``"raised"``: it only goes into exceptions, or nowhere. ``"passed"``: it also goes into calls
+    whose results are dropped, as in ``show(f"{n} rows")``. ``"other"``: anything else.
+    """
+    if not steps(frame.f_code):
+        return "other"
+    return _text_use(frame.f_code, bytecode.index_at(frame.f_code, frame.f_lasti), 0)
+
+
+def _text_use(code: CodeType, index: int, assignments: int) -> TextUse:
+    listing, start, end = steps(code), index, index
+    while start and not listing[start - 1].name.startswith(_STATEMENT_ENDS):
+        start -= 1
+    while not listing[end].name.startswith(_STATEMENT_ENDS) and end + 1 < len(listing):
+        end += 1
+    last = listing[end]
+    if last.name.startswith("RAISE"):
+        return "raised"
+    if last.name == "STORE_LOCAL":
+        is_shared = last.value in (*code.co_cellvars, *code.co_freevars)
+        if is_shared or assignments == _MOST_ASSIGNMENTS:
+            return "other"
+        uses = {
+            _text_use(code, position, assignments + 1)
+            for position, step in enumerate(listing)
+            if (step.name, step.value) == ("LOAD_LOCAL", last.value)
+            and not start <= position <= end
+        }
+        if "other" in uses:
+            return "other"
+        return "passed" if "passed" in uses else "raised"
+    if last.name == "POP_TOP":
+        return "passed"
+    # The body of `lambda: print(f"{x}")` returns what a later call gives.
+    returns_a_call = last.name == "RETURN_VALUE" and listing[end - 1].name == "CALL"
+    return "passed" if returns_a_call and index < end - 1 else "other"
+
+
+def loop_line(frame: FrameType, earlier: int) -> int | None:
+    """The first line of the innermost loop that holds both the current and an earlier offset."""
+    low, high = sorted((earlier, frame.f_lasti))
+    loops = [
+        (step.value, step.offset)
+        for step in steps(frame.f_code)
+        if step.is_jump and step.value <= low and high <= step.offset
+    ]
+    ends = max(loops, default=())  # The test of a `while` is at its end, that of a `for` first.
+    lines = [
+        line
+        for start, stop, line in frame.f_code.co_lines()
+        if line and any(start <= offset < stop for offset in ends)
+    ]
+    return min(lines, default=None)
+
+
+# A function as a whole.
+
+
+def _is_singleton(step: Step) -> bool:
+    return step.name == "LOAD_CONST" and (step.value is None or type(step.value) is bool)
+
+
+@per_code
+def compared_with_singletons(code: CodeType) -> dict[str, set[Singleton]]:
+    """For ``mask is None`` and ``flag is True``: ``{"mask": {None}, "flag": {True}}``."""
+    listing, found = steps(code), collections.defaultdict[str, set[Singleton]](set)
+    for first, second, test in zip(listing, listing[1:], listing[2:], strict=False):
+        for variable, constant in (first, second), (second, first):
+            if test.name == "IS_OP" and variable.name == "LOAD_LOCAL" and _is_singleton(constant):
+                found[variable.value].add(constant.value)
+    return dict(found)
+
+
+@per_code
+def compared_by_identity(code: CodeType) -> frozenset[str]:
+    """The variables that the code compares with one another, as in ``query is key``."""
+    listing, names = steps(code), set[str]()
+    for left, right, test in zip(listing, listing[1:], listing[2:], strict=False):
+        if test.name == "IS_OP" and right.name == "LOAD_LOCAL":
+            names.update(step.value for step in (left, right) if step.name == "LOAD_LOCAL")
+    return frozenset(names)
+
+
+@per_code
+def may_compare_objects(code: CodeType) -> bool:
+    """Whether it uses ``id``, or an ``is`` whose right side is no constant and no global."""
+    listing = steps(code)
+    for index, step in enumerate(listing):
+        if (step.name, step.value) == ("LOAD_GLOBAL", "id"):
+            return True
+        if step.name == "IS_OP":
+            root = next(load for load in reversed(listing[:index]) if load.name != "LOAD_ATTR")
+            if root.name in ("LOAD_LOCAL", "BINARY_SUBSCR"):
+                return True
+    return not bytecode.is_readable()
+
+
+@per_code
+def matches_sequences(code: CodeType) -> bool:
+    """Whether a ``match`` statement in it has a pattern such as ``case (3, _)``."""
+    return any(step.name == "MATCH_SEQUENCE" for step in steps(code))
+
+
+@per_code
+def may_change_its_arguments(code: CodeType) -> bool:
+    """Whether it says ``cache[k] = x``, ``del cache[k]`` or ``found.append(x)`` of a parameter."""
+    listing = steps(code)
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    for index, step in enumerate(listing[:-1]):
+        if step.name != "LOAD_LOCAL" or step.value not in parameters:
+            continue
+        following = listing[index + 1]
+        if following.name == "LOAD_ATTR" and following.value in _MUTATING_METHODS:
+            return True
+        if _is_subscripted_for_a_change(listing, index):
+            return True
+    return not bytecode.is_readable()
+
+
+def _is_subscripted_for_a_change(listing: tuple[Step, ...], index: int) -> bool:
+    """Whether exactly one value, the key, lies above the loaded one at the next such store."""
+    depth = 1
+    for step in listing[index + 1 :]:
+        if step.name in ("STORE_SUBSCR", "DELETE_SUBSCR"):
+            return depth == 2
+        depth += step.effect
+        if depth <= 1 or step.is_jump:
+            return False
+    return False

@@ -1,0 +1,108 @@
+"""Keep ``len``, ``int``, ``min``, ``math.sqrt`` and their like dynamic, in a run on an example.
+
+The stand-ins of ``call_sites`` end up here. The run is not paused, so a tensor's ``size`` or
+``item`` is recorded as if the model had called it.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxkit._compat.tracing import without_torch_function
+from fxkit._tracers.example.values.lookup import ExampleValues
+from fxkit._tracers.example.values.numbers import TRACED, TracedFloat, TracedInt
+from fxkit._tracers.recording.interception.call_sites import CLOCKS
+from fxkit._tracers.recording.node_meta import leaves_of
+from fxkit._tracers.recording.recorder import GraphRecorder
+
+#: How each conversion of a number is written in a graph, so that export keeps it symbolic.
+_CONVERSIONS: dict[Any, Any] = {
+    int: torch.sym_int,
+    float: torch.sym_float,
+    torch.sym_int: torch.sym_int,
+    torch.sym_float: torch.sym_float,
+}
+#: The class of ``torch.FloatTensor`` and its kin.
+_TensorType = type(torch.FloatTensor)
+
+
+def call_builtin(
+    recorder: GraphRecorder, values: ExampleValues, function: Any, args: Any, kwargs: Any
+) -> Any:
+    """The result of the call, or ``NotImplemented`` if the function itself can be called."""
+    arithmetic = values.arithmetic
+    if function in CLOCKS:
+        return arithmetic.read_clock(function)
+    if function is torch.cond:
+        return _cond(*args, **kwargs)
+    if kwargs or not args:
+        return NotImplemented
+    if function is type and type(args[0]) in TRACED:
+        arithmetic.fix_type(args[0])
+        return args[0].__class__
+    if function is isinstance and len(args) == 2:
+        _guard_class(recorder, values, *args)
+    elif function is len and isinstance(args[0], Tensor) and _rank(args[0]):
+        return args[0].size(0)
+    elif any(function is conversion for conversion in _CONVERSIONS) and len(args) == 1:
+        return _convert(values, function, args[0])
+    elif function in (min, max):
+        items = tuple(args[0]) if len(args) == 1 else args
+        return (
+            arithmetic.apply(function, items)
+            if len(items) > 1 and _are_numbers(items)
+            else function(items)
+        )
+    elif getattr(function, "__module__", None) == "math" and function is not math.prod:
+        items = tuple(arg.item() if isinstance(arg, Tensor) else arg for arg in args)
+        if _are_numbers(items):
+            return arithmetic.apply(function, items)
+    return NotImplemented
+
+
+def _convert(values: ExampleValues, function: Any, value: Any) -> Any:
+    number = value.item() if isinstance(value, Tensor) else value
+    if type(number) not in (TracedInt, TracedFloat):
+        return function(number)
+    conversion = _CONVERSIONS[function]
+    has_that_type = (type(number) is TracedInt) == (conversion is torch.sym_int)
+    if has_that_type and values.arithmetic.has_fixed_type(number):
+        return number
+    return values.arithmetic.apply(conversion, (number,))
+
+
+def _guard_class(recorder: GraphRecorder, values: ExampleValues, value: Any, classes: Any) -> None:
+    """Guard what decides ``isinstance(value, classes)``."""
+    if type(value) in TRACED and isinstance(0, classes) != isinstance(0.0, classes):
+        values.arithmetic.fix_type(value)
+    elif isinstance(value, Tensor) and _TensorType in map(type, leaves_of(classes)):
+        value.type()  # Its result is guarded, like any string.
+    elif isinstance(value, Tensor) and not issubclass(Tensor, classes):
+        node = values.tensors.nodes.get(value)
+        for kind in filter(_is_users_subclass, leaves_of(classes)) if node else ():
+            asked = recorder.helper(isinstance, node, recorder.constant(kind).node)
+            recorder.guard(asked, "bool", isinstance(value, kind))
+
+
+def _is_users_subclass(kind: Any) -> bool:
+    """Libraries ask for PyTorch's own, such as ``FakeTensor``, and a compiler would change the answer."""
+    if not (isinstance(kind, type) and issubclass(kind, Tensor)):
+        return False
+    return not kind.__module__.startswith("torch") and not issubclass(kind, nn.Parameter)
+
+
+def _are_numbers(items: tuple[Any, ...]) -> bool:
+    return all(isinstance(item, int | float) for item in items)
+
+
+def _rank(tensor: Tensor) -> int:
+    with without_torch_function():
+        return tensor.ndim
+
+
+def _cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    return (true_fn if pred else false_fn)(*operands)

@@ -1,0 +1,191 @@
+"""Give a node to each tensor and number inside a value, such as the result of a call.
+
+For ``out = leaf(x)``, where ``out`` is ``(h, {"n": 3})``, the model gets a tuple in which ``h`` is
+bound to the node ``out[0]``, and ``3`` is a traced number for ``out[1]["n"]``. Those nodes go again
+if nothing uses them.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils.hooks import BackwardHook
+
+from fxkit._compat.cpython import questions
+from fxkit._graph.runtime.guards import describe
+from fxkit._graph.runtime.objects import build, refill
+from fxkit._objects.structure import LITERALS, attributes_of, is_numpy_item, is_structure, items_of
+from fxkit._tracers.example.values.facts import DATA, Facts, meta_for
+from fxkit._tracers.example.values.lookup import ExampleValues
+from fxkit._tracers.example.values.numbers import TRACED
+from fxkit._tracers.example.values.tensors import alias
+from fxkit._tracers.recording.errors import StartAgain
+from fxkit._tracers.recording.recorder import GraphRecorder
+from fxkit._tracers.recording.tracked import Tracked
+from fxkit._tracers.runs.capture import Capture
+
+
+def is_constant(value: Any) -> bool:
+    """Whether generated code can spell it out, and nothing can change it."""
+    return isinstance(value, LITERALS) or (type(value) is tuple and all(map(is_constant, value)))
+
+
+class Results:
+    """Binds the values of one run's nodes."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        recorder: GraphRecorder,
+        values: ExampleValues,
+        tracked: dict[int, Tracked],
+    ) -> None:
+        self._capture, self._recorder, self._values, self._tracked = (
+            capture,
+            recorder,
+            values,
+            tracked,
+        )
+
+    def read_part(self, getter: Any, parent: fx.Node, key: Any, value: Any) -> fx.Node:
+        """A node for an item or an attribute of another node's value."""
+        recorder, facts = self._recorder, self._values.facts
+        if not is_constant(key):
+            raise recorder.refuse(
+                f"A graph cannot take a dict with a {type(key).__name__} as a key."
+            )
+        meta = meta_for(value) if isinstance(value, Tensor | int | float) else {}
+        add = functools.partial(recorder.helper, getter, parent, key)
+        node: fx.Node = recorder.with_meta(getter, meta, add)
+        facts[node] = Facts(facts[parent].own, facts[parent].rank_from, facts[parent].memory)
+        return node
+
+    def map_parts(
+        self,
+        value: Any,
+        node: fx.Node,
+        visit: Callable[[Any, fx.Node], Any],
+        is_wanted: Callable[[Any], bool],
+    ) -> tuple[Any, dict[str, Any]]:
+        """Its items and attributes. Each that is wanted goes through ``visit`` with its node."""
+
+        def mapped(getter: Any, key: Any, part: Any) -> Any:
+            return visit(part, self.read_part(getter, node, key, part)) if is_wanted(part) else part
+
+        items = items_of(value)
+        if isinstance(items, dict):
+            items = {key: mapped(operator.getitem, key, item) for key, item in items.items()}
+        elif items is not None and not isinstance(value, set):
+            items = [mapped(operator.getitem, index, item) for index, item in enumerate(items)]
+        attributes = attributes_of(value)
+        return items, {name: mapped(getattr, name, part) for name, part in attributes.items()}
+
+    def bind(self, value: Any, node: fx.Node, written: Any = None, in_object: bool = False) -> Any:
+        """What the model is to see of a node's value.
+
+        ``written`` is the tensor that the node has updated in place. A list or dict ``in_object``
+        keeps its identity, where one that stands alone is copied.
+        """
+        values = self._values
+        if isinstance(value, Tensor):
+            return self._bind_tensor(value, node, written)
+        if type(value) in TRACED:
+            value = value.value
+        if type(value) in (int, float):
+            return values.arithmetic.number(value, node) if values.facts[node].depends_on else value
+        if type(value) is torch.Size:
+            values.facts[node].rank_from = None
+            return values.arithmetic.shape(value, node)
+        if id(value) in self._tracked or isinstance(value, LITERALS):
+            return value
+        if not is_structure(value):
+            return self._bind_other(value, node)
+        if value in self._capture.dry_run and not isinstance(value, tuple | list | dict):
+            return value
+        if isinstance(value, tuple) or (type(value) in (list, dict) and not in_object):
+            visit = functools.partial(self.bind, in_object=in_object)
+            return build(type(value), *self.map_parts(value, node, visit, _needs_node))
+        self._tracked[id(value)] = Tracked(value, node)  # It may contain itself.
+        self._bind_in_place(value, node, _needs_node)
+        return value
+
+    def _bind_in_place(self, value: Any, node: fx.Node, is_wanted: Callable[[Any], bool]) -> None:
+        visit = functools.partial(self.bind, in_object=True)
+        refill(value, *self.map_parts(value, node, visit, is_wanted), [])
+        self._tracked[id(value)] = Tracked(value, node)
+
+    def _bind_tensor(self, tensor: Tensor, node: fx.Node, written: Any) -> Tensor:
+        """A call may return its argument on the example only, as dropout does in ``eval()``.
+
+        So the result gets an object of its own, unless the model is about to ask with ``is``.
+        """
+        tensors = self._values.tensors
+        if tensor is not written and tensors.is_known(tensor):
+            if self._is_compared_by_identity(tensor):
+                self._recorder.guard(node, "identity", tensors.node_of(tensor))
+                return tensor
+            tensor = alias(tensor)
+        tensors.bind(tensor, node)
+        return tensor
+
+    def _is_compared_by_identity(self, tensor: Tensor) -> bool:
+        return any(
+            frame.f_locals.get(name) is tensor
+            for frame in self._recorder.stack.frames()
+            for name in questions.compared_by_identity(frame.f_code)
+        )
+
+    def _bind_other(self, value: Any, node: fx.Node) -> Any:
+        """Python could read an object that cannot be taken apart, with no tracer the wiser."""
+        recorder = self._recorder
+        if is_numpy_item(value):
+            number, item = value.item(), recorder.helper("item", node)
+            self._values.note_value(item, number)
+            if type(number) not in (int, float):
+                recorder.guard(item, "value", number)
+            return self.bind(number, item)
+        if not (
+            callable(value) or isinstance(value, BackwardHook) or value in self._capture.dry_run
+        ):
+            raise recorder.refuse(
+                f"A call returns a {type(value).__name__}, which no graph can follow.",
+                "Return tensors, or pass the code that uses it in wrap= or leaves= as well.",
+            )
+        if not isinstance(value, nn.Module):
+            self._tracked[id(value)] = Tracked(value, node)
+        return value
+
+    def rebind_changed(self, target: Any, before: list[Tracked]) -> None:
+        """A leaf or a box may have changed the objects that it was given, such as a cache."""
+        changers = self._capture.lessons.changers
+        for old in (tracked for tracked in before if tracked.changes()):
+            if tracked := self._tracked.get(id(old.value)):
+                self._read_again(old, tracked.node)
+            elif target not in changers:  # From now on it gets lists and dicts that have nodes.
+                changers.add(target)
+                raise StartAgain
+            elif old.value not in self._capture.dry_run:
+                raise self._recorder.refuse(
+                    f"A leaf or a box changes a {type(old.value).__name__} that it is given.",
+                    "Return the new value instead, or trace through that code.",
+                )
+
+    def _read_again(self, old: Tracked, node: fx.Node) -> None:
+        items = old.items.values() if isinstance(old.items, dict) else old.items or ()
+        unchanged = {id(part) for part in (*old.attributes.values(), *items)}
+
+        def is_wanted(part: Any) -> bool:
+            return type(part) in (int, float) or (_needs_node(part) and id(part) not in unchanged)
+
+        self._values.facts[node] = Facts(DATA, None)
+        self._recorder.guard(node, "structure", describe(old.value, exact=False), once=False)
+        self._bind_in_place(old.value, node, is_wanted)
+
+
+def _needs_node(part: Any) -> bool:
+    return type(part) in (int, float) or not isinstance(part, LITERALS)

@@ -1,0 +1,189 @@
+"""The node behind each real tensor.
+
+Most tensors are results of recorded calls. ``_find`` goes through the other places that one can
+come from: the model's state, a leaf, the previous run, a constructor in C++, or somewhere unknown.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fxkit._compat.dispatch import storage_id
+from fxkit._compat.tracing import is_functorch_wrapper
+from fxkit._tracers.example.values.facts import DATA, STATE, Facts, FactsByNode, Memory, meta_for
+from fxkit._tracers.example.values.leftovers import Leftovers, leftover
+from fxkit._tracers.recording.names import value_of
+from fxkit._tracers.recording.recorder import GraphRecorder
+from fxkit._tracers.runs.attributes import Attribute
+from fxkit._tracers.runs.capture import Capture
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """Another object for the same tensor, since two nodes cannot share one."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return tensor.clone()
+    with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
+        return tensor.view_as(tensor)
+
+
+class Tensors:
+    """The tensors of one run. None of its tables keeps a tensor alive."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        recorder: GraphRecorder,
+        facts: FactsByNode,
+        leftovers: Leftovers,
+        previous: Tensors | None,
+        stored_before: Collection[Attribute],
+    ) -> None:
+        """``stored_before`` holds the attributes that the previous run's graph assigns."""
+        self._capture, self._recorder, self._facts = capture, recorder, facts
+        self._leftovers, self._previous, self._stored_before = leftovers, previous, stored_before
+        self.nodes = WeakIdKeyDictionary()
+        #: Those made from constants alone where no function is recorded, as by ``from_numpy``.
+        self.constants = WeakIdKeyDictionary()
+        #: Those made inside a leaf or a box.
+        self.made_in_leaves = WeakIdKeyDictionary()
+        #: Whether the latest tensor that C++ wrapped anew is an alias, and not detached.
+        self.wraps_attached = False
+        #: Calls that returned their argument, as a cast does that has nothing to do.
+        self.unchanged: dict[fx.Node, fx.Node | None] = {}
+        #: The line that uses a tensor of unknown origin. A second run must find it again.
+        self.unexplained_line = ""
+        #: The ``Memory`` of those that outlive the call.
+        self._state = WeakIdKeyDictionary()
+        #: These are kept alive a little longer, so that ``nn.Parameter(x + 1)`` can be traced back.
+        self._latest = collections.deque[Tensor](maxlen=8)
+
+    def bind(self, tensor: Tensor, node: fx.Node) -> None:
+        """Say that a node has this value."""
+        self.nodes[tensor] = node
+        self._latest.append(tensor)
+
+    def is_traced(self, tensor: Tensor) -> bool:
+        """Whether a node of this run or of the previous one computes it."""
+        return tensor in self.nodes or (
+            self._previous is not None and tensor in self._previous.nodes
+        )
+
+    def is_known(self, tensor: Tensor) -> bool:
+        """Whether the model could have got this very object by another way."""
+        return tensor in self.nodes or tensor in self._capture.dry_run
+
+    def is_unused_constant(self, tensor: Tensor) -> bool:
+        """Whether it was made from constants and has not entered the graph."""
+        return tensor in self.constants and tensor not in self.nodes
+
+    def node_of(self, tensor: Tensor) -> fx.Node:
+        """Its node, which is made now if there is none."""
+        node: fx.Node | None = self.nodes.get(tensor)
+        return self._find(tensor) if node is None else node
+
+    def _find(self, tensor: Tensor) -> fx.Node:
+        names, previous = self._capture.names, self._previous
+        was_there = tensor in self._capture.dry_run
+        if was_there and (member := names.tensors.get(id(tensor))):
+            if value_of(*member) is not tensor:
+                return self._from_leaf(tensor)
+            return self._from_state(tensor, names.member(*member))
+        if was_there:
+            return self._from_state(tensor, names.constant(tensor))
+        if previous is not None and tensor in previous.nodes and tensor not in previous._state:
+            return self._from_previous_run(tensor, previous.nodes[tensor])
+        runs = [self] if previous is None else [self, previous]
+        if any(tensor in run.made_in_leaves for run in runs):
+            return self._from_leaf(tensor)
+        if any(tensor in run.constants for run in runs):
+            return self._from_constants(tensor)
+        return self._from_elsewhere(tensor)
+
+    def _from_state(self, tensor: Tensor, target: str) -> fx.Node:
+        node = self._recorder.attribute(target)
+        if node not in self._facts:
+            memory = self._state.setdefault(tensor, Memory(outlives_call=True))
+            facts = self._facts[node] = Facts(STATE, memory=memory)
+            facts.has_fixed_shape = isinstance(tensor, nn.Parameter)
+            node.meta.update(meta_for(tensor))
+        return node
+
+    def _from_leaf(self, tensor: Tensor) -> fx.Node:
+        """A leaf has put it somewhere. The graph can read it if that is an attribute."""
+        capture = self._capture
+        for module in capture.names.modules:
+            for name, value in (*module._buffers.items(), *vars(module).items()):
+                if value is tensor and capture.is_in_leaf(module):
+                    node = self._recorder.attribute(
+                        capture.names.member(module, name), is_shared=False
+                    )
+                    facts = Facts(DATA | STATE, None, Memory(outlives_call=True))
+                    return self._remember(tensor, node, facts)
+        raise self._recorder.refuse(
+            "The model uses a tensor that a leaf or a box made or replaced, but did not return.",
+            "Return the tensor, trace through that module with inline=, or keep the code around "
+            "it as one node with wrap= or leaves=.",
+        )
+
+    def _from_previous_run(self, tensor: Tensor, source: fx.Node) -> fx.Node:
+        names = self._capture.names
+        attribute = next((key for key in self._stored_before if value_of(*key) is tensor), None)
+        if attribute is None:
+            node = self._recorder.helper(leftover)
+        else:
+            node = self._recorder.attribute(names.member(*attribute))
+        is_buffer = attribute is not None and attribute in names.tensors.values()
+        self._leftovers.add(node, source, tensor, attribute, is_buffer)
+        self.nodes[tensor] = node
+        return node
+
+    def _from_constants(self, tensor: Tensor) -> fx.Node:
+        """Eager mode makes it anew on each call, and may write to it, so the graph clones it."""
+        recorder = self._recorder
+        node = recorder.helper(torch.clone, recorder.attribute(recorder.names.made_tensor(tensor)))
+        if tensor.requires_grad:
+            node = recorder.helper("requires_grad_", node)
+        node.all_input_nodes[0].meta.update(meta_for(tensor))
+        return self._remember(tensor, node, Facts(0))
+
+    def _from_elsewhere(self, tensor: Tensor) -> fx.Node:
+        """It comes from where the dry run has not looked, or from C++."""
+        recorder = self._recorder
+        if is_functorch_wrapper(tensor):
+            raise recorder.refuse("A graph cannot replay torch.vmap or a transform of torch.func.")
+        storage = storage_id(tensor)
+        for other in [*self.nodes, *self.constants]:
+            if storage_id(other) == storage:
+                if not other.is_set_to(tensor):
+                    raise recorder.refuse(
+                        "The model makes a view of a tensor where no tracer can follow."
+                    )
+                return self._rewrapped(tensor, self.node_of(other))
+        self.unexplained_line = self.unexplained_line or recorder.where()
+        self._capture.dry_run.watch(tensor)
+        return self._from_state(tensor, recorder.names.constant(tensor))
+
+    def _rewrapped(self, tensor: Tensor, source: fx.Node) -> fx.Node:
+        """``nn.Parameter(x)``, ``x.as_subclass(kind)`` and their like."""
+        recorder, kind = (
+            self._recorder,
+            Tensor if isinstance(tensor, nn.Parameter) else type(tensor),
+        )
+        is_attached = tensor.grad_fn is not None or (
+            self.wraps_attached and not tensor.requires_grad
+        )
+        node = source if is_attached else recorder.helper("detach", source)
+        node = recorder.helper("as_subclass", node, recorder.constant(kind).node)
+        if tensor.requires_grad and not is_attached:
+            node = recorder.helper("requires_grad_", node)
+        return self._remember(tensor, node, self._facts[source])
+
+    def _remember(self, tensor: Tensor, node: fx.Node, facts: Facts) -> fx.Node:
+        node.meta.update(meta_for(tensor))
+        self._facts[node], self.nodes[tensor] = facts, node
+        return node

@@ -1,0 +1,131 @@
+"""Where the model is right now: its frames, its source line, and the modules that are running."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Collection, Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from fxkit._compat.cpython import bytecode
+from fxkit._errors import format_line, is_user_file
+
+_LAYERS = tuple(os.path.join(torch.nn.__path__[0], part, "") for part in ("modules", "utils"))
+_MODULE_BASE = torch.nn.modules.module.__file__
+
+#: A call in progress: of a function, given by its code, or of a module.
+Scope = CodeType | nn.Module
+
+
+@functools.lru_cache(maxsize=4096)
+def holds_model_code(filename: str) -> bool:
+    """Whether the file is the user's, or that of a stock layer which may be traced through."""
+    return is_user_file(filename) or (filename.startswith(_LAYERS) and filename != _MODULE_BASE)
+
+
+class _Level(NamedTuple):
+    """One call of a module. The frames around it stand still until it returns."""
+
+    module: nn.Module | None
+    #: fxkit's frame that made the call.
+    caller: FrameType | None
+    #: The model's frames between the level outside and this one, innermost first.
+    frames: list[FrameType]
+    #: All of the model's frames around the call, as a traceback shows them.
+    stack_trace: str
+
+
+class CallStack:
+    """Looks only at the frames inside the innermost module, so deep models cost no more."""
+
+    def __init__(self, overrides: Collection[int]) -> None:
+        """``overrides`` holds the ``id`` of the code of the user's overrides in the tracer."""
+        self._overrides = overrides
+        self._levels = [_Level(None, None, [], "")]
+
+    @contextlib.contextmanager
+    def inside(self, module: nn.Module | None, caller: FrameType) -> Iterator[None]:
+        """Say that ``caller`` is calling a module, or with ``None`` some other part of the model."""
+        frames = self._inner_frames(caller) if len(self._levels) > 1 else []
+        self._levels.append(_Level(module, caller, frames, self._extended_trace(frames)))
+        try:
+            yield
+        finally:
+            self._levels.pop()
+
+    def is_model_frame(self, frame: FrameType) -> bool:
+        """Whether the frame runs the model's code, as opposed to PyTorch's or the tracer's."""
+        code = frame.f_code
+        return holds_model_code(code.co_filename) and id(code) not in self._overrides
+
+    def frames(self) -> Iterator[FrameType]:
+        """The frames of the model's code, innermost first."""
+        yield from self._inner_frames(sys._getframe(1))
+        for level in reversed(self._levels):
+            yield from level.frames
+
+    def innermost(self) -> FrameType | None:
+        """The frame of the model's line that is running."""
+        return next(self.frames(), None)
+
+    def stack_trace(self) -> str:
+        """The model's frames as a traceback shows them."""
+        return self._extended_trace(self._inner_frames(sys._getframe(1)))
+
+    def modules(self) -> list[nn.Module]:
+        """The modules that are being traced through, outermost first."""
+        return [level.module for level in self._levels if level.module is not None]
+
+    def scopes(self, innermost: FrameType | None = None) -> list[Scope]:
+        """The calls in progress, innermost first."""
+        frames = self._inner_frames(innermost or sys._getframe(1))
+        found: list[Scope] = [frame.f_code for frame in frames]
+        for level in reversed(self._levels):
+            if level.module is not None:
+                found.append(level.module)
+            found += [frame.f_code for frame in level.frames]
+        return found
+
+    def is_in_override(self) -> bool:
+        """Whether an override in the user's tracer is running, and has not called the model."""
+        frames = self._walk(sys._getframe(1)) if self._overrides else ()
+        return any(id(frame.f_code) in self._overrides for frame in frames)
+
+    def _walk(self, frame: FrameType | None) -> Iterator[FrameType]:
+        end = self._levels[-1].caller
+        while end is not None and frame is not end and frame is not None:
+            yield frame
+            frame = frame.f_back
+
+    def _inner_frames(self, frame: FrameType | None) -> list[FrameType]:
+        """``is_model_frame`` on each of ``_walk``, written out since every node needs it."""
+        end, found = self._levels[-1].caller, []
+        while end is not None and frame is not end and frame is not None:
+            code = frame.f_code
+            if holds_model_code(code.co_filename) and id(code) not in self._overrides:
+                found.append(frame)
+            frame = frame.f_back
+        return found
+
+    def _extended_trace(self, frames: list[FrameType]) -> str:
+        lines = [f"{line_of(frame)}\n" for frame in reversed(frames)]
+        return self._levels[-1].stack_trace + "".join(lines)
+
+
+def line_of(frame: FrameType) -> str:
+    """Where a frame stands, as a traceback shows it."""
+    known, offset = _known_lines(frame.f_code), frame.f_lasti
+    if offset not in known:
+        known[offset] = format_line(frame, frame.f_lineno)
+    return known[offset]
+
+
+@bytecode.per_code
+def _known_lines(code: CodeType) -> dict[int, str]:
+    return {}
