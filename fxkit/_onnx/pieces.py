@@ -1,4 +1,9 @@
-"""Export the pieces of a stitch, so that their files chain by the names of their values."""
+"""Export the pieces of a stitch, so that their files chain by the names of their values.
+
+A piece takes parameters and Python numbers as arguments. Its file holds the parameters, and takes
+each number as a scalar tensor. What lies between the pieces, such as prints and guards, is in no
+file, and a warning says so.
+"""
 
 from __future__ import annotations
 
@@ -8,23 +13,30 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxkit._boxes.sketch import TensorSketch
 from fxkit._errors import FxkitError
+from fxkit._graph.names import fresh_name
 from fxkit._graph.runtime import guard, print_text, store
 from fxkit._onnx.bodies import as_tensor
 from fxkit._onnx.capture import prepared
 from fxkit._onnx.export import export, warn_left_out
+from fxkit._stitch.node_meta import DYNAMIC_DIMS, FIXED_VALUE, FROM_OPERATOR
 from fxkit._stitch.result import Piece, Stitched
 
-#: A runtime wants an output even from a piece that has none.
+_OPTIONS_OF_THE_STITCH = {"input_names", "output_names", "dynamic_shapes", "dynamic_axes"}
+#: The value that a piece without results returns, since a runtime wants an output.
 _DONE = "piece.done"
 
 
 def export_pieces(stitched: Stitched, folder: Path, options: dict[str, Any]) -> list[Path]:
-    if fixed := {"input_names", "output_names", "dynamic_shapes", "dynamic_axes"} & set(options):
-        raise FxkitError(f"A stitch sets the names and sizes of its files. Leave out {min(fixed)}.")
+    """Write one file for each piece into the folder, or raise and write none."""
+    if clashes := _OPTIONS_OF_THE_STITCH.intersection(options):
+        raise FxkitError(
+            f"A stitch sets the names and sizes of its files. Leave out {min(clashes)}. "
+            "For other sizes than the example's, stitch with dynamic=True."
+        )
     if stitched._aliased_at is not None:
         raise FxkitError(
             "A piece writes to a tensor that a later one reads through a view, which separate "
@@ -33,64 +45,89 @@ def export_pieces(stitched: Stitched, folder: Path, options: dict[str, Any]) -> 
     if folder.exists() and not folder.is_dir():
         raise FxkitError(f"{str(folder)!r} is a file. Give a folder.")
     digits = len(str(len(stitched.pieces) - 1))
-    names = [f"piece_{index:0{digits}}.onnx" for index in range(len(stitched.pieces))]
-    nearest = next(one for one in (folder.resolve(), *folder.resolve().parents) if one.is_dir())
+    files = {
+        f"piece_{index:0{digits}}.onnx": _PieceFile(stitched, piece)
+        for index, piece in enumerate(stitched.pieces)
+    }
+    existing = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.is_dir())
     # No file is touched until all are made, since old and new ones would not chain.
-    with tempfile.TemporaryDirectory(dir=nearest, prefix=".fxkit-") as scratch:
-        for piece, name in zip(stitched.pieces, names, strict=True):
-            file = _File(stitched, piece)
-            named = {"input_names": file.inputs, "output_names": list(file.outputs), **options}
+    with tempfile.TemporaryDirectory(dir=existing, prefix=".fxkit-") as scratch:
+        for name, file in files.items():
             try:
-                export(file, file.example(), None, Path(scratch, name), named)
+                export(file, file.example(), None, Path(scratch, name), file.options() | options)
             except FxkitError as error:
                 raise FxkitError(f"Cannot export {name}. {error}") from error
-        _warn_of_the_whole(stitched)
+        _warn_between_pieces(stitched, {name for file in files.values() for name in file.inputs})
         folder.mkdir(parents=True, exist_ok=True)
         for written in Path(scratch).iterdir():
             written.replace(folder / written.name)
-    return [folder / name for name in names]
+    return [folder / name for name in files]
 
 
-def _warn_of_the_whole(stitched: Stitched) -> None:
-    """The prints and the guards between the pieces. A file checks its own inputs."""
-    for owner in stitched.module.modules():
-        for node in owner.graph.nodes if isinstance(owner, torch.fx.GraphModule) else ():
-            if node.target is print_text:
-                warn_left_out("a print", node.meta["stack_trace"])
-            elif node.target is guard and str(node.args[3]).startswith("File"):
-                warn_left_out("a guard", f"  {node.args[3]}")
-            elif node.target is store:
-                warn_left_out(f"the update of {node.args[1]}", "")
+def _warn_between_pieces(stitched: Stitched, file_inputs: set[str]) -> None:
+    """Warn of each print, assignment and guard that is in no file."""
+    owners = [owner for owner in stitched.module.modules() if isinstance(owner, fx.GraphModule)]
+    for node in (node for owner in owners for node in owner.graph.nodes):
+        if node.target is print_text:
+            warn_left_out("a print", node.meta["stack_trace"])
+        elif node.target is store:
+            warn_left_out(f"the update of {node.args[1]}", "")
+        elif node.target is guard and _is_missed(node, file_inputs):
+            warn_left_out("a guard", f"  {node.args[3]}")
 
 
-class _File(nn.Module):
+def _is_missed(node: fx.Node, file_inputs: set[str]) -> bool:
+    """Whether a guard is on a decision of the model's, which no runtime checks.
+
+    A runtime checks the types and the fixed sizes of a file's inputs. What an operator assumes
+    about sizes, it assumes in any export.
+    """
+    has_users_line = str(node.args[3]).startswith("File")
+    is_checked = node.meta.get(FIXED_VALUE) in file_inputs
+    return has_users_line and not is_checked and not node.meta.get(FROM_OPERATOR)
+
+
+class _PieceFile(nn.Module):
     """A piece with its own state, whose inputs and outputs are all tensors."""
 
     def __init__(self, stitched: Stitched, piece: Piece) -> None:
         super().__init__()
         self.training = False
         self._piece, self._examples = piece, stitched._examples
-        #: The value for each name in the file. A result may be an input, or come twice.
-        self.outputs = {name: name for name in piece.outputs}
-        if piece is stitched.pieces[-1]:
-            results = {f"output_{position}": name for position, name in enumerate(stitched.outputs)}
-            self.outputs |= {key: name for key, name in results.items() if key != name}
-        needed = [*piece.inputs, *(n for n in self.outputs.values() if n not in piece.outputs)]
-        self.outputs = self.outputs or {f"{_DONE}_{stitched.pieces.index(piece)}": _DONE}
-        self.inputs = [name for name in dict.fromkeys(needed) if name in self._examples]
-        self._state = {}
-        for name in (name for name in needed if name not in self._examples):
-            value = operator.attrgetter(name)(stitched.module)
-            self._state[name] = attribute = f"model_{name.replace('.', '_')}"
-            if type(value) is Tensor:
-                self.register_buffer(attribute, value)
-            else:
-                setattr(self, attribute, value)
+        self._dynamic_dims = stitched.module.meta.get(DYNAMIC_DIMS, {})
+        #: For each output of the file, the name of its value.
+        self.outputs = _outputs_of(stitched, piece)
+        passed_on = [name for name in self.outputs.values() if name not in (*piece.outputs, _DONE)]
+        needed = dict.fromkeys([*piece.inputs, *passed_on])
+        self.inputs = [name for name in needed if name in self._examples]
+        #: The other values are the model's. For each, the attribute that holds it here.
+        self._state: dict[str, str] = {}
+        for name in needed:
+            if name not in self._examples:
+                self._add_state(name, operator.attrgetter(name)(stitched.module))
         self.piece = prepared(piece.module, (), {})
 
+    def _add_state(self, name: str, value: object) -> None:
+        wanted = f"model_{name.replace('.', '_')}"
+        attribute = self._state[name] = fresh_name(wanted, lambda taken: hasattr(self, taken))
+        if type(value) is Tensor:
+            self.register_buffer(attribute, value)
+        else:
+            setattr(self, attribute, value)
+
     def example(self) -> tuple[Tensor, ...]:
+        """Inputs for the exporter, which reads only their shapes and types."""
         made = (self._examples[name].make() for name in self.inputs)
         return tuple(as_tensor(value).detach().contiguous().clone().zero_() for value in made)
+
+    def options(self) -> dict[str, Any]:
+        """The exporter's options that give the file its names and its dynamic sizes."""
+        options: dict[str, Any] = {"input_names": self.inputs, "output_names": list(self.outputs)}
+        dims = [self._dynamic_dims.get(name, ()) for name in self.inputs]
+        if any(dims):
+            shapes = tuple(dict.fromkeys(dynamic, torch.export.Dim.AUTO) for dynamic in dims)
+            options["dynamic_shapes"] = (shapes,)
+        return options
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         values = {name: getattr(self, attribute) for name, attribute in self._state.items()}
@@ -98,8 +135,18 @@ class _File(nn.Module):
             is_tensor = isinstance(self._examples[name], TensorSketch)
             # A write to an input is a new value, which has a name of its own.
             values[name] = tensor.clone() if is_tensor else tensor.item()
-        piece = self._piece
-        results = self.piece(*(values[name] for name in piece.inputs))
-        values |= zip(piece.outputs, results, strict=True)
+        results = self.piece(*(values[name] for name in self._piece.inputs))
+        values |= zip(self._piece.outputs, results, strict=True)
         values[_DONE] = True
         return tuple(as_tensor(values[name]).clone() for name in self.outputs.values())
+
+
+def _outputs_of(stitched: Stitched, piece: Piece) -> dict[str, str]:
+    """The outputs of a piece's file, each with the name of its value."""
+    outputs = {name: name for name in piece.outputs}
+    if piece is stitched.pieces[-1]:
+        # A result of the model that is also an input, or comes twice, has another name so far.
+        for position, name in enumerate(stitched.outputs):
+            if name != f"output_{position}":
+                outputs[f"output_{position}"] = name
+    return outputs or {f"{_DONE}_{stitched.pieces.index(piece)}": _DONE}

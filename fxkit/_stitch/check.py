@@ -1,59 +1,79 @@
 """Compare a stitched module with its model, on the example.
 
-The recording cannot see everything: a global counter, the clock, C code that writes to a tensor.
-Such things show in two calls in a row.
+A recording cannot see everything: the clock, a counter in C, a kernel that writes behind PyTorch's
+back. Such things show when the module and the model are each called twice in a row. The two calls
+also tell a cache, which the model fills once, from state that it changes each time.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fxkit._compat.watching import FunctionWatcher, OperatorWatcher
 from fxkit._errors import GuardError, TraceError
 from fxkit._graph.module import ROOT
-from fxkit._objects.isolation import forked_generators, muted
-from fxkit._objects.snapshot import Snapshot, preserved
+from fxkit._objects.dry_run import DryRun, dry_run
+from fxkit._objects.equality import difference
+from fxkit._objects.isolation import RandomState
+from fxkit._objects.python_state import PythonState
+from fxkit._objects.state_changes import Change, Verdict, changes_in
 from fxkit._objects.structure import LITERALS, attributes_of, is_structure, items_of
-from fxkit._stitch.inputs_outputs import Stored
-from fxkit._stitch.printing import diverted
+from fxkit._stitch.recording.outputs import Assignment, Outputs
+from fxkit._stitch.recording.printing import redirected_output
 
-#: Rounding, as a share of a tensor's largest value. Libraries take other paths when compiled.
-_TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_TEXT = "the printed text"
+#: A tensor that should be zero may be off by rounding errors of values this large.
+_LEAST_SCALE = 1e-4
 
 
 class Example(NamedTuple):
+    """A model with the arguments of one call."""
+
     model: Callable[..., Any]
     #: The module whose state the model has. For a function it is empty.
     root: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    #: Puts the model and the arguments back.
-    snapshot: Snapshot
+    #: The dry run that all calls are made in.
+    run: DryRun
 
 
-def check(
-    module: nn.Module, example: Example, stored: Sequence[Stored], may_differ_in_text: bool
-) -> None:
-    """Raise unless the module does twice what the model does twice."""
-    stand_in, attributes = vars(module)[ROOT], Snapshot(values=False)
-    attributes.add(stand_in)
-    actual = _two_calls(module, stand_in, example, stored, calls=2)
-    attributes.restore()
+class _Outcome(NamedTuple):
+    """What one call did."""
+
+    #: Each tensor and literal that a caller could look at afterwards, by a description of it.
+    values: dict[str, Any]
+    #: The entries of Python state that it changed. See ``_entry_of``.
+    changed: set[Any]
+    operators: list[Any]
+
+
+def check(module: nn.Module, example: Example, outputs: Outputs, text_is_guarded: bool) -> None:
+    """Raise ``TraceError`` unless the module does twice what the model does twice.
+
+    With ``text_is_guarded``, a difference in what they print is only a warning. It cannot come from
+    a tensor then, but from something like a clock.
+    """
+    stand_in = vars(module)[ROOT]
+    example.run.watch(stand_in)
+    actual = _call_twice(module, stand_in, example, outputs)
     with torch.compiler.set_stance("force_eager"):
-        expected = _two_calls(example.model, example.root, example, stored, calls=len(actual))
+        expected = _call_twice(example.model, example.root, example, outputs)
 
+    _refuse_unreplayed(outputs, example.run, actual[0], *expected)
     for ordinal, want, got in zip(("first", "second"), expected, actual, strict=False):
-        for what in {**want, **got}:
-            if _is_close(want.get(what), got.get(what)):
+        for what in want.values | got.values:
+            if _is_close(want.values.get(what), got.values.get(what)):
                 continue
             problem = f"{what} differs from the model's in the {ordinal} call with the example"
-            if what == "the printed text" and may_differ_in_text:
+            if what == _TEXT and text_is_guarded:
                 warnings.warn(f"The stitch prints what it recorded: {problem}.", stacklevel=5)
-                return
+                continue
             raise TraceError(
                 f"Cannot stitch: {problem}, so the model depends on something that a graph "
                 "cannot hold, such as Python state that changes. Keep that state in a buffer, or "
@@ -61,100 +81,149 @@ def check(
             )
 
 
-def sees_changing_sizes(example: Example) -> bool:
+def _refuse_unreplayed(
+    outputs: Outputs, run: DryRun, module_call: _Outcome, first: _Outcome, second: _Outcome
+) -> None:
+    """Refuse each change of the model's that has no node, unless the module is right without it."""
+    fills_a_table = any(assignment.old is None for assignment in outputs.assignments) or any(
+        change.may_be_a_cache and any(map(torch.is_tensor, values))
+        for change, values, _ in outputs.unreplayed
+    )
+    for change, values, depends_on_input in outputs.unreplayed:
+        if _entry_of(change) in module_call.changed:  # A box or a Function makes it when it runs.
+            continue
+        adds_weights = any(isinstance(v, nn.Module | nn.Parameter) and v not in run for v in values)
+        is_made_once = _entry_of(change) not in second.changed
+        # The module runs the first call for ever. That may differ from later ones only in that it
+        # fills a table, and not, say, in that it initializes weights from its input.
+        is_like_later_calls = first.operators == second.operators or (
+            change.may_be_a_cache and fills_a_table
+        )
+        if depends_on_input or adds_weights or not (is_made_once and is_like_later_calls):
+            raise TraceError(
+                f"Cannot stitch: the model changes {change.name}, which a graph cannot replay.\n"
+                "Keep that state in a buffer, or change it in a box with effects=True. If only "
+                "the first call changes it, call the model once before you stitch it."
+            )
+
+
+def _entry_of(change: Change) -> tuple[Any, Any]:
+    """Equal for two changes to one attribute, variable, item or list."""
+    return change.place.key, change.key
+
+
+def reads_changing_sizes(example: Example) -> bool:
     """Whether the sizes that the model's Python reads follow its state, as of a growing buffer."""
-    sizes: list[list[Any]] = []
+    sizes_per_call: list[list[Any]] = []
 
-    class Sizes(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = func(*args, **kwargs or {})
-            if isinstance(result, torch.Size) or func in (
-                Tensor.size,
-                Tensor.__len__,
-                Tensor.numel,
-            ):
-                sizes[-1].append(result)
-            return result
+    def note_size(function: Any, args: tuple[Any, ...]) -> None:
+        is_shape = getattr(function, "__self__", None) is Tensor.shape
+        if is_shape or function in (Tensor.size, Tensor.__len__, Tensor.numel):
+            sizes_per_call[-1].append(function(*args))
 
-    with forked_generators(), muted(), torch.compiler.set_stance("force_eager"):
+    with torch.compiler.set_stance("force_eager"):
         for _ in range(3):
-            sizes.append([])
-            with preserved(example.args, example.kwargs), Sizes():
+            sizes_per_call.append([])
+            with dry_run(example.args, example.kwargs), FunctionWatcher(note_size).in_this_thread():
                 example.model(*example.args, **example.kwargs)
-    example.snapshot.restore()
-    return sizes[1] != sizes[2]  # The first call may only have built a table.
+    example.run.undo()
+    return sizes_per_call[1] != sizes_per_call[2]  # The first call may only have built a table.
 
 
-def _two_calls(
-    function: Callable[..., Any],
-    root: nn.Module,
-    example: Example,
-    stored: Sequence[Stored],
-    calls: int,
-) -> list[dict[str, Any]]:
-    seen: list[dict[str, Any]] = []
+def _call_twice(
+    function: Callable[..., Any], root: nn.Module, example: Example, outputs: Outputs
+) -> list[_Outcome]:
+    """The outcomes of two calls in a row, or of one if a guard stops the second."""
+    outcomes = [_call(function, root, example, outputs)]
+    # If the model reads back what it has stored, it must now differ from the module, which has
+    # the plain value of the first call built in.
+    for assignment in outputs.assignments:
+        if assignment.depends_on_input and not isinstance(assignment.old, Tensor):
+            owner = root.get_submodule(assignment.module)
+            setattr(owner, assignment.name, _altered(getattr(owner, assignment.name)))
+    try:
+        outcomes.append(_call(function, root, example, outputs))
+    except GuardError:
+        if function is example.model:
+            raise
+    example.run.undo()
+    return outcomes
+
+
+def _call(
+    function: Callable[..., Any], root: nn.Module, example: Example, outputs: Outputs
+) -> _Outcome:
+    """Call the function, and then put the arguments back as they were."""
     printed: list[str] = []
-    with forked_generators():
-        for _ in range(calls):
-            printed.clear()
-            try:
-                with (
-                    diverted(lambda _, text: printed.append(text)),
-                    preserved(example.args, example.kwargs),
-                ):
-                    result = function(*example.args, **example.kwargs)
-                    found = _kept(result, "the result", example.snapshot)
-                    found |= _kept(
-                        (example.args, example.kwargs), "the arguments", example.snapshot
-                    )
-            except GuardError:
-                if not seen:
-                    raise
-                break  # The model's own state has led to another path, and the module says so.
-            found["the printed text"] = "".join(printed)
-            for path, name, is_new in stored:
-                owner = root.get_submodule(path)
-                value = getattr(owner, name)
-                found |= _kept(value, f"{path}.{name}".lstrip("."), example.snapshot)
-                if is_new:  # If the model reads it again, its next result is not the graph's.
-                    setattr(owner, name, _spoiled(value))
-            seen.append(found)
-    example.snapshot.restore()
-    return seen
+    operators: list[Any] = []
+
+    def note_operator(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        operators.append(operator)
+        return operator(*args, **kwargs)
+
+    before = example.run.python.again() if outputs.unreplayed else PythonState()
+    with dry_run(example.args, example.kwargs):
+        with (
+            redirected_output(lambda stream, text: printed.append(text)),
+            OperatorWatcher(note_operator).in_this_thread(),
+        ):
+            result = function(*example.args, **example.kwargs)
+        visible = {"the result": result, "the arguments": (example.args, example.kwargs)}
+        visible |= {assignment.path: _read(root, assignment) for assignment in outputs.assignments}
+        values = _copy_values(visible, example.run) | {_TEXT: "".join(printed)}
+        generators = RandomState()
+    generators.restore()  # The next call is to draw other numbers than this one.
+    changes = [change for place in before.changed_places() for change in changes_in(place)]
+    changed = {_entry_of(change) for change in changes if change.verdict is not Verdict.IGNORE}
+    return _Outcome(values, changed, operators)
 
 
-def _spoiled(value: Any) -> Any:
+def _read(root: nn.Module, assignment: Assignment) -> Any:
+    return getattr(root.get_submodule(assignment.module), assignment.name)
+
+
+def _altered(value: Any) -> Any:
+    """A value like this one, with other numbers in it."""
     if isinstance(value, list | tuple):
-        return list(map(_spoiled, value))
+        return [_altered(item) for item in value]
     if isinstance(value, dict):
-        return {key: _spoiled(item) for key, item in value.items()}
+        return {key: _altered(item) for key, item in value.items()}
     if isinstance(value, Tensor):
         return torch.where(value == 0, 1, 0).to(value.dtype)
     return value + 1 if isinstance(value, int | float) else value
 
 
-def _kept(value: Any, name: str, snapshot: Snapshot) -> dict[str, Any]:
-    found = {}
-    for path, part in _parts(value, name):
-        found[path] = part.detach().clone() if isinstance(part, Tensor) else part
-        if isinstance(part, Tensor):
-            found[f"the gradient of {path}"] = _gradient_reaches(part, snapshot)
-    return found
+def _copy_values(visible: dict[str, Any], run: DryRun) -> dict[str, Any]:
+    """Each tensor and literal in some named values, and where each tensor's gradient goes."""
+    values = {}
+    for name, value in visible.items():
+        for path, part in _leaves_with_paths(value, name):
+            if isinstance(part, Tensor):
+                values[path] = part.detach().clone()
+                values[f"the gradient of {path}"] = _gradient_targets(part, run)
+            else:
+                values[path] = part
+    return values
 
 
-def _parts(value: Any, path: str, inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def _leaves_with_paths(
+    value: Any, path: str, ancestors: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
+    """Unlike ``walk``, this gives literals too, and an object once for each path to it."""
     if isinstance(value, (Tensor, *LITERALS)):
         yield path, value
-    elif is_structure(value) and id(value) not in inside:
-        items = items_of(value) or {}
+    elif is_structure(value) and id(value) not in ancestors:
+        ancestors, items = (*ancestors, id(value)), items_of(value) or {}
         for key, item in items.items() if isinstance(items, dict) else enumerate(items):
-            yield from _parts(item, f"{path}[{key!r}]", (*inside, id(value)))
+            yield from _leaves_with_paths(item, f"{path}[{key!r}]", ancestors)
         for name, item in attributes_of(value).items():
-            yield from _parts(item, f"{path}.{name}", (*inside, id(value)))
+            yield from _leaves_with_paths(item, f"{path}.{name}", ancestors)
 
 
-def _gradient_reaches(tensor: Tensor, snapshot: Snapshot) -> set[int] | None:
+def _gradient_targets(tensor: Tensor, run: DryRun) -> set[int] | None:
     """The ids of the parameters and inputs that the tensor's backward gets to, if it has one."""
+    if not tensor.requires_grad:
+        return None
     reached: set[Any] = set()
     pending = [tensor.grad_fn]
     while pending:
@@ -162,10 +231,11 @@ def _gradient_reaches(tensor: Tensor, snapshot: Snapshot) -> set[int] | None:
             reached.add(step)
             pending += [earlier for earlier, _ in step.next_functions]
     leaves = [step.variable for step in reached if hasattr(step, "variable")]
-    return {id(leaf) for leaf in leaves if leaf in snapshot} if tensor.requires_grad else None
+    return {id(leaf) for leaf in leaves if leaf in run}
 
 
 def _is_close(expected: Any, actual: Any) -> bool:
+    """Whether two entries of ``_Outcome.values`` agree, up to rounding."""
     if isinstance(expected, set) and isinstance(actual, set):
         return expected <= actual  # A reentrant checkpoint hides the leaves inside it.
     if isinstance(expected, float) and isinstance(actual, float):
@@ -174,12 +244,4 @@ def _is_close(expected: Any, actual: Any) -> bool:
         return type(expected) is type(actual) and bool(expected == actual)
     if expected.is_nested or expected.is_meta or expected.is_quantized:
         return True
-    if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
-        return False
-    expected, actual = expected.to_dense(), actual.to_dense()
-    if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
-        return torch.equal(expected, actual)
-    tolerance = _TOLERANCES.get(expected.dtype, 1e-3) * float(
-        expected.abs().nan_to_num(posinf=0).max()
-    )
-    return torch.allclose(actual, expected, rtol=0, atol=tolerance + 1e-7, equal_nan=True)
+    return not difference(expected.to_dense(), actual.to_dense(), least_scale=_LEAST_SCALE)

@@ -1,139 +1,127 @@
-"""Make the module of one piece."""
+"""Make the module of one piece, which keeps nothing of Dynamo's or of the recording alive."""
 
 from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from fxkit._boxes.sketch import TreeSketch, sketch
-from fxkit._compat import stitching as dynamo
+from fxkit._compat.stitching import graphs
 from fxkit._errors import is_user_file
 from fxkit._graph import runtime
 from fxkit._graph.module import GraphModule
+from fxkit._stitch.node_meta import FIXED_VALUE, FROM_OPERATOR, SKETCH
 
-_ASIDES = r" with argument types| with config\.| \(reason:|\. "
-_NOTES = ("stack_trace", "nn_module_stack", "custom", "fxkit_sketch")
-
-
-def notes_of(node: fx.Node) -> dict[str, Any]:
-    """The part of a node's ``meta`` that holds nothing of the recording."""
-    notes = {key: node.meta[key] for key in _NOTES if node.meta.get(key)}
-    example = dynamo.example_of(node)
-    if isinstance(example, torch.Tensor) and all(type(size) is int for size in example.shape):
-        notes["fxkit_sketch"] = sketch(example)
-    return notes
+_KEPT_META = ("stack_trace", "nn_module_stack", "custom", SKETCH, FIXED_VALUE, FROM_OPERATOR)
+#: Where the useful part of one of Dynamo's explanations ends.
+_END_OF_SUMMARY = r" with argument types| with config\.| \(reason:|\. "
 
 
-def copy_into(graph: fx.Graph, node: fx.Node, twin_of: Any) -> fx.Node:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), twin_of)
-    twin = graph.create_node(node.op, node.target, args, kwargs, node.name)
-    twin.meta = notes_of(node)
-    return twin
+class Break(NamedTuple):
+    """The graph break that ended a piece. All is ``None`` if none did."""
+
+    reason: str | None = None
+    filename: str | None = None
+    lineno: int | None = None
 
 
-def inputs_of(nodes: Sequence[fx.Node]) -> list[fx.Node]:
-    inside = set(nodes)
-    sources = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
-    return [source for source in sources if source not in inside]
+def kept_meta(node: fx.Node) -> dict[str, Any]:
+    """The part of a node's ``meta`` that belongs in the result."""
+    meta = {key: node.meta[key] for key in _KEPT_META if node.meta.get(key)}
+    example = graphs.example_of(node)
+    if isinstance(example, Tensor) and not graphs.has_symbolic_shape(example):
+        meta[SKETCH] = sketch(example)
+    return meta
 
 
-def outline(
-    nodes: Sequence[fx.Node], first: Sequence[fx.Node] = ()
-) -> tuple[fx.Graph, list[fx.Node], list[fx.Node]]:
-    """A graph of these nodes, with the nodes that it takes and those that it returns.
-
-    It takes ``first`` whether it needs them or not.
-    """
-    inside = set(nodes)
-    takes = list(dict.fromkeys([*first, *inputs_of(nodes)]))
-    returns = [node for node in nodes if not inside.issuperset(node.users)]
-    graph = fx.Graph()
-    twins = {node: _placeholder_for(graph, node) for node in takes}
-    for node in nodes:
-        twins[node] = copy_into(graph, node, twins.__getitem__)
-    graph.output(tuple(twins[node] for node in returns))
-    return graph, takes, returns
-
-
-def _placeholder_for(graph: fx.Graph, node: fx.Node) -> fx.Node:
-    placeholder = graph.placeholder(node.name)
-    placeholder.target = placeholder.name
-    placeholder.meta = {key: value for key, value in node.meta.items() if key == "fxkit_sketch"}
-    return placeholder
+def copy_into(graph: fx.Graph, node: fx.Node, copy_of: Callable[[fx.Node], Any]) -> fx.Node:
+    """Copy a node into another graph, with only its ``kept_meta``."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), copy_of)
+    copy = graph.create_node(node.op, node.target, args, kwargs, node.name)
+    copy.meta = kept_meta(node)
+    return copy
 
 
 def compiled_graph(module: fx.GraphModule, args: Sequence[Any]) -> tuple[fx.Graph, nn.Module]:
-    """A copy of Dynamo's graph that takes the nodes among ``args``, and its attributes' owner."""
-    graph, owner = _plain_copy(module)
+    """Copy one of Dynamo's graphs, and return it with the module that holds its attributes.
+
+    The copy takes only the nodes among ``args``, under their names. The others are built in.
+    """
+    graph, owner = _copy_with_subgraphs(module)
     for placeholder, arg in zip(graph.find_nodes(op="placeholder"), args, strict=True):
         if not isinstance(arg, fx.Node):
             _replace(placeholder, arg)
             continue
         with graph.inserting_before(placeholder):
-            renamed = _placeholder_for(graph, arg)
+            renamed = graph.placeholder(arg.name)
+        renamed.target = renamed.name
+        if SKETCH in arg.meta:
+            renamed.meta[SKETCH] = arg.meta[SKETCH]
         _replace(placeholder, renamed)
-        if isinstance(arg.meta.get("fxkit_sketch"), TreeSketch):
-            # A number, which Dynamo was given inside a tensor.
-            for item in list(renamed.users):
-                _replace(item, renamed)
+        if isinstance(arg.meta.get(SKETCH), TreeSketch):
+            # Dynamo was given this number inside a carrier, and the piece takes it as it is.
+            for user in list(renamed.users):
+                if user.target in ("item", "size") and user.args[0] is renamed:
+                    _replace(user, renamed)
     return graph, owner
 
 
 def _replace(node: fx.Node, value: Any) -> None:
+    """Erase a node, and give its users another node or a literal."""
     for user in list(node.users):
         user.args, user.kwargs = fx.map_arg(
-            (user.args, user.kwargs), lambda one: value if one is node else one
+            (user.args, user.kwargs), lambda used: value if used is node else used
         )
     node.graph.erase_node(node)
 
 
-def _plain_copy(module: fx.GraphModule) -> tuple[fx.Graph, nn.Module]:
+def _copy_with_subgraphs(module: fx.GraphModule) -> tuple[fx.Graph, nn.Module]:
     graph, owner = fx.Graph(), nn.Module()
-    twins: dict[fx.Node, fx.Node] = {}
+    copies: dict[fx.Node, fx.Node] = {}
     for node in module.graph.nodes:
-        twin = twins[node] = copy_into(graph, node, twins.__getitem__)
+        copy = copies[node] = copy_into(graph, node, copies.__getitem__)
         if node.op == "placeholder":
-            twin.target = twin.name
+            copy.target = copy.name
         elif node.op in ("get_attr", "call_module"):
             value = operator.attrgetter(str(node.target))(module)
-            twin.target = str(node.target).replace(".", "_")
+            copy.target = str(node.target).replace(".", "_")
             if isinstance(value, fx.GraphModule):
-                value = module_of(*_plain_copy(value), twin.name)
-                setattr(owner, twin.target, value)
+                setattr(owner, copy.target, module_of(*_copy_with_subgraphs(value), copy.name))
             else:  # It stays out of the state_dict.
-                vars(owner)[twin.target] = value
-        elif dynamo.is_checkpoint(node):
+                vars(owner)[copy.target] = value
+        elif graphs.is_checkpoint(node):
             # Dynamo's own node only marks the region, and draws other random numbers in backward.
-            twin.target = runtime.run_checkpointed
-            twin.kwargs = {**twin.kwargs, "use_reentrant": False}
+            copy.target = runtime.run_checkpointed
+            copy.kwargs = {**copy.kwargs, "use_reentrant": False}
     return graph, owner
 
 
 def module_of(graph: fx.Graph, owner: nn.Module, name: str) -> GraphModule:
+    """A graph module with the attributes of ``owner``, in which plain tensors stay plain."""
     module = GraphModule(nn.Module(), fx.Graph(), name)
-    vars(module).update({k: v for k, v in vars(owner).items() if k not in vars(module)})
+    for attribute, value in vars(owner).items():
+        vars(module).setdefault(attribute, value)
     for child_name, child in owner.named_children():
         module.add_module(child_name, child)
     module.graph = graph
     return module
 
 
-def break_of(module: fx.GraphModule | None) -> tuple[str | None, str | None, int | None]:
-    """The reason, the file and the line of the break that ended one of Dynamo's graphs."""
-    if module is None or (found := dynamo.break_of(module)) is None:
-        return None, None, None
+def break_of(module: fx.GraphModule) -> Break:
+    """The break that ended one of Dynamo's graphs. The first line of its reason is a summary."""
+    found = graphs.break_of(module)
+    if found is None:
+        return Break()
     reason, stack = found
-    frames = [frame for frame in stack if is_user_file(frame.filename)] or stack
-    # The title alone often leaves out what it was that Dynamo could not trace.
-    explanation = re.search(r"Explanation: (.*)", reason)
     if reason.startswith("generic_jump"):
         reason = "Data-dependent branching on a tensor or a computed number"
-    elif explanation:
+    elif explanation := re.search(r"Explanation: (.*)", reason):
+        # Dynamo's title alone often leaves out what it was that it could not trace.
         summary = re.sub(r"<function (\S+) at 0x\w+>", r"\1", explanation[1])
-        reason = f"{re.split(_ASIDES, summary)[0].strip()}\n{reason}"
-    return reason, frames[-1].filename, frames[-1].lineno
+        reason = f"{re.split(_END_OF_SUMMARY, summary)[0].strip()}\n{reason}"
+    frames = [frame for frame in stack if is_user_file(frame.filename)] or stack
+    return Break(reason, frames[-1].filename, frames[-1].lineno)

@@ -1,124 +1,195 @@
-"""Record a call as generally as the model allows."""
+"""Record a model, assemble the pieces and check them, with the most general options that work.
+
+A recording gives the model more than a plain call would: traced numbers for plain ones, and
+gradients that the caller may not want. Most models never notice, and are recorded once. For the
+others, ``_options_after_run`` and ``_options_after_error`` say what to change for the next
+recording. No change is undone more than once, so this comes to an end.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fxkit._compat import stitching as dynamo
 from fxkit._compat.patching import Patches
-from fxkit._errors import FxkitError
-from fxkit._objects.isolation import forked_generators
-from fxkit._objects.snapshot import Snapshot, preserved
-from fxkit._objects.thread import thread_state
+from fxkit._compat.stitching.frames import DynamoError, run_dynamo, uncompiled
+from fxkit._errors import FxkitError, TraceError
+from fxkit._objects.dry_run import dry_run
 from fxkit._stitch.assemble import assemble
-from fxkit._stitch.check import Example, check, sees_changing_sizes
-from fxkit._stitch.eager import EagerWatcher
-from fxkit._stitch.inputs_outputs import Boundary
-from fxkit._stitch.printing import diverted
-from fxkit._stitch.recorder import Recorder
+from fxkit._stitch.check import Example, check, reads_changing_sizes
+from fxkit._stitch.recording.compiled import CompiledFrames
+from fxkit._stitch.recording.eager import EagerCalls
+from fxkit._stitch.recording.flat_graph import FlatGraph
+from fxkit._stitch.recording.inputs import Inputs
+from fxkit._stitch.recording.opaque import OpaqueCalls
+from fxkit._stitch.recording.outputs import Assignment, Outputs
+from fxkit._stitch.recording.printing import redirected_output
+from fxkit._stitch.recording.recorder import Options, Recorder
 from fxkit._stitch.result import Stitched
-from fxkit._stitch.tape import Tape
-from fxkit._stitch.wholes import WholeCalls
+
+#: How code rejects a stand-in for a number, how Dynamo fails on a number whose value it does not
+#: know, and how the check reports a model that has told the two apart.
+_NUMBER_ERRORS = TypeError, ValueError, AssertionError, DynamoError, TraceError
+#: How autograd rejects a tensor that requires gradients, as in ``numpy()`` or with ``out=``, how a
+#: model asserts that they are off, and how the recording refuses a backward that it cannot keep.
+_GRADIENT_ERRORS = RuntimeError, AssertionError, TraceError
 
 
-class _Attempt(NamedTuple):
-    #: Computed numbers stay values of the graph. If not, they are guarded.
-    follows_numbers: bool = True
-    #: Gradients are on even if the caller has them off, so that the result can be trained.
-    enables_grad: bool = True
-    #: The inputs need gradients, so that Dynamo keeps the backward of each Function.
-    needs_gradients: bool = False
-    may_need_gradients: bool = True
-    #: Dynamo keeps ``float(x)`` in its graph, since outside it the number can only be guarded.
-    captures_numbers: bool = False
+def record(
+    model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: bool
+) -> Stitched:
+    """What ``stitch`` does, once its arguments have been checked."""
+    model = uncompiled(model)
+    root = _root_of(model)
+    options = Options(dynamic)
+    with dry_run(model, args, kwargs) as run:
+        example = Example(model, root, args, kwargs, run)
+        while True:
+            attempt = _Attempt(example, options)
+            try:
+                attempt.record()
+                options = _options_after_run(attempt.recorder)
+                if options == attempt.recorder.options:
+                    return attempt.finish()
+            except (*_NUMBER_ERRORS, *_GRADIENT_ERRORS) as error:
+                options = _options_after_error(attempt.recorder, error)
+                if options == attempt.recorder.options:
+                    raise
+            run.undo()
 
 
-class _TryAgain(Exception):
-    def __init__(self, attempt: _Attempt) -> None:
-        self.attempt = attempt
-
-
-def record(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Stitched:
-    model = dynamo.uncompiled(model)
+def _root_of(model: Callable[..., Any]) -> nn.Module:
+    """The module whose state the model has. For a function it is an empty one."""
     owner = getattr(model, "__self__", model)
     root = owner if isinstance(owner, nn.Module) else nn.Module()
     if isinstance(root, torch.jit.ScriptModule):
         raise FxkitError("Dynamo cannot see into TorchScript. Stitch the module that was scripted.")
     if any(map(nn.parameter.is_lazy, (*root.parameters(), *root.buffers()))):
         raise FxkitError("The model has lazy parameters. Call it once before stitching it.")
-
-    attempt = _Attempt()
-    with preserved(root, args, kwargs) as snapshot, thread_state(in_dry_run=True):
-        example = Example(model, root, args, kwargs, snapshot)
-        while True:
-            try:
-                return _record_once(example, attempt)
-            except _TryAgain as again:
-                attempt = again.attempt
-            except Exception:
-                # The model may have choked on a stand-in for a number, or on gradients.
-                if attempt.needs_gradients:
-                    attempt = attempt._replace(needs_gradients=False)
-                elif attempt.follows_numbers:
-                    attempt = attempt._replace(follows_numbers=False)
-                elif attempt.enables_grad and not torch.is_grad_enabled():
-                    attempt = _Attempt(enables_grad=False)
-                else:
-                    raise
-            snapshot.restore()
+    return root
 
 
-def _record_once(example: Example, attempt: _Attempt) -> Stitched:
-    model, root, args, kwargs, snapshot = example
-    grad = attempt.enables_grad or torch.is_grad_enabled()
-    inference = torch.is_inference_mode_enabled() and not attempt.enables_grad
-    with torch.inference_mode(inference), torch.set_grad_enabled(grad):
-        attributes = Snapshot(values=False)
-        attributes.add(root)
-        tape = Tape(root, snapshot)
-        recorder = Recorder(tape, attempt.follows_numbers)
-        boundary = Boundary(recorder, root, attempt.needs_gradients)
-        forward = model.forward if isinstance(model, nn.Module) else model
-        with dynamo.capturing_numbers(attempt.captures_numbers and attempt.follows_numbers):
-            result = _run(recorder, model, *boundary.enter(forward, args, kwargs))
-        boundary.leave(result, attributes.changes())
-
-    reads_grad_mode = bool({"is_grad_enabled", "enable_grad"} & recorder.user_names)
-    if not recorder.marks.all_printed():
-        raise _TryAgain(attempt._replace(follows_numbers=False))
-    if recorder.converts_tensors and attempt.follows_numbers and not attempt.captures_numbers:
-        raise _TryAgain(attempt._replace(captures_numbers=True))
-    if reads_grad_mode and grad and not torch.is_grad_enabled():
-        raise _TryAgain(attempt._replace(enables_grad=False))
-    can_add_gradients = attempt.may_need_gradients and "requires_grad" not in recorder.user_names
-    if recorder.dropped_backward and can_add_gradients:
-        raise _TryAgain(attempt._replace(needs_gradients=True, may_need_gradients=False))
-
-    snapshot.restore()
-    state_sizes = bool(boundary.resized) and sees_changing_sizes(example)
-    boundary.guard_what_was_read(reads_grad_mode or not grad, state_sizes)
-    name = getattr(model, "__name__", type(model).__name__)
-    stitched = assemble(
-        tape, boundary, recorder.usual, root, name if name.isidentifier() else "Stitched"
-    )
-    check(stitched.module, example, boundary.stored, may_differ_in_text=not attempt.follows_numbers)
-    return stitched
+def _options_after_run(recorder: Recorder) -> Options:
+    """The options that the model has turned out to need."""
+    options, findings = recorder.options, recorder.findings
+    if not recorder.marks.all_printed():  # The text of a value has gone somewhere else.
+        return options._replace(traces_values=False)
+    if findings.converts_tensors and options.traces_values and not options.captures_scalars:
+        return options._replace(captures_scalars=True)
+    if _overrides_no_grad(options) and _reads_grad_mode(recorder):
+        return options._replace(enables_grad=False)
+    can_add_gradients = options.may_require_grad and not findings.may_read("requires_grad")
+    if findings.dropped_backward and can_add_gradients:
+        return options._replace(inputs_require_grad=True)
+    return options
 
 
-def _run(
-    recorder: Recorder, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    watcher = EagerWatcher(recorder)
-    with forked_generators(), Patches() as patches:
-        patches.callback(recorder.stop)
-        # Optimized TorchScript would compute its gradients out of sight.
-        patches.enter_context(torch.jit.optimized_execution(False))
-        WholeCalls(recorder, watcher).install(patches)
-        with diverted(recorder.take_text), watcher.function_mode, watcher.dispatch_mode:
-            result = dynamo.run_dynamo(model, args, kwargs, recorder)
-        recorder.finish()
-    return result
+def _options_after_error(recorder: Recorder, error: Exception) -> Options:
+    """The options without the one that may have caused the error. If none can have, the same."""
+    options, findings = recorder.options, recorder.findings
+    may_be_gradients = isinstance(error, _GRADIENT_ERRORS)
+    may_be_numbers = isinstance(error, _NUMBER_ERRORS)
+    if may_be_gradients and options.inputs_require_grad:
+        return options._replace(inputs_require_grad=False, may_require_grad=False)
+    if may_be_numbers and options.traces_values and findings.got_traced_values:
+        return options._replace(traces_values=False)
+    if may_be_numbers and findings.got_traced_sizes:
+        return options._replace(traces_sizes=False)
+    if may_be_gradients and _overrides_no_grad(options):
+        return Options(options.dynamic, enables_grad=False)
+    return options
+
+
+def _overrides_no_grad(options: Options) -> bool:
+    return options.enables_grad and not torch.is_grad_enabled()
+
+
+def _reads_grad_mode(recorder: Recorder) -> bool:
+    return recorder.findings.may_read("is_grad_enabled", "enable_grad")
+
+
+class _Attempt:
+    """One recording of the model."""
+
+    def __init__(self, example: Example, options: Options) -> None:
+        self._example, self._options = example, options
+        self._flat = FlatGraph(example.root, example.run)
+        with self._grad_mode():
+            self.recorder = Recorder(self._flat, options, example.run.draws)
+        self._inputs = Inputs(self.recorder, example.root)
+        self._outputs = Outputs(self._flat, example.root, self._inputs.tracked)
+
+    @contextlib.contextmanager
+    def _grad_mode(self) -> Iterator[None]:
+        """The mode to record in: with gradients, or as the caller has it."""
+        if not self._options.enables_grad:
+            yield
+            return
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+
+    def record(self) -> None:
+        """Run the model, and write its graph."""
+        model, _, args, kwargs, run = self._example
+        with self._grad_mode():
+            forward = model.forward if isinstance(model, nn.Module) else model
+            result = self._call(model, *self._inputs.add(forward, args, kwargs))
+            self._outputs.add(result, run.changes())
+
+    def _call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorder, options = self.recorder, self._options
+        eager = EagerCalls(recorder)
+        observer = CompiledFrames(recorder, OpaqueCalls.on_forward.__code__)
+        captures = options.captures_scalars and options.traces_values
+        with Patches() as patches:
+            patches.callback(recorder.stop)
+            # Optimized TorchScript would compute its gradients out of sight.
+            patches.enter_context(torch.jit.optimized_execution(False))
+            OpaqueCalls(recorder, eager).install(patches)
+            with redirected_output(recorder.on_write), eager.watching():
+                result = run_dynamo(
+                    model, args, kwargs, observer, dynamic=options.dynamic, capture_scalars=captures
+                )
+            recorder.finish()
+        return result
+
+    def finish(self) -> Stitched:
+        """Add the last guards, assemble the pieces, and check them against the model."""
+        example, recorder, outputs = self._example, self.recorder, self._outputs
+        example.run.undo()
+        self._inputs.guard_what_was_read(
+            grad_mode=_reads_grad_mode(recorder) or not recorder.entry_modes.grad,
+            attributes=self._attributes_to_guard(outputs.assignments),
+        )
+        name = getattr(example.model, "__name__", type(example.model).__name__)
+        stitched = assemble(
+            self._flat,
+            self._inputs.names,
+            outputs.results,
+            recorder.entry_modes,
+            example.root,
+            name if name.isidentifier() else "Stitched",
+        )
+        check(stitched.module, example, outputs, text_is_guarded=not self._options.traces_values)
+        return stitched
+
+    def _attributes_to_guard(self, assignments: list[Assignment]) -> dict[str, Tensor]:
+        """The tensors that the model replaces, and on whose shapes the next call would rely."""
+        replaced = [
+            assignment
+            for assignment in assignments
+            if isinstance(assignment.old, Tensor) and isinstance(assignment.new, Tensor)
+        ]
+        resized = {a.path: a.old for a in replaced if a.old.shape != a.new.shape}
+        to_guard = dict(resized) if resized and reads_changing_sizes(self._example) else {}
+        # With another input, even a tensor that kept its shape on the example may not.
+        sizes = self.recorder.sizes
+        for assignment in replaced:
+            may_resize = assignment.path not in resized and sizes.varies(assignment.new)
+            if may_resize and sizes.was_looked_at(assignment.old):
+                to_guard[assignment.path] = assignment.old
+        return to_guard

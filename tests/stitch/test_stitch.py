@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+import logging
 import pickle
+import sys
 
 import breaks
 import numpy as np
@@ -135,10 +137,126 @@ def test_a_modules_backward_hook_is_refused():
         fxkit.stitch(model, (torch.randn(8, 4),))
 
 
-def test_state_outside_the_model_is_found_by_the_check():
-    calls = []
+def test_state_that_no_recording_sees_is_found_by_the_check():
+    calls = iter(range(1, 99))
+    count = breaks.eagerly(lambda: next(calls))
     with pytest.raises(fxkit.TraceError, match="differs from the model"):
+        fxkit.stitch(lambda x: x * count(), (torch.ones(2),))
+
+
+STEP, HAS_STARTED, TABLES, FEATURES, CALLS = 0, False, {}, {}, []
+
+
+def counts_in_a_global(x):
+    global STEP
+    STEP += 1
+    return x * (STEP > 5)
+
+
+def keeps_a_feature(x):
+    FEATURES["x"] = x.sin()
+    return x + 1
+
+
+def starts_differently(x):
+    global HAS_STARTED
+    if HAS_STARTED:
+        return x * 1
+    HAS_STARTED = True
+    return x.abs()
+
+
+@pytest.mark.parametrize("model", [counts_in_a_global, keeps_a_feature, starts_differently])
+def test_a_change_outside_the_model_is_refused_and_undone(model):
+    with pytest.raises(fxkit.TraceError, match="changes (STEP|FEATURES|HAS_STARTED)"):
+        fxkit.stitch(model, (torch.ones(2),))
+    assert (STEP, HAS_STARTED, FEATURES) == (0, False, {})
+
+
+def test_a_list_that_a_closure_grows_is_refused():
+    calls = []
+    with pytest.raises(fxkit.TraceError, match="changes calls"):
         fxkit.stitch(lambda x: (calls.append(1), x * len(calls))[1], (torch.ones(2),))
+    assert not calls
+
+
+def fills_a_cache(x):
+    if "ramp" not in TABLES:
+        TABLES["ramp"] = torch.arange(2.0)
+    return x + TABLES["ramp"]
+
+
+def sets_a_flag(x):
+    global HAS_STARTED
+    HAS_STARTED = True
+    return x + torch.arange(2.0)
+
+
+@pytest.mark.parametrize("model", [fills_a_cache, sets_a_flag])
+def test_a_change_that_is_made_once_and_alters_no_result_is_accepted(model):
+    module = fxkit.stitch(model, (torch.ones(2),)).module
+    assert_close(module(torch.zeros(2)), torch.arange(2.0))
+    assert (HAS_STARTED, TABLES) == (False, {})
+
+
+def test_a_function_goes_on_making_its_own_changes():
+    class Counted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            CALLS.append(1)
+            return x + 1
+
+    module = fxkit.stitch(
+        Calls(breaks.eagerly(lambda x: Counted.apply(x))), (torch.ones(2),)
+    ).module
+    assert not CALLS
+    module(torch.ones(2))
+    assert CALLS.pop() and not CALLS
+
+
+def test_a_default_is_told_from_none():
+    module = fxkit.stitch(lambda x, dims=(0,): x.sum(dims), (torch.ones(2, 3),)).module
+    assert_close(module(torch.ones(2, 3)), torch.full((3,), 2.0))
+    with pytest.raises(fxkit.GuardError):
+        module(torch.ones(2, 3), None)
+
+
+def test_arguments_that_the_model_compares_by_identity_must_stay_two():
+    def model(query, key):
+        return query * 2 if query is key else query + key * 3
+
+    x, y = torch.rand(2, 3)
+    module = fxkit.stitch(model, (x, y)).module
+    assert_close(module(y, x), model(y, x))
+    with pytest.raises(fxkit.GuardError):
+        module(x, x)
+
+
+def test_what_a_logger_writes_is_no_print(capsys):
+    logger = logging.Logger("stitch")
+
+    def model(x):
+        logging.StreamHandler().emit(logger.makeRecord("", 0, "", 0, "logged", (), None))
+        sys.stderr.write("written\n")
+        return x + 1
+
+    module = fxkit.stitch(Calls(breaks.eagerly(model)), (torch.ones(2),)).module
+    capsys.readouterr()
+    module(torch.ones(2))
+    assert capsys.readouterr().err == "written\n"
+
+
+def test_an_error_of_the_model_is_not_tried_again():
+    runs = iter(range(9))
+
+    @breaks.eagerly
+    def model(x):
+        next(runs)
+        raise KeyError(x.sum().item() > 0)
+
+    with pytest.raises(KeyError):
+        fxkit.stitch(Calls(model), (torch.ones(2),))
+    assert next(runs) == 1
 
 
 def test_one_tensor_given_twice_is_guarded():
@@ -230,7 +348,9 @@ def test_a_bad_argument_is_explained(call, message):
         fxkit.stitch(*call)
 
 
-def test_a_bad_folder_is_explained():
+def test_a_bad_option_or_folder_is_explained():
+    with pytest.raises(fxkit.FxkitError, match="dynamic"):
+        fxkit.stitch(torch.sin, (torch.ones(2),), dynamic={0: "batch"})
     with pytest.raises(fxkit.FxkitError, match="folder"):
         fxkit.stitch(torch.sin, (torch.ones(2),)).to_onnx(None)
 

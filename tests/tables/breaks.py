@@ -73,6 +73,19 @@ def write_to_streams(m, x):
     return y.relu()
 
 
+def reports(layer, x):
+    y = layer(x).relu()
+    print(f"largest: {y.max().item():.3f}, mean: {y.double().mean():.3f}")
+    return y
+
+
+@case("ok")
+def prints_from_code_that_runs_again(m, x):
+    for layer in (m.linear, m.other, m.linear):
+        x = reports(layer, x)
+    return x
+
+
 @case("guarded")
 def print_with_percent(m, x):
     y = m.linear(x)
@@ -241,7 +254,7 @@ def many_spellings(m, x):
     def work(y):
         z = (2 - y.T) ** 2 / torch.tensor([3.0]) + torch.from_numpy(np.ones(64, "float32"))
         z[0, ::2] = y.data[::2, 1]
-        z += torch.Tensor([1.0])
+        z += torch.Tensor([1.0]) + (-2) ** (torch.arange(64) % 3)
         values, _ = z.max(dim=0)
         return F.dropout(m.norm(y), 0.5) * values[:, None] + torch.randn(4)
 
@@ -437,6 +450,35 @@ def caches_its_first_input(m, x):
     if m.cache is None:
         m.cache = x.detach().mean(0)
     return noisy(m.linear, x) - m.cache
+
+
+@case("refused")
+def initializes_itself_from_its_first_input(m, x):
+    if m.cache is None:
+        m.cache = True
+        m.total.copy_(x.detach().mean(0))
+    return noisy(m.linear, x) - m.total
+
+
+@case("refused")
+def makes_a_layer_in_its_first_call(m, x):
+    if m.cache is None:
+        m.cache = nn.PReLU()
+    return m.cache(x)
+
+
+@case("refused")
+def draws_a_table_in_its_first_call(m, x):
+    if m.cache is None:
+        m.cache = torch.rand(4)
+    return noisy(m.linear, x) * m.cache
+
+
+@case("ok")
+def builds_a_table_in_its_first_call(m, x):
+    if m.cache is None:
+        m.cache = torch.arange(4.0).exp()
+    return noisy(m.linear, x) * m.cache
 
 
 @case("refused")

@@ -1,0 +1,1 @@
+"""The private parts of PyTorch that ``stitch`` needs. Each module here imports Dynamo."""

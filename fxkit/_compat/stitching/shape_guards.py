@@ -1,0 +1,274 @@
+"""What Dynamo assumed about sizes when it compiled a frame, in a form that a graph can check.
+
+Dynamo checks its guards before it enters a frame, so they are lost to whoever takes only its
+graphs. With dynamic sizes, this frame::
+
+    def forward(x):                        # x is [s0, s1]
+        if x.shape[0] > 4:
+            return x @ weight              # weight is [8, 8]
+
+has the conditions ``s0 > 4`` and ``s1 == 8``, where ``s0`` is ``Size(x, 0)`` and ``s1`` is
+``Size(x, 1)``.
+
+Dynamo takes a dynamic size to be 2 or more, and compiles again for 1. A stitch cannot do that,
+and a batch of one is too common to refuse. So here a size may be 1, and the model's own ``n == 1``
+is guarded like any other question. PyTorch's operators ask it too, at every step, to broadcast and
+to choose strides. Those questions get no guard, since a piece calls the operators again, and the
+shape of their result is the same formula either way. ``squeeze`` is the exception, and is guarded.
+PyTorch's ``backed_size_oblivious`` does nearly this, and can take its place once it guards
+``squeeze``.
+"""
+
+from __future__ import annotations
+
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._dynamo import utils as dynamo_utils
+from torch._dynamo.source import TensorProperty
+from torch._guards import TracingContext
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.functions import Mod, PythonMod
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from fxkit._compat.patching import Patches
+
+
+class Origin(NamedTuple):
+    """Why Dynamo came to rely on a condition."""
+
+    #: Where the model was. It is empty for what holds from the start, such as a lower bound.
+    stack: Sequence[traceback.FrameSummary] = ()
+    #: Whether an operator asked, to find the shape of its result, and not the model's own code.
+    is_operator: bool = False
+
+
+class Size(NamedTuple):
+    """One dimension of a real tensor."""
+
+    tensor: Tensor
+    dim: int
+
+    @property
+    def value(self) -> int:
+        return self.tensor.shape[self.dim]
+
+
+class Condition(NamedTuple):
+    """A fact about sizes that a compiled frame relies on."""
+
+    expression: Any
+    #: The size that each symbol of the expression stands for.
+    sizes: dict[Any, Size]
+    origin: Origin
+
+    def fixes(self) -> Size | None:
+        """The size, if all that it says is that one size has the example's value."""
+        expression = self.expression
+        if (
+            isinstance(expression, sympy.Eq)
+            and expression.lhs.is_Symbol
+            and expression.rhs.is_number
+        ):
+            return self.sizes[expression.lhs]
+        return None
+
+    def text(self, name_of: Callable[[Size], str]) -> str:
+        """The expression, with a name for each size."""
+        names = {symbol: sympy.Symbol(name_of(size)) for symbol, size in self.sizes.items()}
+        with sympy.evaluate(False):
+            return str(self.expression.xreplace(names))
+
+    def evaluate(self, value_of: Callable[[Size], fx.Proxy | int]) -> Any:
+        """Compute the expression with Python's operators, which a proxy records as nodes."""
+        values = {symbol: value_of(size) for symbol, size in self.sizes.items()}
+        return sympy_interp(PythonReferenceAnalysis, values, self.expression)
+
+
+class FrameShapes:
+    """The tensors that one frame has read, and what it assumed about their sizes."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        #: The dimensions that Dynamo took for constants from the start.
+        self.static: list[Size] = []
+        self._env: ShapeEnv | None = None
+        self._symbols: dict[Any, Size] = {}
+        #: By the position of a guard among Dynamo's.
+        self.origins: dict[int, Origin] = {}
+
+    def add_input(self, tensor: Tensor, fake: Tensor, env: ShapeEnv) -> None:
+        if env is not self._env:  # Dynamo has started on the frame, or started over.
+            self.tensors, self.static, self._symbols, self.origins = [], [], {}, {}
+            self._env = env
+        self.tensors.append(tensor)
+        for dim, size in enumerate(() if tensor.is_nested else fake.shape):
+            symbol = size.node._expr if isinstance(size, torch.SymInt) else None
+            if isinstance(symbol, sympy.Symbol) and symbol not in self._symbols:
+                self._symbols[symbol] = Size(tensor, dim)
+            else:
+                self.static.append(Size(tensor, dim))
+
+    def conditions(self) -> Iterator[Condition]:
+        """All that the frame relies on. What it assumed about strides is left out."""
+        for expression, origin in self._expressions():
+            symbols = expression.free_symbols
+            if symbols <= self._symbols.keys():
+                yield Condition(expression, {s: self._symbols[s] for s in symbols}, origin)
+            elif not any(map(self._is_about_layout, symbols)):
+                # It is about a size that no input shows, such as that of a view's base.
+                for symbol, size in self._symbols.items():
+                    yield Condition(sympy.Eq(symbol, size.value), {symbol: size}, origin)
+
+    def _expressions(self) -> Iterator[tuple[Any, Origin]]:
+        env = self._env
+        if env is None:
+            return
+        for position, guard in enumerate(env.guards):
+            yield guard.expr, self.origins.get(position, Origin())
+        # Dynamo also relies on these two, without always having a guard for them.
+        for symbol in self._symbols:
+            replacement, bounds = env.replace(symbol), env.var_to_range[symbol]
+            if replacement != symbol:
+                yield sympy.Eq(symbol, replacement), Origin()
+                continue
+            yield sympy.Ge(symbol, bounds.lower, evaluate=False), Origin()
+            if bounds.upper != int_oo:
+                yield sympy.Le(symbol, bounds.upper), Origin()
+
+    def _is_about_layout(self, symbol: Any) -> bool:
+        assert self._env is not None
+        layout = TensorProperty.STRIDE, TensorProperty.STORAGE_OFFSET
+        sources = self._env.var_to_sources.get(symbol, [])
+        return any(getattr(source, "prop", None) in layout for source in sources[:1])
+
+
+class ShapeWatcher:
+    """Fills in a ``FrameShapes`` for each frame that this thread compiles."""
+
+    def __init__(self) -> None:
+        self._frame = FrameShapes()
+        self._thread = threading.get_ident()
+        #: The node that Dynamo is running on fake tensors, if any.
+        self._call: _FakeCall | None = None
+
+    def begin_frame(self) -> FrameShapes:
+        self._frame = FrameShapes()
+        return self._frame
+
+    def note_input(self, tensor: Tensor, fake: Tensor, env: ShapeEnv) -> None:
+        self._frame.add_input(tensor, fake, env)
+
+    def install(self, patches: Patches) -> None:
+        """Set Dynamo up for dynamic sizes, and note where each of its guards comes from."""
+        # Two sizes that are equal in the example need not be equal in the next call.
+        patches.enter_context(shape_config.patch(use_duck_shape=False))
+        self._patch(patches, ShapeEnv, "evaluate_expr", self._evaluate)
+        self._patch(patches, ShapeEnv, "_default_value_range", self._range_of_a_size)
+        self._patch(patches, dynamo_utils, "run_node", self._run_on_fakes)
+
+    def _patch(self, patches: Patches, owner: Any, name: str, method: Callable[..., Any]) -> None:
+        """In this thread, have ``method`` called with the original function and its arguments."""
+        original = getattr(owner, name)
+
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != self._thread:
+                return original(*args, **kwargs)
+            return method(original, *args, **kwargs)
+
+        patches.set(owner, name, patched)
+
+    def _range_of_a_size(self, default_range: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        bounds = default_range(*args, **kwargs)
+        return ValueRanges(min(bounds.lower, 1), bounds.upper)
+
+    def _run_on_fakes(
+        self, run_node: Callable[..., Any], tracer: Any, node: fx.Node, *rest: Any
+    ) -> Any:
+        """Run a node as Dynamo does, and then decide what its questions about sizes were for."""
+        call = _FakeCall()
+        outer, self._call = self._call, call
+        try:
+            result = run_node(tracer, node, *rest)
+        finally:
+            self._call = outer
+        # Any other result, as of `x.shape == (1, 4)`, is an answer that the model can branch on.
+        is_operator = result is None or any(map(torch.is_tensor, tree_leaves(result)))
+        for position in call.guards if is_operator else ():
+            self._frame.origins[position] = self._frame.origins[position]._replace(is_operator=True)
+        if not (is_operator and _treats_one_like_any_size(node)):
+            for ask_again in call.unguarded:
+                ask_again()
+        return result
+
+    def _evaluate(
+        self, evaluate: Callable[..., Any], env: ShapeEnv, question: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Answer a question about sizes as Dynamo does, and note where it came from."""
+        call = self._call
+        if call is not None and _asks_only_for_one(question, env):
+            call.unguarded.append(lambda: env.evaluate_expr(question, *args, **kwargs))
+            with env.suppress_guards():
+                return evaluate(env, question, *args, **kwargs)
+        position = len(env.guards)
+        answer = evaluate(env, question, *args, **kwargs)
+        if len(env.guards) > position:
+            self._frame.origins[position] = Origin(TracingContext.extract_stack())
+            if call is not None:
+                call.guards.append(position)
+        return answer
+
+
+@dataclass
+class _FakeCall:
+    """The questions about sizes that one node has asked while it ran on fake tensors."""
+
+    #: The positions of the guards that they led to.
+    guards: list[int] = field(default_factory=list)
+    #: For each that got no guard, a function that asks it again.
+    unguarded: list[Callable[[], Any]] = field(default_factory=list)
+
+
+def _treats_one_like_any_size(node: fx.Node) -> bool:
+    """Whether the node calls one of PyTorch's own functions or methods, but not ``squeeze``."""
+    if node.op == "call_method":
+        return not str(node.target).startswith("squeeze")
+    module = str(getattr(node.target, "__module__", ""))
+    if module.startswith(("torch._ops", "torch.ops")):  # The user's operators are there too.
+        return False
+    is_pytorchs = module.partition(".")[0] in ("torch", "_operator")
+    return is_pytorchs and not getattr(node.target, "__name__", "").startswith("squeeze")
+
+
+def _asks_only_for_one(question: Any, env: ShapeEnv) -> bool:
+    """Whether the question is if a size is 1, and on the example it is not."""
+    if not isinstance(question, sympy.Rel) or not isinstance(question.lhs, sympy.Expr):
+        return False
+    if isinstance(question, sympy.Eq | sympy.Ne):
+        # A comparison of strides, such as `8 * size == 8` or `8 % (8 * size) == 0`, asks the same.
+        left, right = question.args
+        if right == 0 and isinstance(left, Mod | PythonMod):
+            left, right = left.args
+        if 0 in (left, right):
+            return False
+        size, other = (left / right).as_numer_denom()
+        size, other = (other, size) if size == 1 else (size, other)
+    else:
+        # A symbol is at least 1, so `size > 1` does too.
+        question = question.reversed if question.lhs == 1 else question
+        size, other = question.args
+        if not (isinstance(question, sympy.Gt | sympy.Le) and size.is_Symbol):
+            return False
+    example = size.xreplace(env.backed_var_to_val)
+    return bool(other == 1 and size.free_symbols and example.is_number and example != 1)
