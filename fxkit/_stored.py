@@ -51,7 +51,10 @@ _TABLE: dict[str, dict[str | None, str]] = {
         None: "call_with_keywords",
     },
     "fxkit._stored": {
-        None: "Region load_box",
+        None: """
+            AsSubclass Changing Region SameObject StalenessCheck Update Withheld load_box
+            missing_body
+        """,
         "fxkit._box_pickling": "find_box",
         "fxkit._graph_module": "GraphModule Subgraph _blank",
         "fxkit._graph_state": "_NodeName _look_up",

@@ -1,6 +1,6 @@
 """Bad input and broken promises are reported by name, with the fix."""
 
-import dataclasses
+import collections
 
 import numpy as np
 import pytest
@@ -75,7 +75,8 @@ def capture(request):
 
 def test_an_argument_that_no_operator_can_take_is_named_with_the_line(capture):
     attend, cache = fxkit.wrap(lambda x, past: x + 1), Cache()
-    with raises("argument past, of type Cache.*use_cache=False.*test_mistakes.py"):
+    cache.table = np.zeros(2)
+    with raises("argument past.table, of type ndarray.*Pass its tensors.*test_mistakes.py"):
         capture(lambda x: attend(x, cache))
 
 
@@ -85,25 +86,10 @@ def test_a_result_that_no_operator_can_return(capture):
         capture(lambda x: box(x)[0])
 
 
-@dataclasses.dataclass
-class Counters:
-    steps: int = 0
-
-
-def test_a_change_to_an_argument_object(capture):
+def test_a_change_to_an_argument_that_cannot_be_passed_on(capture):
     push = fxkit.wrap(lambda x, history: (history.append(x), x + 1)[1])
     with raises("changes history"):
-        capture(lambda x: push(x, []))
-
-    @fxkit.wrap
-    def count(x, counters):
-        counters.steps += 1
-        return x + 1
-
-    counters = Counters()
-    with raises("changes counters"):
-        capture(lambda x: count(x, counters))
-    assert counters.steps == 0
+        capture(lambda x: push(x, collections.deque()))
 
 
 def test_a_module_that_keeps_python_state_needs_effects():

@@ -1,11 +1,20 @@
-"""A callable that stays one node."""
+"""A callable that stays one node.
+
+``Box.__call__`` finds out who is looking, and hands the call over:
+
+==================================  ==========================================
+Dynamo                              ``ops.under_dynamo`` adds an operator
+one of fxkit's tracers              the tracer adds a node that calls the box
+``make_fx``, AOTAutograd or export  ``ops.calls`` calls an operator
+any other ``torch.fx`` tracer       the box adds such a node itself
+nobody                              the body runs
+==================================  ==========================================
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
@@ -13,14 +22,18 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import torch
 from torch import Tensor, fx
 from torch.compiler import is_dynamo_compiling
+from typing_extensions import Self
 
 from fxkit._boxes import pickling
-from fxkit._boxes.marks import is_whole_call
 from fxkit._boxes.names import checked_name, derived_name, named_thing
-from fxkit._boxes.ops import Definition, call_captured, call_eagerly, made_up_result, signature_of
-from fxkit._boxes.ops.flatten.tree import ATOMS
+from fxkit._boxes.ops import Definition
+from fxkit._boxes.ops.calls import call_operator, call_uncaptured
+from fxkit._boxes.ops.definition import Function
+from fxkit._boxes.ops.flatten.constants import ATOMS
+from fxkit._boxes.stand_ins import definition_of
 from fxkit._compat import dispatch
-from fxkit._compat.dispatch import fx_is_tracing, fx_state, is_capturing, mode_count
+from fxkit._compat.dispatch import fx_state, is_capturing, mode_count
+from fxkit._compat.modules import is_plain_call
 from fxkit._errors import FxkitError, did_you_mean
 from fxkit._graph.tags import OPAQUE, as_annotation, check_tag
 from fxkit._graph.tags import tags as tags_of
@@ -73,11 +86,12 @@ class Box(Definition, Generic[P, R]):
         if isinstance(target, type) and issubclass(target, torch.autograd.Function):
             self.onnx = getattr(target, "symbolic", None)
             self.is_bare = self.onnx is None
-        self._take_looks(named_thing(target))
+        self._copy_name_and_doc(named_thing(target))
         dispatch.keep_through_dead_code_elimination(self)
         pickling.remember(self)
 
-    def _take_looks(self, named: Any) -> None:
+    def _copy_name_and_doc(self, named: Any) -> None:
+        """Do what ``functools.wraps`` does, with names that FX can put into code."""
         self.__wrapped__, self.__doc__ = self.body, named.__doc__
         # From Python 3.14, reading them fails if they name what is not defined yet.
         with contextlib.suppress(NameError):
@@ -92,9 +106,9 @@ class Box(Definition, Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_dynamo_compiling():
-            from fxkit._boxes.ops import under_dynamo
+            from fxkit._boxes.ops.under_dynamo.call import call
 
-            return under_dynamo.call(self, args, kwargs)  # type: ignore[no-any-return]
+            return call(self, args, kwargs)  # type: ignore[no-any-return]
         # An eager call on tensors and numbers must cost next to nothing.
         if self.is_bare and not (this_thread.is_busy or fx_state.CURRENT_PATCHER or mode_count()):
             for value in (*args, *kwargs.values()) if kwargs else args:
@@ -111,7 +125,7 @@ class Box(Definition, Generic[P, R]):
             return this_thread.tracer.call_box(self, args, kwargs)
         if is_capturing():
             if not dispatch.in_functorch():
-                return call_captured(*signature_of(self, args, kwargs))
+                return call_operator(self, args, kwargs)
         elif tracer := _stock_tracer(args, kwargs):
             return self._add_node(tracer, args, kwargs)
         elif self.onnx is not None and dispatch.jit_is_tracing():
@@ -120,11 +134,10 @@ class Box(Definition, Generic[P, R]):
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """The eager call, whoever may be tracing."""
-        if self.effects and this_thread.in_dry_run:
-            return made_up_result(*signature_of(self, args, kwargs))
-        if self.backward is None and not self.kernels:
+        is_skipped = self.effects and this_thread.in_dry_run
+        if self.backward is None and not self.kernels and not is_skipped:
             return self.body(*args, **kwargs)
-        return call_eagerly(*signature_of(self, args, kwargs))
+        return call_uncaptured(self, args, kwargs)
 
     def _add_node(self, tracer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One node in the graph of a tracer that knows nothing of boxes."""
@@ -134,13 +147,18 @@ class Box(Definition, Generic[P, R]):
                 return self.body(*args, **kwargs)
             bound = types.MethodType(self, args[0])
             proxy = tracer.create_proxy("call_function", bound, args[1:], kwargs)
-        elif self.is_module and root is not None and is_whole_call(self, args[0], tracer):
+        elif self.is_module and root is not None and self._is_whole_call(args[0], tracer):
             proxy = tracer.create_proxy("call_module", tracer.scope.module_path, args[1:], kwargs)
             proxy.node.meta["fxkit_box"] = self
         else:
             proxy = tracer.create_proxy("call_function", self, args, kwargs)
         tags_of(proxy.node).update(self.tags)
         return proxy
+
+    def _is_whole_call(self, module: torch.nn.Module, tracer: Any) -> bool:
+        """Whether a ``call_module`` node would do exactly what this call of ``forward`` does."""
+        is_current = tracer.submodule_paths.get(module) == tracer.scope.module_path
+        return is_current and definition_of(module) is self and is_plain_call(module)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Box[P, R]: ...
@@ -172,7 +190,7 @@ class Box(Definition, Generic[P, R]):
             >>> torch.func.grad(rounded)(torch.tensor(0.3))
             tensor(1.)
         """
-        self.backward = self._registering("register_backward", function)
+        self._register(backward=self._checked("register_backward", function))
         return function
 
     def register_fake(self, function: F) -> F:
@@ -186,7 +204,7 @@ class Box(Definition, Generic[P, R]):
             >>> torch.compile(distinct, backend="aot_eager", fullgraph=True)(torch.ones(3))
             tensor([1.])
         """
-        self.fake = self._registering("register_fake", function)
+        self._register(fake=self._checked("register_fake", function))
         return function
 
     def register_kernel(self, device: str | torch.device) -> Callable[[F], F]:
@@ -210,7 +228,9 @@ class Box(Definition, Generic[P, R]):
             ) from None
 
         def register(function: F) -> F:
-            self.kernels = {**self.kernels, kind: self._registering("register_kernel", function)}
+            self._register(
+                kernels=self.kernels | {kind: self._checked("register_kernel", function)}
+            )
             return function
 
         return register
@@ -224,18 +244,29 @@ class Box(Definition, Generic[P, R]):
             ... def _(g, x):
             ...     return g.op("com.microsoft::QuickGelu", x, alpha_f=1.702)
         """
-        self.onnx = self._registering("register_onnx", function)
+        self._register(onnx=self._checked("register_onnx", function))
         return function
 
-    def _registering(self, method: str, function: F) -> F:
+    def _checked(self, method: str, function: F) -> F:
+        """The function, if it is one."""
         if not callable(function):
             raise FxkitError(f"{method} of box {self.name} takes a function, not {function!r}.")
-        self.is_bare &= method == "register_fake"
+        return function
+
+    def _register(self, **attributes: Any) -> None:
+        """Set these attributes, and drop all that was inferred or compiled without them."""
+        vars(self).update(attributes)
+        self.is_bare = not (self.backward or self.onnx or self.kernels)
         for signature in self.signatures:
             signature.start_over(self)
         if self.signatures:
             dispatch.forget_compiled_code()
-        return function
+
+    def successor(self, body: Function | None) -> Self:
+        copy = super().successor(body)
+        copy.__wrapped__ = copy.target = copy.body
+        copy.recipe = self.recipe[0], copy.body
+        return copy
 
     def __repr__(self) -> str:
         return f"<Box {self.name}>"
@@ -251,6 +282,7 @@ class Box(Definition, Generic[P, R]):
 
 
 def check_options(options: dict[str, Any]) -> None:
+    """Raise unless these are options of ``wrap`` that go together."""
     for option, value in options.items():
         if option not in OPTIONS:
             raise FxkitError(
@@ -281,12 +313,5 @@ def _stock_tracer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ):
             if isinstance(leaf, fx.Proxy):
                 return leaf.tracer
-    if not fx_is_tracing() or this_thread.in_dry_run:
-        return None
     # A box with no traced argument may still be random or have effects.
-    frame: Any = sys._getframe()
-    while frame and frame.f_code is not inspect.unwrap(fx.Tracer.trace).__code__:
-        frame = frame.f_back
-    tracer = frame and frame.f_locals["self"]
-    is_symbolic = tracer and not hasattr(tracer, "call_box") and not dispatch.is_aten_tracer(tracer)
-    return tracer if is_symbolic else None
+    return None if this_thread.in_dry_run else dispatch.symbolic_tracer_of_this_thread()

@@ -14,7 +14,7 @@ from fxkit._compat.dispatch import is_defined
 from fxkit._errors import FxkitError
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_PYTORCHS = ("aten", "prim", "prims", "higher_order", "inductor", "onnx", "fxkit_runtime")
+_TAKEN_NAMESPACES = ("aten", "prim", "prims", "higher_order", "inductor", "onnx", "fxkit_runtime")
 
 
 def named_thing(target: Any) -> Any:
@@ -34,27 +34,31 @@ def derived_name(target: Any) -> str:
     if not _is_legal(short):
         short = f"op_{short}"
     namespace = "_".join(["fxkit", *words])
-    return f"{namespace}{'_' * (namespace in _PYTORCHS)}::{short}"
+    if namespace in _TAKEN_NAMESPACES:
+        namespace += "_"
+    return f"{namespace}::{short}"
 
 
 def checked_name(name: object) -> str:
+    """A ``name=`` option, if an operator can have it and no other library's does."""
     namespace, _, short = name.partition("::") if isinstance(name, str) else ("", "", "")
     if not (_is_legal(namespace) and _is_legal(short)) or hasattr(type(torch.ops), namespace):
         raise FxkitError(
             f"{name!r} is no operator name. Write it as 'namespace::name', such as 'mylib::gelu', "
             "with two Python identifiers of ASCII letters, digits and underscores."
         )
-    if namespace in _PYTORCHS:
+    if namespace in _TAKEN_NAMESPACES:
         raise FxkitError(
             f"The namespace of {name!r} is taken. Use your own, as in 'mylib::{short}'."
         )
-    for one in f"{name}", f"{name}_backward":
-        if is_defined(one, "default"):
-            op = getattr(getattr(torch.ops, namespace), one.partition("::")[2]).default
-            if op not in OPERATORS:
-                raise FxkitError(
-                    f"Another library defines the operator {one}. Choose another name."
-                )
+    for operator in short, f"{short}_backward":
+        if not is_defined(f"{namespace}::{operator}", "default"):
+            continue
+        if getattr(getattr(torch.ops, namespace), operator).default not in OPERATORS:
+            raise FxkitError(
+                f"Another library defines the operator {namespace}::{operator}. "
+                "Choose another name."
+            )
     return f"{name}"
 
 

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 from typing_extensions import Self
 
 from fxkit._boxes.box import Box, check_options
-from fxkit._boxes.marks import box_of, is_function_class, is_module_target, mark_on
+from fxkit._boxes.marks import box_of
 from fxkit._boxes.sites import intercepted
+from fxkit._boxes.stand_ins import is_function_class, is_module_target, mark_on
 from fxkit._boxes.targets import new_box
 from fxkit._boxes.wrap import is_recurrent
 from fxkit._compat.dispatch import forget_compiled_code, recurrent_layers_allowed

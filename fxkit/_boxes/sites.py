@@ -1,4 +1,16 @@
-"""Intercept calls of code that cannot be edited, for as long as some registry wants that."""
+"""Intercept calls of code that cannot be edited, for as long as some registry wants that.
+
+What is patched depends on the target:
+
+=====================  =======================================================================
+a module               its ``forward``, on the instance or on the class
+``autograd.Function``  its ``apply``, and the globals that hold that
+a function             its ``__code__``, with code that does nothing but call the ``Site``
+=====================  =======================================================================
+
+Replacing a function's name would miss ``from library import f``, partials, bound methods and
+tables of functions. All of those share the function object, and so its code.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +27,7 @@ import torch
 from torch import nn
 
 from fxkit._boxes.box import Box
-from fxkit._boxes.marks import (
+from fxkit._boxes.stand_ins import (
     MARK,
     OWN_FORWARD,
     instance_attributes,
@@ -25,7 +37,7 @@ from fxkit._boxes.marks import (
 )
 from fxkit._boxes.targets import Apply
 from fxkit._compat.patching import Patches
-from fxkit._objects.functions import rebound
+from fxkit._objects.functions import nested_code, rebound
 from fxkit._objects.thread import this_thread
 from fxkit._stored import stored
 
@@ -44,6 +56,7 @@ class Site:
         self.enabled_boxes: list[Box[..., Any]] = []
         self.holders = 0
         self.patches = Patches()
+        #: The ``apply`` that a class had of its own, if any.
         self.replaced: Any = None
         #: What runs when there is no box. Like a box's body, it takes a module first.
         self.body: Any = None
@@ -51,6 +64,7 @@ class Site:
         self.__wrapped__: Any = None
 
     def box(self) -> Box[..., Any] | None:
+        """That of this thread's tracer, else of an enabled registry, else one from ``wrap``."""
         registry = this_thread.registry
         if registry is not None and self.target in registry:
             return registry[self.target]  # type: ignore[no-any-return]
@@ -72,6 +86,7 @@ class Site:
         return _itself, (self.body if isinstance(self.body, Box) else _call_class_forward,)
 
     def install(self) -> None:
+        """Patch the target. Closing ``patches`` undoes that."""
         target, patches = self.target, self.patches
         if isinstance(target, nn.Module):
             mark = mark_on(vars(target).get("forward"))
@@ -97,6 +112,8 @@ class Site:
 
 
 class _OwnApply(staticmethod):  # type: ignore[type-arg]
+    """An ``apply`` that subclasses do not inherit."""
+
     def __init__(self, apply: Any, kind: type) -> None:
         super().__init__(apply)
         self._kind = kind
@@ -128,26 +145,32 @@ def _aliases_of_apply(kind: type) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 def _trampoline(code: types.CodeType, key: int) -> types.CodeType:
-    """Code with the same parameters and free variables, as Dynamo and ``__code__`` demand."""
-    positional, count = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
-    names, rest = code.co_varnames[:count], iter(code.co_varnames[count:])
-    star = f"*{next(rest)}" if code.co_flags & inspect.CO_VARARGS else "*" * (count > positional)
-    keywords = [f"**{next(rest)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
-    parameters = [*names[:positional], star, *names[positional:], *keywords]
+    """Code that passes its arguments on to a site.
+
+    It has the same free variables, or it could not be assigned to ``__code__``, and the same
+    parameters, which Dynamo has cached. It runs with the target's globals, so it imports the table.
+    """
+    names = list(code.co_varnames)
+    positional = [names.pop(0) for _ in range(code.co_argcount)]
+    keyword_only = [names.pop(0) for _ in range(code.co_kwonlyargcount)]
+    rest = [f"*{names.pop(0)}"] if code.co_flags & inspect.CO_VARARGS else []
+    keywords = [f"**{names.pop(0)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+
+    separator = ["*"] if keyword_only and not rest else []
+    parameters = [*positional, *rest, *separator, *keyword_only, *keywords]
     if code.co_posonlyargcount:
         parameters.insert(code.co_posonlyargcount, "/")
-    arguments = [*names[:positional], star * (star != "*")]
-    arguments += [*(f"{name}={name}" for name in names[positional:]), *keywords]
+    arguments = [*positional, *rest, *(f"{name}={name}" for name in keyword_only), *keywords]
     free = ", ".join(code.co_freevars)
     source = (
         f"def outer({free}):\n"
-        f"    def inner({', '.join(filter(None, parameters))}):\n"
+        f"    def inner({', '.join(parameters)}):\n"
         f"        {f'nonlocal {free}' if free else 'pass'}\n"
         "        from fxkit._boxes.sites import SITES as __fxkit_sites\n"
-        f"        return __fxkit_sites[{key}]({', '.join(filter(None, arguments))})\n"
+        f"        return __fxkit_sites[{key}]({', '.join(arguments)})\n"
     )
-    outer = next(c for c in compile(source, __file__, "exec").co_consts if inspect.iscode(c))
-    inner = next(one for one in outer.co_consts if inspect.iscode(one))
+    (outer,) = nested_code(compile(source, __file__, "exec"))
+    (inner,) = nested_code(outer)
     return inner.replace(co_name=code.co_name)
 
 

@@ -1,4 +1,4 @@
-"""Make a box for any kind of target. Pickled boxes name these functions, so they stay here."""
+"""Make a box for any kind of target. A pickled box holds one of these functions as its recipe."""
 
 from __future__ import annotations
 
@@ -10,8 +10,14 @@ from typing import Any
 from torch import nn
 
 from fxkit._boxes.box import Box
-from fxkit._boxes.marks import OWN_FORWARD, is_function_class, is_module_target, mark_on, unmarked
 from fxkit._boxes.ops import call_module
+from fxkit._boxes.stand_ins import (
+    OWN_FORWARD,
+    is_function_class,
+    is_module_target,
+    mark_on,
+    unmarked,
+)
 from fxkit._errors import FxkitError
 from fxkit._objects.functions import rebound
 from fxkit._stored import stored
@@ -35,11 +41,13 @@ class Apply:
 
 @stored("call_own_forward")
 def call_own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The body for a module that has been given a ``forward`` of its own."""
     return vars(module).get(OWN_FORWARD, module.forward)(*args, **kwargs)
 
 
 @stored("function_box")
 def function_box(target: Any, options: dict[str, Any]) -> Box[..., Any]:
+    """A box for any callable that is no module."""
     if is_function_class(owner := getattr(target, "__self__", None)) and target.__name__ == "apply":
         target = owner
     body = Apply(target) if is_function_class(target) else unmarked(target)
@@ -57,7 +65,7 @@ def function_box(target: Any, options: dict[str, Any]) -> Box[..., Any]:
 
 @stored("module_box")
 def module_box(kind: type[nn.Module], body: Any, options: dict[str, Any]) -> Box[..., Any]:
-    """``body`` is ``None`` for the class's ``forward``."""
+    """A box for modules of a class. ``body`` is ``None`` for the class's ``forward``."""
     if body is None and kind.forward is nn.Module.forward:
         raise FxkitError(
             f"{kind.__name__} has no forward, so it cannot be a box. Box the modules inside it."
@@ -68,6 +76,7 @@ def module_box(kind: type[nn.Module], body: Any, options: dict[str, Any]) -> Box
 
 
 def new_box(target: Any, options: dict[str, Any]) -> Box[..., Any]:
+    """A box for a target, which is left as it is."""
     if not is_module_target(target):
         return function_box(target, options)
     if isinstance(target, type):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fxkit._boxes.box import Box, check_options
-from fxkit._boxes.marks import instance_attributes, is_module_target, stand_in
+from fxkit._boxes.stand_ins import instance_attributes, is_module_target, stand_in
 from fxkit._boxes.targets import new_box
 from fxkit._compat.dispatch import forget_compiled_code, recurrent_layers_allowed
 from fxkit._compat.patching import Patches

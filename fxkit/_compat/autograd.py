@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils import checkpoint
 
 #: A node of an autograd graph. Its class differs for each operator, and they have no common base.
 Node = Any
@@ -66,6 +68,29 @@ def differentiable_aliases(
     for position, (index, source) in enumerate(zip(needs, sources, strict=True)):
         aliases[index], edges[index] = source, edge._replace(output_nr=position)
     return aliases, edges
+
+
+@contextlib.contextmanager
+def outside_checkpoints() -> Iterator[None]:
+    """Save tensors as if no checkpoint were open. Other hooks, such as offloading, stay.
+
+    To a checkpoint an operator is one call, which it may skip when it recomputes. It must therefore
+    not count what is saved inside.
+    """
+    engine: Any = torch._C._autograd
+    set_aside = []
+    try:
+        while (hooks := engine._top_saved_tensors_default_hooks(False)) and _is_checkpoints(hooks):
+            set_aside.append(hooks)
+            engine._pop_saved_tensors_default_hooks()
+        yield
+    finally:
+        for hooks in reversed(set_aside):
+            engine._push_saved_tensors_default_hooks(*hooks)
+
+
+def _is_checkpoints(hooks: tuple[Any, Any]) -> bool:
+    return getattr(hooks[1], "__module__", None) == checkpoint.__name__
 
 
 def nodes_behind(roots: Iterable[Node], stop_at: Iterable[Node] = ()) -> Iterator[Node]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import logging
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +21,12 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
 from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
 from torch.utils._pytree import is_structseq_class, tree_flatten, tree_leaves, tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
@@ -32,6 +39,7 @@ from fxkit._errors import is_user_file
 
 __all__ = [
     "PYTREE_NODES",
+    "DeviceContext",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
@@ -82,6 +90,14 @@ def is_capturing() -> bool:
     return bool(_is_included(_PRE_DISPATCH) and not _is_excluded(_PRE_DISPATCH))
 
 
+def wants_operators() -> bool:
+    """Whether a capture is looking, or a selective checkpoint, whose policy is asked about each."""
+    if is_capturing():
+        return True
+    modes = map(_C._get_dispatch_stack_at, range(mode_count()))
+    return any(type(mode).__module__ == CheckpointPolicy.__module__ for mode in modes)
+
+
 def is_ordinary(args: Sequence[Any]) -> bool:
     """Whether below autograd the dispatcher would go straight to the kernel for real tensors."""
     for arg in args:
@@ -113,8 +129,8 @@ def forbid_recomputing_last_call() -> None:
     nodes = reversed(mode.tracer.graph.nodes) if mode and in_torch_compile() else ()
     for node in nodes:
         if getattr(node.target, "namespace", "aten") not in ("aten", "prims"):
-            for one in (node, *node.users):
-                one.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+            for kept in (node, *node.users):
+                kept.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
             return
 
 
@@ -136,13 +152,27 @@ fx_is_tracing: Callable[[], bool] = getattr(
 def functions_wrapped_by_fx() -> list[Any]:
     """The user's Python functions that ``torch.fx.wrap`` has been applied to."""
     found = [scope.get(name) for (_, name), scope in _symbolic_trace._wrapped_fns_to_patch.items()]
-    functions = [one for one in found if isinstance(one, types.FunctionType)]
-    return [one for one in functions if is_user_file(one.__code__.co_filename)]
+    functions = [value for value in found if isinstance(value, types.FunctionType)]
+    return [function for function in functions if is_user_file(function.__code__.co_filename)]
 
 
 def is_aten_tracer(tracer: object) -> bool:
     """Whether it is the tracer of ``make_fx``, which records operators and makes no proxies."""
     return hasattr(tracer, "tensor_tracker")
+
+
+def symbolic_tracer_of_this_thread() -> Any:
+    """The ``torch.fx`` tracer whose ``trace`` this thread is in, or ``None``.
+
+    FX hands a tracer to nobody but its proxies, and the patches that it makes are seen by every
+    thread. So this looks at the stack. It can go once FX says which tracer is running.
+    """
+    if not fx_is_tracing():
+        return None
+    code = inspect.unwrap(_symbolic_trace.Tracer.trace).__code__
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is code)
+    tracer = next((frame.f_locals["self"] for frame in frames), None)
+    return None if is_aten_tracer(tracer) else tracer
 
 
 def keep_through_dead_code_elimination(target: Any) -> None:
@@ -166,7 +196,7 @@ def autograd_restored() -> contextlib.AbstractContextManager[None]:
     return guard
 
 
-#: Fake tensors log each operator that fails, and a rehearsal expects some to.
+#: Fake tensors log each operator that fails, and inference expects some to.
 _quiet_fakes = SharedPatches(
     lambda patches: patches.set(logging.getLogger(FakeTensor.__module__), "disabled", True)
 )
@@ -346,6 +376,92 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 def is_collective(op: object) -> bool:
     """Whether an operator talks to other processes."""
     return isinstance(op, OpOverload) and "c10d" in op.namespace
+
+
+def is_process_group(value: object) -> bool:
+    return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
+
+
+def is_default_generator(generator: torch.Generator) -> bool:
+    """Whether it is the global generator of its device."""
+    device = generator.device
+    if device.type == "cpu":
+        return bool(generator._cdata == torch.default_generator._cdata)  # type: ignore[attr-defined]
+    defaults = getattr(torch.get_device_module(device), "default_generators", ())
+    return any(generator._cdata == default._cdata for default in defaults)  # type: ignore[attr-defined]
+
+
+def flop_counting_mode() -> type:
+    """The class of the dispatch mode that ``FlopCounterMode`` enters."""
+    from torch.utils.flop_counter import _FlopCounterMode
+
+    return _FlopCounterMode
+
+
+def has_flop_formula(mode: Any, op: OpOverload) -> bool:
+    return op.overloadpacket in mode.counter.flop_registry
+
+
+def default_device() -> torch.device | None:
+    """That of ``with torch.device(...)`` or ``set_default_device``, unless it is the CPU."""
+    for mode in reversed(torch.overrides._get_current_function_mode_stack()):
+        if isinstance(mode, DeviceContext):
+            return None if mode.device.type == "cpu" else mode.device
+    return None
+
+
+def overrides_torch_function(kind: type) -> bool:
+    """Whether it is a tensor subclass that has a ``__torch_function__`` and wraps nothing."""
+    if kind in _PLAIN_TENSORS or not issubclass(kind, Tensor):
+        return False
+    has_dispatch = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not has_dispatch and kind.__torch_function__ is not _C._disabled_torch_function_impl
+
+
+torch_function_is_enabled: Callable[[], bool] = _C._is_torch_function_enabled
+
+
+def torch_function_restored() -> contextlib.AbstractContextManager[None]:
+    """Let subclasses override functions inside a kernel.
+
+    A subclass turns that off while it passes a call on, and so it is off in a box's operator.
+    """
+    if torch_function_is_enabled() or _C._is_torch_function_all_disabled():
+        return _NOTHING
+    guard: contextlib.AbstractContextManager[None] = _C._EnableTorchFunction()
+    return guard
+
+
+def waited(value: Any) -> Any:
+    """The value once the collectives that compute it are done. Eagerly, they run meanwhile."""
+    if not has_wrapper_subclass([value]):
+        return value
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    if collectives and isinstance(value, collectives.AsyncCollectiveTensor):
+        return value.wait()
+    names, context = value.__tensor_flatten__()
+    inner = {name: getattr(value, name) for name in names}
+    done = {name: waited(part) for name, part in inner.items()}
+    if all(done[name] is part for name, part in inner.items()):
+        return value
+    return type(value).__tensor_unflatten__(done, context, value.shape, value.stride())
+
+
+def real_object(value: Any) -> Any:
+    """The object behind the stand-in that a capture has for it, as for a device mesh."""
+    return (
+        getattr(value, "real_obj", value) if type(value).__name__ == "FakeScriptObject" else value
+    )
+
+
+def has_wrapper_subclass(values: Sequence[Any]) -> bool:
+    """Whether a tensor that wraps others, such as a ``DTensor``, is among the values."""
+    others = (value for value in values if type(value) not in _PLAIN_TENSORS)
+    return any(map(is_traceable_wrapper_subclass, others))
+
+
+def is_plain_with_values(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN_TENSORS and not tensor.is_meta
 
 
 def is_real_tensor(value: object) -> TypeGuard[Tensor]:

@@ -69,8 +69,12 @@ class Frame:
         self._tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
         self._changes = self._tx.output.side_effects
         self._follow = follow
-        #: The real objects that have been handed out, with their sources.
-        self.objects: list[tuple[Any, Source]] = []
+        #: The real objects that have been handed out, with their sources, by ``id``.
+        self.objects: dict[int, tuple[Any, Source]] = {}
+        #: For each list, dict and object that has been handed out, by ``id``: it and its variable.
+        self._variables: dict[int, tuple[Any, Variable]] = {}
+        #: What has been handed out for each variable of those, by the variable's ``id``.
+        self._values: dict[int, Any] = {}
 
     def local(self, name: str) -> Variable:
         return self._tx.symbolic_locals[name].realize()
@@ -109,7 +113,11 @@ class Frame:
             args = [self.python(value) for value in variable.args]
             keywords = {name: self.python(value) for name, value in variable.keywords.items()}
             return functools.partial(self.python(variable.func), *args, **keywords)
-        return self._object(variable, variable.python_type())
+        if id(variable) not in self._values:
+            self._values[id(variable)] = None  # A list that contains itself ends here.
+            value = self._values[id(variable)] = self._object(variable, variable.python_type())
+            self._variables[id(value)] = value, variable
+        return self._values[id(variable)]
 
     def _object(self, variable: Variable, kind: Any) -> Any:
         if kind is slice:
@@ -136,6 +144,7 @@ class Frame:
         if isinstance(variable, variables.UserFunctionVariable):
             return self._real(variable.fn, variable.source)
         if isinstance(variable, variables.UserDefinedObjectVariable):
+            self._variables[id(variable.value)] = variable.value, variable
             if type(variable.mutation_type).__name__ == "AttributeMutationNew":
                 return self._new_object(variable, kind)
             return self._real(variable.value, variable.source)
@@ -145,7 +154,7 @@ class Frame:
 
     def _real(self, value: Any, source: Source | None) -> Any:
         source = source or self.source_for(value)
-        self.objects.append((value, source))
+        self.objects[id(value)] = value, source
         return self._follow(value, source)
 
     def _items(self, variable: Variable) -> list[tuple[Any, Any]]:
@@ -156,7 +165,7 @@ class Frame:
     def _new_object(self, variable: Variable, kind: Any) -> Any:
         """An object that the traced code made, and that so far exists only as its attributes."""
         if not hasattr(kind, "__dataclass_fields__"):
-            return _stand_in(kind.__name__)
+            return self._follow(variable.value, variable)
         value = kind.__new__(kind)
         for name, attribute in self._assigned(variable).items():
             object.__setattr__(value, name, attribute)
@@ -179,6 +188,19 @@ class Frame:
     def _assigned(self, variable: Variable) -> dict[str, Any]:
         assigned = self._changes.store_attr_mutations.get(variable, {})
         return {name: self.python(value) for name, value in assigned.items()}
+
+    def read_attributes(self, variable: Variable, names: Sequence[str]) -> dict[str, Any]:
+        """Read attributes as traced code would, with those that it has added and not deleted."""
+        assigned = self._changes.store_attr_mutations.get(variable, {})
+        get = variables.VariableTracker.build(self._tx, getattr)
+        found = {}
+        for name in dict.fromkeys([*names, *assigned]):
+            if name not in assigned:
+                key = variables.ConstantVariable.create(name)
+                found[name] = self.python(get.call_function(self._tx, [variable, key], {}))
+            elif not isinstance(assigned[name], variables.DeletedVariable):
+                found[name] = self.python(assigned[name])
+        return found
 
     def is_modified(self, value: Any) -> bool:
         """Whether the traced code has changed an object. The change is made after the graph ran."""
@@ -208,11 +230,14 @@ class Frame:
     def variable_at(self, value: Any, path: Sequence[Any]) -> Variable:
         """The variable for a value that ``path`` leads to from a handle."""
         handle, *steps = path
-        if handle is not None and not isinstance(handle, Source):
+        if handle is not None and not isinstance(handle, Source) and not steps:
             return handle
-        if not isinstance(value, torch.Tensor):
+        if id(value) in self._variables:
+            return self._variables[id(value)][1]
+        if variables.ConstantVariable.is_literal(value) and not isinstance(value, list):
             return variables.ConstantVariable.create(value)
-        if handle is None or any(get not in (getattr, operator.getitem) for get, _ in steps):
+        has_source = all(get in (getattr, operator.getitem) for get, _ in steps)
+        if not (has_source and isinstance(handle, Source)):
             return variables.VariableTracker.build(
                 self._tx, value, self.source_for(value)
             ).realize()
@@ -294,6 +319,17 @@ class Frame:
     def at_the_end(self, check: Callable[[], None]) -> None:
         """Call ``check`` when the graph is complete."""
         self._tx.output.add_graph_finalizer(lambda _: check())
+
+    def default_device(self) -> torch.device | None:
+        """As ``dispatch.default_device``, for the modes that the traced code is in."""
+        stack = self._tx.symbolic_torch_function_state.mode_stack
+        modes = [mode.realize() for mode in stack]
+        devices = [
+            self.read_attributes(mode, ["device"])["device"]
+            for mode in modes
+            if mode.python_type() is dispatch.DeviceContext
+        ]
+        return devices[-1] if devices and devices[-1].type != "cpu" else None
 
     def may_break_graph(self) -> bool:
         root = self._tx.output.root_tx

@@ -107,9 +107,9 @@ def identities(module: nn.Module) -> list[Any]:
     found: list[Any] = []
     modules = {id(module): module}
     pending = [module]
-    for one in pending:
-        state = one.__dict__
-        found += (type(one), any(map(state.__getitem__, CALL_HOOKS)), *map(id, state.values()))
+    for part in pending:
+        state = part.__dict__
+        found += (type(part), any(map(state.__getitem__, CALL_HOOKS)), *map(id, state.values()))
         for name in MEMBERS:
             if members := state[name]:
                 found += (*members, *map(id, members.values()))

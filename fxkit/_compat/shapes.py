@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -54,9 +56,21 @@ def evaluate(formula: Any, values: Mapping[Any, Any]) -> Any:
     if not is_formula(formula):
         return formula
     from torch.utils._sympy.interp import sympy_interp
+
+    return sympy_interp(_python_arithmetic(), dict(values), formula)
+
+
+@functools.cache
+def _python_arithmetic() -> type:
+    """PyTorch's table of Python's operators, with the entry that it lacks, for ``int(n * 0.5)``."""
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-    return sympy_interp(PythonReferenceAnalysis, dict(values), formula)
+    class Arithmetic(PythonReferenceAnalysis):
+        @staticmethod
+        def trunc_to_int(x: Any, dtype: torch.dtype) -> Any:
+            return math.trunc(x)
+
+    return Arithmetic
 
 
 def assume(condition: Any) -> None:

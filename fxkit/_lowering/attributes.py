@@ -16,8 +16,9 @@ from torch import Tensor, fx, nn
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
-from fxkit._boxes.marks import box_of, unmarked
+from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops import Definition, call_module
+from fxkit._boxes.stand_ins import unmarked
 from fxkit._boxes.targets import Apply, call_own_forward
 from fxkit._compat.dispatch import tree_leaves
 from fxkit._compat.modules import own_attributes

@@ -31,6 +31,7 @@ from fxkit._lowering.calls import SKETCH, BoxKeepingInterpreter, fetch_target, i
 from fxkit._lowering.planning import Lowering, Planner, ValueOf
 from fxkit._lowering.regions import RegionMaker
 from fxkit._lowering.rewriting import Rewriter
+from fxkit._lowering.staleness import StalenessCheck
 from fxkit._objects.dry_run import dry_run
 
 #: Is shown a node and its arguments before it runs, and gives a function that takes its result.
@@ -89,12 +90,15 @@ def lower(
         selected = [node for node in nodes if is_selected(node, tag)]
 
     plans = _plan(result, selected, example, planner)
+    staleness = StalenessCheck()
     for owner in owners:
-        rewriter = Rewriter(owner)
+        rewriter = Rewriter(owner, staleness)
         for node in list(owner.graph.nodes):
             if lowering := plans.get(node):
                 rewriter.replace(node, lowering)
         owner.recompile()
+    if staleness:
+        result.register_forward_pre_hook(staleness)
     return _without_recurrent_layers(result)
 
 

@@ -10,6 +10,8 @@ A plan needs to know what the node's arguments and its result are like. The sour
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import operator
 import types
 from collections.abc import Callable, Hashable, Iterator
@@ -21,17 +23,20 @@ from torch import Tensor, fx, nn
 
 from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops.flatten.signature import FlatCall, Signature, flatten_call, shared_signature
+from fxkit._boxes.ops.calls import flatten_used
+from fxkit._boxes.ops.flatten.holding import is_plain_object
+from fxkit._boxes.ops.flatten.signature import FlatCall, Signature, shared_signature
 from fxkit._boxes.ops.flatten.state import CallFlattener
 from fxkit._boxes.ops.flatten.tree import Assemble, Traced, Unsupported, flatten_result, number_kind
 from fxkit._boxes.ops.infer.inference import NeedsRealInput, infer_metadata, needs_of
 from fxkit._boxes.ops.infer.metadata import OutputMetadata, Purity
 from fxkit._boxes.ops.plan import Plan, composite_plan, functional_plan
-from fxkit._boxes.sketch import Sketch, sketch
+from fxkit._boxes.sketch import ARGUMENTS, Sketch, sketch
 from fxkit._boxes.targets import new_box, whole_call_box
 from fxkit._compat import dispatch, shapes
 from fxkit._compat.modules import is_plain_call
 from fxkit._errors import FxkitError, LoweringError
+from fxkit._graph.runtime.guards import describe
 from fxkit._graph.tags import OPAQUE, tags
 from fxkit._lowering.annotations import UNKNOWN, AnnotatedExamples
 from fxkit._lowering.calls import SKETCH, fetch_target, home_of, is_runtime_helper
@@ -45,8 +50,9 @@ class Lowering(NamedTuple):
 
     plan: Plan
     call: FlatCall
-    #: Arguments that are nodes but were taken for a constant or for one form of container.
-    assumed: dict[fx.Node, Any]
+    #: Arguments that are nodes but were taken for a constant or for one form of container, each
+    #: with a description of that.
+    assumed: dict[fx.Node, str]
     #: What the operands were like, if their shapes are known. A body is traced with such.
     sketches: tuple[Sketch, ...] | None
 
@@ -97,13 +103,13 @@ class Planner:
         if not is_opaque and not _may_compute_tensors(node, value_of):
             return lambda result: None
         with _naming(node):
-            signature, call = self._flattened(node, value_of)
+            signature, call = self._flattened(node, value_of, has_shapes=has_shapes)
             metadata = _metadata_of(signature, call) if has_shapes else None
         sketches = tuple(map(sketch, call.operands)) if has_shapes else None
         assumed = {
-            given: value_of(given)
+            given: describe(value_of(given), exact=False)
             for given in node.all_input_nodes
-            if given.op != "get_attr" and not _is_operand(value_of(given))
+            if _may_vary(given, value_of(given)) and not _is_operand(value_of(given))
         }
 
         def finish(result: Any) -> Lowering | None:
@@ -117,7 +123,7 @@ class Planner:
                 return None
             # The plan outlives the example, whose tensors it should not keep.
             operands = [None if isinstance(value, Tensor) else value for value in call.operands]
-            return Lowering(plan, call._replace(operands=operands), assumed, sketches)
+            return Lowering(plan, call._replace(operands=operands, objects=[]), assumed, sketches)
 
         return finish
 
@@ -151,32 +157,62 @@ class Planner:
     def _sketched_inputs(self, node: fx.Node) -> ValueOf | None:
         """Fake values for the node's inputs, if an example tracer has seen them all."""
         inputs = [given for given in node.all_input_nodes if given.op != "get_attr"]
-        if not all(map(_is_sketched, inputs)) or not (inputs or SKETCH in node.meta):
+        values = self._fake_arguments(node)
+        others = [given for given in inputs if given not in values]
+        if not all(map(_is_sketched, others)) or not (inputs or SKETCH in node.meta):
             return None
-        return _with_attributes({given: self._fake_value(given) for given in inputs})
+        return _with_attributes(values | {given: self._fake_value(given) for given in others})
+
+    def _fake_arguments(self, node: fx.Node) -> dict[fx.Node, Any]:
+        """The objects that the node is given, such as a cache, as they were at this very call."""
+        values: dict[fx.Node, Any] = {}
+
+        def match(given: Any, value: Any) -> None:
+            if isinstance(given, fx.Node):
+                is_sketched_well = isinstance(value, Tensor | nn.Module) or number_kind(value)
+                if not is_sketched_well and _may_vary(given, value):
+                    values[given] = value
+            elif isinstance(given, dict):
+                match(list(given.values()), [value[key] for key in given])
+            elif isinstance(given, list | tuple):
+                for pair in zip(given, value, strict=True):
+                    match(*pair)
+
+        if arguments := node.meta.get(ARGUMENTS):
+            with self._faking():
+                match((node.args, node.kwargs), arguments.make())
+        return values
+
+    @contextlib.contextmanager
+    def _faking(self) -> Iterator[None]:
+        self._fake_mode = self._fake_mode or shapes.Sandbox().mode
+        with self._fake_mode, torch.inference_mode(False):
+            yield
 
     def _fake_value(self, node: fx.Node) -> Any:
         """A node that only builds an object has no sketch, and is called."""
         if node.op == "get_attr":
             return fetch_target(node)
-        self._fake_mode = self._fake_mode or shapes.Sandbox().mode
-        with self._fake_mode, torch.inference_mode(False):
+        with self._faking():
             if SKETCH in node.meta:
                 return node.meta[SKETCH].make()
             args, kwargs = fx.map_arg((node.args, node.kwargs), self._fake_value)
             return node.target(*args, **kwargs)  # type: ignore[operator]
 
-    def _flattened(self, node: fx.Node, value_of: ValueOf) -> tuple[Signature, FlatCall]:
+    def _flattened(
+        self, node: fx.Node, value_of: ValueOf, *, has_shapes: bool = True
+    ) -> tuple[Signature, FlatCall]:
         """Take the node's call apart. Each operand remembers the node that it comes from."""
 
         def traced(given: fx.Node) -> Traced:
             value = value_of(given)
-            return Traced(value, given, varies=given.op != "get_attr" or type(value) is bool)
+            return Traced(value, given, varies=_may_vary(given, value) or type(value) is bool)
 
         box, module = self._box_and_module(node)
         args, kwargs = fx.map_arg((node.args, node.kwargs), traced)
-        flattener = CallFlattener(live=box.effects, follow_modes=True)
-        call = flatten_call(box, (*module, *args), dict(kwargs), flattener)
+        new_flattener = functools.partial(CallFlattener, live=box.effects, follow_modes=True)
+        infer = _metadata_of if has_shapes else lambda signature, call: None
+        call = flatten_used(box, (*module, *args), dict(kwargs), new_flattener, infer)
         return shared_signature(box, call.form), call
 
     def _box_and_module(self, node: fx.Node) -> tuple[Box[..., Any], tuple[Traced, ...]]:
@@ -284,8 +320,14 @@ def _with_attributes(values: dict[fx.Node, Any]) -> ValueOf:
     return lambda node: values[node] if node in values else fetch_target(node)
 
 
+def _may_vary(node: fx.Node, value: object) -> bool:
+    """False for an attribute of the module, unless it is an object that calls may change."""
+    is_object = is_plain_object(value) and not (callable(value) or dataclasses.is_dataclass(value))
+    return node.op != "get_attr" or is_object
+
+
 def _is_operand(value: object) -> bool:
-    return isinstance(value, Tensor | nn.Module) or number_kind(value) is not None
+    return isinstance(value, Tensor | nn.Module | torch.Generator) or number_kind(value) is not None
 
 
 def _needs_example(node: fx.Node, what: str) -> LoweringError:

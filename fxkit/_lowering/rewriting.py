@@ -13,11 +13,14 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
 from fxkit._boxes.ops import Definition, define
+from fxkit._boxes.ops.flatten.changes import Changing, SameObject, Update
+from fxkit._boxes.ops.flatten.replicas import Body
 from fxkit._boxes.ops.flatten.tree import (
     SINGLE,
     Assemble,
@@ -27,16 +30,17 @@ from fxkit._boxes.ops.flatten.tree import (
     Path,
     Slot,
     Tree,
-    walk,
+    subtrees,
 )
 from fxkit._boxes.ops.plan import Plan
 from fxkit._compat.modules import MEMBERS
 from fxkit._graph.names import fresh_name
 from fxkit._graph.outline import VALUE_KEYS, copy_value_meta
 from fxkit._graph.runtime import guard
-from fxkit._graph.runtime.guards import describe
+from fxkit._graph.runtime.objects import refill
 from fxkit._lowering.calls import OPERAND_SKETCHES
 from fxkit._lowering.planning import Lowering
+from fxkit._lowering.staleness import Reference, StalenessCheck
 
 #: One step of a path: ``getattr`` or ``operator.getitem``, and its key.
 Step = tuple[Any, Any]
@@ -45,8 +49,10 @@ Step = tuple[Any, Any]
 class _Results:
     """The flat results of an operator's node, each taken out when it is first wanted."""
 
-    def __init__(self, node: fx.Node, count: int) -> None:
+    def __init__(self, node: fx.Node, count: int, object_at: Callable[[int], fx.Node]) -> None:
         self._node = node
+        #: Gives the node for one of the lists, dicts and objects among the call's arguments.
+        self.object_at = object_at
         self._taken = {0: node} if count == 1 else {}
 
     def __getitem__(self, index: int) -> fx.Node:
@@ -76,16 +82,25 @@ class _Part(NamedTuple):
         """The result itself, or a new node that builds the container."""
         if isinstance(self.tree, Slot):
             return self.results[self.tree.index]
-        used = {part.index for part in walk(self.tree) if isinstance(part, Slot)}
+        if isinstance(self.tree, SameObject):
+            return self.results.object_at(self.tree.index)
+        used = {part.index for part in subtrees(self.tree) if isinstance(part, Slot)}
         leaves = [self.results[i] if i in used else None for i in range(max(used, default=-1) + 1)]
-        return graph.call_function(Assemble(self.tree), tuple(leaves))
+        given = (part.index for part in subtrees(self.tree) if isinstance(part, SameObject))
+        objects = {index: self.results.object_at(index) for index in given}
+        kwargs = {"objects": objects} if objects else {}
+        return graph.call_function(Assemble(self.tree), tuple(leaves), kwargs)  # type: ignore[arg-type]
 
 
 class Rewriter:
     """Rewrites the nodes of one graph module, in order."""
 
-    def __init__(self, owner: fx.GraphModule) -> None:
-        self._owner, self._graph = owner, owner.graph
+    def __init__(self, owner: fx.GraphModule, staleness: StalenessCheck) -> None:
+        self._owner, self._graph, self._staleness = owner, owner.graph, staleness
+        #: For each structured result that some user takes whole, the node that builds it.
+        self._wholes: dict[fx.Node, fx.Node] = {}
+        #: The attributes that are read afresh on each call, as inputs are.
+        self._varying: set[fx.Node] = set()
         #: What stands for each node that has been replaced. Later plans still name the old nodes.
         self._replaced: dict[fx.Node, fx.Node | _Part] = {}
 
@@ -93,14 +108,21 @@ class Rewriter:
         """Replace the node with its operator, which takes over its name and its notes."""
         plan, call, assumed, sketches = lowering
         defined, inputs = define(plan), node.all_input_nodes
+        self._varying.update(assumed)
+        self._watch_settings(node, lowering)
+        objects = self._objects_of(lowering)
         with self._graph.inserting_before(node):
-            for given, value in assumed.items():
+            for given, structure in assumed.items():
+                # The operator takes one form of a container, and has its constants built in.
                 if given not in self._replaced:
-                    self._guard_structure(given, value, node.stack_trace or f"  node {node.name}")
+                    where = node.stack_trace or f"  node {node.name}"
+                    self._graph.call_function(guard, (given, "structure", structure, where))
             operands = [
                 self._operand(value, path, plan.signature.box)
                 for value, path in zip(call.operands, call.paths, strict=True)
             ]
+            # The call may move them, so they are fetched before it.
+            fetched = {index: self._object(path, plan) for index, path in objects.items()}
             args = defined.packing.pack(operands)
             new = self._graph.create_node("call_function", defined.op, args, name=f"{node.name}_")
             new.meta = {k: v for k, v in node.meta.items() if k not in ("is_wrapped", "fxkit_box")}
@@ -110,15 +132,62 @@ class Rewriter:
             else:
                 for key in VALUE_KEYS:
                     new.meta.pop(key, None)
-                self._distribute(node, _Part(plan.result, _Results(new, len(plan.returns()))))
+                results = _Results(new, len(plan.returns()), fetched.__getitem__)
+                self._distribute(node, self._after_updates(_Part(plan.result, results)))
         new.name, node.name = node.name, new.name
         for given in inputs:
             if given.op == "get_attr" and not given.users:
                 self._graph.erase_node(given)
 
-    def _guard_structure(self, node: fx.Node, value: object, where: str) -> None:
-        """The operator takes one form of a container, and has a constant built in."""
-        self._graph.call_function(guard, (node, "structure", describe(value, exact=False), where))
+    def _watch_settings(self, node: fx.Node, lowering: Lowering) -> None:
+        """Have the settings checked that go into the operator. With effects, none do."""
+        signature = lowering.plan.signature
+        if signature.box.effects:
+            return
+        if signature.form.callee != Body():
+            self._staleness.watch_settings(signature.box)
+        for source in (node, *node.all_input_nodes):
+            if source.op == ("call_module" if source is node else "get_attr"):
+                value = operator.attrgetter(str(source.target))(self._owner)
+                if isinstance(value, nn.Module) and not isinstance(value, fx.GraphModule):
+                    self._staleness.watch_settings(value)
+
+    def _objects_of(self, lowering: Lowering) -> dict[int, Path]:
+        """The paths to the arguments that the call changes or refers to in its result, by index."""
+        result, paths = lowering.plan.result, lowering.call.object_paths
+        if not isinstance(result, Changing):
+            return {}
+        used = [part.index for part in subtrees(result) if isinstance(part, SameObject | Update)]
+        for start, *_ in (paths[index] for index in used):
+            if start in self._wholes:  # From now on, its items are no longer the results.
+                self._replaced[start] = self._wholes[start]
+        return {index: paths[index] for index in used}
+
+    def _object(self, path: Path, plan: Plan) -> fx.Node:
+        start, *steps = path
+        if not isinstance(start, fx.Node) or not self._is_read_afresh(start):
+            raise plan.signature.box.error(
+                "changes a list, dict or dataclass that its graph holds as a constant. Pass it "
+                "to the model as an argument, or have the model make it."
+            )
+        return self._from_node(self._replaced.get(start, start), steps)
+
+    def _is_read_afresh(self, node: fx.Node) -> bool:
+        return node.op != "get_attr" or node in self._varying
+
+    def _after_updates(self, part: _Part) -> _Part:
+        """Add the nodes that pass the body's changes on to its arguments, and give its result."""
+        tree, results = part
+        if not isinstance(tree, Changing):
+            return part
+        for update in tree.updates:
+            items, assigned = (
+                None if new == Constant(None) else _Part(new, results).as_node(self._graph)
+                for new in (update.items, update.assigned)
+            )
+            target = results.object_at(update.index)
+            self._graph.call_function(refill, (target, items, assigned, list(update.deleted)))
+        return _Part(tree.result, results)
 
     def _substitute(self, old: fx.Node, new: fx.Node) -> None:
         old.replace_all_uses_with(new)
@@ -137,7 +206,8 @@ class Rewriter:
                 if user.args[0] is node and (child := part.child(user.args[1])):
                     self._distribute(user, child)
         if node.users:
-            node.replace_all_uses_with(copy_value_meta(node, part.as_node(self._graph)))
+            self._wholes[node] = copy_value_meta(node, part.as_node(self._graph))
+            node.replace_all_uses_with(self._wholes[node])
         self._graph.erase_node(node)
 
     def _operand(self, value: Any, path: Path, box: Definition) -> Any:
@@ -149,7 +219,7 @@ class Rewriter:
         start, *steps = path
         if start is None:
             return self._from_state(box.body, None, steps) if steps else value
-        if isinstance(start, fx.Node) and (start.op != "get_attr" or not steps):
+        if isinstance(start, fx.Node) and (self._is_read_afresh(start) or not steps):
             return self._from_node(self._replaced.get(start, start), steps)
         if isinstance(start, fx.Node | str):
             name = str(start.target) if isinstance(start, fx.Node) else start
@@ -174,8 +244,8 @@ class Rewriter:
         ``block.up.weight``. Steps that no name can express, as into a list, become nodes.
         """
         pending: list[Step] = []
-        name = self._name_for(value, name, pending)
-        for get, key in steps:
+        start, name = value, self._name_for(value, name, pending)
+        for position, (get, key) in enumerate(steps):
             parent, value = value, get(value, key)
             is_member = get is operator.getitem and len(pending) == 1 and pending[0][1] in MEMBERS
             is_attribute = isinstance(parent, nn.Module) and key not in MEMBERS
@@ -183,7 +253,9 @@ class Rewriter:
                 name, pending = f"{name}.{key}", []
             else:
                 pending.append((get, key))
-            name = self._name_for(value, name, pending)
+            had_steps, name = bool(pending), self._name_for(value, name, pending)
+            if had_steps and not pending:
+                self._staleness.watch_reference(Reference(start, steps[: position + 1], value))
         # ``Graph.get_attr`` warns about attributes that are not tensors, such as ``training``.
         return self._from_node(self._graph.create_node("get_attr", str(name)), pending)
 

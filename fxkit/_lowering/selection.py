@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from fxkit._boxes.marks import box_of, unmarked
+from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops import Definition
 from fxkit._boxes.registry import Registry
+from fxkit._boxes.stand_ins import unmarked
 
 
 def as_selectors(given: object) -> list[Any]:

@@ -1,11 +1,17 @@
-"""Everything about a box that its operators need."""
+"""Everything about a box that its operators need. ``Box`` adds the ways to call it."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
+from typing_extensions import Self
+
 from fxkit._errors import LoweringError, user_line
+from fxkit._objects.functions import signature_of_function
+from fxkit._stored import stored
 
 Function = Callable[..., Any]
 
@@ -41,6 +47,15 @@ class Definition:
         #: The kinds of call that it has been captured with.
         self.signatures: set[Any] = set()
 
+    @functools.cached_property
+    def parameters(self) -> inspect.Signature | None:
+        """The parameters of the body, without the module."""
+        found = parameters_of(self.body)
+        listed = list(found.parameters.values()) if found and self.is_module else []
+        if found and listed and listed[0].kind is not inspect.Parameter.VAR_POSITIONAL:
+            return found.replace(parameters=listed[1:])
+        return found
+
     def switches(self) -> tuple[Any, ...]:
         """All that its operators depend on, besides its functions."""
         return self.name, self.effects, self.compile, self.recompute, tuple(self.kernels)
@@ -48,6 +63,12 @@ class Definition:
     def functions(self) -> tuple[Function | None, ...]:
         """The body and all that has been registered."""
         return self.body, self.backward, self.fake, self.onnx, *self.kernels.values()
+
+    def successor(self, body: Function | None) -> Self:
+        """A copy that holds ``body``, or no body, in place of one that holds weights."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), parameters=self.parameters, body=body or _missing_body)
+        return copy
 
     def error(
         self,
@@ -57,3 +78,16 @@ class Definition:
     ) -> LoweringError:
         """An error that names this box and the user's line."""
         return kind(f"Box {self.name} {problem}\n{user_line(cause)}".rstrip())
+
+
+@stored("missing_body")
+def _missing_body(*args: Any, **kwargs: Any) -> Any:
+    raise LoweringError("This box has been deleted, and only its operators can still be called.")
+
+
+def parameters_of(function: Function) -> inspect.Signature | None:
+    """A callable's own signature, or ``None`` for a built-in that has none."""
+    try:
+        return signature_of_function(function, follow_wrapped=False)
+    except ValueError:
+        return None

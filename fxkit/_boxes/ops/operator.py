@@ -17,32 +17,50 @@ from fxkit._compat.dispatch import OpOverload
 
 @dataclass(eq=False)
 class Operator:
+    """One overload in ``torch.library``. For a backward one, ``plan`` is that of its forward."""
+
     plan: Plan
     op: OpOverload
     packing: Packing
     #: Set for a backward operator, and for the training overload that feeds it a residual.
     gradient: GradientPlan | None = None
     is_backward: bool = False
-    promises: ShapeChecks = field(default_factory=ShapeChecks)
-    #: What runs in place of a body with effects while the thread is only rehearsing.
-    stand_in: Callable[[Sequence[Any]], Any] | None = None
+    #: What its fake kernel has told compilers, and its real kernel is held to.
+    shape_checks: ShapeChecks = field(default_factory=ShapeChecks)
+    #: What runs during a dry run, in place of a body with effects.
+    made_up_result: Callable[[Sequence[Any]], Any] | None = None
     has_run: bool = False
-    #: Digests of all that its rehearsals have shown.
-    salts: set[str] = field(default_factory=set)
+    #: Digests of all that has been inferred for it. They go into the keys of the compile caches.
+    cache_salts: set[str] = field(default_factory=set)
     #: Traceable Python that returns what the operator returns, unless that involves a residual.
     body: Callable[..., Any] | None = None
+    #: Registers its rule for a tensor subclass, and the subclasses for which that has been done.
+    intercept_subclass: Callable[[type], None] | None = None
+    subclasses: set[type] = field(default_factory=set)
 
     @property
     def box(self) -> Definition:
         return self.plan.signature.box
 
     def call(self, *operands: Any) -> Any:
+        """Call the operator through the dispatcher."""
         return self.op(*self.packing.pack(operands)) if self.packing.lists else self.op(*operands)
 
     def arguments(self, operands: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The user's call that a forward operator's operands stand for."""
         call = self.plan.signature.bind(operands)
         return (*call.module, *call.args), call.kwargs
+
+    def accept_subclasses(self) -> None:
+        """Take over from the ``__torch_dispatch__`` of each subclass that its signature has met."""
+        for kind in self.plan.signature.subclasses - self.subclasses:
+            self.subclasses.add(kind)
+            if self.intercept_subclass is not None:
+                self.intercept_subclass(kind)
+
+    def forget(self) -> None:
+        """Stop checking results against metadata that no longer holds."""
+        self.shape_checks.forget()
 
 
 OPERATORS: dict[OpOverload, Operator] = {}

@@ -1,20 +1,35 @@
-"""What an operator promises, as a plain value, and the name and schema that follow from it."""
+"""What an operator does, as a plain value, and the name and schema that follow from it.
+
+A plan holds no sizes, so one operator serves operands of any size. Its name depends on nothing but
+the plan, so it is the same in every process::
+
+    mylib::square(Tensor x) -> Tensor                                   # the default overload
+    mylib::square.v1a2b3c4d(Tensor x, *, bool v1a2b3c4d=True) -> Tensor  # any other
+"""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from fxkit._boxes.ops.flatten.signature import Signature, schema_names
+from fxkit._boxes.ops.flatten.signature import Signature
 from fxkit._boxes.ops.flatten.tree import SINGLE, Container, Slot, Tree
-from fxkit._boxes.ops.infer.metadata import Autocast, Leaf, Order, OutputMetadata, Purity, Unknown
+from fxkit._boxes.ops.infer.metadata import (
+    Autocast,
+    Leaf,
+    Needs,
+    Order,
+    OutputMetadata,
+    Purity,
+    Unknown,
+)
 from fxkit._boxes.ops.overload_names import named_fields, overload_name
-from fxkit._compat.dispatch import in_torch_compile
+from fxkit._compat.dispatch import has_wrapper_subclass, in_torch_compile
 from fxkit._compat.shapes import is_formula
 from fxkit._stored import stored
 
@@ -23,6 +38,8 @@ _RETURN_TYPES = {"Tensor": "Tensor", "SymInt": "SymInt", "float": "Scalar", "boo
 
 @stored("Output")
 class Output(NamedTuple):
+    """A leaf of the result, or the new value of an operand."""
+
     kind: str
     order: Order = None
     #: False for a view or a known number, which the caller makes itself.
@@ -39,6 +56,8 @@ class Plan:
     A functional one returns only fresh tensors: the leaves of the result, then the new values of
     the operands in ``written``. A composite one does exactly what the body does, views and writes
     included, and picks a functional one when it is captured, as ``aten::batch_norm`` does.
+
+    Where no gradient is needed, a functional plan may have ``mutated`` in place of ``written``.
     """
 
     signature: Signature
@@ -51,17 +70,21 @@ class Plan:
     #: AOTAutograd chains it to the other effects.
     is_ordered: bool = False
     is_composite: bool = False
+    #: The signature's epoch, which keeps apart operators whose results have other sizes.
     epoch: int = 0
+    #: The operands that the operator itself writes to, as its schema says.
+    mutated: tuple[int, ...] = ()
 
     @functools.cached_property
     def returned(self) -> tuple[int, ...]:
+        """The positions, among ``outputs``, of what the operator returns."""
         return tuple(index for index, output in enumerate(self.outputs) if output.is_returned)
 
     @functools.cached_property
     def views(self) -> tuple[int, ...]:
         """The tensors among the results that the caller makes itself."""
-        outputs = enumerate(self.outputs)
-        return tuple(at for at, one in outputs if one.kind == "Tensor" and not one.is_returned)
+        made_outside = (index for index in range(len(self.outputs)) if index not in self.returned)
+        return tuple(index for index in made_outside if self.outputs[index].kind == "Tensor")
 
     @property
     def result_count(self) -> int:
@@ -69,14 +92,37 @@ class Plan:
 
     @property
     def must_be_kept(self) -> bool:
-        return self.purity is Purity.EFFECTS or not self.returned or self.is_composite
+        """Whether a call must stay in a graph although nothing uses its results."""
+        has_no_output = not self.returned and not self.mutated
+        return self.purity is Purity.EFFECTS or has_no_output or self.is_composite
+
+    @property
+    def may_be_reimplemented(self) -> bool:
+        """Whether a backend may have kernels of its own, as it may for plain schemas."""
+        return self.signature.box.backward is not None or self.signature.box.recompute
+
+    def in_place_if_possible(self, operands: Sequence[Any], needs: Needs) -> Plan:
+        """The plan of a mutable operator, whose writes do not copy whole tensors, if one will do.
+
+        It takes ``torch.compile``, which makes such an operator functional and then mutable again.
+        That works only if it has no backward and no effects, and returns nothing but tensors.
+        """
+        outputs = self.outputs[: self.result_count]
+        is_possible = bool(self.written) and not needs and in_torch_compile()
+        is_possible &= self.purity is not Purity.EFFECTS
+        is_possible &= all(output.kind == "Tensor" for output in outputs if output.is_returned)
+        is_possible &= not any(operands[index].requires_grad for index in self.written)
+        is_possible &= not has_wrapper_subclass(operands)
+        if not is_possible:
+            return self
+        return replace(self, outputs=outputs, written=(), mutated=self.written)
 
     @property
     def is_plain(self) -> bool:
         """Whether calling the operator is all there is to calling the box."""
-        in_one_piece = not self.written and len(self.returned) == len(self.outputs)
+        returns_all = not (self.written or self.mutated) and len(self.returned) == len(self.outputs)
         is_contiguous = all(output.order is None for output in self.outputs)
-        return in_one_piece and is_contiguous and not self.must_be_kept and not self.autocast
+        return returns_all and is_contiguous and not self.must_be_kept and not self.autocast
 
     @property
     def is_default(self) -> bool:
@@ -94,23 +140,27 @@ class Plan:
         return self.is_plain and form.is_natural and all_tensors and is_fixed and not may_not_draw
 
     def overload(self) -> str:
+        """The name of the overload."""
         if self.is_default:
             return "default"
         box, facts = self.signature.box, named_fields(self) | {"signature": self.signature.form}
         return overload_name(facts, box.effects, box.compile)
 
     def arguments(self, taken: tuple[str, ...] = ()) -> list[str]:
-        form = self.signature.form
-        names = schema_names(form, taken)
-        return [f"{kind} {name}" for kind, name in zip(form.kinds, names, strict=True)]
+        """The schema's arguments, with names other than those that are ``taken``."""
+        kinds = list(self.signature.form.kinds)
+        for index in self.mutated:
+            kinds[index] = f"Tensor(a{index}!)"
+        names = self.signature.form.schema_names(taken)
+        return [f"{kind} {name}" for kind, name in zip(kinds, names, strict=True)]
 
     def returns(self) -> list[str]:
         kinds = [_RETURN_TYPES[self.outputs[index].kind] for index in self.returned]
-        return kinds + ["Tensor"] * self.is_padded
+        return [*kinds, "Tensor"] if self.is_padded else kinds
 
     @functools.cached_property
     def is_padded(self) -> bool:
-        """Compilers drop and repeat a node that is only a number, so an empty tensor follows it."""
+        """Whether it returns an empty tensor too. Compilers drop and repeat a lone number."""
         return [self.outputs[index].kind != "Tensor" for index in self.returned] == [True]
 
     def packed(self, values: Sequence[Any]) -> Any:
@@ -127,7 +177,10 @@ def functional_plan(
     autocast: Autocast,
     numbers: Collection[int] = (),
 ) -> Plan:
-    """``numbers`` are leaves that the operator returns even if their values are known."""
+    """The operator that compilers see.
+
+    ``numbers`` are the leaves that it returns even if their values are known.
+    """
 
     def output(index: int, leaf: Leaf) -> Output:
         if leaf.kind != "Tensor":
@@ -138,23 +191,41 @@ def functional_plan(
         return Output("Tensor", leaf.order, is_disguised=leaf.is_disguised)
 
     outputs = tuple(output(index, leaf) for index, leaf in enumerate(metadata.leaves))
-    is_kept = metadata.purity is Purity.EFFECTS or not any(one.is_returned for one in outputs)
+    is_kept = metadata.purity is Purity.EFFECTS or not any(output.is_returned for output in outputs)
     return Plan(
-        *(
-            signature,
-            metadata.result,
-            outputs,
-            metadata.written,
-            metadata.purity,
-            metadata.draws,
-            autocast,
-        ),
+        signature,
+        metadata.result,
+        outputs,
+        metadata.written,
+        metadata.purity,
+        metadata.draws,
+        autocast,
         is_ordered=is_kept and in_torch_compile(),
         epoch=signature.epoch,
     )
 
 
+def entry_plan(signature: Signature, metadata: OutputMetadata, autocast: Autocast) -> Plan:
+    """The operator that stands for a whole call in Dynamo's graph.
+
+    That is the functional one if it needs nothing around it, and else a composite one.
+    """
+    plan = functional_plan(signature, metadata, autocast)
+    if plan.is_plain and not any(output.is_disguised for output in plan.outputs):
+        return plan
+
+    def output(leaf: Leaf) -> Output:
+        if leaf.kind == "Tensor":
+            return Output("Tensor")
+        varies = isinstance(leaf.sizes[0], Unknown) or is_formula(leaf.sizes[0])
+        return Output(leaf.kind, is_returned=varies)
+
+    outputs = tuple(map(output, metadata.result_leaves))
+    return Plan(signature, metadata.result, outputs, is_composite=True)
+
+
 def composite_plan(signature: Signature, result: Tree, kinds: list[str]) -> Plan:
+    """A composite operator that returns every leaf of the result. ``kinds`` are their types."""
     return Plan(signature, result, tuple(map(Output, kinds)), is_composite=True)
 
 
@@ -206,22 +277,22 @@ class GradientPlan:
 
     def arguments(self) -> list[str]:
         count = len(self.outputs)
-        grads = ["grad"] if count == 1 else [f"grad_{index}" for index in range(count)]
         # The gradient of an unused result is left out, not zero: zero times infinity is not zero.
         optional = "?" if count > 1 and self.style != "registered" else ""
-        before = [f"Tensor{optional} {name}" for name in grads]
+        before = [f"Tensor{optional} {name}" for name in _numbered("grad", count)]
         after = []
         if self.style == "taped":
             before, after = ["Tensor residual", *before], ["bool intact"]
         elif self.wants_output:
-            count = [
-                output.kind for output in self.forward.outputs[: self.forward.result_count]
-            ].count("Tensor")
-            after = (
-                ["Tensor output"] if count == 1 else [f"Tensor output_{i}" for i in range(count)]
-            )
+            results = self.forward.outputs[: self.forward.result_count]
+            names = _numbered("output", sum(output.kind == "Tensor" for output in results))
+            after = [f"Tensor {name}" for name in names]
         taken = tuple(argument.split()[1] for argument in (*before, *after))
         return [*before, *self.forward.arguments(taken), *after]
+
+
+def _numbered(name: str, count: int) -> list[str]:
+    return [name] if count == 1 else [f"{name}_{index}" for index in range(count)]
 
 
 def digest(*facts: object) -> str:
@@ -242,4 +313,5 @@ def as_returned(values: Sequence[Any]) -> Any:
 
 
 def as_list(returned: Any) -> list[Any]:
+    """The reverse of ``as_returned``."""
     return list(returned) if isinstance(returned, tuple) else [] if returned is None else [returned]

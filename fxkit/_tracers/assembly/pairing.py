@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import fx
 
+from fxkit._boxes.sketch import ARGUMENTS
 from fxkit._graph.tags import tags
 from fxkit._tracers.recording.node_meta import CONTEXTS, arguments_key, constant_key, leaves_of
 
@@ -21,7 +22,9 @@ Pairs = list[tuple[int, int]]
 def call_key(node: fx.Node) -> Hashable:
     """All that two nodes must share to become one, beside the layout of their arguments."""
     named = tuple(tags(node)) if node.meta.get("custom") else ()
-    return node.op, node.target, node.meta.get(CONTEXTS, ()), named
+    sketch = node.meta.get(ARGUMENTS)
+    objects = sketch.structure if sketch else None
+    return node.op, node.target, node.meta.get(CONTEXTS, ()), objects, named
 
 
 def exact_keys(nodes: Sequence[fx.Node]) -> list[Hashable]:

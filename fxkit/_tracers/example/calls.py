@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxkit._boxes.box import Box
+from fxkit._boxes.sketch import ARGUMENTS, sketch_arguments
 from fxkit._compat.dispatch import storage_id, version
 from fxkit._compat.tracing import without_torch_function
 from fxkit._compat.watching import OperatorWatcher, may_draw, written_tensors
@@ -202,6 +203,8 @@ class Calls:
         nodes, args, kwargs, given = self._pass_arguments(call)
         objects = [Tracked(value, None) for value in given if is_structure(value)]
         versions = _versions(given)
+        only_tensors = all(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
+        sketch = None if only_tensors else sketch_arguments(args, kwargs, plain)
         module = self._capture.names.module_at(call.target) if call.op == "call_module" else None
         is_stock = module is not None and _is_stock(module)
         if not is_stock:
@@ -216,6 +219,8 @@ class Calls:
         if self._leaf_state:
             self._leaf_state.note_changes(places)
         node = self._add_node(call, nodes, result)
+        if sketch is not None:
+            node.meta[ARGUMENTS] = sketch
 
         facts = self._derive(node, STATE if is_stock and not operators.has_drawn else DATA)
         written = [

@@ -1,4 +1,7 @@
-"""Turn a body's assignments to buffers into writes, which is all that an operator can do."""
+"""Turn a body's assignments to buffers into writes, which is all that an operator can do.
+
+``self.mean = new`` becomes ``self.mean.copy_(new)`` once the body has returned.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,15 @@ from torch import Tensor
 from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.ops.flatten.tree import UnflattenContext, flatten_result
 from fxkit._compat.dispatch import storage_id
-from fxkit._compat.tracing import without_torch_function
+from fxkit._compat.watching import without_torch_function
 
 
 def write_back(box: Definition, buffers: Sequence[tuple[str, Any, Any]], result: Any) -> Any:
-    """Write each new value into the old tensor. The result keeps the old values that it had."""
+    """Write each buffer's new value into its old tensor, and return the result.
+
+    ``buffers`` has the name, the old tensor and the present one of each. Where the result or a new
+    value lies in memory that is about to be overwritten, it is copied first.
+    """
     assigned = {id(old): (name, old, new) for name, old, new in buffers if new is not old}
     if not assigned:
         return result

@@ -32,6 +32,7 @@ def picklable_class(kind: type) -> Any:
 
 @stored("class_of_global")
 def class_of_global(module: str, name: str) -> type:
+    """The class of a global variable."""
     if not hasattr(sys.modules.get(module), name):
         raise FxkitError(f"The file needs {module}.{name}. Run `import {module}` first.")
     return type(getattr(sys.modules[module], name))

@@ -1,24 +1,38 @@
-"""One kind of call to a box: everything about it but the values of its operands."""
+"""One kind of call to a box: everything about it but the values of its operands.
+
+``flatten_call`` takes ``norm(x, {"eps": 0.1})`` apart into the operands ``[x]`` and::
+
+    Form(args=(Slot(0), Dictionary(dict, ('eps',), (0.1,))), callee=Body(), kinds=("Tensor",))
+
+A ``Signature`` is a box with such a form. It runs the body on any operands, and it is where the
+inferred metadata and the operators of such calls are kept.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import inspect
-import re
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fxkit._boxes.ops.definition import Definition, Function
+from fxkit._boxes.ops.flatten import parameters
 from fxkit._boxes.ops.flatten.buffers import write_back
-from fxkit._boxes.ops.flatten.state import Body, CallFlattener, Entries, Replica
+from fxkit._boxes.ops.flatten.changes import ChangeFinder, PartIsWithheld
+from fxkit._boxes.ops.flatten.constants import same_constant
+from fxkit._boxes.ops.flatten.replicas import Body, Entries, Rebound, Replica, without_cells
+from fxkit._boxes.ops.flatten.state import CallFlattener
 from fxkit._boxes.ops.flatten.tree import (
     Constant,
     Dictionary,
+    Flattened,
     Path,
     Slot,
     Traced,
@@ -26,20 +40,15 @@ from fxkit._boxes.ops.flatten.tree import (
     UnflattenContext,
     Unsupported,
     number_kind,
-    same_constant,
     subtrees,
 )
-from fxkit._compat.shapes import hint
-from fxkit._objects.functions import signature_of_function
+from fxkit._errors import LoweringError
 from fxkit._objects.structure import LITERALS
 from fxkit._objects.walk import visits
 from fxkit._stored import stored
 
 #: Calls a function with these arguments and keywords.
 Caller = Callable[[Function, Sequence[Any], dict[str, Any]], Any]
-_Parameter = inspect.Parameter
-_SCALARS = {bool: "bool", int: "SymInt", float: "float", str: "str"}
-_ANNOTATED = {"Tensor": "Tensor"} | {kind.__name__: name for kind, name in _SCALARS.items()}
 
 
 @stored("Form")
@@ -53,11 +62,22 @@ class Form:
     callee: Tree
     #: The schema type of each operand.
     kinds: tuple[str, ...]
+    #: What errors call each operand.
     names: tuple[str, ...] = field(compare=False, repr=False)
     #: Whether each operand comes from a module or a closure, and not from an argument.
     is_state: tuple[bool, ...] = field(compare=False, repr=False)
     #: Every argument is an operand of the type that its parameter suggests, or its default.
     is_natural: bool = field(compare=False, repr=False)
+    #: That of ``with torch.device(...)``, which would not reach into a kernel by itself.
+    default_device: torch.device | None = None
+
+    def schema_names(self, taken: Sequence[str] = ()) -> list[str]:
+        """The operands' names in a schema. Those of a module leave out its class."""
+        names = [
+            name.partition(".")[2] if is_state and self.module and "." in name else name
+            for name, is_state in zip(self.names, self.is_state, strict=True)
+        ]
+        return parameters.schema_names(names, taken)
 
     def shared_objects(self) -> Iterator[Any]:
         """The user's objects that the body gets as they are, and the classes of its modules."""
@@ -70,80 +90,102 @@ class Form:
     def argument_slots(self) -> list[int | None]:
         """The tensors among the arguments, with ``None`` for each argument that is ``None``."""
         found: list[int | None] = []
-        for tree in (*self.args, *(tree for _, tree in self.kwargs)):
-            if tree == Constant(None):
+        for argument in (*self.args, *(tree for _, tree in self.kwargs)):
+            if argument == Constant(None):
                 found.append(None)
-            slots = (one.index for one in subtrees(tree) if isinstance(one, Slot))
+            slots = (tree.index for tree in subtrees(argument) if isinstance(tree, Slot))
             found += [i for i in slots if self.kinds[i] == "Tensor" and not self.is_state[i]]
         return found
 
     def parameter_slots(self) -> list[int]:
         """The module's parameters, in the order of ``parameters()``."""
-        return self._members(self.module, "parameters")
+        return _member_slots(self.module, "parameters")
 
     def buffer_slots(self) -> list[int]:
-        return self._members(self, "buffers")
+        return _member_slots(self, "buffers")
 
-    @staticmethod
-    def _members(tree: Any, name: str) -> list[int]:
-        members = (member for one in subtrees(tree) for _, member in getattr(one, name, ()))
-        return list(dict.fromkeys(one.index for one in members if isinstance(one, Slot)))
+
+def _member_slots(root: Any, name: str) -> list[int]:
+    members = (member for tree in subtrees(root) for _, member in getattr(tree, name, ()))
+    return list(dict.fromkeys(member.index for member in members if isinstance(member, Slot)))
 
 
 class Bound(NamedTuple):
     """A call that is ready to be made."""
 
     function: Function
+    #: The module, if the box has one.
     module: tuple[Any, ...]
     args: list[Any]
     kwargs: dict[str, Any]
     context: UnflattenContext
 
 
+class NeedsWithheldPart(LoweringError):
+    """The body has used an object that its operator is not given."""
+
+    where = ""
+
+
 class Signature:
     """A box and a ``Form``, with all that is known about such calls."""
 
     def __init__(self, box: Definition, form: Form) -> None:
-        self.box = box
         self.form = form
+        #: The positions of the tensors among the operands.
         self.tensors = [index for index, kind in enumerate(form.kinds) if kind == "Tensor"]
         slots = tuple(map(Slot, range(len(form.kinds))))
         #: The operands are the body's arguments.
-        self.is_flat = form.args == slots and form.callee == Body() and not form.kwargs
-        self.is_flat &= form.module is None
-        #: Calls the body through Inductor, once a ``compile=True`` box has run.
-        self.compiled: Caller | None = None
-        self._settings: tuple[Callable[[], object], int] = (lambda: None, 0)
+        self.is_flat = form.args == slots and form.callee == Body()
+        self.is_flat &= form.module is None and not form.kwargs and form.default_device is None
         #: Its operators, by plan.
         self.operators: dict[Any, Any] = {}
         #: What has been inferred, by the operands' pattern.
         self.metadata: dict[Any, list[Any]] = {}
+        #: The tensor subclasses that wrap other tensors, and that have been among its operands.
+        self.subclasses: set[type] = set()
         #: Counts the times that results changed shape, so that old graphs keep their operators.
         self.epoch = 0
+        #: Calls the body through Inductor, once a ``compile=True`` box has run.
+        self.compiled: Caller | None = None
+        self._settings: tuple[Callable[[], object], int] = (lambda: None, 0)
+        self.follow(box)
+
+    @property
+    def box(self) -> Definition:
+        """The user's box while it lives, and then a copy that does the same in operators."""
+        return self._users_box() or self._kept_box
+
+    def follow(self, box: Definition) -> None:
+        """Use this box from now on.
+
+        A signature lives for good, as its operators do. So if the body holds weights, it keeps only
+        a copy of the box that lacks them. Operators get those as operands.
+        """
+        callee, body = self.form.callee, box.body
+        self._users_box, self._kept_box = weakref.ref(box), box
+        if box.is_module or not any(isinstance(tree, Slot) for tree in subtrees(callee)):
+            return
+        if not isinstance(body, types.FunctionType):  # The form alone can build it again.
+            self._kept_box = box.successor(None)
+        elif isinstance(callee, Rebound) and "<locals>" in body.__qualname__:
+            self._kept_box = box.successor(without_cells(body, dict(callee.values)))
+
+    def start_over(self, box: Definition) -> None:
+        """Forget what was inferred, because the box has just been given another function."""
+        self.follow(box)
+        self.metadata.clear()
+        for operator in self.operators.values():
+            operator.forget()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return shared_signature, (self.box, self.form)
 
     @functools.cached_property
     def dict_keys(self) -> list[list[Any]]:
         """The keys of each dict among the arguments."""
         trees = subtrees((self.form.args, self.form.kwargs))
-        return [[key.value for key in one.keys] for one in trees if isinstance(one, Dictionary)]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return shared_signature, (self.box, self.form)
-
-    def start_over(self, box: Definition) -> None:
-        """Follow a box that has just been given another function."""
-        self.box = box
-        self.metadata.clear()
-        for operator in self.operators.values():
-            if hasattr(operator, "promises"):
-                operator.promises.forget()
-
-    def bind(self, operands: Sequence[Any]) -> Bound:
-        form, context = self.form, UnflattenContext(operands, self.box.body)
-        args = [tree.build(context) for tree in form.args]
-        kwargs = {name: tree.build(context) for name, tree in form.kwargs}
-        module = (form.module.build(context),) if form.module else ()
-        return Bound(form.callee.build(context), module, args, kwargs, context)
+        return [[key.value for key in tree.keys] for tree in trees if isinstance(tree, Dictionary)]
 
     def digest_of_settings(self, capture: object | None) -> int:
         """A digest of the numbers and strings that the body can reach, besides its operands.
@@ -160,33 +202,67 @@ class Signature:
             self._settings = weakref.ref(capture), digest
         return self._settings[1]
 
+    def bind(self, operands: Sequence[Any]) -> Bound:
+        """Build the call around these operands."""
+        form, context = self.form, UnflattenContext(operands, self.box.body)
+        args = [tree.build(context) for tree in form.args]
+        kwargs = {name: tree.build(context) for name, tree in form.kwargs}
+        module = (form.module.build(context),) if form.module else ()
+        return Bound(form.callee.build(context), module, args, kwargs, context)
+
     def run_body(self, operands: Sequence[Any], caller: Caller | None = None) -> Any:
         """Call the body on these operands, through ``caller`` if there is one."""
         if self.is_flat:
             return caller(self.box.body, operands, {}) if caller else self.box.body(*operands)
         function, module, args, kwargs, context = self.bind(operands)
         if caller:
-            return self._settled(context, caller(function, (*module, *args), kwargs))
-        return self._settled(context, function(*module, *args, **kwargs))
+            return self._run(context, caller, (function, (*module, *args), kwargs), {})
+        return self._run(context, function, (*module, *args), kwargs)
 
     def run_registered(
         self, function: Function, operands: Sequence[Any], *first: Any, **extra: Any
     ) -> Any:
-        """Call a kernel, a fake or a backward with the arguments of the body."""
-        call = self.bind(operands)
-        args, kwargs = call.args, call.kwargs
-        if not _accepts(function, len(call.module) + len(first) + len(args), (*kwargs, *extra)):
-            args, kwargs = _without_defaults(self.box, args, kwargs)
-        result = function(*call.module, *first, *args, **kwargs, **extra)
-        return self._settled(call.context, result)
+        """Call a kernel, a fake or a backward: ``first``, the body's arguments, ``extra``."""
+        _, module, args, kwargs, context = self.bind(operands)
+        count = len(module) + len(first) + len(args)
+        if not parameters.accepts(function, count, (*kwargs, *extra)):
+            args, kwargs = parameters.without_defaults(self.box, args, kwargs)
+        return self._run(context, function, (*module, *first, *args), kwargs | extra)
 
-    def _settled(self, context: UnflattenContext, result: Any) -> Any:
+    def _run(
+        self,
+        context: UnflattenContext,
+        function: Function,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Call a function on the context's copies, and deal with what it changes in them."""
+        changes = ChangeFinder(context) if context.objects or context.has_subclasses else None
+        try:
+            with self.form.default_device or contextlib.nullcontext():
+                result = function(*args, **kwargs)
+        except PartIsWithheld as needed:
+            error: Any = self.box.error(
+                f"uses {needed.where}, which it did not use when it was planned, so its operator "
+                "is not given it. Capture it again with an example of this call.",
+                kind=NeedsWithheldPart,
+            )
+            error.where = needed.where
+            raise error from None
         for check in context.checks:
             if changed := check():
                 raise self.box.error(
                     f"changes {changed}, which is Python state that no operator can give back. "
-                    "Return the new value, keep it in a buffer, or switch the change off, as "
-                    "use_cache=False does for a cache. With effects=True a module keeps its state."
+                    "Return the new value, or keep it in a buffer or in an object that is an "
+                    "argument. With effects=True a module keeps its state."
+                )
+        if changes and result is not NotImplemented:
+            result = changes.with_changes(result)
+            if type(result) is Flattened and self.box.backward is not None:
+                raise self.box.error(
+                    "changes an object that it is given, or returns a tensor subclass, which its "
+                    "register_backward function cannot account for. Return plain tensors, or let "
+                    "the backward be derived."
                 )
         return write_back(self.box, context.buffers, result) if context.buffers else result
 
@@ -199,13 +275,30 @@ _lock = threading.RLock()
 def shared_signature(box: Definition, form: Form) -> Signature:
     """The signature of all equal calls to equivalent boxes. It follows the latest such box."""
     with _lock:
-        known = _shared.setdefault((box.name, form), [])
-        signature = next((one for one in known if _are_equivalent(one.box, box)), None)
+        signature = _find_shared(box, form)
         if signature is None:
-            known.append(signature := Signature(box, form))
-        signature.box = box
+            signature = Signature(box, form)
+            _shared.setdefault((box.name, form), []).append(signature)
+        elif signature.box is not box:
+            signature.follow(box)
         box.signatures.add(signature)
         return signature
+
+
+def eager_signature(box: Definition, form: Form) -> Signature:
+    """The signature for a call that nobody captures.
+
+    Such calls may each have another constant, so a new signature is not kept, unless it is to hold
+    a compiled body.
+    """
+    if box.compile or _find_shared(box, form):
+        return shared_signature(box, form)
+    return Signature(box, form)
+
+
+def _find_shared(box: Definition, form: Form) -> Signature | None:
+    known = _shared.get((box.name, form), ())
+    return next((signature for signature in known if _are_equivalent(signature.box, box)), None)
 
 
 def _are_equivalent(first: Definition, second: Definition) -> bool:
@@ -217,9 +310,15 @@ def _are_equivalent(first: Definition, second: Definition) -> bool:
 
 
 class FlatCall(NamedTuple):
+    """A call that has been taken apart."""
+
     form: Form
     operands: list[Any]
+    #: How each operand is reached.
     paths: list[Path]
+    #: The caller's lists, dicts and objects, which get the body's changes, and the paths to them.
+    objects: list[Any]
+    object_paths: list[Path]
 
 
 def flatten_call(
@@ -229,190 +328,82 @@ def flatten_call(
     flattener: CallFlattener | None = None,
     body_path: Path = (None,),
 ) -> FlatCall:
-    """Take a call apart. Spelling does not matter: keyword or not, default or not."""
+    """Take a call apart. For a module's box, the module is the first of ``args``."""
     flattener = flattener or CallFlattener(live=box.effects)
-    module, args = (args[0], args[1:]) if box.is_module else (None, args)
-    positional, named = _canonical(
-        box, args, kwargs, module.value if type(module) is Traced else module
+    module, module_path = _value_and_path(args[0] if box.is_module else None)
+    is_whole_call = box.body is call_module
+    named_after = type(module).forward if is_whole_call else box.body
+    positional, named = parameters.canonical_arguments(
+        box, args[1:] if box.is_module else args, kwargs, named_after
     )
-    natural = module is None
-
-    def argument(name: str, parameter: _Parameter | None, given: Any) -> Tree:
-        nonlocal natural
-        value, path = (given.value, (given.handle,)) if type(given) is Traced else (given, (None,))
-        is_scalar = type(value) in _SCALARS and (type(value) is not int or abs(value) < 2**63)
-        if parameter is None or not (is_scalar or number_kind(value) or isinstance(value, Tensor)):
-            natural &= parameter is not None and value is None and parameter.default is None
-            return flattener.flatten(given, path, name)
-        if type(value).__module__ == "numpy":
-            natural = False
-            return flattener.flatten(given, path, name)
-        natural &= _kind(value) == _expected_kind(parameter)
-        return flattener.operand(value, path, name)
-
     try:
-        arg_trees = tuple(argument(*entry) for entry in positional)
-        kwarg_trees = tuple((entry[0], argument(*entry)) for entry in named)
+        arg_trees = tuple(_argument_tree(flattener, argument) for argument in positional)
+        kwarg_trees = tuple((arg.name, _argument_tree(flattener, arg)) for arg in named)
         module_tree = None
-        if module is not None:
-            is_traced = type(module) is Traced
-            value, path = (module.value, (module.handle,)) if is_traced else (module, (None,))
-            name = type(value).__name__
-            module_tree = flattener.module(value, path, name, called=box.body is call_module)
+        if box.is_module:
+            name = type(module).__name__
+            module_tree = flattener.module(module, module_path, name, called=is_whole_call)
         callee = flattener.body(box.body, body_path)
     except Unsupported as error:
         raise box.error(
             f"is given the argument {error}, which no operator can take. Arguments are tensors, "
-            "numbers, modules, immutable objects and pytrees of those. Pass its tensors instead, "
-            "make it a frozen dataclass, or leave it out, as use_cache=False does for a cache."
+            "numbers, modules, generators, and containers and plain objects of those. Pass its "
+            "tensors instead, or leave it out."
         ) from None
-    kinds, is_state = tuple(map(_kind, flattener.leaves)), tuple(flattener.is_state)
-    natural &= callee == Body()
-    names = tuple(flattener.names)
-    form = Form(arg_trees, kwarg_trees, module_tree, callee, kinds, names, is_state, natural)
-    return FlatCall(form, flattener.leaves, flattener.paths)
+    device = flattener.default_device()
+    is_natural = module_tree is None and callee == Body() and device is None
+    is_natural &= all(
+        isinstance(tree, Slot | Constant) for tree in (*arg_trees, *dict(kwarg_trees).values())
+    )
+    is_natural &= all(map(_is_natural, [*positional, *named]))
+    kinds = tuple(map(parameters.kind_of, flattener.leaves))
+    names, is_state = tuple(flattener.names), tuple(flattener.is_state)
+    form = Form(
+        arg_trees, kwarg_trees, module_tree, callee, kinds, names, is_state, is_natural, device
+    )
+    objects = [value for value, _ in flattener.objects]
+    object_paths = [path for _, path in flattener.objects]
+    return FlatCall(form, flattener.leaves, flattener.paths, objects, object_paths)
+
+
+def _value_and_path(given: Any) -> tuple[Any, Path]:
+    return (given.value, (given.handle,)) if type(given) is Traced else (given, (None,))
+
+
+def _is_operand(value: Any) -> bool:
+    """Whether a value that has a parameter to itself is an operand, even if it never varies."""
+    if type(value) is int:
+        return abs(value) < 2**63
+    if type(value).__module__ == "numpy":
+        return False
+    return isinstance(value, Tensor) or type(value) is str or number_kind(value) is not None
+
+
+def _argument_tree(flattener: CallFlattener, argument: parameters.Argument) -> Tree:
+    value, path = _value_and_path(argument.value)
+    if argument.parameter is not None and _is_operand(value):
+        return flattener.operand(value, path, argument.name)
+    return flattener.flatten(argument.value, path, argument.name)
+
+
+def _is_natural(argument: parameters.Argument) -> bool:
+    value, parameter = _value_and_path(argument.value)[0], argument.parameter
+    if parameter is None:
+        return False
+    if _is_operand(value):
+        return parameters.kind_of(value) == parameters.expected_kind(parameter)
+    return value is None and parameter.default is None
 
 
 def signature_of(
     box: Definition, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Signature, list[Any]]:
     """The signature of a call, and its operands."""
-    flat = flatten_call(box, args, kwargs)
-    return shared_signature(box, flat.form), flat.operands
+    call = flatten_call(box, args, kwargs)
+    return shared_signature(box, call.form), call.operands
 
 
 @stored("call_module")
 def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The body of a leaf whose call does more than ``forward``, such as run hooks."""
     return module(*args, **kwargs)
-
-
-def _kind(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return "Tensor"
-    kind = number_kind(value) or "str"
-    return "Scalar" if kind in ("float", "bool") and hint(value) is None else kind
-
-
-def _expected_kind(parameter: _Parameter) -> str | None:
-    annotation = parameter.annotation
-    annotation = getattr(annotation, "__forward_arg__", annotation)
-    text = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
-    if kind := _ANNOTATED.get(text.rpartition(".")[2]):
-        return None if parameter.default is None else kind
-    return (
-        "Tensor" if parameter.default is parameter.empty else _SCALARS.get(type(parameter.default))
-    )
-
-
-def parameters_of(box: Definition) -> inspect.Signature | None:
-    """The parameters of the body, without the module."""
-    try:
-        return _parameters(box.body, box.is_module)
-    except TypeError:  # The body cannot be hashed.
-        return _parameters.__wrapped__(box.body, box.is_module)
-
-
-@functools.lru_cache(maxsize=256)
-def _parameters(function: Function, skip_first: bool = False) -> inspect.Signature | None:
-    try:
-        found = signature_of_function(function, follow_wrapped=False)
-    except ValueError:  # Built-ins have none.
-        return None
-    parameters = list(found.parameters.values())
-    if skip_first and parameters and parameters[0].kind is not _Parameter.VAR_POSITIONAL:
-        return found.replace(parameters=parameters[1:])
-    return found
-
-
-Argument = tuple[str, _Parameter | None, Any]
-
-
-def _canonical(
-    box: Definition, args: Sequence[Any], kwargs: dict[str, Any], module: Any
-) -> tuple[list[Argument], list[Argument]]:
-    """Positional and keyword arguments, with the names and parameters that they belong to."""
-    signature = parameters_of(box)
-    parameters = dict(signature.parameters) if signature else {}
-    if signature:
-        bound = signature.bind(*args, **kwargs)
-        for name, parameter in parameters.items():
-            if parameter.default is None or type(parameter.default) in _SCALARS:
-                bound.arguments.setdefault(name, parameter.default)
-            elif name in bound.arguments and _is_own_default(bound.arguments[name], parameter):
-                del bound.arguments[name]
-        args, kwargs = bound.args, bound.kwargs
-    named = {name: one for name, one in parameters.items() if "VAR" not in one.kind.name}
-    leading = [one for one in named.values() if one.kind is not one.KEYWORD_ONLY]
-    names = [one.name for one in leading]
-    if not leading and len(args) > 0:  # A decorator hides them, but errors should still name them.
-        function = type(module).forward if box.body is call_module else box.body
-        names = _names_behind_decorators(function)[box.is_module :]
-    positional: list[Argument] = [
-        (
-            names[i] if i < len(names) else f"args[{i}]",
-            leading[i] if i < len(leading) else None,
-            value,
-        )
-        for i, value in enumerate(args)
-    ]
-    return positional, [(name, named.get(name), value) for name, value in kwargs.items()]
-
-
-def _names_behind_decorators(function: Any) -> list[str]:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return list(code.co_varnames[: code.co_argcount]) if code else []
-
-
-def _is_own_default(given: Any, parameter: _Parameter) -> bool:
-    """A default such as a sentinel object is best left to the body."""
-    value = given.value if type(given) is Traced else given
-    is_optional = parameter.kind is not parameter.POSITIONAL_ONLY
-    return value is parameter.default and is_optional and not isinstance(value, Tensor)
-
-
-@functools.lru_cache(maxsize=256)
-def _accepts(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
-    signature = _parameters(function)
-    if signature is None:
-        return False
-    try:
-        signature.bind(*range(count), **dict.fromkeys(keywords))
-    except TypeError:
-        return False
-    return True
-
-
-def _without_defaults(
-    box: Definition, args: list[Any], kwargs: dict[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    """The call as short as it can be, for a function that does not know every option."""
-    signature = parameters_of(box)
-    if signature is None:
-        return args, kwargs
-    bound = signature.bind(*args, **kwargs)
-    for name, value in list(bound.arguments.items()):
-        default = signature.parameters[name].default
-        if type(value) is type(default) and not isinstance(value, Tensor) and value == default:
-            del bound.arguments[name]
-    return list(bound.args), bound.kwargs
-
-
-def schema_names(form: Form, taken: Sequence[str] = ()) -> list[str]:
-    """A legal and distinct name for each operand: ``Block.up.weight`` gives ``up_weight``."""
-    names = list(taken)
-    for where, is_state in zip(form.names, form.is_state, strict=True):
-        where = where.partition(".")[2] if is_state and form.module and "." in where else where
-        name = "_".join(re.findall(r"[A-Za-z0-9]+", where)) or "value"
-        name = f"arg_{name}" if name[0].isdigit() or name in _RESERVED else name
-        while name in names:
-            name += "_"
-        names.append(name)
-    return names[len(taken) :]
-
-
-#: Words of the schema language, and the name that ``OpOverload.__call__`` keeps for itself.
-_RESERVED = frozenset(
-    "and as assert break class continue def del elif else False for from global if import in is "  # noqa: SIM905
-    "None NoneType not or pass raise return self True while with Ellipsis".split()
-)

@@ -1,263 +1,93 @@
-"""Take arguments apart, with the tensors that modules, closures and objects hold.
+"""Take a call apart: its arguments, and the state that its modules and closures hold.
 
-A body never runs on the user's module. It runs on a replica built around the operands, so equal
-modules share an operator, threads share nothing, and a write to Python state shows.
+The two follow different rules:
+
+============================  ===========================  ==================================
+                              in an argument               in state
+============================  ===========================  ==================================
+a tensor                      an operand each time         one operand, however often it comes
+a list, dict or plain object  copied; the caller gets the  copied, and a change is refused.
+                              body's changes               An object with no tensor is shared.
+any other mutable object      refused                      shared
+============================  ===========================  ==================================
+
+A module or a callable that is passed as an argument is state.
 """
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import functools
 import operator
 import types
-import warnings
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from fxkit._boxes.ops.flatten.holding import holds_tensors, is_worth_lifting
-from fxkit._boxes.ops.flatten.local_classes import picklable_class
+from fxkit._boxes.ops.flatten.changes import SameObject, Withheld
+from fxkit._boxes.ops.flatten.constants import ATOMS, is_immutable
+from fxkit._boxes.ops.flatten.holding import holds_tensors, is_plain_object, is_worth_lifting
+from fxkit._boxes.ops.flatten.replicas import (
+    Body,
+    Entries,
+    LiveModule,
+    Made,
+    Rebound,
+    Replica,
+    SameModule,
+    bound_method,
+    without_cells,
+)
 from fxkit._boxes.ops.flatten.tree import (
-    ATOMS,
     NUMBER_KINDS,
     Constant,
     Flattener,
     Path,
     Traced,
     Tree,
-    UnflattenContext,
     Unsupported,
-    is_immutable,
-    same_constant,
 )
-from fxkit._compat import modules as private
-from fxkit._objects.equality import identical
-from fxkit._objects.functions import rebound, surroundings
-from fxkit._stored import stored
+from fxkit._compat import modules
+from fxkit._compat.dispatch import default_device, is_process_group
+from fxkit._compat.modules import BUFFERS, CHILDREN, PARAMETERS
+from fxkit._compat.shapes import Symbolic
+from fxkit._objects.functions import surroundings
 
-#: A container with more entries than this and no tensor is shared instead of copied.
+#: A container in state with more entries than this and no tensor is shared instead of copied.
 _LARGE = 256
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-Entries = tuple[tuple[str, Tree], ...]
-#: For each module of a box with effects, the attributes that compiled code reads after its call.
-READ_AFTER_CALL = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-
-
-@stored("Body")
-class Body(Tree):
-    """The box's own callable, which the box knows how to pickle and compare."""
-
-    def build(self, context: UnflattenContext) -> Any:
-        return context.body
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Body)
-
-    def __hash__(self) -> int:
-        return 0
-
-    def __repr__(self) -> str:
-        return "Body()"
-
-
-@stored("Rebound")
-@dataclass(unsafe_hash=True)
-class Rebound(Tree):
-    """A function with other values in some of its cells and globals."""
-
-    function: Tree
-    values: tuple[tuple[int | str, Tree], ...]
-
-    def build(self, context: UnflattenContext) -> Any:
-        values = {key: value.build(context) for key, value in self.values}
-        original = self.function.build(context)
-        copy = rebound(original, values)
-        before = dict(surroundings(copy))
-        context.checks.append(functools.partial(_pass_on_writes, original, copy, values, before))
-        return copy
-
-
-def _pass_on_writes(original: Any, copy: Any, lifted: Any, before: dict[Any, Any]) -> str | None:
-    """The copy may have globals of its own. What it assigns there belongs in the real ones."""
-    for key, value in surroundings(copy):
-        if value is not before.get(key, ...):
-            if key in lifted:
-                return key if isinstance(key, str) else str(copy.__code__.co_freevars[key])
-            if isinstance(key, str):
-                original.__globals__[key] = value
-    return None
-
-
-@stored("Made")
-@dataclass(unsafe_hash=True)
-class Made(Tree):
-    """A bound method, a partial or a set."""
-
-    make: Any
-    args: tuple[Tree, ...]
-    kwargs: Entries = ()
-
-    def build(self, context: UnflattenContext) -> Any:
-        kwargs = {name: value.build(context) for name, value in self.kwargs}
-        made = self.make(*[arg.build(context) for arg in self.args], **kwargs)
-        if self.make is set:
-            context.watch("a set", lambda: made)
-        return made
-
-
-@stored("bound_method")
-def bound_method(function: Any, owner: Any) -> Any:
-    return types.MethodType(function, owner)
-
-
-@stored("SameModule")
-@dataclass(unsafe_hash=True)
-class SameModule(Tree):
-    """A module that was met before."""
-
-    index: int
-
-    def build(self, context: UnflattenContext) -> Any:
-        return context.modules[self.index]
-
-
-@stored("Replica")
-@dataclass(unsafe_hash=True)
-class Replica(Tree):
-    kind: Any
-    parameters: Entries
-    buffers: Entries
-    children: Entries
-    settings: Entries
-    #: Attributes that PyTorch computes before each call, as ``weight_norm`` does.
-    derived: tuple[str, ...]
-    where: str = field(compare=False, repr=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"kind": picklable_class(self.kind)}
-
-    def build(self, context: UnflattenContext) -> Any:
-        module = object.__new__(self.kind)
-        context.modules.append(module)
-        state = vars(module)
-        state.update(private.NO_HOOKS)
-        state[private.PARAMETERS] = {name: tree.build(context) for name, tree in self.parameters}
-        state[private.BUFFERS] = buffers = {
-            name: tree.build(context) for name, tree in self.buffers
-        }
-        state[private.CHILDREN] = {name: tree.build(context) for name, tree in self.children}
-        for name in private.CALL_HOOKS:
-            state[name] = collections.OrderedDict()
-        for name, tree in self.settings:
-            state[name] = tree.build(context)
-        if self.derived:
-            private.list_recurrent_weights(state)
-        if put_back := private.set_parametrized_aside(state):
-            context.checks.insert(0, put_back)
-        before = state.copy(), buffers.copy(), state[private.PARAMETERS].copy()
-        context.checks.append(functools.partial(self._settle, context.buffers, state, *before))
-        return module
-
-    def _settle(
-        self,
-        left: list[tuple[str, Any, Any]],
-        state: dict[str, Any],
-        settings: dict[str, Any],
-        buffers: dict[str, Any],
-        parameters: dict[str, Any],
-    ) -> str | None:
-        for name in buffers | state[private.BUFFERS]:
-            old, new = buffers.get(name), state[private.BUFFERS].get(name)
-            if new is not old and not _can_overwrite(old, new):
-                return f"{self.where}.{name}"
-            left.append((f"{self.where}.{name}", old, new))
-        for name in (*_changed(settings, state), *_changed(parameters, state[private.PARAMETERS])):
-            same = name in settings and same_constant(settings[name], state.get(name))
-            if not same and name not in self.derived:
-                return f"{self.where}.{name}"
-        return None
-
-
-def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    if identical(before.values(), after.values()):
-        return []
-    return [key for key in before | after if before.get(key, ...) is not after.get(key, ...)]
-
-
-def _can_overwrite(old: Any, new: Any) -> bool:
-    """Whether assigning ``new`` to a buffer can be told as a write into ``old``."""
-    if not (isinstance(old, Tensor) and isinstance(new, Tensor)) or new.requires_grad:
-        return False
-    return (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
-
-
-@stored("LiveModule")
-@dataclass(unsafe_hash=True)
-class LiveModule(Tree):
-    """A module of a box with effects: only parameters are swapped, and writes reach it."""
-
-    original: Constant
-    parameters: Entries
-    children: Entries
-
-    def build(self, context: UnflattenContext) -> Any:
-        original = vars(self.original.value)
-        module = object.__new__(type(self.original.value))
-        context.modules.append(module)
-        state = vars(module)
-        state.update(original)
-        state[private.PARAMETERS] = {name: tree.build(context) for name, tree in self.parameters}
-        state[private.CHILDREN] = {name: tree.build(context) for name, tree in self.children}
-        before, buffers = state.copy(), state[private.BUFFERS].copy()
-
-        def write_back() -> None:
-            assigned = _changed(before, state)
-            self._warn_of_stale_reads([*assigned, *_changed(buffers, state[private.BUFFERS])])
-            for name in assigned:
-                if name in state:
-                    original[name] = state[name]
-                else:
-                    del original[name]
-
-        context.checks.append(write_back)
-        return module
-
-    def _warn_of_stale_reads(self, assigned: list[str]) -> None:
-        module = self.original.value
-        for name in READ_AFTER_CALL.get(module, set()).intersection(assigned):
-            warnings.warn(
-                f"The box of {type(module).__name__} has assigned to `{name}`, and the compiled "
-                "code after it reads the old value. Return the value from the box.",
-                stacklevel=1,
-            )
 
 
 class CallFlattener(Flattener):
-    """Takes a call apart. Its tensors, and the numbers that a tracer follows, become leaves.
-
-    Arguments must be pytrees, modules, callables or immutable. State, which is what those modules
-    and callables hold, may be anything: an object with no tensor in it is shared by reference.
-    """
-
-    watches = True
+    """Takes a call apart. Its tensors, and the numbers that a tracer follows, become operands."""
 
     def __init__(self, *, live: bool = False, follow_modes: bool = False) -> None:
+        """``live`` is for a box with effects. ``follow_modes`` makes ``training`` an operand."""
         super().__init__()
+        #: For each operand, its name for errors, and whether it is state.
         self.names: list[str] = []
         self.is_state: list[bool] = []
-        self._live, self._follow_modes = live, follow_modes
-        self._in_state = False
-        self._modules: dict[int, int] = {}
+        #: The lists, dicts and objects among the arguments, each with the path to it.
+        self.objects: list[tuple[Any, Path]] = []
+        #: Those of them that are no pytrees.
+        self.plain_objects: list[Any] = []
+        #: Of the objects that lie inside such an object, only those with these names are taken
+        #: apart. The others are withheld. With ``None``, nothing is.
+        self.wanted: Container[str] | None = None
+        self.live, self._follow_modes = live, follow_modes
+        self.in_state = self._in_plain_object = False
+        self._object_index: dict[int, int] = {}
+        self._module_index: dict[int, int] = {}
         self._state_slots: dict[int, Tree] = {}
+        #: The ids of the handles whose numbers are only examples.
         self._varying: set[int] = set()
+        #: The ids of the pieces of state that are being taken apart. They may contain themselves.
         self._open: set[int] = set()
 
     def operand(self, value: Any, path: Path, where: str) -> Tree:
         self.names.append(where)
-        self.is_state.append(self._in_state)
+        self.is_state.append(self.in_state)
         return self.slot(value, path)
 
     def flatten(self, value: Any, path: Path, where: str) -> Tree:
@@ -265,38 +95,71 @@ class CallFlattener(Flattener):
             if value.varies:
                 self._varying.add(id(value.handle))
             value, path = value.value, (value.handle,)
-        if type(value) in ATOMS:
-            varies = type(value) in NUMBER_KINDS and id(path[0]) in self._varying
-            return self.operand(value, path, where) if varies else Constant(value)
-        if isinstance(value, Tensor):
-            if not self._in_state:
-                return self.operand(value, path, where)
+        if type(value) in ATOMS or isinstance(value, torch.Generator):
+            is_operand = id(path[0]) in self._varying and self._may_vary(value)
+            return self.operand(value, path, where) if is_operand else Constant(value)
+        if isinstance(value, Tensor) and self.in_state:
             if id(value) not in self._state_slots:
                 self._state_slots[id(value)] = self.operand(value, path, where)
             return self._state_slots[id(value)]
-        if isinstance(value, _SYMBOLIC):
+        if isinstance(value, Tensor | Symbolic):
             return self.operand(value, path, where)
         if isinstance(value, nn.Module):
             return self.module(value, path, where)
-        if self._in_state:
-            return self._held(value, path, where)
+        if id(value) in self._object_index:
+            return SameObject(self._object_index[id(value)])
+        if self.in_state:
+            return self._piece_of_state(value, path, where)
         return self.container(value, path, where) or self.other(value, path, where)
 
+    def _may_vary(self, value: Any) -> bool:
+        """A flag in an object, such as ``is_initialized``, tends to decide the result's form."""
+        if type(value) is bool:
+            return not self._in_plain_object
+        return type(value) in NUMBER_KINDS or isinstance(value, torch.Generator)
+
+    # Arguments.
+
     def other(self, value: Any, path: Path, where: str) -> Tree:
-        if callable(value):
+        if callable(value) or (self._in_plain_object and isinstance(value, set)):
             return self.state(value, path, where)
-        if is_immutable(value):
+        if is_immutable(value) or is_process_group(value):
             return Constant(value)
-        raise Unsupported(value, where)
+        if not is_plain_object(value) or hasattr(value, "__del__"):
+            raise Unsupported(value, where)
+        if self._in_plain_object and self.wanted is not None and where not in self.wanted:
+            return Withheld(self.on_change(value, path, where)["index"], where)
+        self.plain_objects.append(value)
+        outer, self._in_plain_object = self._in_plain_object, True
+        try:
+            return self.record(value, path, where)
+        finally:
+            self._in_plain_object = outer
+
+    def on_change(self, value: Any, path: Path, where: str) -> dict[str, Any]:
+        if self.in_state or value is None:
+            return {"where": where}
+        self._object_index[id(value)] = len(self.objects)
+        self.objects.append((value, path))
+        return {"index": self._object_index[id(value)]}
+
+    # State.
+
+    @contextlib.contextmanager
+    def _as_state(self) -> Iterator[None]:
+        outer, self.in_state = self.in_state, True
+        try:
+            yield
+        finally:
+            self.in_state = outer
 
     def state(self, value: Any, path: Path, where: str) -> Tree:
-        outer, self._in_state = self._in_state, True
-        try:
+        """Take a value apart by the rules for state."""
+        with self._as_state():
             return self.flatten(value, path, where)
-        finally:
-            self._in_state = outer
 
     def body(self, function: Any, path: Path) -> Tree:
+        """The tree of the box's own callable, which is ``Body()`` if it holds no tensor."""
         tree = self.state(function, path, "the body")
         if isinstance(tree, Rebound):
             return Rebound(Body(), tree.values)
@@ -304,61 +167,63 @@ class CallFlattener(Flattener):
 
     def module(self, module: nn.Module, path: Path, where: str, *, called: bool = True) -> Tree:
         """``called`` is false where only ``forward`` will run, the hooks having run outside."""
-        if id(module) in self._modules:
-            return SameModule(self._modules[id(module)])
-        self._modules[id(module)] = len(self._modules)
-        state = self.attributes(module)
-        if private.is_uninitialized(state):
-            raise Unsupported(module, f"{where} before its first call")
+        if id(module) in self._module_index:
+            return SameModule(self._module_index[id(module)])
+        self._module_index[id(module)] = len(self._module_index)
+        with self._as_state():
+            state = self.attributes(module)
+            if modules.is_uninitialized(state):
+                raise Unsupported(module, f"{where} before its first call")
 
-        def entries(items: dict[str, Any], via: Path = ()) -> Entries:
-            get = operator.getitem if via else getattr
-            return tuple(
-                [
-                    (key, Constant(value))
-                    if type(value) in ATOMS
-                    else (key, self.state(value, (*path, *via, (get, key)), f"{where}.{key}"))
-                    for key, value in items.items()
-                ]
-            )
+            def members(name: str) -> Entries:
+                return self._entries(state[name], (*path, (getattr, name)), operator.getitem, where)
 
-        def members(name: str) -> Entries:
-            return entries(state[name], ((getattr, name),)) if state[name] else ()
+            parameters = members(PARAMETERS)
+            if self.live:
+                return LiveModule(Constant(module), parameters, members(CHILDREN))
+            buffers, children = members(BUFFERS), members(CHILDREN)
+            derived = modules.derived_attributes(state, hooks=called)
+            attributes = modules.settings(state, hooks=called, without=derived)
+            settings = dict(self._entries(attributes, path, getattr, where))
+            if self._follow_modes:
+                mode_path = *path, (getattr, "training")
+                settings["training"] = self.operand(module.training, mode_path, f"{where}.training")
+        entries = tuple(settings.items())
+        return Replica(type(module), parameters, buffers, children, entries, derived, where)
 
-        parameters = members(private.PARAMETERS)
-        if self._live:
-            return LiveModule(Constant(module), parameters, members(private.CHILDREN))
-        buffers, children = members(private.BUFFERS), members(private.CHILDREN)
-        derived = private.derived_attributes(state, hooks=called)
-        settings = entries(private.settings(state, hooks=called, without=derived))
-        if self._follow_modes:
-            outer, self._in_state = self._in_state, True
-            mode = self.operand(
-                module.training, (*path, (getattr, "training")), f"{where}.training"
-            )
-            self._in_state = outer
-            settings = tuple((key, mode if key == "training" else tree) for key, tree in settings)
-        return Replica(type(module), parameters, buffers, children, settings, derived, where)
+    def _entries(self, items: dict[str, Any], path: Path, get: Any, where: str) -> Entries:
+        return tuple(
+            (key, Constant(value))
+            if type(value) in ATOMS
+            else (key, self.flatten(value, (*path, (get, key)), f"{where}.{key}"))
+            for key, value in items.items()
+        )
 
     def attributes(self, value: Any) -> dict[str, Any]:
         return vars(value) if isinstance(value, nn.Module) else super().attributes(value)
+
+    def default_device(self) -> torch.device | None:
+        """The device on which the caller makes new tensors, unless that is the CPU."""
+        return default_device()
 
     def is_pending(self, value: Any) -> bool:
         """Whether a tracer holds changes to an object that the real one will get only later."""
         return False
 
-    def _held(self, value: Any, path: Path, where: str) -> Tree:
-        """A piece of state that is neither a tensor nor a module."""
+    def _piece_of_state(self, value: Any, path: Path, where: str) -> Tree:
+        """The tree of a piece of state that is neither a tensor nor a module."""
         if id(value) in self._open or isinstance(value, type | types.ModuleType):
             return Constant(value)
         self._open.add(id(value))
         try:
-            return self._lift(value, path, where) or Constant(value)
+            return self._copy_of(value, path, where) or Constant(value)
         finally:
             self._open.remove(id(value))
 
-    def _lift(self, value: Any, path: Path, where: str) -> Tree | None:
-        def part(name: str) -> Tree:
+    def _copy_of(self, value: Any, path: Path, where: str) -> Tree | None:
+        """The tree that copies a piece of state, or ``None`` if the body should share it."""
+
+        def part(name: str) -> Any:
             return self.flatten(getattr(value, name), (*path, (getattr, name)), where)
 
         if isinstance(value, types.FunctionType):
@@ -366,9 +231,8 @@ class CallFlattener(Flattener):
         if isinstance(value, types.MethodType) and holds_tensors(value):
             return Made(bound_method, (part("__func__"), part("__self__")))
         if isinstance(value, functools.partial) and holds_tensors(value):
-            args: Any = part("args")
-            kwargs: Any = part("keywords")
-            named = tuple(zip(value.keywords, kwargs.children, strict=True))
+            args, keywords = part("args"), part("keywords")
+            named = tuple(zip(value.keywords, keywords.children, strict=True))
             return Made(functools.partial, (part("func"), *args.children), named)
         if isinstance(value, list | dict) and len(value) > _LARGE and not holds_tensors(value):
             return None
@@ -380,17 +244,22 @@ class CallFlattener(Flattener):
         return self.record(value, path, where) if is_copied else None
 
     def _function(self, function: types.FunctionType, path: Path) -> Tree | None:
-        values: list[tuple[int | str, Tree]] = []
+        values: dict[int | str, Tree] = {}
         for key, value in surroundings(function):
-            if not (self.is_pending(value) or is_worth_lifting(value, function, live=self._live)):
+            if not (self.is_pending(value) or is_worth_lifting(value, function, live=self.live)):
                 continue
             if isinstance(key, int):
                 name = function.__code__.co_freevars[key]
-                steps: Path = ((getattr, "__closure__"), (operator.getitem, key))
+                steps: Path = (getattr, "__closure__"), (operator.getitem, key)
                 steps += ((getattr, "cell_contents"),)
             else:
                 name, steps = key, ((getattr, "__globals__"), (operator.getitem, key))
             tree = self.flatten(value, (*path, *steps), name)
             if not isinstance(tree, Constant) or type(value) is Traced:
-                values.append((key, tree))
-        return Rebound(Constant(function), tuple(values)) if values else None
+                values[key] = tree
+        if not values:
+            return None
+        # Any other function lives as long as its module does, and is pickled by its name.
+        is_local = "<locals>" in function.__qualname__
+        kept = without_cells(function, values) if is_local else function
+        return Rebound(Constant(kept), tuple(values.items()))

@@ -1,35 +1,46 @@
 """The static part of a Python value: what is left when its tensors are taken out.
 
-A tree compares by value, so that equal calls share an operator, and builds a fresh copy of the
-value around other tensors.
+::
+
+    tree, leaves = flatten_result({"out": x, "mode": "sum"})
+    # Dictionary(dict, keys=('out', 'mode'), children=(Slot(0), 'sum')) and [x]
+    tree.build(UnflattenContext([y]))  # {"out": y, "mode": "sum"}
+
+That is a pytree's spec, with three things more. A tree compares by value, so that equal calls share
+an operator. It has a text that is the same in every process, from which the operator is named. And
+it can stand for any object that is nothing but its attributes, whether it is registered or not.
 """
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import enum
 import functools
 import numbers
 import operator
 import pkgutil
-import re
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
+from fxkit._boxes.ops.flatten.constants import ATOMS as ATOMS
+from fxkit._boxes.ops.flatten.constants import describe_constant as describe_constant
+from fxkit._boxes.ops.flatten.constants import is_immutable as is_immutable
+from fxkit._boxes.ops.flatten.constants import same_constant
+from fxkit._boxes.ops.flatten.constants import stable_repr as stable_repr
 from fxkit._compat.dispatch import PYTREE_NODES, is_structseq_class
 from fxkit._objects.equality import identical
-from fxkit._objects.functions import same_function
-from fxkit._stored import first_path, stored
+from fxkit._objects.structure import attributes_of as attributes_of
+from fxkit._stored import stored
 
 #: How a value is reached: a tracer's handle or ``None``, then steps of ``(getter, key)``.
 Path = tuple[Any, ...]
+#: The schema type of each type of number.
 NUMBER_KINDS: dict[type, str] = {
     int: "SymInt",
     torch.SymInt: "SymInt",
@@ -38,26 +49,32 @@ NUMBER_KINDS: dict[type, str] = {
     bool: "bool",
     torch.SymBool: "bool",
 }
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
-_IMMUTABLE = (
-    *(type, enum.Enum, types.ModuleType, types.EllipsisType, types.BuiltinFunctionType),
-    *(torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo),
-)
+#: FX turns the containers in a node's arguments into these.
+_PLAIN_KINDS: dict[type, Any] = {immutable_list: list, immutable_dict: dict}
 
 
 class UnflattenContext:
     """One building of a tree: the operands that go in, and the copies that came out."""
 
-    def __init__(self, operands: Sequence[Any], body: Any = None) -> None:
+    def __init__(
+        self, operands: Sequence[Any], body: Any = None, objects: dict[int, Any] | None = None
+    ) -> None:
         self.operands = operands
         self.body = body
+        #: The lists, dicts and objects among the arguments, which the body may change, by index.
+        self.objects = {} if objects is None else objects
+        #: Those are the caller's own, so building a result should change them.
+        self.is_callers = objects is not None
+        #: Some operand has been given a class with its own ``__torch_function__``.
+        self.has_subclasses = False
         self.modules: list[Any] = []
-        #: Each says afterwards what the body changed that a graph cannot give back, or ``None``.
+        #: Each is called after the body, and names what it changed but must not, or gives ``None``.
         self.checks: list[Callable[[], str | None]] = []
         #: For each buffer of a replica: its name, its tensor, and what the body has left there.
         self.buffers: list[tuple[str, Any, Any]] = []
 
-    def watch(self, where: str, contents: Callable[[], Iterable[Any]]) -> None:
+    def forbid_changes(self, where: str, contents: Callable[[], Iterable[Any]]) -> None:
+        """Add a check that ``contents`` gives the same objects after the body as it does now."""
         before = list(contents())
         self.checks.append(lambda: None if identical(before, list(contents())) else where)
 
@@ -66,6 +83,7 @@ class Tree:
     __slots__ = ()
 
     def build(self, context: UnflattenContext) -> Any:
+        """A fresh copy of the value, around the context's operands."""
         raise NotImplementedError
 
 
@@ -80,21 +98,24 @@ def subtrees(value: Any) -> Iterator[Tree]:
         yield from subtrees(tuple(vars(value).values()))
 
 
-walk = subtrees
-
-
 @stored("Slot")
 @dataclass(unsafe_hash=True)
 class Slot(Tree):
+    """An operand, or a leaf of a result."""
+
     index: int
 
     def build(self, context: UnflattenContext) -> Any:
         return context.operands[self.index]
 
 
+#: The tree of a result that is one tensor or number.
+SINGLE = Slot(0)
+
+
 @stored("Constant")
 class Constant(Tree):
-    """A value that is used as it is. Its ``repr`` is the same in every process."""
+    """A value that is used as it is."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -126,126 +147,107 @@ def named_constant(name: str) -> Constant:
     return Constant(pkgutil.resolve_name(name))
 
 
-def same_constant(first: Any, second: Any) -> bool:
-    if first is second or type(first) is not type(second):
-        return first is second
-    if isinstance(first, float | complex):
-        return repr(first) == repr(second)  # Tells -0.0 from 0.0, and finds nan equal to nan.
-    if isinstance(first, types.FunctionType):
-        return same_function(first, second)
-    return is_immutable(first) and bool(first == second)
+def _not_compared(default: Any) -> Any:
+    return field(default=default, compare=False, repr=False)
 
 
-def is_immutable(value: Any) -> bool:
-    """Python's convention is that only immutable objects hash by their value."""
-    kind: Any = type(value)
-    by_value = kind.__eq__ is not object.__eq__ and kind.__hash__ not in (None, object.__hash__)
-    return isinstance(value, _IMMUTABLE) or value is None or by_value
+class _Mutable(Tree):
+    """A tree whose copy the body could change. With neither field set, nobody minds if it does."""
 
+    #: Its name for the error, if a change is refused.
+    where: str
+    #: Its position in ``UnflattenContext.objects``, if the caller gets the body's changes.
+    index: int | None
 
-def describe_constant(value: Any, depth: int = 1) -> str:
-    """Text for a constant that is the same in every process. Overload names are made from it."""
-    if isinstance(value, types.ModuleType):
-        return value.__name__
-    if hasattr(value, "__qualname__"):
-        return first_path(value)
-    if isinstance(value, set | frozenset):
-        return repr(sorted(map(describe_constant, value)))
-    if is_immutable(value) and (text := stable_repr(value)):
-        return text
-    if isinstance(value, tuple) and "frozenset({" in repr(value):
-        return repr(list(map(describe_constant, value)))
-    settings = getattr(value, "__dict__", {}) if depth else {}
-    described = {name: describe_constant(setting, 0) for name, setting in settings.items()}
-    return f"{first_path(type(value))}{described or ''}"
-
-
-def stable_repr(value: Any) -> str | None:
-    """The value's ``repr``, unless that shows an address or the order of a set."""
-    text = repr(value)
-    unstable = " at 0x" if isinstance(value, str | bytes) else r"0x[0-9a-f]{8}|[=(]\{[^:{}]*,"
-    return None if re.search(unstable, text) else text
+    def _announce(self, context: UnflattenContext, value: Any) -> Any:
+        """Call it before building the children, which may refer to the value."""
+        if self.index is not None:
+            context.objects[self.index] = value
+        return value
 
 
 @stored("Container")
 @dataclass(unsafe_hash=True)
-class Container(Tree):
+class Container(_Mutable):
+    """A tuple, a list, a named tuple or a slice."""
+
     kind: Any
     children: tuple[Tree, ...]
-    where: str = field(default="", compare=False, repr=False)
+    where: str = _not_compared("")
+    index: int | None = _not_compared(None)
 
     def build(self, context: UnflattenContext) -> Any:
-        items = [child.build(context) for child in self.children]
-        if self.kind is slice or hasattr(self.kind, "_fields"):
-            return self.kind(*items)
-        value = self.kind(items)
+        if self.kind is not list:
+            items = [child.build(context) for child in self.children]
+            takes_fields = self.kind is slice or hasattr(self.kind, "_fields")
+            return self.kind(*items) if takes_fields else self.kind(items)
+        value = self._announce(context, [])
+        value.extend([child.build(context) for child in self.children])
         if self.where:
-            context.watch(self.where, lambda: value)
+            context.forbid_changes(self.where, lambda: value)
         return value
 
 
 @stored("Dictionary")
 @dataclass(unsafe_hash=True)
-class Dictionary(Tree):
+class Dictionary(_Mutable):
     kind: Any
     keys: tuple[Constant, ...]
     children: tuple[Tree, ...]
-    where: str = field(default="", compare=False, repr=False)
+    where: str = _not_compared("")
+    index: int | None = _not_compared(None)
 
     def build(self, context: UnflattenContext) -> Any:
-        value = self.kind()
-        for index, key in enumerate(self.keys):
-            value[key.value] = self.children[index].build(context)
+        value = self._announce(context, self.kind())
+        for position, key in enumerate(self.keys):
+            value[key.value] = self.children[position].build(context)
         if self.where:
-            context.watch(self.where, lambda: (*value, *value.values()))
+            context.forbid_changes(self.where, lambda: (*value, *value.values()))
         return value
 
 
 @stored("Record")
 @dataclass(unsafe_hash=True)
-class Record(Tree):
+class Record(_Mutable):
     """An object that is nothing but its attributes. Its ``__init__`` does not run again."""
 
     kind: Any
     names: tuple[str, ...]
     children: tuple[Tree, ...]
-    where: str = field(default="", compare=False, repr=False)
+    where: str = _not_compared("")
+    index: int | None = _not_compared(None)
 
     def build(self, context: UnflattenContext) -> Any:
         value = self.kind() if self.kind is types.SimpleNamespace else object.__new__(self.kind)
-        for index, name in enumerate(self.names):
-            object.__setattr__(value, name, self.children[index].build(context))
+        self._announce(context, value)
+        for position, name in enumerate(self.names):
+            object.__setattr__(value, name, self.children[position].build(context))
         if self.where:
-            context.watch(self.where, lambda: attributes_of(value).values())
+            context.forbid_changes(self.where, lambda: attributes_of(value).values())
         return value
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    declared = {one.name: getattr(value, one.name) for one in fields if hasattr(value, one.name)}
-    return declared | getattr(value, "__dict__", {})
 
 
 @stored("Registered")
 @dataclass(unsafe_hash=True)
 class Registered(Tree):
-    """A class that PyTorch's pytrees know."""
+    """An instance of a class that PyTorch's pytrees know."""
 
     kind: Any
     context: Any = field(hash=False)
     children: tuple[Tree, ...]
-    where: str = field(default="", compare=False, repr=False)
+    where: str = _not_compared("")
 
     def build(self, context: UnflattenContext) -> Any:
         children = [child.build(context) for child in self.children]
         value = PYTREE_NODES[self.kind].unflatten_fn(children, self.context)
         if self.where:
-            context.watch(self.where, lambda: _registered_leaves(value))
+            context.forbid_changes(self.where, lambda: _registered_leaves(value))
         return value
 
 
 @stored("registered_child")
 def registered_child(value: Any, index: int) -> Any:
+    """The getter for a step of a ``Path`` into a registered class."""
     return list(PYTREE_NODES[type(value)].flatten_fn(value)[0])[index]
 
 
@@ -254,6 +256,19 @@ def _registered_leaves(value: Any) -> list[Any]:
         return [value]
     children = PYTREE_NODES[type(value)].flatten_fn(value)[0]
     return [leaf for child in children for leaf in _registered_leaves(child)]
+
+
+@stored("Assemble")
+class Assemble:
+    """Builds a result from its leaves. Graphs call it for results that are objects."""
+
+    __name__ = "assemble"
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+
+    def __call__(self, *leaves: Any, objects: dict[int, Any] | None = None) -> Any:
+        return self.tree.build(UnflattenContext(leaves, None, objects))
 
 
 @dataclass
@@ -278,10 +293,10 @@ class Unsupported(Exception):
 
 
 class Flattener:
-    """Takes results apart. Every tensor and number becomes a leaf."""
+    """Takes results apart. Every tensor and number becomes a leaf.
 
-    #: Whether the mutable containers that the tree builds are checked for changes.
-    watches = False
+    The methods take a value, the ``Path`` to it, and ``where``, which is its name for errors.
+    """
 
     def __init__(self) -> None:
         self.leaves: list[Any] = []
@@ -298,37 +313,51 @@ class Flattener:
         return Slot(len(self.leaves) - 1)
 
     def other(self, value: Any, path: Path, where: str) -> Tree:
+        """The tree of a value that is neither a leaf nor a container."""
         if is_immutable(value):
             return Constant(value)
         raise Unsupported(value, where)
 
     def container(self, value: Any, path: Path, where: str) -> Tree | None:
+        """The tree of a pytree node or a dataclass, and ``None`` for anything else."""
         kind = _PLAIN_KINDS.get(type(value), type(value))
-        watched = where if self.watches else ""
         if kind in (tuple, list, torch.Size) or _is_named_tuple(kind):
+            on_change = self.on_change(value, path, where) if kind is list else {}
             children = self._children(operator.getitem, enumerate(value), path, where)
-            return Container(kind, children, watched if kind is list else "")
+            return Container(kind, children, **on_change)
         if kind is slice:
             parts = [(name, getattr(value, name)) for name in ("start", "stop", "step")]
             return Container(slice, self._children(getattr, parts, path, where))
         if kind in (dict, collections.OrderedDict):
+            on_change = self.on_change(value, path, where)
             children = self._children(operator.getitem, value.items(), path, where)
-            return Dictionary(kind, tuple(map(Constant, value)), children, watched)
+            return Dictionary(kind, tuple(map(Constant, value)), children, **on_change)
         if kind in PYTREE_NODES:
             items, context = PYTREE_NODES[kind].flatten_fn(value)
             children = self._children(registered_child, enumerate(items), path, where)
-            return Registered(kind, context, children, watched)
+            return Registered(kind, context, children, **self.on_change(None, path, where))
         if dataclasses.is_dataclass(kind):
             return self.record(value, path, where)
         return None
 
     def record(self, value: Any, path: Path, where: str) -> Tree:
+        on_change = self.on_change(value, path, where)
         attributes = self.attributes(value)
         children = self._children(getattr, attributes.items(), path, where)
-        return Record(type(value), tuple(attributes), children, where if self.watches else "")
+        return Record(type(value), tuple(attributes), children, **on_change)
 
     def attributes(self, value: Any) -> dict[str, Any]:
-        return attributes_of(value)
+        """An object's attributes, with a dataclass's fields first."""
+        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        names = [declared.name for declared in fields if hasattr(value, declared.name)]
+        return {name: getattr(value, name) for name in names} | attributes_of(value)
+
+    def on_change(self, value: Any, path: Path, where: str) -> dict[str, Any]:
+        """The ``index`` or the ``where`` for the tree of a mutable value. A result has neither.
+
+        ``value`` is ``None`` for one whose changes could not be passed on.
+        """
+        return {}
 
     def _children(
         self, get: Any, items: Iterable[tuple[Any, Any]], path: Path, where: str
@@ -338,9 +367,6 @@ class Flattener:
             self.flatten(item, (*path, (get, key)), template.format(where, key))
             for key, item in items
         )
-
-
-_PLAIN_KINDS: dict[type, Any] = {immutable_list: list, immutable_dict: dict}
 
 
 @functools.lru_cache(maxsize=256)
@@ -359,24 +385,18 @@ def number_kind(value: Any) -> str | None:
     return "bool" if type(value).__name__ in ("bool", "bool_") else None
 
 
-SINGLE = Slot(0)
+class Flattened(NamedTuple):
+    """A result that has been taken apart."""
+
+    tree: Tree
+    leaves: list[Any]
 
 
-def flatten_result(value: Any) -> tuple[Tree, list[Any]]:
+def flatten_result(value: Any) -> Flattened:
+    """Take a result apart, unless that has been done."""
     if isinstance(value, Tensor):
-        return SINGLE, [value]
+        return Flattened(SINGLE, [value])
+    if type(value) is Flattened:
+        return value
     flattener = Flattener()
-    return flattener.flatten(value, (None,), "the result"), flattener.leaves
-
-
-@stored("Assemble")
-class Assemble:
-    """Builds a result from its leaves. Graphs call it for results that are objects."""
-
-    __name__ = "assemble"
-
-    def __init__(self, tree: Tree) -> None:
-        self.tree = tree
-
-    def __call__(self, *leaves: Any) -> Any:
-        return self.tree.build(UnflattenContext(leaves))
+    return Flattened(flattener.flatten(value, (None,), "the result"), flattener.leaves)

@@ -35,6 +35,8 @@ class BodyWatcher:
         self.written: set[int] = set()
         self.purity = Purity.PURE
         self.draws = False
+        #: It has drawn from a generator other than the global ones.
+        self.has_own_generator = False
         #: For each view, by ``id``: itself, its base, and the step from the base to it.
         self.views: dict[int, tuple[Tensor, Tensor, ViewStep]] = {}
 
@@ -48,6 +50,8 @@ class BodyWatcher:
             self._note_write(storage_id(tensor))
         purity, draws = _purity_of(op, args, kwargs)
         self.purity, self.draws = max(self.purity, purity), self.draws or draws
+        if draws and _is_own_generator(kwargs.get("generator")):
+            self.purity, self.has_own_generator = Purity.EFFECTS, True
         result = op(*args, **kwargs)
         self._note_results(op, args, kwargs, result)
         return result
@@ -77,6 +81,10 @@ class BodyWatcher:
                 self.known_storages.add(storage_id(tensor))
 
 
+def _is_own_generator(generator: torch.Generator | None) -> bool:
+    return generator is not None and not dispatch.is_default_generator(generator)
+
+
 def _purity_of(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Purity, bool]:
     """The purity of one call of an operator, and whether it draws random numbers."""
     if not isinstance(op, OpOverload):
@@ -84,7 +92,8 @@ def _purity_of(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Purity, bool
     if op in PURITY_OF_OPERATORS:
         return PURITY_OF_OPERATORS[op]
     if dispatch.is_collective(op):
-        return Purity.EFFECTS, False
+        # Compilers may drop an unused functional collective, in a box as they do outside.
+        return (Purity.EFFECTS if op.namespace == "c10d" else Purity.OPAQUE), False
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return Purity.PURE, False
     # Attention and recurrent layers carry the tag whether or not they drop anything.

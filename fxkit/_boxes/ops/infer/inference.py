@@ -15,13 +15,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
+import types
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from fxkit._boxes.ops.flatten.signature import Signature
+from fxkit._boxes.ops.flatten.signature import NeedsWithheldPart, Signature
 from fxkit._boxes.ops.flatten.tree import Constant, Unsupported
 from fxkit._boxes.ops.infer import real_runs
 from fxkit._boxes.ops.infer.formulas import generalised
@@ -82,6 +84,7 @@ def infer_metadata(
             name = signature.form.names[index]
             raise signature.box.error(f"is given {name}, which is sparse or nested. Make it dense.")
     seen = Operands(operands)
+    signature.subclasses.update(type(operands[index]) for index in seen.wrappers)
     known = signature.metadata.setdefault((seen.key, autocast), [])
     fitting = [metadata for metadata in reversed(known) if metadata.holds_at(seen.hints)]
     if needs is ANY_NEEDS and fitting:
@@ -101,6 +104,37 @@ def infer_metadata(
         known.clear()
     known.append(metadata := replace(metadata, needs=needs, settings=settings))
     return Inferred(metadata, seen)
+
+
+def code_that_runs(
+    signature: Signature, operands: Sequence[Any], needs: Needs, autocast: Autocast
+) -> set[types.CodeType] | None:
+    """The code of every Python function that the body calls for operands like these.
+
+    A body that runs on fake tensors takes one path whatever their values, so one run shows all of
+    it. For any other the answer is ``None``, as it is while a profiler has the hook on calls.
+    """
+    box = signature.box
+    if box.effects or box.kernels or sys.getprofile() is not None:
+        return None
+    found: set[types.CodeType] = set()
+
+    def run_and_note(operands: Sequence[Any]) -> Any:
+        sys.setprofile(lambda frame, event, arg: found.add(frame.f_code))
+        try:
+            return signature.run_body(operands)
+        finally:
+            sys.setprofile(None)
+
+    inference = _Inference(signature, Operands(operands), needs, autocast, list, ())
+    with dispatch.outside_capture():
+        try:
+            inference.on_static_fakes(run_and_note, needs, inference.hints)
+        except NeedsWithheldPart:
+            raise
+        except Exception:  # Inference itself will tell whether that is a fault.
+            return None
+    return found
 
 
 def _sizes(metadata: OutputMetadata) -> list[Any]:
@@ -169,7 +203,7 @@ class _Inference:
 
     def _from_fakes(self) -> OutputMetadata:
         run = self.signature.run_body
-        at_sizes = functools.partial(self._on_static_fakes, run, self.needs)
+        at_sizes = functools.partial(self.on_static_fakes, run, self.needs)
         if not self.hints:
             return at_sizes(self.hints)
         probe = functools.partial(_attempt, at_sizes)
@@ -184,7 +218,7 @@ class _Inference:
             return learned if learned.origin == "learned" else metadata
         return metadata
 
-    def _on_static_fakes(self, run: Run, needs: Needs, sizes: Sequence[int]) -> OutputMetadata:
+    def on_static_fakes(self, run: Run, needs: Needs, sizes: Sequence[int]) -> OutputMetadata:
         return self._in_sandbox(shapes.Sandbox(), run, needs, sizes)
 
     def _on_symbolic_fakes(self, run: Run, needs: Needs) -> tuple[OutputMetadata, list[int]]:
@@ -257,7 +291,8 @@ class _Inference:
         return self._made_up_runs.call(functools.partial(self.signature.run_body, operands))
 
     def _on_real(self, inputs: Sequence[Any], run: Run) -> OutputMetadata:
-        before = {index: inputs[index].clone() for index in self.signature.tensors}
+        plain = set(self.signature.tensors).difference(self.operands.wrappers)
+        before = {index: inputs[index].clone() for index in plain}
 
         def run_and_show_writes(operands: Sequence[Any]) -> Any:
             """A write through NumPy calls no operator, so repeat it with one."""
@@ -308,7 +343,7 @@ class _Inference:
     def _seen_of_body(self) -> OutputMetadata | None:
         """What the body does at the example's sizes, or ``None`` if that cannot be seen."""
         try:
-            return self._on_static_fakes(self.signature.run_body, self.needs, self.hints)
+            return self.on_static_fakes(self.signature.run_body, self.needs, self.hints)
         except FxkitError:
             raise
         except Exception as error:  # That is what the fake is for.
@@ -335,7 +370,7 @@ class _Inference:
         if floating - set(self.needs or ()) and not self.box.effects:
             # A view can have a gradient of its own, which shows only while gradients are on.
             needs = tuple(sorted(floating))
-            at_sizes = functools.partial(self._on_static_fakes, self.signature.run_body, needs)
+            at_sizes = functools.partial(self.on_static_fakes, self.signature.run_body, needs)
             found = _attempt(at_sizes, self.hints)
             if found and len(found.leaves) == len(metadata.leaves):
                 with_gradients = found

@@ -23,7 +23,14 @@ from torch import Tensor
 
 from fxkit._boxes.ops.flatten.tree import Tree
 from fxkit._compat import shapes
-from fxkit._compat.dispatch import any_autocast_enabled, autocast_device_types, tree_map_only
+from fxkit._compat.dispatch import (
+    any_autocast_enabled,
+    autocast_device_types,
+    has_wrapper_subclass,
+    plain_tensors,
+    real_object,
+    tree_map_only,
+)
 from fxkit._stored import stored
 
 #: An ``int``, a SymPy expression of the pattern's variables, or an ``Unknown``.
@@ -67,6 +74,76 @@ class TensorPattern(NamedTuple):
     order: Order
     #: Given only when the tensor has gaps or overlaps, and then in the example's sizes.
     strides: tuple[int, ...] | None
+    wrapper: Wrapper | None = None
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """How a tensor subclass wraps other tensors, by ``__tensor_flatten__``, at static sizes."""
+
+    kind: Any
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    #: The tensors inside it, by the names of their attributes.
+    inner: tuple[tuple[str, TensorPattern], ...]
+    #: What else its class needs to make it again: other attributes, and its own context.
+    others: dict[str, Any] = field(hash=False)
+    context: Any = field(hash=False)
+
+    def parts(self) -> list[TensorPattern]:
+        """The plain tensors inside it, however deep."""
+        groups = (part.wrapper.parts() if part.wrapper else [part] for _, part in self.inner)
+        return [part for group in groups for part in group]
+
+    def around(self, parts: Iterator[Tensor]) -> Tensor:
+        """Such a wrapper around these plain tensors."""
+        inner = {
+            name: part.wrapper.around(parts) if part.wrapper else next(parts)
+            for name, part in self.inner
+        }
+        made: Tensor = self.kind.__tensor_unflatten__(
+            inner | self.others, self.context, torch.Size(self.sizes), self.strides
+        )
+        return made.detach() if made.requires_grad else made
+
+    def fits(self, value: Tensor) -> bool:
+        """Whether the tensors inside the value would mean the same inside such a wrapper."""
+        found, parts = wrapper_of(value), plain_tensors([value])
+        if found is None or (found.kind, found.sizes) != (self.kind, self.sizes):
+            return False
+        if [part[:3] for part in found.parts()] != [part[:3] for part in self.parts()]:
+            return False
+        if found.context == self.context:
+            return True
+        # A context may also hold the strides, and whether the tensor requires a gradient.
+        both = (replace(wrapper, strides=self.strides) for wrapper in (self, found))
+        planned, actual = (wrapper_of(wrapper.around(iter(parts))) for wrapper in both)
+        return planned == actual
+
+
+def wrapper_of(value: Any) -> Wrapper | None:
+    """How a value wraps other tensors, if it does. That pins its symbolic sizes."""
+    if not has_wrapper_subclass([value]):
+        return None
+    names, context = value.__tensor_flatten__()
+    held = {name: getattr(value, name) for name in names}
+
+    def pattern(tensor: Tensor) -> TensorPattern:
+        sizes, order = tuple(map(int, tensor.shape)), layout_of(tensor)[0]
+        return TensorPattern(sizes, tensor.dtype, tensor.device, order, None, wrapper_of(tensor))
+
+    inner = tuple((name, pattern(part)) for name, part in held.items() if isinstance(part, Tensor))
+    others = {
+        name: real_object(part) for name, part in held.items() if not isinstance(part, Tensor)
+    }
+    sizes, strides = tuple(map(int, value.shape)), tuple(map(int, value.stride()))
+    return Wrapper(type(value), sizes, strides, inner, others, context)
+
+
+class GeneratorPattern(NamedTuple):
+    """A ``torch.Generator`` among the operands."""
+
+    device: torch.device
 
 
 class View(NamedTuple):
@@ -102,6 +179,7 @@ class Leaf:
     is_disguised: bool = False
     #: The operands that get a gradient through it.
     reach: frozenset[int] = frozenset()
+    wrapper: Wrapper | None = None
 
     @property
     def is_floating(self) -> bool:
@@ -165,16 +243,21 @@ class Operands:
         self.pattern = tuple(map(self._describe, operands))
         #: The value that each variable has in the example.
         self.hints = [shapes.estimate(value) for value in self.values.values()]
+        #: The positions of the operands that wrap other tensors.
+        self.wrappers = [i for i, part in enumerate(self.pattern) if getattr(part, "wrapper", None)]
         #: The pattern as a key, in which ``1``, ``1.0`` and ``True`` differ.
         self.key = self.pattern, tuple(map(type, self.pattern))
 
     def _describe(self, operand: Any) -> Any:
+        if isinstance(operand, torch.Generator):
+            return GeneratorPattern(operand.device)
         if not isinstance(operand, Tensor):
             return self._size(operand)
-        sizes = tuple(map(self._size, operand.shape))
+        wrapper = wrapper_of(operand)
+        sizes = wrapper.sizes if wrapper else tuple(map(self._size, operand.shape))
         order, is_dense = layout_of(operand)
         strides = None if is_dense else tuple(map(shapes.estimate, operand.stride()))
-        return TensorPattern(sizes, operand.dtype, operand.device, order, strides)
+        return TensorPattern(sizes, operand.dtype, operand.device, order, strides, wrapper)
 
     def _size(self, number: Any) -> Size:
         formula = shapes.expression(number)

@@ -36,6 +36,7 @@ from fxkit._boxes.ops.infer.metadata import (
     View,
     autocasting,
     layout_of,
+    wrapper_of,
 )
 from fxkit._compat import autograd, dispatch, shapes
 from fxkit._compat.dispatch import storage_id
@@ -100,7 +101,7 @@ def _purity(signature: Signature, watcher: BodyWatcher, run: DryRun) -> tuple[Pu
     """The purity of the body that has just run, and whether it drew from any global generator."""
     box, changes = signature.box, run.changes()
     has_own_generator = any(isinstance(change.place, Pickled) for change in changes)
-    if has_own_generator and (box.recompute or box.kernels):
+    if (has_own_generator or watcher.has_own_generator) and (box.recompute or box.kernels):
         raise box.error(
             "draws from a generator of its own, so running it again for its gradients would draw "
             "other numbers. Use PyTorch's global generator, or drop recompute=True and its kernels."
@@ -126,8 +127,9 @@ def _leaf(value: Any, to_formula: ToFormula, reach: frozenset[int]) -> Leaf:
         return Leaf(number_kind(value) or "", (size(value),))
     if value.layout is not torch.strided or value.is_nested or value.is_quantized:
         raise NotImplementedError(f"an operator cannot return a tensor like this: {value.layout}")
+    wrapper = wrapper_of(dispatch.waited(value))
     sizes, order = tuple(map(size, value.shape)), layout_of(value)[0]
-    return Leaf("Tensor", sizes, value.dtype, value.device, order, reach=reach)
+    return Leaf("Tensor", sizes, value.dtype, value.device, order, reach=reach, wrapper=wrapper)
 
 
 def _find_view(

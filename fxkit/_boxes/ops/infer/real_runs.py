@@ -26,6 +26,7 @@ from torch import Tensor
 from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.ops.infer.formulas import fixed
 from fxkit._boxes.ops.infer.metadata import (
+    GeneratorPattern,
     Leaf,
     Operands,
     OutputMetadata,
@@ -76,8 +77,12 @@ def made_up(pattern: Sequence[Any], values: dict[Any, Any], fill: Fill | None = 
     def make(operand: Any) -> Any:
         if isinstance(operand, Unknown):
             return 1.0 if operand.label == "SymFloat" else True
+        if isinstance(operand, GeneratorPattern):
+            return torch.Generator(operand.device)
         if not isinstance(operand, TensorPattern):
             return shapes.evaluate(operand, values)
+        if operand.wrapper:
+            return operand.wrapper.around(map(make, operand.wrapper.parts()))
         sizes = [shapes.evaluate(size, values) for size in operand.sizes]
         if operand.strides and not values and fill is None:
             return torch.empty_strided(
@@ -93,7 +98,9 @@ def copy_examples(inputs: Sequence[Any], examples: Sequence[Any], indices: Itera
     """Give these inputs the values of their examples."""
     for index in indices:
         if examples[index].shape == inputs[index].shape:
-            inputs[index].copy_(examples[index].detach())
+            pairs = (dispatch.plain_tensors([values[index]]) for values in (inputs, examples))
+            for part, example in zip(*pairs, strict=True):
+                part.copy_(example.detach())
 
 
 class OnAccelerator(Exception):

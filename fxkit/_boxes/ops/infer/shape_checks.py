@@ -1,4 +1,8 @@
-"""Check real results against the sizes that a compiler was told."""
+"""Check real results against what a compiler was told about them.
+
+Code that a compiler generates trusts the fake kernel, and would read past the end of a result that
+is shorter. So whatever a fake kernel has promised, the real one checks on every call.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fxkit._boxes.ops.definition import Definition
-from fxkit._boxes.ops.infer.metadata import Leaf, Operands, OutputMetadata, TensorPattern, Unknown
+from fxkit._boxes.ops.infer.metadata import (
+    GeneratorPattern,
+    Leaf,
+    Operands,
+    OutputMetadata,
+    TensorPattern,
+    Unknown,
+)
 from fxkit._compat import shapes
 
 _REMEMBERED = 512
@@ -22,6 +33,8 @@ _ADVICE = {
 
 
 class ShapeCheck(NamedTuple):
+    """One promise: operands of this pattern give results with this metadata."""
+
     pattern: tuple[Any, ...]
     metadata: OutputMetadata
     #: The variables whose values were not known at capture, so that nothing guards them.
@@ -31,9 +44,11 @@ class ShapeCheck(NamedTuple):
         """The variables' values, if a graph that relies on this promise may make such a call."""
         pairs: list[tuple[Any, Any]] = []
         for expected, operand in zip(self.pattern, operands, strict=True):
+            if isinstance(expected, GeneratorPattern):
+                continue
             if not isinstance(expected, TensorPattern):
                 pairs.append((expected, operand))
-            elif (expected.dtype, len(expected.sizes)) == (operand.dtype, operand.ndim):
+            elif _kind(expected) == (operand.dtype, operand.device, operand.ndim):
                 pairs += zip(expected.sizes, operand.shape, strict=True)
             else:
                 return None
@@ -54,6 +69,7 @@ class ShapeChecks:
 
     def __init__(self) -> None:
         self.made: list[ShapeCheck] = []
+        #: By the sizes of operands, the results that are expected of them.
         self._expected: dict[Any, list[tuple[OutputMetadata, list[Any]]]] = {}
         #: By the layouts of operands, where the views were found that have passed their check.
         self.views: dict[Any, list[Any]] = {}
@@ -71,10 +87,8 @@ class ShapeChecks:
         self.made, self._expected, self.views = [], {}, {}
 
     def check(self, box: Definition, operands: Sequence[Any], results: Sequence[Any]) -> None:
-        key = tuple(
-            [(one.shape, one.dtype) if isinstance(one, Tensor) else one for one in operands]
-        )
-        found = [(one.shape, one.dtype) if isinstance(one, Tensor) else one for one in results]
+        """Raise unless the results are as in every promise that covers these operands."""
+        key, found = tuple(map(_summary, operands)), list(map(_summary, results))
         if (expected := self._expected.get(key)) is None:
             if len(self._expected) > _REMEMBERED:
                 self._expected, self.views = {}, {}
@@ -88,13 +102,21 @@ class ShapeChecks:
     ) -> list[tuple[OutputMetadata, list[Any]]]:
         def expect(leaf: Leaf, values: dict[Any, Any]) -> Any:
             sizes = tuple(shapes.evaluate(size, values) for size in leaf.sizes)
-            return (sizes, leaf.dtype) if leaf.kind == "Tensor" else sizes[0]
+            return (sizes, leaf.dtype, leaf.device) if leaf.kind == "Tensor" else sizes[0]
 
         return [
             (promise.metadata, [expect(leaf, values) for leaf in promise.metadata.leaves[:count]])
             for promise in self.made
             if (values := promise.values_for(operands)) is not None
         ]
+
+
+def _kind(pattern: TensorPattern) -> tuple[Any, ...]:
+    return pattern.dtype, pattern.device, len(pattern.sizes)
+
+
+def _summary(value: Any) -> Any:
+    return (value.shape, value.dtype, value.device) if isinstance(value, Tensor) else value
 
 
 def _compare(
@@ -120,4 +142,4 @@ def _show(value: Any) -> str:
     if not isinstance(value, tuple):
         return repr(value)
     sizes = ", ".join("?" if isinstance(size, Unknown) else str(size) for size in value[0])
-    return f"a {value[1]} tensor of shape [{sizes}]"
+    return f"a {value[1]} tensor of shape [{sizes}] on device {value[2]}"

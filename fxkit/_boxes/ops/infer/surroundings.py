@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fxkit._boxes.ops.definition import Definition
-from fxkit._boxes.ops.flatten.state import Replica
-from fxkit._boxes.ops.flatten.tree import ATOMS, Constant, walk
+from fxkit._boxes.ops.flatten.replicas import Replica
+from fxkit._boxes.ops.flatten.tree import ATOMS, Constant, subtrees
 from fxkit._errors import is_user_file
 from fxkit._objects.functions import global_names
 from fxkit._objects.places import (
@@ -31,7 +31,7 @@ _DEPTH = 5
 
 def held_by(tree: Any) -> Iterator[Any]:
     """The objects that a tree shares with the user, and the ``forward`` of its modules."""
-    for part in walk(tree):
+    for part in subtrees(tree):
         if isinstance(part, Constant) and type(part.value) not in ATOMS:
             yield part.value
         elif isinstance(part, Replica):

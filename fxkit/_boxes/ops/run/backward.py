@@ -83,7 +83,7 @@ def _run_on_tape(
         "has stored a tensor that a loss now depends on, and its gradient would be lost. "
         "Return that tensor from the box.",
     )
-    with dispatch.autograd_restored(), torch.enable_grad():
+    with dispatch.autograd_restored(), torch.enable_grad(), autograd.outside_checkpoints():
         inputs = tape.stand_ins(operands, gradient.inputs, escaped)
         values = _run_differentiable(operator, inputs)
         tape.set_results([values[position] for position in gradient.outputs])
@@ -125,12 +125,14 @@ def run_backward(operator: Operator, gradient: GradientPlan, args: Sequence[Any]
     Its results are the compiler's to overwrite, and have the strides of their operands.
     """
     operands = gradient.split(args).operands
-    with dispatch.autograd_restored(), torch.no_grad():
+    with dispatch.autograd_restored(), dispatch.torch_function_restored(), torch.no_grad():
         grads = gradients_for(operator, gradient, args)
         for position, index in enumerate(gradient.given):
             if grads[position].layout is not torch.strided:
                 raise operator.box.error("has a sparse gradient. Use a dense one: sparse=False.")
-            grads[position] = grads[position].detach()
+            grads[position] = dispatch.waited(grads[position]).detach()
+            if dispatch.has_wrapper_subclass([grads[position], operands[index]]):
+                continue  # A compiler only ever gets what is inside it.
             if not forward.is_fresh_like(operands[index], grads[position]):
                 grads[position] = torch.empty_like(operands[index]).copy_(grads[position])
     return grads

@@ -1,4 +1,8 @@
-"""Call a box with a registered backward or kernel when nothing is capturing."""
+"""Call a box while nothing is capturing, with the gradient that it would have under a compiler.
+
+For most boxes that is the body under plain autograd. A registered backward, a kernel or
+``recompute=True`` takes an ``autograd.Function``, which also serves ``torch.func``.
+"""
 
 from __future__ import annotations
 
@@ -26,9 +30,8 @@ def call_eagerly(signature: Signature, operands: Sequence[Any]) -> Any:
     is_transformed = dispatch.in_functorch() or dispatch.in_forward_ad()
     if is_transformed and box.backward is None:
         return signature.run_body(operands)
-    if not is_transformed and not (
-        torch.is_grad_enabled() and dispatch.any_requires_grad(*operands)
-    ):
+    needs_gradient = torch.is_grad_enabled() and dispatch.any_requires_grad(*operands)
+    if not is_transformed and not needs_gradient:
         return run_fastest(signature, operands)
     call = _Call(signature, operands)
     leaves = _OwnGradient.apply(call, *operands)
@@ -42,21 +45,24 @@ class _Call:
         self.signature = signature
         self.result: Tree = SINGLE
         self.needs = [index for index in signature.tensors if operands[index].requires_grad]
+        #: The gradients come from running the body again, and not from a registered backward.
         self.runs_again = signature.box.backward is None
         if self.runs_again:
             self.generators, self.autocast = RandomState(devices_of(operands)), current_autocast()
             copies = gradients.with_own_buffers(signature, operands)
-            self.old_buffers = {
+            #: Copies of the operands that the first run may write to.
+            self.old_values = {
                 i: copies[i] for i in signature.tensors if copies[i] is not operands[i]
             }
-            for index in _known_writes(signature).difference(self.needs, self.old_buffers):
-                self.old_buffers[index] = operands[index].clone()
+            for index in _known_writes(signature).difference(self.needs, self.old_values):
+                self.old_values[index] = operands[index].clone()
 
     def forward(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        """The leaves of the result. A write that the gradients would miss is refused."""
         signature = self.signature
         watched = self.needs
         if self.runs_again:
-            watched = [index for index in signature.tensors if index not in self.old_buffers]
+            watched = [index for index in signature.tensors if index not in self.old_values]
         versions = [dispatch.version(operands[index]) for index in watched]
         self.result, leaves = flatten_result(run_fastest(signature, operands))
         for index, old in zip(watched, versions, strict=True):
@@ -77,7 +83,7 @@ class _Call:
             raise signature.box.error(
                 "has effects, so its body cannot run again for its gradients."
             )
-        for index, old in self.old_buffers.items():
+        for index, old in self.old_values.items():
             operands[index] = old.clone()
 
         def run(inputs: Sequence[Any]) -> list[Any]:
@@ -89,14 +95,9 @@ class _Call:
 
 
 def _known_writes(signature: Signature) -> set[int]:
-    """The operands that a rehearsal has seen the body write to."""
-    rules = (metadata for known in signature.metadata.values() for metadata in known)
-    return {
-        index
-        for metadata in rules
-        if isinstance(metadata, OutputMetadata)
-        for index in metadata.written
-    }
+    """The operands that inference has seen the body write to."""
+    known = (found for entries in signature.metadata.values() for found in entries)
+    return {i for found in known if isinstance(found, OutputMetadata) for i in found.written}
 
 
 def write_without_gradient(signature: Signature, index: int) -> Exception:
@@ -107,11 +108,17 @@ def write_without_gradient(signature: Signature, index: int) -> Exception:
 
 
 def _as_output(leaf: Any, operands: Sequence[Any]) -> Any:
-    """Autograd forbids writing to a view that a ``Function`` returns, so hide the harmless ones."""
+    """A leaf of the result as ``_OwnGradient`` returns it.
+
+    Autograd forbids writing to a view that a ``Function`` returns. So a view of anything but an
+    operand is detached from its base.
+    """
     if not isinstance(leaf, Tensor):
         return leaf
     base = dispatch.base_of(leaf)
-    shared = any(isinstance(one, Tensor) and dispatch.base_of(one) is base for one in operands)
+    shared = any(
+        isinstance(value, Tensor) and dispatch.base_of(value) is base for value in operands
+    )
     return leaf.view_as(leaf) if shared else leaf.detach()
 
 
@@ -119,7 +126,13 @@ def _is_floating(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
+def _like(tensor: Tensor) -> dict[str, Any]:
+    return {"size": tensor.shape, "dtype": tensor.dtype, "device": tensor.device}
+
+
 class _OwnGradient(torch.autograd.Function):
+    """Runs a ``_Call``. Its inputs are that call and the operands."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -134,15 +147,14 @@ class _OwnGradient(torch.autograd.Function):
         backward = call.signature.box.backward
         ctx.wants_output = backward is not None and gradients.wants_output(backward)
         if call.runs_again:
-            operands = [None if i in call.old_buffers else one for i, one in enumerate(operands)]
+            operands = [None if i in call.old_values else v for i, v in enumerate(operands)]
         values = [*operands, *(output if ctx.wants_output else ())]
         ctx.others = [None if isinstance(value, Tensor) else value for value in values]
         tensors = [value if isinstance(value, Tensor) else None for value in values]
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
-        ctx.floating = [
-            (one.shape, one.dtype, one.device) if _is_floating(one) else None for one in output
-        ]
+        #: For each differentiable result, the arguments of `torch.zeros` that give one like it.
+        ctx.floating = [_like(leaf) if _is_floating(leaf) else None for leaf in output]
         ctx.set_materialize_grads(not call.runs_again)
 
     @staticmethod
@@ -161,8 +173,11 @@ class _OwnGradient(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
-        """Backward is linear in the gradient, so its own backward is the forward derivative."""
-        moving = {index: one for index, one in enumerate(tangents[1:]) if _is_floating(one)}
+        """The forward derivative.
+
+        Backward is linear in the gradient, so this is the backward of backward.
+        """
+        moving = {i: tangent for i, tangent in enumerate(tangents[1:]) if _is_floating(tangent)}
 
         def pull_back(*floating: Tensor) -> dict[int, Tensor]:
             given = iter(floating)
@@ -175,7 +190,7 @@ class _OwnGradient(torch.autograd.Function):
                 )
             return grads
 
-        zeros = [torch.zeros(one[0], dtype=one[1], device=one[2]) for one in ctx.floating if one]
+        zeros = [torch.zeros(**like) for like in ctx.floating if like]
         grads, push_forward, *_ = torch.func.vjp(pull_back, *zeros)
         pushed = iter(push_forward({index: moving[index] for index in grads}))
         return tuple(like and next(pushed) for like in ctx.floating)

@@ -1,7 +1,16 @@
-"""What a forward operator does on every step."""
+"""What a forward operator does on every step.
+
+A compiler relies on three things that a body knows nothing of. ``run_functional`` sees to the first
+two, and ``released`` to the third:
+
+1. The operands are unchanged, unless the schema says otherwise. A body that writes gets clones.
+2. The results have the structure, sizes and dtypes that the fake kernel gave.
+3. The results have the planned strides and are seen by nobody else, so they can be overwritten.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxkit._boxes.ops.flatten.signature import Signature
 from fxkit._boxes.ops.flatten.tree import SINGLE, Unsupported, flatten_result, number_kind
 from fxkit._boxes.ops.infer.metadata import Order, Purity, autocasting
 from fxkit._boxes.ops.operator import Operator
@@ -22,6 +32,7 @@ from fxkit._objects.equality import same_values
 from fxkit._objects.thread import this_thread
 
 Run = Callable[[Sequence[Any]], Any]
+_NOTHING = contextlib.nullcontext()
 _NUMBERS: dict[str, Any] = {"SymInt": int, "float": float, "bool": bool}
 
 
@@ -35,7 +46,9 @@ def result_leaves(plan: Plan, result: Any) -> list[Any]:
     except Unsupported as error:
         raise box.error(f"returns {error}, which no operator can return.") from None
     kinds = [number_kind(leaf) or "Tensor" for leaf in leaves]
-    if tree != plan.result or kinds != [one.kind for one in plan.outputs[: plan.result_count]]:
+    if tree != plan.result or kinds != [
+        output.kind for output in plan.outputs[: plan.result_count]
+    ]:
         raise box.error(
             f"returned a {type(result).__name__} of another structure than its operator was "
             "defined for. Make every path return the same structure; say what that is with "
@@ -48,27 +61,28 @@ def result_leaves(plan: Plan, result: Any) -> list[Any]:
 
 
 def run_functional(operator: Operator, operands: Sequence[Any], run: Run) -> list[Any]:
-    """Run the body without changing any operand. Autograd sees through this."""
+    """Call ``run``, and return what the operator returns. Autograd sees through this."""
     plan = operator.plan
     signature, inputs = plan.signature, operands
-    if signature.box.effects and this_thread.in_dry_run and operator.stand_in:
-        run = operator.stand_in
+    is_skipped = signature.box.effects and this_thread.in_dry_run
+    if is_skipped and operator.made_up_result:
+        run = operator.made_up_result
     if plan.written:
-        refuse_overlap(plan, operands)
-        inputs = [one.clone() if i in plan.written else one for i, one in enumerate(operands)]
+        refuse_overlap(signature, plan.written, operands)
+        inputs = [value.clone() if i in plan.written else value for i, value in enumerate(operands)]
     versions = [version(operands[index]) for index in signature.tensors]
-    if plan.autocast:
-        with autocasting(plan.autocast):
-            leaves = result_leaves(plan, run(inputs))
-    else:
+    with (
+        autocasting(plan.autocast) if plan.autocast else _NOTHING,
+        dispatch.torch_function_restored(),
+    ):
         leaves = result_leaves(plan, run(inputs))
-    for index, old in zip(signature.tensors, versions):  # noqa: B905
-        if version(operands[index]) != old:
+    for index, old in zip(signature.tensors, versions, strict=True):
+        if version(operands[index]) != old and index not in plan.mutated:
             raise unplanned_write(plan, index)
     # An autocast block around a graph that was captured without one changes its dtypes.
-    if operator.promises.made and (plan.autocast or not dispatch.any_autocast_enabled()):
-        operator.promises.check(signature.box, operands, leaves)
-        if plan.views and run is not operator.stand_in and not dispatch.in_functorch():
+    if operator.shape_checks.made and (plan.autocast or not dispatch.any_autocast_enabled()):
+        operator.shape_checks.check(signature.box, operands, leaves)
+        if plan.views and not is_skipped and not dispatch.in_functorch():
             check_views(operator, inputs, leaves)
     if len(plan.returned) == len(leaves) == len(plan.outputs):
         return leaves
@@ -83,10 +97,9 @@ def unplanned_write(plan: Plan, index: int) -> Exception:
     )
 
 
-def refuse_overlap(plan: Plan, operands: Sequence[Any]) -> None:
-    """The operator writes to a copy, which another operand in the same memory would not see."""
-    signature = plan.signature
-    for written in plan.written:
+def refuse_overlap(signature: Signature, writes: Sequence[int], operands: Sequence[Any]) -> None:
+    """Refuse a write to an operand that shares memory with another, which would not see it."""
+    for written in writes:
         for other in signature.tensors:
             if other != written and dispatch.overlap(operands[written], operands[other]):
                 names = signature.form.names
@@ -111,7 +124,7 @@ def released(plan: Plan, values: list[Any], operands: Sequence[Any]) -> list[Any
     """
     for position, index in enumerate(plan.returned):
         if isinstance(values[position], Tensor):
-            values[position] = values[position].detach()
+            values[position] = dispatch.waited(values[position]).detach()
             values[position] = _released(plan, plan.outputs[index], values[position], operands)
     return values
 
@@ -122,7 +135,9 @@ def _released(plan: Plan, output: Output, value: Tensor, operands: Sequence[Any]
             "returned a fake tensor, which a cache inside it kept from capture. "
             "Fill that cache with an eager call before capturing."
         )
-    if is_private(value) and _has_order(value, output.order):
+    if dispatch.has_wrapper_subclass([value]):  # A compiler only ever gets what is inside it.
+        return value
+    if _is_private(value) and _has_order(value, output.order):
         return value
     if not output.is_disguised:
         for index in plan.signature.tensors:
@@ -136,21 +151,28 @@ def _released(plan: Plan, output: Output, value: Tensor, operands: Sequence[Any]
     return _copy(value, output.order)
 
 
-def is_private(value: Tensor) -> bool:
+def _is_private(value: Tensor) -> bool:
+    """Whether a compiler may take the tensor's memory for a fresh buffer."""
     is_plain = not (value.storage_offset() or value.is_conj() or value.is_neg())
     return is_plain and dispatch.owns_its_memory(value)
 
 
 def is_fresh_like(operand: Tensor, grad: Tensor) -> bool:
     """Whether nothing else can see a gradient, and it has the strides of the fake kernel's."""
-    return is_private(grad) and (
+    return _is_private(grad) and (
         (operand.is_contiguous() and grad.is_contiguous())
         or grad.stride() == torch.empty_like(operand, device="meta").stride()
     )
 
 
 def with_order(value: Tensor, order: Order) -> Tensor:
+    """The tensor, or a copy of it, with its dimensions in this order in memory."""
     return value if _has_order(value, order) else _copy(value, order)
+
+
+def private_with_order(value: Tensor, order: Order) -> Tensor:
+    """Like ``with_order``, but it also copies a tensor whose memory anything else can see."""
+    return value if _is_private(value) and _has_order(value, order) else _copy(value, order)
 
 
 def _has_order(value: Tensor, order: Order) -> bool:
@@ -165,14 +187,17 @@ def _copy(value: Tensor, order: Order) -> Tensor:
 
 
 def run_kernel(operator: Operator, operands: Sequence[Any]) -> list[Any]:
-    """A functional operator below autograd."""
+    """The kernel of a functional operator below autograd."""
     if dispatch.autograd_is_hidden():
         with dispatch.autograd_restored(), torch.no_grad():
             return run_kernel(operator, operands)
     plan, before = operator.plan, {}
-    # No rehearsal has seen such a body, and a write through NumPy shows only in the values.
+    # Inference may not have seen such a body run, and a write through NumPy shows only in the
+    # values. So the first call compares those.
     if not operator.has_run and operator.box.fake is not None and plan.purity is not Purity.PURE:
-        before = {index: operands[index].clone() for index in plan.signature.tensors}
+        unchanged = (index for index in plan.signature.tensors if index not in plan.mutated)
+        tensors = (index for index in unchanged if dispatch.is_plain_with_values(operands[index]))
+        before = {index: operands[index].clone() for index in tensors}
     values = run_functional(operator, operands, functools.partial(run_fastest, plan.signature))
     for index, old in before.items():
         if not same_values(old, operands[index]):

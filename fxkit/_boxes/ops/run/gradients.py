@@ -1,4 +1,4 @@
-"""A box's gradients, from its registered backward or from running its body again."""
+"""A box's gradients from its registered backward."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from fxkit._objects.isolation import RandomState, drawing_again
 
 @functools.lru_cache(maxsize=256)
 def wants_output(backward: Callable[..., Any]) -> bool:
+    """Whether a registered backward has the keyword-only parameter ``output``."""
     if not inspect.isfunction(backward) and not isinstance(backward, functools.partial):
         return False
     parameter = signature_of_function(backward).parameters.get("output")
@@ -59,7 +60,10 @@ def from_registered(
 
 
 def _in_order(returned: Any, signature: Signature) -> Any:
-    """The gradients of a dict are matched by their keys, and the dicts by their order."""
+    """Put the gradients that a backward returns in a dict into the order of the argument's keys.
+
+    Of several dicts with the same keys, the first goes with the first.
+    """
     orders = list(signature.dict_keys)
 
     def arranged(value: Any) -> Any:
@@ -75,6 +79,11 @@ def _in_order(returned: Any, signature: Signature) -> Any:
 
 
 def _by_operand(signature: Signature, returned: list[Any]) -> Gradients:
+    """Match the gradients that a backward returns to the operands, by their number.
+
+    There is one for each tensor argument. There may also be a ``None`` for each argument that is
+    ``None``, or else one gradient for each of the module's parameters.
+    """
     form = signature.form
     arguments = [index for index in signature.tensors if not form.is_state[index]]
     for slots in arguments, form.argument_slots(), arguments + form.parameter_slots():
@@ -93,6 +102,8 @@ def _by_operand(signature: Signature, returned: list[Any]) -> Gradients:
 def _state_gradients(
     signature: Signature, operands: Sequence[Any], grads: Sequence[Any], needs: Sequence[int]
 ) -> Gradients:
+    """The gradients of parameters that a registered backward leaves out, from the body."""
+
     def refuse() -> Exception:
         names = ", ".join(signature.form.names[index] for index in needs)
         return signature.box.error(
@@ -119,4 +130,4 @@ def _state_gradients(
 def with_own_buffers(signature: Signature, operands: Sequence[Any]) -> list[Any]:
     """The operands with copies of the buffers, which running the body again must not update."""
     buffers = [i for i in signature.form.buffer_slots() if not operands[i].requires_grad]
-    return [one.clone() if index in buffers else one for index, one in enumerate(operands)]
+    return [value.clone() if index in buffers else value for index, value in enumerate(operands)]

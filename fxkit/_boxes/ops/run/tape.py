@@ -93,7 +93,7 @@ class Tape:
         held = {at: kept for at, kept in self._held.items() if _lies_in(kept.alias, storage)}
         pairs = [(old, tensors[position]) for position, (old, _, _) in held.items()]
         nodes = autograd.nodes_behind(edge.node for edge in self._results if edge)
-        saved = [tensor for node in nodes for tensor in autograd.saved_by(node)]
+        saved = dispatch.plain_tensors([t for node in nodes for t in autograd.saved_by(node)])
         saved += map(dispatch.base_of, list(saved))
         readers = {id(tensor): tensor for tensor in saved if _lies_in(tensor, storage)}
         if len(readers) < max(kept.users for kept in held.values()):

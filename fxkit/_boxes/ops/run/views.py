@@ -1,4 +1,8 @@
-"""Check that a result which a graph takes as a view is one on this call too."""
+"""Check that a result which a graph takes for a view is one on this call too.
+
+For a body that returned ``x[:2]`` at inference, the operator returns nothing, and the graph slices
+``x`` itself. If the body now returns something else, the graph would not notice.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +20,21 @@ from fxkit._objects.equality import same_values
 
 
 def check_views(operator: Operator, operands: Sequence[Any], results: Sequence[Any]) -> None:
-    """The operator drops such a result, and the graph makes the view that was rehearsed."""
+    """Raise unless the planned views are among the results. A check that passed is remembered."""
     tensors = [operands[index] for index in operator.plan.signature.tensors]
-    if not all(type(one) in (Tensor, nn.Parameter) for one in tensors):
+    if not all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors):
         return  # A subclass may have no memory of its own to compare.
-    key = tuple([(one.shape, one.stride()) if isinstance(one, Tensor) else one for one in operands])
+    key = tuple([(v.shape, v.stride()) if isinstance(v, Tensor) else v for v in operands])
 
     def place(index: int, view: View) -> tuple[Any, ...]:
         result, base = results[index], (operands if view.of_operand else results)[view.base]
         return index, view, result.data_ptr() - base.data_ptr(), result.stride()
 
-    known = operator.promises.views.get(key)
-    if known is None or any(place(*one[:2]) != one for one in known):
+    known = operator.shape_checks.views.get(key)
+    if known is None or any(place(*old[:2]) != old for old in known):
         views = list(_checked_views(operator, operands, results))
         if all(is_view for _, _, is_view in views):
-            operator.promises.views[key] = [place(index, view) for index, view, _ in views]
+            operator.shape_checks.views[key] = [place(index, view) for index, view, _ in views]
 
 
 def _checked_views(
@@ -38,7 +42,7 @@ def _checked_views(
 ) -> Iterator[tuple[int, View, bool]]:
     """Each promised view with its position, and whether the result is it and not a mere copy."""
     box = operator.box
-    for promise in operator.promises.made:
+    for promise in operator.shape_checks.made:
         values = promise.values_for(operands)
         for index in operator.plan.views:
             if values is None or (view := promise.metadata.leaves[index].view) is None:
@@ -62,25 +66,29 @@ def _checked_views(
 
 
 def _may_copy(box: Definition, promise: ShapeCheck, operands: Sequence[Any], view: View) -> bool:
-    """Whether equal values are enough. With an adapter that starts at zero, a gradient is lost."""
-    others = (one for at, one in enumerate(operands) if at != view.base)
-    if not view.of_operand or not any(getattr(one, "requires_grad", False) for one in others):
+    """Whether a result that merely has the view's values may be replaced by the view.
+
+    Not if it could depend on a trainable operand: ``x + adapter(x)`` equals ``x`` while the adapter
+    is still zero, and the adapter would get no gradient.
+    """
+    others = (operand for index, operand in enumerate(operands) if index != view.base)
+    if not view.of_operand or not dispatch.any_requires_grad(*others):
         return True
     # A kernel may copy, a fake may be loose, and `reshape` copies for other strides.
     return bool(box.kernels or box.fake) or not all(map(_fits, promise.pattern, operands))
 
 
 def _is_same_memory(first: Tensor, second: Tensor) -> bool:
-    def walk(tensor: Tensor) -> list[int]:
+    def layout(tensor: Tensor) -> list[int]:
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         return [int(tensor.storage_offset()), *(stride for size, stride in steps if size > 1)]
 
     is_shared = dispatch.storage_id(first) == dispatch.storage_id(second)
-    return not first.numel() or (is_shared and walk(first) == walk(second))
+    return not first.numel() or (is_shared and layout(first) == layout(second))
 
 
 def _fits(pattern: Any, operand: Any) -> bool:
-    """Whether the operand is sure to be laid out as the one of the rehearsal."""
+    """Whether the operand is sure to be laid out as it was at inference."""
     return not isinstance(pattern, TensorPattern) or (
         not pattern.strides and layout_of(operand) == (pattern.order, True)
     )

@@ -6,50 +6,66 @@ so it can go wrong both ways::
     config.scale = 2    # Dynamo assigns this after the graph,
     y = box(x)          # so the body would read the old scale.
     return y + box.sum  # Dynamo has read this before the body assigns it.
-
-Importing this imports Dynamo.
 """
 
 from __future__ import annotations
 
 import types
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from fxkit._boxes.ops.definition import Definition
+from fxkit._boxes.ops.flatten.replicas import READ_AFTER_CALL, LiveModule
 from fxkit._boxes.ops.flatten.signature import Form
-from fxkit._boxes.ops.flatten.state import READ_AFTER_CALL, LiveModule
 from fxkit._boxes.ops.flatten.tree import subtrees
 from fxkit._compat import dynamo
 from fxkit._errors import user_line
 from fxkit._objects.functions import global_names
 from fxkit._objects.walk import walk
 
+#: The code of the functions that a body has called, or ``None`` if that is not known.
+CodeThatRan = Collection[types.CodeType] | None
 
-def _reachable(box: Definition, form: Form) -> Iterator[Any]:
-    return walk(box.body, *form.shared_objects(), code=True)
+
+def _reachable(box: Definition, form: Form, ran: CodeThatRan = None) -> Iterator[Any]:
+    """All that the body can reach, or with ``ran``, all that it can reach from that code."""
+
+    def is_entered(value: Any) -> bool:
+        return ran is None or type(value) is not types.FunctionType or value.__code__ in ran
+
+    found = walk(box.body, *form.shared_objects(), code=True, into=is_entered)
+    return filter(is_entered, found)
 
 
 def refuse_earlier_changes(
-    frame: dynamo.Frame, box: Definition, form: Form, copied: Collection[int]
+    frame: dynamo.Frame,
+    box: Definition,
+    form: Form,
+    copied: Collection[int],
+    find_code_that_runs: Callable[[], CodeThatRan],
 ) -> None:
     """Break the graph if the compiled code has changed Python state that the box can read.
 
     ``copied`` has the ids of the objects of which the body gets an up-to-date copy.
     """
-    if not frame.has_pending_changes():
-        return
-    for value in _reachable(box, form):
-        is_stale = id(value) not in copied and frame.is_modified(value)
-        if isinstance(value, types.FunctionType):
-            names = global_names(value.__code__)
-            is_stale = any(frame.assigns_global(value.__globals__, name) for name in names)
-            is_stale |= any(map(frame.is_modified, value.__closure__ or ()))
-        if is_stale:
+
+    def stale_names(ran: CodeThatRan) -> Iterator[str]:
+        for value in _reachable(box, form, ran):
+            if isinstance(value, types.FunctionType):
+                code, scope = value.__code__, value.__globals__
+                yield from (n for n in global_names(code) if frame.assigns_global(scope, n))
+                cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
+                yield from (name for name, cell in cells if frame.is_modified(cell))
+            elif id(value) not in copied and frame.is_modified(value):
+                yield f"a {type(value).__name__}"
+
+    # Much that is in reach is never called, such as the `forward` of a module that is only read.
+    if frame.has_pending_changes() and any(stale_names(None)):
+        for name in stale_names(find_code_that_runs()):
             frame.break_graph(
-                f"Box {box.name} reads Python state, a {type(value).__name__}, that the compiled "
-                "code has just changed.",
+                f"Box {box.name} reads Python state, {name}, that the compiled code has just "
+                "changed.",
                 "Pass the value to the box as an argument.",
             )
 

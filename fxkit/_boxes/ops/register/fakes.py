@@ -1,4 +1,4 @@
-"""The fake kernels: empty results from a rule, and a record of having promised them."""
+"""The fake kernels, which make empty results from metadata and note what they have promised."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from fxkit._compat import dispatch, shapes
 
 
 def forward(operator: Operator, operands: Sequence[Any]) -> list[Any]:
+    """The fake kernel of a functional operator."""
     plan = operator.plan
     inferred = infer_metadata(
         plan.signature, operands, ANY_NEEDS, plan.autocast or current_autocast()
@@ -64,7 +65,7 @@ def made_up_result(signature: Signature, operands: Sequence[Any]) -> Any:
     metadata = infer_metadata(signature, operands, ANY_NEEDS, current_autocast()).metadata
     # Zero times the inputs keeps the result in the autograd graph, as the real one may be.
     floating = [operands[i] for i in signature.tensors if operands[i].is_floating_point()]
-    link = sum(one.flatten()[:0].sum() for one in floating if one.requires_grad)
+    link = sum(tensor.flatten()[:0].sum() for tensor in floating if tensor.requires_grad)
 
     def made_up(leaf: Leaf) -> Any:
         sizes = [shapes.LIKELY_SIZE if isinstance(size, Unknown) else size for size in leaf.sizes]
@@ -77,6 +78,7 @@ def made_up_result(signature: Signature, operands: Sequence[Any]) -> Any:
 
 
 def backward(gradient: GradientPlan, args: Sequence[Any]) -> list[Tensor]:
+    """The fake kernel of a backward operator."""
     operands = gradient.split(args).operands
     return [torch.empty_like(operands[index]) for index in gradient.given]
 
@@ -89,16 +91,19 @@ def promise(operator: Operator, inferred: Inferred) -> None:
             "returns another structure for these operands than its operator was defined for. "
             "Lower or export again with an example of this call."
         )
-    for index in set(metadata.written) - set(plan.written):
+    for index in set(metadata.written) - {*plan.written, *plan.mutated}:
         raise unplanned_write(plan, index)
-    if operator.promises.add(metadata, inferred.operands):
+    if operator.shape_checks.add(metadata, inferred.operands):
         salt_caches(operator, inferred.operands.pattern, metadata)
     else:
         salt_caches(operator)
 
 
 def salt_caches(operator: Operator, *facts: object) -> None:
-    """A compiled graph depends on what rehearsals found, so the keys of the caches must too."""
+    """Make the keys of the on-disk compile caches depend on these facts, and on all earlier ones.
+
+    The caches know an operator by its name alone, but a graph depends on what was inferred for it.
+    """
     if facts:
-        operator.salts.add(digest(*facts))
-    dispatch.salt_compile_caches(f"fxkit {operator.op}", digest(sorted(operator.salts)))
+        operator.cache_salts.add(digest(*facts))
+    dispatch.salt_compile_caches(f"fxkit {operator.op}", digest(sorted(operator.cache_salts)))

@@ -1,0 +1,225 @@
+"""Pass a body's changes to its arguments on to the caller's own objects.
+
+A body gets copies of the lists, dicts and objects among its arguments, built around the operands.
+What it assigns in them becomes a part of its result::
+
+    def attend(x, history):
+        history.rows = torch.cat([history.rows, x])
+        return x @ history.rows.T
+
+    attend(Tensor x, Tensor history_rows) -> (Tensor, Tensor)     # The operator.
+    Changing(Slot(0), updates=(Update(0, attributes={"rows": Slot(1)}),))  # Its result's tree.
+
+So inference, the operator and its backward see only a function with one more result, and the
+gradient of ``history.rows`` needs nothing special. Whoever holds the caller's objects, be it the
+box, Dynamo or a lowered graph, builds the tree with them, which makes the assignments.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+from torch import Tensor
+
+from fxkit._boxes.ops.flatten.constants import ATOMS, same_constant
+from fxkit._boxes.ops.flatten.holding import is_plain_object
+from fxkit._boxes.ops.flatten.tree import (
+    Flattened,
+    Flattener,
+    Path,
+    Tree,
+    UnflattenContext,
+    is_immutable,
+)
+from fxkit._compat.dispatch import overrides_torch_function
+from fxkit._graph.runtime.objects import refill
+from fxkit._objects.equality import identical
+from fxkit._objects.structure import attributes_of
+from fxkit._stored import stored
+
+
+@stored("SameObject")
+@dataclass(unsafe_hash=True)
+class SameObject(Tree):
+    """A list, dict or object among the arguments that was met before."""
+
+    index: int
+
+    def build(self, context: UnflattenContext) -> Any:
+        return context.objects[self.index]
+
+
+@stored("AsSubclass")
+@dataclass(unsafe_hash=True)
+class AsSubclass(Tree):
+    """A tensor whose class overrides ``__torch_function__``. Dynamo's graph has a plain one."""
+
+    kind: Any
+    tensor: Tree
+
+    def build(self, context: UnflattenContext) -> Any:
+        context.has_subclasses = True
+        return self.tensor.build(context).as_subclass(self.kind)
+
+
+@stored("Update")
+@dataclass(unsafe_hash=True)
+class Update(Tree):
+    """What the body has done to one of its arguments. Building it does the same to the caller's."""
+
+    index: int
+    #: All items of a list or a dict, or the constant ``None`` for any other object.
+    items: Tree
+    #: A dict of the attributes that were assigned.
+    assigned: Tree
+    deleted: tuple[str, ...]
+
+    def build(self, context: UnflattenContext) -> None:
+        items, assigned = self.items.build(context), self.assigned.build(context)
+        refill(context.objects[self.index], items, assigned, list(self.deleted))
+
+
+@stored("Changing")
+@dataclass(unsafe_hash=True)
+class Changing(Tree):
+    """A result that only the caller can build.
+
+    The body has changed its arguments, or returns one of those objects, or a tensor subclass.
+    """
+
+    result: Tree
+    updates: tuple[Update, ...]
+
+    def build(self, context: UnflattenContext) -> Any:
+        if not context.is_callers:  # It is on its way out of an operator.
+            return Flattened(self, list(context.operands))
+        for update in self.updates:
+            update.build(context)
+        return self.result.build(context)
+
+
+def deliver(result: Any, objects: list[Any]) -> Any:
+    """Make the changes that come with a result, if any do, and return the result proper."""
+    if type(result) is not Flattened:
+        return result
+    return result.tree.build(UnflattenContext(result.leaves, objects=dict(enumerate(objects))))
+
+
+class _Contents(NamedTuple):
+    items: Any
+    attributes: dict[str, Any]
+
+
+class ChangeFinder:
+    """Remembers the copies that a body is about to get, and then finds what it has changed."""
+
+    def __init__(self, context: UnflattenContext) -> None:
+        self._objects = objects = context.objects
+        self._before = {
+            index: _contents(value)
+            for index, value in objects.items()
+            if type(value) is not Placeholder
+        }
+
+    def with_changes(self, result: Any) -> Any:
+        """The result as it is if nothing has changed, and else flattened along with the changes."""
+        flattener = _ResultFlattener(self._objects)
+        tree = flattener.flatten(result, (None,), "the result")
+        flattener.takes_new_objects = True
+        found = (self._update(index, flattener) for index in self._before)
+        updates = tuple(update for update in found if update is not None)
+        if not updates and not flattener.needs_the_caller:
+            return result
+        return Flattened(Changing(tree, updates), flattener.leaves)
+
+    def _update(self, index: int, flattener: Flattener) -> Update | None:
+        old, new = self._before[index], _contents(self._objects[index])
+        assigned = {
+            name: value
+            for name, value in new.attributes.items()
+            if name not in old.attributes or not _is_unchanged(old.attributes[name], value)
+        }
+        deleted = tuple(name for name in old.attributes if name not in new.attributes)
+        has_same_items = identical(_flat(old.items), _flat(new.items))
+        if has_same_items and not assigned and not deleted:
+            return None
+        where = f"what it stores in a {type(self._objects[index]).__name__}"
+        items = flattener.flatten(None if has_same_items else new.items, (None,), where)
+        return Update(index, items, flattener.flatten(assigned, (None,), where), deleted)
+
+
+def _contents(value: Any) -> _Contents:
+    if isinstance(value, list | dict):
+        return _Contents(list(value) if isinstance(value, list) else dict(value), {})
+    return _Contents(None, attributes_of(value))
+
+
+def _flat(items: Any) -> list[Any]:
+    return [*items, *items.values()] if isinstance(items, dict) else items or []
+
+
+def _is_unchanged(old: Any, new: Any) -> bool:
+    return old is new or (type(old) in ATOMS and same_constant(old, new))
+
+
+class _ResultFlattener(Flattener):
+    """Refers to the arguments' objects by their index, so that they keep their identity."""
+
+    def __init__(self, objects: dict[int, Any]) -> None:
+        super().__init__()
+        self._index_of = {id(value): index for index, value in objects.items()}
+        #: Whether an object that the body has made may come out, as a new layer of a cache does.
+        self.takes_new_objects = False
+        #: Whether it has met a tensor subclass, or one of the arguments that is no pytree.
+        self.needs_the_caller = False
+
+    def flatten(self, value: Any, path: Path, where: str) -> Tree:
+        if overrides_torch_function(type(value)):
+            self.needs_the_caller = True
+            return AsSubclass(type(value), self.slot(value.as_subclass(Tensor), path))
+        if id(value) not in self._index_of:
+            return super().flatten(value, path, where)
+        self.needs_the_caller |= type(value) is Placeholder or not (
+            isinstance(value, list | dict) or hasattr(value, "__dataclass_fields__")
+        )
+        return SameObject(self._index_of[id(value)])
+
+    def other(self, value: Any, path: Path, where: str) -> Tree:
+        if self.takes_new_objects and is_plain_object(value) and not is_immutable(value):
+            return self.record(value, path, where)
+        return super().other(value, path, where)
+
+
+@stored("Withheld")
+@dataclass(unsafe_hash=True)
+class Withheld(Tree):
+    """An object inside an argument that the body does not use, such as another layer's cache."""
+
+    index: int
+    where: str = field(compare=False, repr=False)
+
+    def build(self, context: UnflattenContext) -> Any:
+        context.objects[self.index] = placeholder = Placeholder(self.where)
+        return placeholder
+
+
+class PartIsWithheld(BaseException):
+    """It is no ``Exception``, so that a body cannot catch it and go on without the object."""
+
+    def __init__(self, where: str) -> None:
+        self.where = where
+
+
+class Placeholder:
+    """What the body finds in place of a withheld object. Any use of it raises."""
+
+    def __init__(self, where: str) -> None:
+        object.__setattr__(self, "where", where)
+
+    def _refuse(self, *args: object) -> NoReturn:
+        raise PartIsWithheld(object.__getattribute__(self, "where"))
+
+    __getattribute__ = __setattr__ = __delattr__ = __bool__ = __len__ = __iter__ = _refuse
+    __getitem__ = __setitem__ = __delitem__ = __contains__ = __repr__ = _refuse
+    __eq__ = __hash__ = _refuse

@@ -1,0 +1,63 @@
+"""Compare and describe the values that are built into an operator, such as a module's settings."""
+
+from __future__ import annotations
+
+import enum
+import re
+import types
+from typing import Any
+
+import torch
+
+from fxkit._objects.equality import is_same
+from fxkit._objects.functions import same_function
+from fxkit._stored import first_path
+
+#: The types of the commonest constants, for checks that must be quick.
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+_IMMUTABLE = (
+    *(type, enum.Enum, types.ModuleType, types.EllipsisType, types.BuiltinFunctionType),
+    *(torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo),
+)
+
+
+def is_immutable(value: Any) -> bool:
+    """Whether a value cannot change. By Python's convention, only those hash by their value."""
+    kind: Any = type(value)
+    by_value = kind.__eq__ is not object.__eq__ and kind.__hash__ not in (None, object.__hash__)
+    return isinstance(value, _IMMUTABLE) or value is None or by_value
+
+
+def same_constant(first: Any, second: Any) -> bool:
+    """Whether an operator that was made for one value serves the other, now and later."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    if type(first) in ATOMS or isinstance(first, float | complex):
+        return is_same(first, second)
+    if isinstance(first, types.FunctionType):
+        return same_function(first, second)
+    return is_immutable(first) and bool(first == second)
+
+
+def describe_constant(value: Any, depth: int = 1) -> str:
+    """Text for a constant that is the same in every process. Overload names are made from it."""
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    if hasattr(value, "__qualname__"):
+        return first_path(value)
+    if isinstance(value, set | frozenset):
+        return repr(sorted(map(describe_constant, value)))
+    if is_immutable(value) and (text := stable_repr(value)):
+        return text
+    if isinstance(value, tuple) and "frozenset({" in repr(value):
+        return repr(list(map(describe_constant, value)))
+    settings = getattr(value, "__dict__", {}) if depth else {}
+    described = {name: describe_constant(setting, 0) for name, setting in settings.items()}
+    return f"{first_path(type(value))}{described or ''}"
+
+
+def stable_repr(value: Any) -> str | None:
+    """The value's ``repr``, unless that shows an address or the order of a set."""
+    text = repr(value)
+    unstable = " at 0x" if isinstance(value, str | bytes) else r"0x[0-9a-f]{8}|[=(]\{[^:{}]*,"
+    return None if re.search(unstable, text) else text

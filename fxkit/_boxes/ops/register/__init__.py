@@ -1,0 +1,1 @@
+"""Define operators in ``torch.library``, with their real, fake and autograd kernels."""

@@ -1,0 +1,141 @@
+"""Decide how a captured call is differentiated, and which gradients its backward returns."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fxkit._boxes.ops.infer import real_runs
+from fxkit._boxes.ops.infer.inference import Inferred, infer_metadata
+from fxkit._boxes.ops.infer.metadata import OutputMetadata, Purity, Unknown, empty, variables_at
+from fxkit._boxes.ops.infer.observe import dry_run_of
+from fxkit._boxes.ops.plan import GradientPlan, Plan
+from fxkit._boxes.ops.run import backward, gradients
+from fxkit._boxes.ops.run.eager import write_without_gradient
+from fxkit._compat import dispatch, shapes
+from fxkit._errors import FxkitError
+
+
+def reach_of(plan: Plan, metadata: OutputMetadata) -> list[frozenset[int]]:
+    """For each value that the operator returns, the operands that its gradient goes to."""
+    reach = [leaf.reach for leaf in metadata.leaves[: plan.result_count]]
+    for index in plan.written:
+        if index in metadata.new_values:
+            reach.append(metadata.new_values[index].reach)
+        else:  # On these operands the body leaves it alone, so it passes its own gradient on.
+            reach.append(frozenset(metadata.needs or ()) & {index})
+    return [reach[index] for index in plan.returned]
+
+
+def plan_gradient(plan: Plan, inferred: Inferred, operands: Sequence[Any]) -> GradientPlan | None:
+    """The plan of the backward operator, or ``None`` if no gradient can flow."""
+    metadata, box = inferred.metadata, plan.signature.box
+    if not metadata.needs or not plan.returned:
+        return None
+    if box.backward is not None:
+        return _plan_registered(plan, inferred)
+    cuts_autograd = not any(leaf.reach for leaf in metadata.leaves)
+    could_have_one = any(leaf.is_floating for leaf in metadata.leaves)
+    if cuts_autograd and could_have_one and metadata.purity is Purity.OPAQUE:
+        warnings.warn(
+            f"Box {box.name} cuts autograd, so no gradient flows through it, as in eager. "
+            "If it should have one, give it with register_backward.",
+            stacklevel=1,
+        )
+    # A body that was not seen on fakes is taped even so, and a gradient on another path shows.
+    if not any(reach_of(plan, metadata)) and metadata.origin == "derived":
+        return None
+    needs_only_operands = not (plan.written or plan.draws or plan.purity is Purity.EFFECTS)
+    style: Literal["taped", "recomputed"] = "taped"
+    if (box.recompute or box.kernels) and needs_only_operands and not cuts_autograd:
+        style, metadata = "recomputed", _for_every_argument(plan, metadata, operands)
+    reach = reach_of(plan, metadata)
+    outputs = tuple(position for position, reached in enumerate(reach) if reached)
+    given = tuple(sorted(frozenset().union(*reach)))
+    return GradientPlan(plan, style, outputs, metadata.needs or (), given)
+
+
+def _for_every_argument(
+    plan: Plan, metadata: OutputMetadata, operands: Sequence[Any]
+) -> OutputMetadata:
+    """The metadata as if all arguments required a gradient, which gives a backward one schema."""
+    signature = plan.signature
+    arguments = (index for index in signature.tensors if not signature.form.is_state[index])
+    floating = {index for index in arguments if operands[index].is_floating_point()}
+    needs = tuple(sorted(floating.union(metadata.needs or ())))
+    # The body may refuse an argument that requires a gradient, and then that one gets none.
+    with contextlib.suppress(FxkitError, RuntimeError):
+        return infer_metadata(signature, operands, needs, plan.autocast).metadata
+    return metadata
+
+
+def _plan_registered(plan: Plan, inferred: Inferred) -> GradientPlan | None:
+    metadata, signature = inferred.metadata, plan.signature
+    assert signature.box.backward is not None
+    for index in set(plan.written) & set(metadata.needs or ()):
+        raise write_without_gradient(signature, index)
+    results = [index for index in plan.returned if index < plan.result_count]
+    outputs = tuple(at for at, index in enumerate(results) if metadata.leaves[index].is_floating)
+    if not outputs:
+        return None
+    state = tuple(index for index in metadata.needs or () if signature.form.is_state[index])
+    wants_output = gradients.wants_output(signature.box.backward)
+    draft = GradientPlan(plan, "registered", outputs, state, (), wants_output)
+    key = draft, inferred.operands.pattern
+    if key not in signature.metadata:
+        with dispatch.outside_capture():
+            signature.metadata[key] = _given_by_registered(draft, inferred)
+    given = tuple(signature.metadata[key])
+    return GradientPlan(plan, "registered", outputs, state, given, wants_output) if given else None
+
+
+def _given_by_registered(draft: GradientPlan, inferred: Inferred) -> list[int]:
+    """The operands for which the registered backward returns a tensor and not ``None``.
+
+    If it runs neither on fake nor on made-up tensors, they are taken to be all that can have one.
+    """
+    plan, (metadata, seen) = draft.forward, inferred
+    signature, values = plan.signature, variables_at(seen.hints)
+
+    def result(index: int) -> Tensor:
+        leaf = metadata.leaves[index]
+        sizes = [2 if isinstance(n, Unknown) else shapes.evaluate(n, values) for n in leaf.sizes]
+        return empty(sizes, leaf, None).fill_(1)
+
+    def call(fill: real_runs.Fill | None) -> list[int]:
+        with dry_run_of(signature, signature.box.backward), torch.no_grad():
+            operands = real_runs.made_up(seen.pattern, values, fill)
+            grads = [result(plan.returned[position]) for position in draft.outputs]
+            tensors = [i for i in range(plan.result_count) if metadata.leaves[i].kind == "Tensor"]
+            found = backward.registered(draft, grads, operands, list(map(result, tensors)))
+        return [index for index, grad in sorted(found.items()) if grad is not None]
+
+    def on_fakes() -> list[int]:
+        with shapes.Sandbox().mode:
+            return call(None)
+
+    def on_made_up_values() -> list[int]:
+        runs = real_runs.MadeUpRuns(seen.pattern)
+        runs.check_devices()
+        return runs.call(lambda: call(real_runs.FILLS[0]))
+
+    sizes = [size for leaf in metadata.leaves for size in leaf.sizes]
+    for attempt in on_fakes, on_made_up_values:
+        try:
+            return attempt()
+        except FxkitError:
+            if not any(isinstance(size, Unknown) for size in sizes):  # Or the sizes are to blame.
+                raise
+        except Exception:  # It needs real values, or other ones. Every real call is checked.
+            continue
+
+    def is_differentiable_argument(index: int) -> bool:
+        dtype = seen.pattern[index].dtype
+        return not signature.form.is_state[index] and (dtype.is_floating_point or dtype.is_complex)
+
+    return [i for i in signature.tensors if i in draft.inputs or is_differentiable_argument(i)]

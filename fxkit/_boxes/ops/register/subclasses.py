@@ -1,0 +1,181 @@
+"""Serve tensor subclasses that wrap other tensors, such as ``DTensor`` and quantised weights.
+
+Such a subclass has rules for PyTorch's operators and none for a box's. But it needs none, since the
+body consists of PyTorch's operators. So the subclass is kept from seeing the operator at all.
+
+Eagerly, that is just a call of the kernel. Under a capture, which must end with a graph of plain
+tensors, the call becomes one of a *local* overload. That takes the tensors inside the wrappers,
+wraps them again for the body, and returns the tensors inside its results::
+
+    Norm.train_v1(x: DTensor, weight: DTensor) -> (DTensor, residual)
+    Norm.train_v1_local_2f(x._local_tensor, weight._local_tensor) -> (Tensor, residual)
+
+All this happens below autograd, for the backward operator separately. So each gradient keeps the
+placement that it has in eager mode, and nothing is sent that eager would not send.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxkit._boxes.ops.infer import real_runs
+from fxkit._boxes.ops.infer.inference import ANY_NEEDS, infer_metadata
+from fxkit._boxes.ops.infer.metadata import (
+    Operands,
+    TensorPattern,
+    Wrapper,
+    autocasting,
+    current_autocast,
+    empty,
+    variables_at,
+    wrapper_of,
+)
+from fxkit._boxes.ops.infer.observe import dry_run_of
+from fxkit._boxes.ops.operator import Operator
+from fxkit._boxes.ops.plan import GradientPlan, as_list, as_returned, digest
+from fxkit._boxes.ops.register.library import Declaration
+from fxkit._boxes.ops.run import backward, forward
+from fxkit._boxes.ops.run.differentiation import differentiate
+from fxkit._compat import dispatch, shapes
+
+#: For each argument or result, how it wraps other tensors, or ``None`` if it does not.
+Wrappers = tuple[Wrapper | None, ...]
+_lock = threading.RLock()
+
+
+class SubclassRule:
+    """What an operator does in place of a subclass's ``__torch_dispatch__``."""
+
+    def __init__(self, declaration: Declaration) -> None:
+        self._declaration, self._operator = declaration, declaration.operator
+        self._local_overloads: dict[tuple[Wrappers, Wrappers], Operator] = {}
+        self._gradient_wrappers: dict[Any, Wrappers] = {}
+
+    def __call__(self, subclass: type, args: list[Any]) -> Any:
+        if not dispatch.is_capturing():
+            return self._declaration.run_real(args)
+        given, returned = tuple(map(wrapper_of, args)), self._wrappers_of_results(args)
+        with _lock:
+            if (given, returned) not in self._local_overloads:
+                self._local_overloads[given, returned] = self._declare(given, returned)
+        results = as_list(self._local_overloads[given, returned].call(*_unwrapped(args, given)))
+        return as_returned(_wrapped(results, returned))
+
+    def _wrappers_of_results(self, args: list[Any]) -> Wrappers:
+        operator, plan = self._operator, self._operator.plan
+        if operator.is_backward and operator.gradient:
+            seen = Operands(args)
+            if seen.key not in self._gradient_wrappers:
+                found = _wrappers_of_gradients(operator, operator.gradient, seen)
+                self._gradient_wrappers[seen.key] = found
+            return self._gradient_wrappers[seen.key]
+        autocast = plan.autocast or current_autocast()
+        leaves = infer_metadata(plan.signature, args, ANY_NEEDS, autocast).metadata.result_leaves
+        outputs = [leaf.wrapper for leaf in leaves] + [wrapper_of(args[i]) for i in plan.written]
+        extra = len(dispatch.schema_of(operator.op).returns) - len(plan.returned)
+        return (*(outputs[index] for index in plan.returned), *[None] * extra)
+
+    def _declare(self, given: Wrappers, returned: Wrappers) -> Operator:
+        outer, declaration = self._operator, self._declaration
+        arguments = [f"Tensor _inner_{index}" for index in range(_count_extra(given))]
+        local = Declaration(
+            outer.plan,
+            f"{declaration.overload}_local_{digest(given, returned)}",
+            [*declaration.arguments, *arguments],
+            [*declaration.returns, *["Tensor"] * _count_extra(returned)],
+            outer.gradient,
+            is_backward=outer.is_backward,
+        )
+
+        def real(args: Sequence[Any]) -> list[Any]:
+            results = as_list(declaration.run_real(_wrapped(args, given)))
+            for position, wrapper in enumerate(returned):
+                results[position] = _parts_as_planned(outer, results[position], wrapper)
+            return _spread(results)
+
+        def fake(args: Sequence[Any]) -> list[Any]:
+            results = as_list(declaration.run_fake(_wrapped(args, given)))
+            return _spread([_empty_parts(*pair) for pair in zip(results, returned, strict=True)])
+
+        local.below_autograd(real, fake)
+        return local.operator
+
+
+def _wrappers_of_gradients(operator: Operator, gradient: GradientPlan, args: Operands) -> Wrappers:
+    """Differentiate the body on fakes. The gradient of a replicated weight may be a partial sum."""
+    plan, box = operator.plan, operator.box
+    operands = gradient.split(args.pattern).operands
+    like_operands = tuple(operands[index].wrapper for index in gradient.given)
+    if not any(like_operands) or box.effects:
+        return like_operands
+    unchecked = Operator(plan, operator.op, operator.packing)
+    run = functools.partial(forward.run_functional, unchecked, run=plan.signature.run_body)
+    with dispatch.outside_capture(), shapes.Sandbox().entered(), autocasting(plan.autocast):
+        fakes = real_runs.made_up(args.pattern, variables_at(args.hints))
+        _, grads, operands, extra = gradient.split(fakes)
+        by_position = dict(zip(gradient.outputs, grads, strict=True))
+        in_order = [by_position.get(position) for position in range(len(plan.returned))]
+        try:
+            with dry_run_of(plan.signature, box.body, box.backward), torch.no_grad():
+                if gradient.style == "registered":
+                    found = backward.registered(gradient, grads, operands, extra)
+                else:
+                    found = differentiate(run, operands, in_order, gradient.inputs)
+        except Exception:  # It needs real values. Each real gradient is checked against this.
+            return like_operands
+    return tuple(
+        like if found.get(index) is None else wrapper_of(found[index])
+        for index, like in zip(gradient.given, like_operands, strict=True)
+    )
+
+
+# In a local overload, the first tensor of each wrapper takes its place, and the others come last.
+
+
+def _count_extra(wrappers: Wrappers) -> int:
+    return sum(len(wrapper.parts()) - 1 for wrapper in wrappers if wrapper)
+
+
+def _spread(groups: Sequence[list[Any]]) -> list[Any]:
+    return [*(group[0] for group in groups), *(part for group in groups for part in group[1:])]
+
+
+def _unwrapped(values: Sequence[Any], wrappers: Wrappers) -> list[Any]:
+    pairs = zip(values, wrappers, strict=True)
+    return _spread([dispatch.plain_tensors([v]) if wrapper else [v] for v, wrapper in pairs])
+
+
+def _wrapped(values: Sequence[Any], wrappers: Wrappers) -> list[Any]:
+    extra = iter(values[len(wrappers) :])
+
+    def wrap(first: Tensor, wrapper: Wrapper) -> Tensor:
+        return wrapper.around(iter([first, *(next(extra) for _ in wrapper.parts()[1:])]))
+
+    pairs = zip(values, wrappers, strict=False)
+    return [wrap(value, wrapper) if wrapper else value for value, wrapper in pairs]
+
+
+def _empty_parts(result: Any, wrapper: Wrapper | None) -> list[Any]:
+    parts: list[TensorPattern] = wrapper.parts() if wrapper else []
+    return [empty(part.sizes, part, part.order) for part in parts] or [result]
+
+
+def _parts_as_planned(operator: Operator, result: Any, wrapper: Wrapper | None) -> list[Any]:
+    """The tensors inside a result, made a compiler's to overwrite."""
+    result = dispatch.waited(result)
+    found = wrapper_of(result)
+    if found is None and wrapper is None:
+        return [result]
+    if wrapper is None or not wrapper.fits(result):
+        raise operator.box.error(
+            f"returned {found or 'a plain tensor'} where its graph was compiled for "
+            f"{wrapper or 'a plain tensor'}. Make every path return the same kind of tensor."
+        )
+    pairs = zip(dispatch.plain_tensors([result]), wrapper.parts(), strict=True)
+    return [forward.private_with_order(part, planned.order) for part, planned in pairs]

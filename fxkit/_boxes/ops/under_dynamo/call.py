@@ -1,0 +1,180 @@
+"""Put a box's operator into the graph that Dynamo is tracing.
+
+Dynamo cannot trace the definition of an operator, and would be slow to trace the flattening of a
+module. So both happen at compile time, beside the trace, through ``comptime``: fxkit reads the
+call's arguments from Dynamo's variables, adds one node, and guards on the settings that it read.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxkit._boxes.ops.calls import flatten_used
+from fxkit._boxes.ops.definition import Definition
+from fxkit._boxes.ops.flatten.changes import AsSubclass, Changing
+from fxkit._boxes.ops.flatten.replicas import Body
+from fxkit._boxes.ops.flatten.settings import Settings
+from fxkit._boxes.ops.flatten.signature import FlatCall, Signature, shared_signature
+from fxkit._boxes.ops.flatten.state import CallFlattener
+from fxkit._boxes.ops.flatten.tree import SINGLE, Assemble, Path, Traced, Tree
+from fxkit._boxes.ops.infer.inference import code_that_runs, infer_metadata, needs_of
+from fxkit._boxes.ops.infer.metadata import OutputMetadata, Purity, current_autocast
+from fxkit._boxes.ops.plan import entry_plan
+from fxkit._boxes.ops.register.define import define
+from fxkit._boxes.ops.under_dynamo.stale_state import refuse_earlier_changes, watch_later_uses
+from fxkit._compat import dynamo
+from fxkit._compat.dispatch import overrides_torch_function
+from fxkit._compat.dynamo import comptime
+from fxkit._errors import FxkitError
+from fxkit._objects.dry_run import dry_run
+from fxkit._objects.structure import attributes_of
+
+
+def call(box: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dynamo traces this function, and ``_record`` sets its locals."""
+    leaves: Any = None
+    assemble: Any = None
+    objects: Any = ()
+    comptime(_record)
+    if leaves is None:  # Dynamo has given up on this frame, and it runs as plain Python.
+        return box.run(*args, **kwargs)
+    return leaves[0] if assemble is None else assemble(*leaves, objects=dict(enumerate(objects)))
+
+
+def _record(context: Any) -> None:
+    frame = dynamo.Frame(context, Traced)
+    try:
+        _add_node(frame)
+    except dynamo.COMPILE_ERRORS:
+        raise
+    except Exception as error:
+        if not isinstance(error, FxkitError) and frame.may_break_graph():
+            # The body rejects this call. Run eagerly, it raises where the caller can catch it.
+            frame.break_graph(f"A box raises {error!r}.", "Correct the call.")
+        raise dynamo.passed_through(error) from error
+
+
+def _add_node(frame: dynamo.Frame) -> None:
+    box, box_source = frame.pinned(frame.local("box"))
+    args, kwargs = frame.python(frame.local("args")), frame.python(frame.local("kwargs"))
+    copied: set[int] = set()
+
+    def infer(signature: Signature, flat: FlatCall) -> OutputMetadata:
+        variables = list(map(frame.variable_at, flat.operands, flat.paths))
+        operands = list(map(frame.fake, variables))
+        needs = needs_of(signature, operands)
+        find_code = functools.partial(
+            code_that_runs, signature, operands, needs, current_autocast()
+        )
+        refuse_earlier_changes(frame, box, flat.form, copied, find_code)
+        examples = functools.partial(_real_operands, frame, variables)
+        return infer_metadata(signature, operands, needs, current_autocast(), examples).metadata
+
+    new_flattener = functools.partial(_Flattener, frame, box, copied)
+    flat = flatten_used(box, args, kwargs, new_flattener, infer, (box_source, (getattr, "body")))
+    signature = shared_signature(box, flat.form)
+    metadata = infer(signature, flat)
+    if metadata.purity is Purity.EFFECTS:
+        watch_later_uses(frame, box, flat.form)
+
+    module = args[0].value if box.is_module and isinstance(args[0], Traced) else None
+    read_by_dynamo = set(map(id, flat.objects))
+    for value, source in frame.objects.values():
+        if id(value) not in read_by_dynamo:
+            _guard_settings(frame, box, value, source, is_callee=value is module)
+    if flat.form.callee != Body():
+        _guard_settings(frame, box, box, box_source, is_callee=True)
+
+    plan = entry_plan(signature, metadata, current_autocast())
+    operator = define(plan)
+    variables = list(map(frame.variable_at, flat.operands, flat.paths))
+    results = frame.call(operator.op, operator.packing.pack(variables), box.annotation)
+    leaves = dict(zip(plan.returned, results, strict=False))
+    for index in set(range(plan.result_count)) - leaves.keys():  # A number that is known.
+        leaves[index] = frame.variable_for(metadata.leaves[index].sizes[0])
+    frame.set_local("leaves", frame.tuple_of([leaves[index] for index in sorted(leaves)]))
+    if plan.result != SINGLE:
+        frame.set_local("assemble", frame.variable_for(Assemble(plan.result)))
+    if isinstance(plan.result, Changing):
+        objects = map(frame.variable_at, flat.objects, flat.object_paths)
+        frame.set_local("objects", frame.tuple_of(list(objects)))
+
+
+class _Flattener(CallFlattener):
+    """Sees objects as the traced code has left them. The real ones get those changes only later."""
+
+    def __init__(self, frame: dynamo.Frame, box: Definition, copied: set[int]) -> None:
+        """``copied`` collects the ids of the objects of which the body gets an up-to-date copy."""
+        super().__init__(live=box.effects)
+        self._frame, self._copied = frame, copied
+
+    def is_pending(self, value: Any) -> bool:
+        return not self.live and self._frame.is_modified(value)
+
+    def default_device(self) -> torch.device | None:
+        return self._frame.default_device()
+
+    def operand(self, value: Any, path: Path, where: str) -> Tree:
+        slot = super().operand(value, path, where)
+        if not isinstance(value, torch.Tensor):
+            return slot
+        kind = self._frame.variable_at(value, path).python_type()
+        return AsSubclass(kind, slot) if overrides_torch_function(kind) else slot
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        self._copied.add(id(value))
+        if self.objects and self.objects[-1][0] is value:
+            return self._attributes_of_argument(*self.objects[-1])
+        found = super().attributes(value) | self._frame.new_attributes(value)
+        return {name: self._current(attribute) for name, attribute in found.items()}
+
+    def _attributes_of_argument(self, value: Any, path: Path) -> dict[str, Any]:
+        """Have Dynamo read them, so that a counter becomes dynamic as it would unboxed."""
+        variable, names = self._frame.variable_at(value, path), list(super().attributes(value))
+        if variable.source is not None:
+            kind, own = type(value), list(attributes_of(value))
+            self._frame.guard(
+                variable.source,
+                lambda other: type(other) is kind and list(attributes_of(other)) == own,
+                f"the names of the attributes of a {kind.__name__}",
+            )
+        return self._frame.read_attributes(variable, names)
+
+    def container(self, value: Any, path: Path, where: str) -> Tree | None:
+        return super().container(self._current(value), path, where)
+
+    def _current(self, value: Any) -> Any:
+        if not (isinstance(value, list | dict) and self._frame.is_modified(value)):
+            return value
+        self._copied.add(id(value))
+        return self._frame.new_contents(value)
+
+
+def _real_operands(frame: dynamo.Frame, variables: Sequence[dynamo.Variable]) -> list[Any]:
+    """Compute the operands from the real inputs of the call that is being compiled."""
+    inputs = frame.real_inputs()
+    with dry_run(inputs), torch.no_grad():
+        return frame.compute(variables, inputs)
+
+
+def _guard_settings(
+    frame: dynamo.Frame, box: Definition, value: Any, source: Any, is_callee: bool
+) -> None:
+    """Compile again when a setting of an object changes. Dynamo guards the tensors itself."""
+    live = box.effects
+
+    def tree_of(thing: Any) -> Tree:
+        flattener = CallFlattener(live=live)
+        if not is_callee:
+            return flattener.state(thing, (None,), "")
+        if isinstance(thing, nn.Module):
+            return flattener.module(thing, (None,), "", called=False)
+        return flattener.body(thing.body, (None,))
+
+    description = f"the settings of the {type(value).__name__} in box {box.name}"
+    frame.guard(source, Settings(value, tree_of).hold_for, description)

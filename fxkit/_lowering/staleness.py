@@ -1,0 +1,132 @@
+"""Raise when a lowered module is called after something has changed that it has built in.
+
+An operator holds a copy of its leaf's settings, and a graph holds the tensors that a body found in
+its variables::
+
+    lowered = fxkit.lower(traced)
+    model.adapter.enabled = False    # The operator still has `enabled = True`.
+    context.cache = new_cache        # The graph still passes the old cache.
+    lowered(x)                       # GuardError
+
+The check is a pre-hook of the module and no node, so that nothing stands in the graph but the
+operators.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fxkit._boxes.ops import Definition
+from fxkit._boxes.ops.flatten.settings import Settings
+from fxkit._boxes.ops.flatten.state import CallFlattener
+from fxkit._boxes.ops.flatten.tree import Path, Tree
+from fxkit._errors import GuardError
+from fxkit._stored import stored
+
+
+class Reference(NamedTuple):
+    """A tensor or a module that the graph holds, and the way by which a body would reach it."""
+
+    start: object
+    steps: Sequence[tuple[Any, Any]]
+    value: object
+
+    def is_current(self) -> bool:
+        found = self.start
+        try:
+            for get, key in self.steps:
+                found = get(found, key)
+        except (AttributeError, LookupError, TypeError, ValueError):  # The way is gone.
+            return False
+        return found is self.value
+
+    @property
+    def name(self) -> str:
+        keys = [str(key) for _, key in self.steps if not str(key).startswith("__")]
+        if "cell_contents" in keys:
+            return ".".join(["a variable of its closure", *keys[keys.index("cell_contents") + 1 :]])
+        return ".".join(keys)
+
+
+@stored("StalenessCheck")
+class StalenessCheck:
+    """The pre-hook. A copy of it checks the copied leaves, from their first call on."""
+
+    def __init__(self, leaves: Sequence[nn.Module] = ()) -> None:
+        self._unseen = list(leaves)
+        self._settings: dict[int, tuple[nn.Module | Definition, Settings]] = {}
+        self._references: list[Reference] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._unseen or self._settings or self._references)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        leaves = [owner for owner, _ in self._settings.values() if isinstance(owner, nn.Module)]
+        return StalenessCheck, (leaves + self._unseen,)
+
+    def watch_settings(self, owner: nn.Module | Definition) -> None:
+        """Remember the settings of a leaf, or those of the objects that a box's body holds."""
+        if id(owner) not in self._settings:
+            self._settings[id(owner)] = owner, Settings(owner, _tree_of)
+
+    def watch_reference(self, reference: Reference) -> None:
+        self._references.append(reference)
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            from fxkit._compat.dynamo import comptime
+
+            comptime(_guard_under_dynamo)
+        else:
+            self.check()
+
+    def check(self) -> None:
+        for name in self._changes():
+            raise GuardError(
+                f"This module was lowered before a change to {name}, and its operators would go on "
+                "without it. Lower it again, or pass that value as an argument."
+            )
+
+    def holds(self) -> bool:
+        return not any(self._changes())
+
+    def _changes(self) -> Iterator[str]:
+        while self._unseen:
+            self.watch_settings(self._unseen.pop())
+        for reference in self._references:
+            if not reference.is_current():
+                yield f"what a box reaches as {reference.name}"
+        for owner, settings in self._settings.values():
+            if not settings.hold_for(owner):
+                whole = f"box {owner.name}" if isinstance(owner, Definition) else "a leaf"
+                yield settings.difference(owner) or f"the state of {whole}"
+
+
+def _guard_under_dynamo(context: Any) -> None:
+    from fxkit._compat import dynamo
+
+    frame = dynamo.Frame(context, lambda value, handle: value)
+    check, source = frame.pinned(frame.local("self"))
+    try:
+        check.check()
+    except GuardError as error:
+        raise dynamo.passed_through(error) from None
+    frame.guard(source, StalenessCheck.holds, "the state that a lowered module has built in")
+
+
+class _WithoutHooks(CallFlattener):
+    """Libraries add hooks that only look on, and do so whenever the model first runs eagerly."""
+
+    def module(self, module: nn.Module, path: Path, where: str, *, called: bool = True) -> Tree:
+        return super().module(module, path, where, called=False)
+
+
+def _tree_of(owner: nn.Module | Definition) -> Tree:
+    flattener = _WithoutHooks(follow_modes=True)
+    if isinstance(owner, Definition):
+        return flattener.body(owner.body, (None,))
+    return flattener.module(owner, (None,), type(owner).__name__)
