@@ -26,7 +26,7 @@ from torch.export import ExportedProgram
 
 from fxkit._boxes.ops import operator_of
 from fxkit._boxes.pickling import load_without_importing
-from fxkit._compat.serialization import loading_numbers, saving_numbers
+from fxkit._compat.export.serialization import loading_numbers, saving_numbers
 from fxkit._errors import FxkitError
 from fxkit._objects.files import replacing
 

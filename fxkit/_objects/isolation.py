@@ -76,16 +76,6 @@ def _devices_in_use() -> list[torch.device]:
     return [torch.device(accelerator.type, index) for index in range(module.device_count())]
 
 
-@contextlib.contextmanager
-def forked_generators(devices: Iterable[torch.device] | None = None) -> Iterator[RandomState]:
-    """Put the global generators back afterwards."""
-    state = RandomState(devices)
-    try:
-        yield state
-    finally:
-        state.restore()
-
-
 class _ThreadStream:
     """Stands in for ``sys.stdout``, so that muting one thread leaves the others audible."""
 
@@ -115,7 +105,11 @@ def muted() -> Iterator[io.StringIO]:
 @contextlib.contextmanager
 def drawing_again(generators: RandomState | None = None) -> Iterator[None]:
     """Run a body a second time: silently, with the random numbers that it drew the first time."""
-    with muted(), forked_generators(generators.devices if generators else None):
+    current = RandomState(generators.devices if generators else None)
+    try:
         if generators:
             generators.restore()
-        yield
+        with muted():
+            yield
+    finally:
+        current.restore()

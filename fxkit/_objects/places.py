@@ -26,7 +26,7 @@ import torch
 from torch import Tensor, nn
 
 from fxkit._errors import FxkitError
-from fxkit._objects.equality import identical, same_values
+from fxkit._objects.equality import identical
 from fxkit._objects.structure import attributes_of, builtin_base, stored_items
 
 _NAMESPACES = ("SimpleNamespace", "Namespace", "UserDict", "UserList")
@@ -247,7 +247,7 @@ class Array(Place):
 
 
 class Pickled(Place):
-    """A NumPy array, a generator of random numbers or a counter."""
+    """A generator of random numbers, or an ``itertools.count``, which cannot be put back."""
 
     def read(self) -> Any:
         holder = self.holder
@@ -267,45 +267,8 @@ class Pickled(Place):
                 holder.setstate(old.getstate())
             elif hasattr(holder, "bit_generator"):
                 holder.bit_generator.state = old.state
-            elif hasattr(holder, "set_state"):
-                holder.set_state(old.get_state())
             else:
-                holder[...] = old
-
-
-class Values(Place):
-    """The values of a tensor. They are kept on the host, since the device may be full."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.holder, self.data = tensor, tensor.data
-        self.saved = None
-        self.requires_grad = tensor.requires_grad
-        self.grad = tensor.grad if tensor.is_leaf else None
-        self.grad_values = self.grad if self.grad is None else self.grad.to("cpu", copy=True)
-        self.hooks = list(tensor._backward_hooks or ())
-
-    def keep_copy(self) -> None:
-        self.saved = self.data.to("cpu", copy=True)
-
-    def restore(self) -> None:
-        """Versions are no guide: ``.data`` and batch norm's kernels write without raising them."""
-        tensor, data = self.holder, self.data
-        is_plain = type(data) is Tensor and data.layout is torch.strided and not data.is_quantized
-        if is_plain and (tensor.dtype != data.dtype or not tensor.is_set_to(data)):
-            tensor.data = data
-        if self.saved is not None and not (is_plain and same_values(data.cpu(), self.saved)):
-            with torch.inference_mode(data.is_inference()):
-                data.copy_(self.saved)
-        if tensor.grad_fn is not None and not self.requires_grad:
-            tensor.detach_()
-        if tensor.is_leaf:
-            tensor.requires_grad = self.requires_grad
-            if self.grad is not None and self.grad_values is not None:
-                self.grad.data.copy_(self.grad_values)
-            tensor.grad = self.grad
-        for key in list(tensor._backward_hooks or ()):
-            if key not in self.hooks:
-                del tensor._backward_hooks[key]
+                holder.set_state(old.get_state())
 
 
 def places_in(value: Any) -> list[Place]:

@@ -164,9 +164,8 @@ def _function_parts(function: types.FunctionType, code: bool) -> tuple[list[Plac
     fixed.append(("__kwdefaults__", function.__kwdefaults__))
     if not code:
         return places, fixed
-    if not is_user_file(
-        body.co_filename
-    ):  # Its own state is not the model's, but what it wraps is.
+    if not is_user_file(body.co_filename):
+        # Its own state is not the model's, but what it wraps is.
         held = [child for place in places for child in place.children()] + list(attributes.items())
         return [], [(key, child) for key, child in held if callable(child)]
     scope, is_library = function.__globals__, is_installed(body.co_filename)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxkit._boxes.ops import operands_of
-from fxkit._compat.onnx import empty_example
+from fxkit._compat.export.onnx import empty_example
 
 #: ONNX passes a number as a tensor with no dimensions.
 _DTYPES: dict[type, torch.dtype] = {

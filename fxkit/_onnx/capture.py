@@ -25,7 +25,7 @@ from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops import Operator, operator_of
 from fxkit._boxes.registry import Registry
 from fxkit._compat import dynamo
-from fxkit._compat.onnx import note_fixed_floats, subclasses_of, tensor_tables
+from fxkit._compat.export.onnx import note_fixed_floats, subclasses_of, tensor_tables
 from fxkit._compat.patching import Patches
 from fxkit._compat.tracing import is_known_to_hold
 from fxkit._errors import TraceError, is_user_file, user_line

@@ -27,7 +27,7 @@ from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
 from fxkit._boxes.ops import Operator, operands_of, operator_of
-from fxkit._compat import onnx as exporter
+from fxkit._compat.export import onnx as exporter
 from fxkit._errors import FxkitError, is_user_file, user_line
 from fxkit._graph.module import graph_modules
 from fxkit._graph.runtime.guards import check_op

@@ -21,7 +21,7 @@ from fxkit._boxes.box import Box
 from fxkit._boxes.ops.infer.real_runs import MadeUpRuns
 from fxkit._compat import shapes
 from fxkit._compat.dispatch import has_values, outside_capture, tree_leaves, tree_map_only, version
-from fxkit._compat.onnx import empty_example, known_value
+from fxkit._compat.export.onnx import empty_example, known_value
 from fxkit._errors import FxkitError
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.thread import thread_state

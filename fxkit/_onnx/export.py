@@ -14,7 +14,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
-from fxkit._compat.onnx import default_opset
+from fxkit._compat.export.onnx import default_opset
 from fxkit._errors import FxkitError, checked_kwargs, did_you_mean
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.equality import difference

@@ -15,7 +15,7 @@ import torch
 
 from fxkit._boxes.box import Box
 from fxkit._compat.dispatch import tree_leaves, tree_map_only
-from fxkit._compat.onnx import outside_jit_trace
+from fxkit._compat.export.onnx import outside_jit_trace
 from fxkit._errors import FxkitError
 from fxkit._objects.functions import signature_of_function
 

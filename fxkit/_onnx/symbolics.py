@@ -25,7 +25,7 @@ import torch
 from torch import fx, nn
 
 from fxkit._compat.dispatch import outside_capture
-from fxkit._compat.onnx import empty_example, known_value, unknown_size
+from fxkit._compat.export.onnx import empty_example, known_value, unknown_size
 from fxkit._errors import FxkitError
 from fxkit._onnx.legacy import SymbolicCall, apply_symbolic, with_tensors
 

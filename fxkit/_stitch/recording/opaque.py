@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from fxkit._compat.autograd_functions import FunctionClass, call_forward, intercept_forward
 from fxkit._compat.dispatch import version
-from fxkit._compat.onnx import subclasses_of
+from fxkit._compat.export.onnx import subclasses_of
 from fxkit._compat.patching import Patches
 from fxkit._compat.stitching.eager import BackwardHookFunction
 from fxkit._compat.stitching.frames import break_graph, disabled, never_compiled

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fxkit._compat.cpython.assignments import assigned_attributes, methods_behind
 from fxkit._graph.runtime.guards import describe
-from fxkit._objects.assignments import assigned_attributes, methods_behind
 from fxkit._objects.functions import mentioned_names
 from fxkit._objects.structure import LITERALS
 from fxkit._tracers.recording.arguments import Arguments

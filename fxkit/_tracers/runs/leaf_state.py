@@ -21,12 +21,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fxkit._boxes.box import Box
+from fxkit._compat.cpython.assignments import assigns_variables
 from fxkit._compat.modules import BUFFERS, CALL_HOOKS, CHILDREN, PARAMETERS
 from fxkit._compat.patching import Patches
 from fxkit._compat.tracing import is_script_module
 from fxkit._errors import is_user_file
 from fxkit._graph import runtime
-from fxkit._objects.assignments import assigns_variables
 from fxkit._objects.functions import mentioned_names
 from fxkit._objects.places import (
     Cell,

@@ -1,0 +1,1 @@
+"""Private parts of the exporters: of ``torch.onnx``, and of the files of ``torch.export``."""
