@@ -15,6 +15,7 @@ from fxkit._lowering.backend import backend
 from fxkit._lowering.bodies import body
 from fxkit._lowering.dissolve import dissolve
 from fxkit._lowering.lower import lower
+from fxkit._lowering.recognize import recognize
 from fxkit._onnx import to_onnx
 from fxkit._stitch import Link, Piece, Stitched, stitch
 from fxkit._stored import install_stored_paths as _install_stored_paths
@@ -57,6 +58,7 @@ __all__ = [
     "draw",
     "load",
     "lower",
+    "recognize",
     "save",
     "stitch",
     "tag_scope",

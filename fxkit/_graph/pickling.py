@@ -39,10 +39,7 @@ def copy_graph(graph: fx.Graph) -> fx.Graph:
     copies: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
         args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = copied = result.create_node(
-            node.op, node.target, args, kwargs, node.name, node.type
-        )
-        copied.meta = dict(node.meta)
+        copies[node] = copy_node(node, result, args, kwargs)
     return result
 
 

@@ -1,0 +1,172 @@
+"""``fxkit.recognize``: find a box in a graph by what it computes.
+
+Nothing here knows a spelling. Regions of the graph and the box's body are both run on random
+tensors, and a region that gives the same values and gradients becomes a call of the box:
+
+==============  ==================================================================================
+``examples``    what each node's value was like
+``operators``   one watched run, which notes the clamps and branches that values cannot show
+``steps``       the nodes that a region may hold
+``cuts``        the regions that a few tensors determine
+``patterns``    the parameters of a box, and the ways to bind them
+``trials``      the comparison of a region with a box
+``conditions``  the sizes, ranks and dtypes for which a match holds
+``search``      all of these in turn, once for each kind of region
+``misses``      the warning for a box that matches nowhere
+``replacing``   the new nodes
+==============  ==================================================================================
+"""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from fxkit._boxes.box import Box
+from fxkit._boxes.marks import box_of
+from fxkit._boxes.ops import Definition
+from fxkit._compat import shapes
+from fxkit._compat.dispatch import outside_capture, tree_leaves
+from fxkit._errors import FxkitError, LoweringError
+from fxkit._graph.module import copy_graphs, graph_modules
+from fxkit._lowering.calls import SKETCH, has_noted_value, noted_value
+from fxkit._lowering.recognize.cuts import find_cuts
+from fxkit._lowering.recognize.misses import explain_miss
+from fxkit._lowering.recognize.patterns import Pattern
+from fxkit._lowering.recognize.replacing import Replacer
+from fxkit._lowering.recognize.search import Match, Search, SearchedGraph
+from fxkit._lowering.recognize.steps import Behaviour, Steps
+from fxkit._lowering.recognize.trials import Trials
+from fxkit._objects.dry_run import dry_run
+from fxkit._objects.thread import thread_state
+
+Graphs = TypeVar("Graphs", fx.GraphModule, ExportedProgram)
+
+
+def recognize(module: Graphs, boxes: Box[..., Any] | Iterable[Box[..., Any]]) -> Graphs:
+    """A copy in which each region that computes what a box's body computes is a call of that box.
+
+    A region matches if it has the body's values and gradients on random tensors of several scales,
+    and no clamp, branch or randomness of its own. That is evidence and no proof. What holds only
+    at the example's sizes is guarded. A box that matches nowhere warns, and says what came closest.
+
+    Args:
+        module: A graph traced from an example, Dynamo's graph or an ``ExportedProgram``. It is left
+            as it was, and shares its parameters with the result.
+        boxes: One box of a function, or several, of which earlier ones win. Parameters annotated
+            ``float``, ``int`` or ``bool`` are bound to constants, and the others to tensors.
+
+    Example:
+        >>> @fxkit.wrap(name="docs::gated")
+        ... def gated(x, slope: float):
+        ...     return x * torch.sigmoid(slope * x)
+        >>> traced = fxkit.trace(lambda x: x / (1 + torch.exp(-(x * 1.702))), (torch.ones(3),))
+        >>> nodes = fxkit.recognize(traced, gated).graph.nodes
+        >>> [fxkit.attributes(node) for node in nodes if fxkit.box_of(node)]
+        [{'slope': 1.702}]
+    """
+    wanted = _checked_boxes(boxes)
+    if isinstance(module, ExportedProgram):
+        return _program_like(module, _recognize(module.graph_module, wanted))
+    if not isinstance(module, fx.GraphModule):
+        raise LoweringError(
+            f"recognize takes an fx.GraphModule or an ExportedProgram, not a "
+            f"{type(module).__name__}. Trace first: recognize(fxkit.trace(model, args), boxes)."
+        )
+    return _recognize(module, wanted)
+
+
+def _checked_boxes(boxes: object) -> list[Box[..., Any]]:
+    is_several = isinstance(boxes, Iterable) and not isinstance(boxes, str | torch.nn.Module)
+    found = list(boxes) if is_several else [boxes]  # type: ignore[call-overload]
+    for box in found:
+        if not isinstance(box, Box) or box.is_module:
+            raise FxkitError(
+                f"recognize looks for boxes of functions, not for {box!r:.80}. Write the "
+                "computation as a function of its tensors, weights included, under @fxkit.wrap."
+            )
+    return list(dict.fromkeys(found))
+
+
+def _recognize(module: fx.GraphModule, boxes: list[Box[..., Any]]) -> fx.GraphModule:
+    result = copy_graphs(module)
+    owners = _graphs_to_search(result)
+    matches: list[list[Match]] = [[] for _ in owners]
+    misses = []
+    # The bodies see only made-up tensors, and `Run` stops a write to any other, as on fakes.
+    with (
+        outside_capture(),
+        dry_run(*(function for box in boxes for function in box.functions()), on_fakes=True),
+        thread_state(tracer=None, dissolves=_is_its_body),
+        torch.enable_grad(),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")  # They would be about tensors that the user never made.
+        trials = Trials()
+        searches = [Search(Pattern(box), trials) for box in boxes]
+        most_leaves = max((len(search.pattern.tensors) for search in searches), default=0)
+        known: dict[Hashable, Behaviour | None] = {}
+        graphs = []
+        for owner in owners:
+            steps = Steps(owner, known)
+            graphs.append(SearchedGraph(steps, find_cuts(steps, most_leaves), _is_dynamic(owner)))
+        for search in searches:
+            found = [search.matches_in(graph) for graph in graphs]
+            for known_matches, more in zip(matches, found, strict=True):
+                known_matches += more
+            if not any(found) and not search.calls_before:
+                misses.append(explain_miss(search, graphs))
+
+    for owner, graph, its_matches in zip(owners, graphs, matches, strict=True):
+        Replacer(owner, graph.steps).replace_all(its_matches)
+    for miss in misses:
+        warnings.warn(miss, stacklevel=3)
+    return result
+
+
+def _is_its_body(box: Definition) -> bool:
+    """Whether a trial calls the box's body. A registered backward must be compared too."""
+    return box.backward is None and not box.effects
+
+
+def _graphs_to_search(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """The module and its subgraphs, but for those that are boxes as a whole."""
+    boxed = [part for part in graph_modules(module) if part is not module and box_of(part)]
+    inside = {id(inner) for part in boxed for inner in part.modules()}
+    owners = [owner for owner in graph_modules(module) if id(owner) not in inside]
+    calls = [node for owner in owners for node in owner.graph.nodes if node.op.startswith("call_")]
+    if calls and not any(
+        SKETCH in n.meta or has_noted_value(n) for n in (*calls, *module.graph.nodes)
+    ):
+        raise LoweringError(
+            "recognize needs the shapes of a graph's tensors, and this graph has none. "
+            "Trace with an example: fxkit.trace(model, args)."
+        )
+    return owners
+
+
+def _is_dynamic(owner: fx.GraphModule) -> bool:
+    """Whether the graph takes inputs unlike its example. A compiler's has symbols if it does."""
+    values = tree_leaves([noted_value(n) for n in owner.graph.nodes if has_noted_value(n)])
+    numbers = (n for v in values for n in (v.shape if isinstance(v, torch.Tensor) else [v]))
+    return not values or any(isinstance(number, shapes.Symbolic) for number in numbers)
+
+
+def _program_like(program: ExportedProgram, module: fx.GraphModule) -> ExportedProgram:
+    return ExportedProgram(
+        root=module,
+        graph=module.graph,
+        graph_signature=copy.deepcopy(program.graph_signature),
+        state_dict=dict(program.state_dict),
+        range_constraints=dict(program.range_constraints),
+        module_call_graph=copy.deepcopy(program.module_call_graph),
+        example_inputs=program.example_inputs,
+        constants=dict(program.constants),
+        verifiers=program.verifiers,
+    )

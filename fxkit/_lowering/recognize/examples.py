@@ -1,0 +1,136 @@
+"""What a node's value was on the example, in one form for every kind of graph.
+
+A tensor is a ``TensorSpec``, several results are a tuple, and a number, a ``torch.Size`` or a dtype
+is itself. A symbolic size counts as the value that it had.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxkit._boxes.sketch import TensorSketch, TreeSketch
+from fxkit._compat import shapes
+from fxkit._compat.aot.make_fx import is_plain_fake
+from fxkit._lowering.calls import SKETCH, fetch_target, has_noted_value, noted_value
+from fxkit._objects.structure import LITERALS
+
+#: Stands for a value that the graph does not know, or that no trial can make up.
+UNKNOWN: Any = object()
+#: Where trials run, whatever the model's device. Every build of PyTorch has ``float64`` there.
+TRIAL_DEVICE = torch.device("cpu")
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorSpec:
+    """A dense tensor without its values."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    #: The dimensions from the outermost in memory to the innermost.
+    order: tuple[int, ...]
+
+    @property
+    def is_differentiable(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+    def empty(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty_permuted(
+            self.shape, self.order, dtype=dtype or self.dtype, device=device
+        )
+
+    def with_shape(self, shape: Sequence[int]) -> TensorSpec:
+        order = self.order if len(shape) == len(self.shape) else tuple(range(len(shape)))
+        return TensorSpec(tuple(shape), self.dtype, self.device, order)
+
+
+def example_of(node: fx.Node) -> Any:
+    """The node's value on the example, or ``UNKNOWN``."""
+    if has_noted_value(node):
+        return describe(noted_value(node))
+    if node.op == "get_attr":
+        return describe(fetch_target(node))
+    if node.target is getattr and node.args[1] in ("dtype", "device"):  # No sketch holds these.
+        tensor = example_of(node.all_input_nodes[0])
+        return getattr(tensor, node.args[1]) if isinstance(tensor, TensorSpec) else UNKNOWN
+    return _from_sketch(node.meta.get(SKETCH))
+
+
+def describe(value: object) -> Any:
+    """A real or a fake value in the form of an example."""
+    if isinstance(value, Tensor):
+        is_plain = type(value) in (Tensor, nn.Parameter) or is_plain_fake(value)
+        if not is_plain or value.layout is not torch.strided or value.is_nested:
+            return UNKNOWN
+        return _spec(value.shape, value.stride(), value.dtype, value.device)
+    if isinstance(value, tuple | list):
+        items = [describe(item) for item in value]
+        if any(item is UNKNOWN for item in items):
+            return UNKNOWN
+        return torch.Size(items) if isinstance(value, torch.Size) else tuple(items)
+    if isinstance(value, shapes.Symbolic):
+        return UNKNOWN if (hint := shapes.hint(value)) is None else hint
+    return value if isinstance(value, LITERALS) else UNKNOWN
+
+
+def _from_sketch(sketch: object) -> Any:
+    if isinstance(sketch, TensorSketch) and sketch.stride is not None:
+        return _spec(sketch.shape, sketch.stride, sketch.dtype, sketch.device)
+    if not isinstance(sketch, TreeSketch):
+        return UNKNOWN
+    if not any(isinstance(leaf, TensorSketch) for leaf in sketch.leaves):
+        return describe(sketch.make())
+    items = tuple(map(_from_sketch, sketch.leaves))
+    return UNKNOWN if any(item is UNKNOWN for item in items) else items
+
+
+def _spec(
+    shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device
+) -> Any:
+    sizes = tuple(map(shapes.hint, shape))
+    if None in sizes:
+        return UNKNOWN
+    steps = [shapes.estimate(stride) for stride in strides]
+    # The stride of a dimension with one element, or of an expanded one, says nothing.
+    placed = [dim for dim, size in enumerate(sizes) if size > 1 and steps[dim]]
+    by_stride = iter(sorted(placed, key=lambda dim: -steps[dim]))
+    order = tuple(next(by_stride) if dim in placed else dim for dim in range(len(sizes)))
+    return TensorSpec(sizes, dtype, device, order)
+
+
+def specs_in(examples: Iterable[Any]) -> list[TensorSpec]:
+    """The tensors among some examples, those in tuples too."""
+    found = []
+    for example in examples:
+        if isinstance(example, TensorSpec):
+            found.append(example)
+        elif type(example) is tuple:
+            found += specs_in(example)
+    return found
+
+
+def count_elements(examples: Iterable[Any]) -> int:
+    return sum(math.prod(spec.shape) for spec in specs_in(examples))
+
+
+def is_large(examples: Iterable[Any]) -> bool:
+    """Whether the tensors are too large to allocate only to see what shape comes of them."""
+    return count_elements(examples) > 2**18
+
+
+def blanks(examples: Sequence[Any], *, on_meta: bool = False) -> list[Any]:
+    """Values to learn shapes from: zeros, or tensors without memory if some are large."""
+    on_meta = on_meta or is_large(examples)
+
+    def blank(example: Any) -> Any:
+        if isinstance(example, TensorSpec):
+            return example.empty("meta") if on_meta else example.empty(TRIAL_DEVICE).zero_()
+        return tuple(map(blank, example)) if type(example) is tuple else example
+
+    return [blank(example) for example in examples]

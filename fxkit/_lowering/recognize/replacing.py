@@ -1,0 +1,294 @@
+"""Put a call of a box in the place of a match, behind checks of the match's conditions.
+
+The three kinds of graph differ in what a call and a check are:
+
+========================  =======================  ==============================================
+graph                     the call                 a condition
+========================  =======================  ==============================================
+traced from an example    the box                  a ``guard`` node
+Dynamo's                  the box                  one of Dynamo's guards, so it compiles again
+exported, or ``make_fx``  the box's operator       ``aten._assert_scalar``
+========================  =======================  ==============================================
+
+The last two check dtypes, ranks and static sizes themselves.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxkit._boxes.sketch import sketch
+from fxkit._compat import shapes
+from fxkit._compat.aot import make_fx
+from fxkit._compat.dispatch import tree_map_only
+from fxkit._graph.outline import copy_value_meta
+from fxkit._graph.runtime import enter_mode, guard, leave_mode
+from fxkit._graph.tags import tags
+from fxkit._lowering.bodies import inline
+from fxkit._lowering.calls import SKETCH, fetch_target, has_noted_value, noted_value
+from fxkit._lowering.recognize.conditions import Condition, Read
+from fxkit._lowering.recognize.misses import line_of
+from fxkit._lowering.recognize.patterns import filled_in
+from fxkit._lowering.recognize.search import Match
+from fxkit._lowering.recognize.steps import Steps
+
+aten = torch.ops.aten
+_SYMBOLS = {operator.eq: "==", operator.ne: "!=", operator.le: "<="}
+#: The aspects of a tensor that follow from the same aspects of the tensors that it is made from.
+_INHERITED_ASPECTS = ("dtype", "device", "ndim")
+_FIX = "Call recognize on a graph that was traced with an input like this one."
+
+
+class Replacer:
+    """Rewrites one graph."""
+
+    def __init__(self, owner: fx.GraphModule, steps: Steps) -> None:
+        self._owner, self._graph, self._steps = owner, owner.graph, steps
+        #: What stands for each result that has been replaced. Later matches name the old nodes.
+        self._replaced: dict[fx.Node, fx.Node] = {}
+        #: The call for each match, by the last of its results.
+        self._calls: dict[fx.Node, fx.Node] = {}
+        self._erased: set[fx.Node] = set()
+        self._traces: dict[Hashable, fx.GraphModule] = {}
+        #: The mode that each node runs in, which a failing guard must leave.
+        self._modes: dict[fx.Node, fx.Node | None] = {}
+        entered: list[fx.Node | None] = [None]
+        for node in self._graph.nodes:
+            if node.target is enter_mode:
+                entered.append(node)
+            elif node.target is leave_mode:
+                entered.pop()
+            self._modes[node] = entered[-1]
+
+    def replace_all(self, matches: Sequence[Match]) -> None:
+        place = self._steps.position.__getitem__
+        for match in sorted(matches, key=lambda match: max(map(place, match.region.results))):
+            self._replace(match)
+        # Matches may share the steps that compute sizes, so nothing goes before all are replaced.
+        for match in sorted(matches, key=lambda match: -max(map(place, match.region.results))):
+            self._erase(match)
+        for node in self._steps.added.values():
+            if not node.users:
+                self._graph.erase_node(node)
+        self._owner.recompile()
+
+    def _inputs(self, match: Match) -> list[fx.Node]:
+        return [self._replaced.get(node, node) for node in match.region.inputs]
+
+    def _replace(self, match: Match) -> None:
+        results, inputs = match.region.results, self._inputs(match)
+        last = max(results)
+        waiting = _users_before(results, last)
+        with self._graph.inserting_before(last):
+            for condition in match.verdict.conditions:
+                self._check(condition, inputs, match, last)
+            self._guard_layer_modes(match, last)
+            call, values = self._call(match, inputs, last)
+            for index, old in enumerate(results):
+                if not match.verdict.keeps_layout[index]:
+                    order = match.region.result_specs[index].order
+                    values[index] = self._laid_out(values[index], old, order)
+                old.replace_all_uses_with(values[index])
+            if "val" in last.meta:
+                values = self._make_operator(call, values)
+                for old, new in zip(results, values, strict=True):
+                    old.name, new.name = new.name, old.name  # A program's signature has names.
+        for node in waiting:
+            last.prepend(node)
+        self._replaced.update(zip(results, values, strict=True))
+        self._calls[last] = call
+
+    def _call(
+        self, match: Match, inputs: list[fx.Node], last: fx.Node
+    ) -> tuple[fx.Node, list[fx.Node]]:
+        """The box's node, and a node for each of its results."""
+        pattern, results = match.pattern, match.region.results
+        args, kwargs = pattern.arguments(filled_in(match.binding, inputs))
+        call = _placed_like(last, self._graph.call_function(pattern.box, args, kwargs))
+        shared = set.intersection(*(set(tags(node)) for node in match.region.cut.members))
+        tags(call).update(shared, pattern.box.tags)
+        if not pattern.returns_tuple:
+            return call, [copy_value_meta(last, call)]
+        if SKETCH in last.meta:
+            with shapes.Sandbox().mode:
+                call.meta[SKETCH] = sketch(tuple(node.meta[SKETCH].make() for node in results))
+        for key in ("val", "example_value"):
+            if key in last.meta:
+                call.meta[key] = tuple(node.meta[key] for node in results)
+        items = [
+            self._graph.call_function(operator.getitem, (call, i)) for i in range(len(results))
+        ]
+        return call, [
+            _placed_like(last, copy_value_meta(old, item))
+            for old, item in zip(results, items, strict=True)
+        ]
+
+    def _laid_out(self, node: fx.Node, like: fx.Node, order: tuple[int, ...]) -> fx.Node:
+        """A copy with the strides of the region's result, on which a later ``view`` may count."""
+        steps: list[tuple[Any, ...]] = [(aten.contiguous.default,)]
+        if list(order) != sorted(order):
+            back = [order.index(dim) for dim in range(len(order))]
+            steps = [(aten.permute.default, list(order)), *steps, (aten.permute.default, back)]
+        for target, *args in steps:
+            source, node = node, self._graph.call_function(target, (node, *args))
+            if "val" in source.meta:
+                with source.meta["val"].fake_mode:
+                    node.meta["val"] = target(source.meta["val"], *args)
+            _placed_like(like, node)
+        return copy_value_meta(like, node)
+
+    def _make_operator(self, call: fx.Node, results: list[fx.Node]) -> list[fx.Node]:
+        """Put a trace of the call in its place, and return what then stands for ``results``."""
+        nodes = call.all_input_nodes
+        values = [noted_value(n) if has_noted_value(n) else fetch_target(n) for n in nodes]
+        mode = make_fx.fake_mode_of([values, call.meta["val"]])
+        assert mode is not None
+        values = tree_map_only(
+            Tensor, lambda t: t if make_fx.is_plain_fake(t) else mode.from_tensor(t), values
+        )
+
+        def call_box(*inputs: Any) -> Any:
+            given = dict(zip(nodes, inputs, strict=True))
+            args, kwargs = fx.map_arg((call.args, call.kwargs), given.__getitem__)
+            return call.target(*args, **kwargs)  # type: ignore[operator]
+
+        geometry = [(value.shape, value.stride(), value.dtype, value.device) for value in values]
+        key = call.target, repr((fx.map_arg((call.args, call.kwargs), nodes.index), geometry))
+        if key not in self._traces:
+            self._traces[key] = make_fx.trace_on_fakes(call_box, values, mode, pre_dispatch=True)
+        holder = self._graph.call_function(tuple, (results,))  # Its arguments follow the change.
+        for node in inline(call, self._traces[key], nodes):
+            _placed_like(call, node)
+        results = holder.all_input_nodes
+        self._graph.erase_node(holder)
+        return results
+
+    def _check(
+        self, condition: Condition, inputs: list[fx.Node], match: Match, last: fx.Node
+    ) -> None:
+        left, compare, right = condition
+        reads = [side for side in (left, right) if isinstance(side, Read)]
+        words = _in_words(left, inputs), _SYMBOLS[compare], _in_words(right, inputs)
+        text = f"Box {match.pattern.box.name} matches only if {' '.join(words)}"
+        if all(inputs[read.input].op == "get_attr" and read.dim is not None for read in reads):
+            return  # A parameter keeps its shape.
+        if not has_noted_value(last):
+            sides = [self._read(side, inputs) for side in (left, right)]
+            holds = self._graph.call_function(compare, tuple(sides))
+            self._guard(holds, "bool", True, f"{text}:\n{line_of(last)}", last)
+            return
+
+        holds = compare(*(_noted(side, inputs) for side in (left, right)))
+        if not isinstance(holds, torch.SymBool):
+            return
+        if "val" not in last.meta:
+            shapes.assume(holds)
+            return
+        sides = [self._read_size(side, inputs, last) for side in (left, right)]
+        node = _placed_like(last, self._graph.call_function(compare, tuple(sides)))
+        node.meta["val"] = holds
+        check = self._graph.call_function(make_fx.assert_scalar, (node, f"{text}."))
+        _placed_like(last, check).meta["val"] = None
+
+    def _read(self, side: Any, inputs: list[fx.Node]) -> Any:
+        if not isinstance(side, Read):
+            return side
+        node = inputs[side.input]
+        if side.aspect != "value":
+            node = self._graph.call_function(getattr, (node, side.aspect))
+        if side.dim is not None:
+            node = self._graph.call_function(operator.getitem, (node, side.dim))
+        return node
+
+    def _read_size(self, side: Any, inputs: list[fx.Node], last: fx.Node) -> Any:
+        value = _noted(side, inputs)
+        if not isinstance(value, shapes.Symbolic):
+            return value
+        if side.dim is None:
+            return inputs[side.input]
+        node = self._graph.call_function(aten.sym_size.int, (inputs[side.input], side.dim))
+        node.meta["val"] = value
+        return _placed_like(last, node)
+
+    def _guard(self, node: fx.Node, aspect: str, expected: Any, where: str, at: fx.Node) -> None:
+        options = {"modes": self._modes[at]} if self._modes.get(at) else {}
+        self._graph.call_function(guard, (node, aspect, expected, where), {**options, "fix": _FIX})
+
+    def _guard_layer_modes(self, match: Match, last: fx.Node) -> None:
+        """A dropout layer in ``eval()`` has gone into the box, and ``train()`` cannot wake it."""
+        for node in match.region.nodes:
+            if not self._steps[node].behaviour.follows_mode:
+                continue
+            for path, part in fetch_target(node).named_modules(prefix=str(node.target)):
+                flag = self._graph.create_node("get_attr", f"{path}.training")
+                name = match.pattern.box.name
+                where = f"Box {name} matches only if {path}.training == {part.training}"
+                self._guard(flag, "bool", part.training, f"{where}:\n{line_of(last)}", last)
+
+    def _erase(self, match: Match) -> None:
+        """Erase the region's steps, but for those whose values other nodes use."""
+        for node in reversed(match.region.nodes):
+            if node not in self._erased and all(map(_only_checks_metadata, node.users)):
+                self._erased.add(node)
+                for user in list(node.users):
+                    if user.target is guard:
+                        self._guard_leaves_instead(user, match)
+                    self._graph.erase_node(user)
+                self._graph.erase_node(node)
+
+    def _guard_leaves_instead(self, check: fx.Node, match: Match) -> None:
+        """Guard the box's arguments in place of a tensor that is no longer computed."""
+        aspect, where = str(check.args[1]), str(check.args[3])
+        inputs = self._inputs(match)
+        last = next(node for node in match.region.results if node in self._calls)
+        with self._graph.inserting_before(self._calls[last]):
+            for index in match.region.leaves:
+                spec = match.region.examples[index]
+                expected = len(spec.shape) if aspect == "ndim" else getattr(spec, aspect)
+                self._guard(inputs[index], aspect, expected, where, last)
+
+
+def _only_checks_metadata(node: fx.Node) -> bool:
+    if node.target is guard:
+        return node.args[1] in _INHERITED_ASPECTS
+    return node.target is make_fx.assert_tensor_metadata
+
+
+def _users_before(results: Sequence[fx.Node], last: fx.Node) -> list[fx.Node]:
+    """The nodes before ``last`` that depend on an earlier result, in order."""
+    found: set[fx.Node] = set()
+    pending = list(results)
+    while pending:
+        users = {user for user in pending.pop().users if user < last} - found
+        pending += users
+        found |= users
+    return sorted(found)
+
+
+def _placed_like(source: fx.Node, node: fx.Node) -> fx.Node:
+    """Note that a new node comes from the same place in the model as ``source``."""
+    for key in ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn"):
+        if key in source.meta:
+            node.meta[key] = source.meta[key]
+    return node
+
+
+def _noted(side: Any, inputs: list[fx.Node]) -> Any:
+    if not isinstance(side, Read):
+        return side
+    node = inputs[side.input]
+    value = noted_value(node) if has_noted_value(node) else fetch_target(node)
+    value = value if side.aspect == "value" else getattr(value, side.aspect)
+    return value if side.dim is None else value[side.dim]
+
+
+def _in_words(side: Any, inputs: list[fx.Node]) -> str:
+    if not isinstance(side, Read):
+        return repr(side)
+    attribute = "" if side.aspect == "value" else f".{side.aspect}"
+    return inputs[side.input].name + attribute + ("" if side.dim is None else f"[{side.dim}]")
