@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 
 import torch
-from speed import Block, blocks
+from speed import Block, blocks, store_row, writer
 from torch import Tensor, nn
 
 import fxkit
@@ -87,9 +87,22 @@ def survivors() -> list[tuple[str, float, float]]:
     return [("modules and parameters alive after del", sum(r() is not None for r in watched), 0)]
 
 
+def copies() -> list[tuple[str, float, float]]:
+    """The peak of a capture beside the weights, and of a write beside the tensor written to."""
+    model, x = blocks(8, 1024), torch.randn(1, 1024)
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    capture = max(allocations(lambda: fxkit.lower(fxkit.trace(model, (x,), leaves=Block), (x,))))
+    write = writer(fxkit.wrap(store_row))
+    written = write().nbytes
+    return [
+        ("peak of trace and lower, by the weights", capture / weights, 0.05),
+        ("peak of a write of one row, by the tensor", max(allocations(write)) / written, 0.01),
+    ]
+
+
 def main() -> int:
     warnings.simplefilter("ignore")
-    rows = [*peaks(), *growth(), *survivors()]
+    rows = [*peaks(), *growth(), *copies(), *survivors()]
     for name, found, goal in rows:
         print(f"{name:48} {found:6.2f}  goal {goal}")
     return int(any(found > goal for _, found, goal in rows))
