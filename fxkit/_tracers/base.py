@@ -43,8 +43,8 @@ from fxkit._tracers.symbolic.optional_arguments import symbolic_run_maker
 
 _NOTHING = contextlib.nullcontext()
 _UNKNOWN_PYTHON = (
-    "fxkit reads no bytecode on a Python newer than {}.{}. Tracing works, but fixes more sizes with "
-    "guards, treats an assert as a branch, and cannot see a test with `is` on a proxy."
+    "fxkit reads no bytecode on a Python newer than {}.{}. Tracing works, but fixes more sizes "
+    "with guards, treats an assert as a branch, and cannot see a test with `is` on a proxy."
 )
 
 
@@ -149,7 +149,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         return [symbolic_run_maker(capture, concrete_args)]
 
     def keeps_whole(self, module: nn.Module) -> bool:
-        """Whether the module must stay one node: it is a box, TorchScript, or selected as a leaf."""
+        """Whether the module must stay one node: a box, TorchScript, or a selected leaf."""
         return is_script_module(module) or box_of(module) is not None
 
     def entering(self, module: nn.Module) -> contextlib.AbstractContextManager[Any]:
@@ -173,7 +173,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
 
     @property
     def overrides(self) -> set[int]:
-        """The ``id`` of the code of each method that the user has written, which is no model code."""
+        """The ``id`` of the code of each of the user's methods here, which are no model code."""
         methods = (value for kind in type(self).__mro__ for value in vars(kind).values())
         codes = (method.__code__ for method in methods if inspect.isfunction(method))
         return {id(code) for code in codes if is_user_file(code.co_filename)}

@@ -133,7 +133,8 @@ def _profile(frame: FrameType, event: str, argument: Any) -> None:
         elif is_user_file(code.co_filename) and (monitor := _thread.monitor) and monitor.is_on:
             monitor.report(monitor.on_start, frame)
     elif event == "c_call" and (monitor := _thread.monitor) and id(argument) in monitor.builtins:
-        if monitor.is_on and is_user_file(frame.f_code.co_filename):
+        is_users_call = is_user_file(frame.f_code.co_filename)
+        if monitor.is_on and is_users_call:
             monitor.report(monitor.on_builtin, argument, UNKNOWN)
 
 

@@ -28,7 +28,7 @@ class GraphEditor:
     def inserting_before(
         self, node: fx.Node, contexts: tuple[Context, ...] = ()
     ) -> Iterator[Callable[..., fx.Node]]:
-        """Gives ``add(target, *args, **kwargs)``, which adds a call, or for a string a ``get_attr``."""
+        """Gives ``add(target, *args, **kwargs)``: a new call, or for a string a ``get_attr``."""
 
         def add(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
             op = "get_attr" if isinstance(target, str) else "call_function"
@@ -62,7 +62,7 @@ class GraphEditor:
         depth: int,
         passed_as: Mapping[fx.Node, fx.Node] | None = None,
     ) -> str:
-        """The name of a subgraph with copies of some nodes. Its caller is ``depth`` contexts deep."""
+        """Copy nodes into a subgraph whose caller is ``depth`` contexts deep. Returns its name."""
         outlined = outline(nodes, inputs, results, passed_as)
         for node in nodes:
             outlined.copies[node].meta[CONTEXTS] = node.meta.get(CONTEXTS, ())[depth:]

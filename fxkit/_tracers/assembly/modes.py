@@ -53,7 +53,7 @@ def merge_modes(
 ) -> fx.Graph:
     """The first mode's graph, extended by the others.
 
-    The flags ``are_independent`` if each was read by its own module, and none of those calls another.
+    The flags ``are_independent`` if each was read by its own module, and none calls another.
     """
     graphs = {mode.pattern: mode.outcome for mode in modes if isinstance(mode.outcome, fx.Graph)}
     errors = [mode.outcome for mode in modes if isinstance(mode.outcome, Exception)]

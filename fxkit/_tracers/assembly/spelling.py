@@ -37,7 +37,7 @@ def respell_keywords(editor: GraphEditor, graph: fx.Graph) -> None:
 def respell_members(editor: GraphEditor, root: nn.Module, graph: fx.Graph) -> None:
     """Rewrite the targets that need it.
 
-    That includes what the graph assigns to the root, which FX would have copied to the graph module.
+    That includes what the graph assigns to the root, which FX would copy to the graph module.
     """
     stored = {
         node.args[1]

@@ -89,7 +89,7 @@ def _guard_class(recorder: GraphRecorder, values: ExampleValues, value: Any, cla
 
 
 def _is_users_subclass(kind: Any) -> bool:
-    """Libraries ask for PyTorch's own, such as ``FakeTensor``, and a compiler would change the answer."""
+    """PyTorch's own, such as ``FakeTensor``, are left out: a compiler would change the answer."""
     if not (isinstance(kind, type) and issubclass(kind, Tensor)):
         return False
     return not kind.__module__.startswith("torch") and not issubclass(kind, nn.Parameter)

@@ -106,7 +106,7 @@ class Calls:
         self._assignments, self._leaf_state = assignments, leaf_state
         #: Whether a tensor that outlives the call was written to.
         self.has_written_state = False
-        #: The state in which the latest draw left each of the model's own generators, by its ``id``.
+        #: The state in which the latest draw left each of the model's generators, by its ``id``.
         self.generators: dict[int, Tensor] = {}
         #: The line of the first such draw.
         self.first_draw = ""
@@ -251,7 +251,7 @@ class Calls:
         return nodes, args, kwargs, list(self._arguments.contents((*args, *kwargs.values())))
 
     def _evaluate(self, callee: Any, args: Any, kwargs: Any, is_plain: bool) -> Any:
-        """Run a leaf or a box. Unless it ``is_plain``, it may meet traced sizes, or keep tensors."""
+        """Run a leaf or a box. Unless it ``is_plain``, it may meet traced sizes or keep tensors."""
         recorder = self._recorder
         try:
             if is_plain:

@@ -1,8 +1,8 @@
 """Give the model its own copy of an example, with a node and the guards for each part of it.
 
 For ``batch={"x": x, "n": 3}`` there is a placeholder, a guard that its kind is
-``dict('x': Tensor, 'n': 3)``, and a node ``batch["x"]``. The model gets a new dict with a new object
-for ``x`` that shares its memory. So one tensor that the example has in two places is two inputs.
+``dict('x': Tensor, 'n': 3)``, and a node ``batch["x"]``. The model gets a new dict with a new
+object for ``x`` that shares its memory. So a tensor that the example has twice is two inputs.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class Inputs:
         self._lessons, self._recorder, self._values = capture.lessons, recorder, values
         self._arguments, self._results = arguments, results
         self._definition = brief(capture.first_line).partition(": ")[0]
-        #: Each tensor of the example with the model's copy of it, and the node of each copy by its ``id``.
+        #: Each tensor of the example with the model's copy, and each copy's node by its ``id``.
         self._tensors: list[tuple[Tensor, Tensor]] = []
         self._tensor_nodes: dict[int, fx.Node] = {}
         #: The model's copies of lists, dicts and objects, each after the ``id`` of its original.
@@ -74,7 +74,7 @@ class Inputs:
         self._repeated: set[int] = set()
 
     def add(self, signature: Signature, example: Example) -> tuple[list[Any], dict[str, Any]]:
-        """Add the placeholders and their guards, and return the ``args`` and ``kwargs`` for the model."""
+        """Add the placeholders and their guards, and return the model's args and kwargs."""
         given = signature.bind(*example)
         nodes = [self._placeholder(slot, given) for slot in signature.slots]
         for slot, node in zip(signature.slots, nodes, strict=True):
@@ -148,7 +148,7 @@ class Inputs:
         return copy
 
     def _tensor_attribute(self, node: fx.Node, name: str, value: Any) -> Any:
-        """Read it on each call. Export's inputs have no attributes, and get those of the example."""
+        """Read it on each call. Export's inputs have no attributes, and get the example's."""
         default = value
         if isinstance(value, Tensor):
             value, default = alias(value), self._recorder.constant(value.detach()).node
@@ -173,7 +173,7 @@ class Inputs:
     # Which inputs are the same object.
 
     def guard_comparisons(self, frame: FrameType) -> bool:
-        """A function starts. If it may ask ``query is key`` of inputs, guard that they are distinct.
+        """A function starts. If it may ask ``query is key`` of inputs, guard that they differ.
 
         Returns whether they are one tensor in the example, so that the trace must start again.
         """
@@ -185,7 +185,7 @@ class Inputs:
         ):
             return False
         given, names = dict(frame.f_locals), questions.compared_by_identity(code)
-        # Libraries use `is` for much else, so only a plain comparison of two arguments counts there.
+        # Libraries use `is` for much else, so there only a comparison of two arguments counts.
         is_plain = (names and names <= given.keys()) or is_installed(code.co_filename)
         compared = (
             [given[name] for name in names if name in given] if is_plain else list(given.values())

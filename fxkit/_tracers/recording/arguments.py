@@ -113,7 +113,7 @@ class Arguments:
         """Refuse an object that would be kept as it is, although it holds values of this call."""
         if self._hides_traced(value):
             raise self._recorder.refuse(
-                f"A graph cannot make this {type(value).__name__} anew, and it holds traced values.",
+                f"A graph cannot make this {type(value).__name__} anew, as it holds traced values.",
                 "Pass those values themselves, or in a list, a tuple, a dict or a dataclass.",
             )
 

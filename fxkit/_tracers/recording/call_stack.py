@@ -51,7 +51,7 @@ class CallStack:
 
     @contextlib.contextmanager
     def inside(self, module: nn.Module | None, caller: FrameType) -> Iterator[None]:
-        """Say that ``caller`` is calling a module, or with ``None`` some other part of the model."""
+        """Say that ``caller`` is calling a module, or with ``None`` another part of the model."""
         frames = self._inner_frames(caller) if len(self._levels) > 1 else []
         self._levels.append(_Level(module, caller, frames, self._extended_trace(frames)))
         try:

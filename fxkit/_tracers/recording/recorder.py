@@ -22,8 +22,8 @@ from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER
 from fxkit._tracers.recording.observers import Observers
 
 _COMPARES_INPUTS = (
-    "This function asks whether two inputs are the same object. Trace with an example in which they "
-    "are, or keep it whole with wrap= or leaves=."
+    "This function asks whether two inputs are the same object. Trace with an example in which "
+    "they are, or keep it whole with wrap= or leaves=."
 )
 
 
@@ -57,7 +57,7 @@ class GraphRecorder:
     # Nodes.
 
     def add(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
-        """Add a call of a function, or for a string of a method. Its arguments are nodes already."""
+        """Add a call of a function, or for a string of a method. The arguments are converted."""
         op = "call_method" if isinstance(target, str) else "call_function"
         with self.paused():
             return self.tracer.create_node(op, target, args, kwargs)
@@ -83,7 +83,7 @@ class GraphRecorder:
         return self._attributes[target]
 
     def proxy_of(self, node: fx.Node, value: Any) -> fx.Proxy:
-        """An argument for ``create_proxy`` that is ``node`` in the graph and ``value`` right now."""
+        """An argument for ``create_proxy`` that is ``node`` in the graph and ``value`` now."""
         proxy = self.tracer.proxy(node)
         vars(proxy)["value"] = value
         return proxy
@@ -109,7 +109,7 @@ class GraphRecorder:
             callback(node)
 
     def with_meta(self, target: Any, meta: dict[str, Any], make: Callable[[], Any]) -> Any:
-        """Call ``make``, and give its node for ``target`` this ``meta`` before an override sees it."""
+        """Call ``make``. Its node for ``target`` gets this ``meta`` before an override sees it."""
         before = self._coming
         self._coming = target, before[1] | meta if before[0] is target else meta
         try:

@@ -1,7 +1,7 @@
 """Spell a call that reaches ``__torch_function__`` as a node, as symbolic tracing would.
 
 ``x + 1`` and ``x.add(1)`` both arrive as ``Tensor.add``, and ``x.T`` as the ``__get__`` of a
-descriptor. They become ``operator.add(x, 1)``, the method call ``x.add(1)`` and ``getattr(x, "T")``.
+descriptor. They become ``operator.add(x, 1)``, the method ``x.add(1)`` and ``getattr(x, "T")``.
 """
 
 from __future__ import annotations
@@ -81,9 +81,9 @@ def _as_operator(method: str) -> tuple[Callable[..., Any], bool] | None:
         name = f"i{name}"
     if (plain := _OPERATOR_NAMES.get(name, name)) in _OPERATORS:
         return getattr(operator, plain), False
-    if is_special and name.startswith("r"):
-        if (reflected := _OPERATOR_NAMES.get(name[1:], name[1:])) in _OPERATORS:
-            return getattr(operator, reflected), True
+    reflected = _OPERATOR_NAMES.get(name[1:], name[1:])
+    if is_special and name.startswith("r") and reflected in _OPERATORS:
+        return getattr(operator, reflected), True
     return None
 
 

@@ -102,7 +102,7 @@ class Capture:
         self.flags = TrainingFlags(self.model, names, dry_run)
 
     def is_in_leaf(self, module: nn.Module) -> bool:
-        """Whether one of the model's modules is a leaf or lies in one, and so runs with the graph."""
+        """Whether a module of the model is a leaf or lies in one, and so runs with the graph."""
         if module not in self._in_leaf:
             path = self.names.modules[module]
             parent = self.names.module_at(path.rpartition(".")[0])

@@ -164,7 +164,7 @@ class LeafStateCheck:
                 raise self._recorder.refuse(_message(key), _FIX, where)
 
     def _judge(self, change: Change, reachable: _Reachable) -> None:
-        """Refuse an overwritten value. A new entry is taken for a cache, which the callee can fill."""
+        """Refuse an overwritten value. A new entry is taken for a cache that the callee fills."""
         place, key = change.place, change.key
         # What only a constructor names is a setting that this call does not read.
         codes = [f.__code__ for f in reachable.functions if f.__name__ != "__init__"]

@@ -1,4 +1,4 @@
-"""``train()``, ``eval()`` and the grad mode: which of them a model asks about, and its flags in each.
+"""``train()``, ``eval()`` and the grad mode: which a model asks about, and its flags in each.
 
 A model that reads ``self.training`` is traced again as it would be after ``model.train()`` or
 ``model.eval()``. Its own flags stay as they are, since other threads may be using it. The tracing

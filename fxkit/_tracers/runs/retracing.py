@@ -107,10 +107,11 @@ class Retracer:
         path, _, name = target.rpartition(".")
         owner = module.get_submodule(path)
         is_plain = path and name != "training" and name not in owner._parameters
-        if is_plain and not capture.has_values and owner in capture.names.modules:
-            if capture.is_in_leaf(owner):  # The leaf may set it, and no symbolic run would show.
-                member = capture.names.member(owner, name)
-                return capture.tracer.create_proxy("get_attr", member, (), {})
+        is_in_leaf = owner in capture.names.modules and capture.is_in_leaf(owner)
+        if is_plain and is_in_leaf and not capture.has_values:
+            # The leaf may set it, and no symbolic run would show.
+            member = capture.names.member(owner, name)
+            return capture.tracer.create_proxy("get_attr", member, (), {})
         return getattr(owner, name)
 
     def _step_of_runtime(self, module: Any, node: fx.Node, args: Any, kwargs: Any) -> Any:

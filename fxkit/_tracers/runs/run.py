@@ -145,11 +145,11 @@ class Run(abc.ABC):
         return {}
 
     def unexplained_line(self) -> str:
-        """The line that uses something which only a second run can show to be the same each time."""
+        """The line that uses something which only a second run can show to be constant."""
         return ""
 
     def may_part_next_time(self) -> bool:
-        """Whether it branched on a buffer and wrote to one, as with a flag that a first call sets."""
+        """Whether it branched on a buffer and wrote to one, as with a first-call flag."""
         return False
 
     # Running.
@@ -215,7 +215,7 @@ class Run(abc.ABC):
     # Calls of modules.
 
     def call_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Stands for ``nn.Module.__call__``. The tracer decides between a node and tracing through."""
+        """Stands for ``nn.Module.__call__``. The tracer picks a node or tracing through."""
         capture, forward = self.capture, functools.partial(self._trace_through, module)
         if module is capture.model:
             return forward(*args, **kwargs)
@@ -312,7 +312,7 @@ class Run(abc.ABC):
 
     @abc.abstractmethod
     def hides_its_type(self, question: Any, value: Any) -> bool:
-        """Whether ``type``, ``isinstance`` or their like would answer otherwise than in eager mode."""
+        """Whether ``type``, ``isinstance`` or their like would not answer as in eager mode."""
 
     # Attributes.
 

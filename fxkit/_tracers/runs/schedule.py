@@ -156,7 +156,7 @@ class _Attempt:
                 what = "The model changes `{}` on every call, which a graph cannot replay."
                 raise self._refusal(last, watch, what, KEEP_WHOLE)
         if not is_same and not changes:
-            what = "The model uses a tensor that is made anew where no tracer can follow, such as in C++."
+            what = "The model uses a tensor that is made anew where no tracer can follow."
             raise refusal(what, first.unexplained_line())
         if not is_same:
             self._capture.dry_run.undo()

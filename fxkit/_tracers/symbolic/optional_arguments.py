@@ -27,7 +27,7 @@ from fxkit._tracers.symbolic.run import SymbolicCall, SymbolicRun
 
 
 def symbolic_run_maker(capture: Capture, concrete_args: Any) -> MakeRun:
-    """What makes the runs of a symbolic trace. It runs the model once for each optional argument."""
+    """What makes the runs of a symbolic trace. Each optional argument costs a run here."""
     patches.patch_member_reads()
     signature = Signature(capture.function)
     optional = [

@@ -71,10 +71,11 @@ class Proxy(fx.Proxy):
     def __hash__(self) -> int:
         """A tensor hashes by identity too, but a size that is a key must be known."""
         listener, caller = recording(), sys._getframe(1)
-        if listener and listener.recorder.stack.is_model_frame(caller):
-            if self._is_no_tensor() and not questions.expects_unhashable(caller):
-                what = "The model looks up a traced value by its hash."
-                raise listener.recorder.refuse(what, NEEDS_EXAMPLE)
+        if not (listener and listener.recorder.stack.is_model_frame(caller)):
+            return object.__hash__(self)
+        if self._is_no_tensor() and not questions.expects_unhashable(caller):
+            what = "The model looks up a traced value by its hash."
+            raise listener.recorder.refuse(what, NEEDS_EXAMPLE)
         return object.__hash__(self)
 
     def _is_no_tensor(self) -> bool:
@@ -128,7 +129,7 @@ def _guarded_if_tested(proxy: fx.Proxy, caller: FrameType) -> fx.Proxy:
 def guard_singletons(
     recorder: GraphRecorder, proxy: fx.Proxy, tested: Iterable[questions.Singleton]
 ) -> None:
-    """A proxy ``is`` neither ``None``, ``True`` nor ``False``. Guard that its value is not either."""
+    """A proxy ``is`` neither ``None``, ``True`` nor ``False``. Guard that of its value too."""
     for constant in sorted(tested, key=repr):
         fix = f"The model tests whether this value is {constant}. {NEEDS_EXAMPLE}"
         if constant is None:

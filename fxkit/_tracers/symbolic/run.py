@@ -55,7 +55,7 @@ class SymbolicCall(NamedTuple):
 
     signature: Signature
     concrete_args: Any
-    #: The arguments that may be ``None``. Those that are ``required`` get a guard that they are not.
+    #: The arguments that may be ``None``. The ``required`` ones get a guard that they are not.
     optional: Collection[str]
     required: Collection[str] = ()
     #: The argument that is ``None`` in place of a proxy, to see whether that matters.
@@ -67,7 +67,7 @@ class _Draws(Exception):
 
 
 class SymbolicRun(Run):
-    """Parameters and inputs are proxies. Buffers and constants are real until a graph needs them."""
+    """Parameters and inputs are proxies. Buffers and constants are real until they are needed."""
 
     advice = NEEDS_EXAMPLE
     values: SymbolicValues
@@ -221,9 +221,9 @@ class SymbolicRun(Run):
                     recorder.guard(
                         tracked.node, "len", len(container), once=False, fix=NEEDS_EXAMPLE
                     )
-            if _runs_users_code(callee) and recorder.source is None:
-                if frame := recorder.stack.innermost():
-                    guard_singletons(recorder, proxy, questions.singletons_tested(frame))
+            may_be_none = _runs_users_code(callee) and recorder.source is None
+            if may_be_none and (frame := recorder.stack.innermost()):
+                guard_singletons(recorder, proxy, questions.singletons_tested(frame))
             return proxy
 
     def on_read_member(self, name: str, value: Any) -> Any:
@@ -368,7 +368,7 @@ def _runs_users_code(callee: Any) -> bool:
 
 
 def _may_be_anything(node: fx.Node) -> bool:
-    """Whether it is an input, a part of something, or the result of a call that is not looked into."""
+    """Whether it is an input, a part of something, or the result of an opaque call."""
     if node.op == "call_function":
         return node.target in (getattr, operator.getitem) or _runs_users_code(node.target)
     if node.op == "call_method":

@@ -29,7 +29,7 @@ class Decisions:
         self._known_ranks: set[fx.Node] = set()
 
     def decide(self, node: fx.Node, outcome: bool, *, is_tensor: bool = False) -> bool:
-        """Python is about to act on the truth of a value. A tensor may be another by the next time."""
+        """Guard a truth value that Python acts on. A tensor may change, so it is guarded anew."""
         recorder = self._recorder
         if self._facts[node].depends_on and (is_tensor or not recorder.is_guarded(node, "bool")):
             if self._is_taken_as_assert(node, outcome):

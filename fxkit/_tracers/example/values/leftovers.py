@@ -9,8 +9,8 @@
     y = x + self.table[:n]                         # the same as in a first call
     y = x / self.longest                           # not the same: it remembers other inputs
 
-The first run's graph is kept if the second computes the same. For that comparison, a leftover counts
-as the node that made it if it holds for every input that would be given it.
+The first run's graph is kept if the second computes the same. For that comparison, a leftover
+counts as the node that made it if it holds for every input that would be given it.
 """
 
 from __future__ import annotations

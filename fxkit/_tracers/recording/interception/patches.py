@@ -204,7 +204,7 @@ def _claim_to_compile(listener: Listener, original: Callable[[], bool]) -> bool:
 
 
 def _swap_code(patches: Patches, function: Any, handler: Handler) -> None:
-    """Like ``intercept``, but it also reaches imported aliases, and Dynamo still knows the function.
+    """Like ``intercept``, but it reaches imported aliases, and Dynamo still knows the function.
 
     The new code is that of ``template``, with the wrapper in place of one of its constants.
     """
