@@ -145,6 +145,8 @@ class _ReportingModule(types.ModuleType):
         others = [draws for draws in list(_running) if draws.thread != threading.get_ident()]
         if not others or name.startswith("_") or not callable(value) or isinstance(value, type):
             return value
+        if name in ("getstate", "get_state"):  # Reports call these, and would call one another.
+            return value
         module = super().__getattribute__("__name__")
         generators = [draws.by_module[module] for draws in others if module in draws.by_module]
 

@@ -157,8 +157,16 @@ def _named_callees(frame: FrameType) -> Iterator[Any]:
             namespaces = [vars(base) for base in value.__mro__[:-1]]
         elif kind.__module__ != "builtins":
             namespaces = [vars(base) for base in kind.__mro__[:-1]]
-            namespaces += [vars(value)] if kind.__dictoffset__ else []
+            namespaces += [_own_attributes(value)] if kind.__dictoffset__ else []
         else:
             continue
         for namespace in namespaces:
             yield from (namespace[name] for name in methods if name in namespace)
+
+
+def _own_attributes(value: object) -> dict[str, Any]:
+    """Its ``__dict__``, read without running its code. Some built-in types hide theirs."""
+    try:
+        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
