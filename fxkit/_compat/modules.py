@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import types
 import weakref
 from collections.abc import Callable, Collection
@@ -24,6 +25,7 @@ NO_HOOKS: dict[str, Any] = {
     for name, value in _BLANK.items()
     if name not in (*MEMBERS, *CALL_HOOKS, "training")
 }
+_tables_of = operator.itemgetter(*MEMBERS, *CALL_HOOKS)
 _NOT_SETTINGS = frozenset({*MEMBERS, *NO_HOOKS, *CALL_HOOKS, "_compiled_call_impl"})
 
 
@@ -102,18 +104,10 @@ def is_plain_call(module: nn.Module) -> bool:
     return not overrides and not call_hooks(module)
 
 
-def identities(module: nn.Module) -> list[Any]:
-    """The identity of everything that a module and its children hold directly, at C speed."""
-    found: list[Any] = []
-    modules = {id(module): module}
-    pending = [module]
-    for part in pending:
-        state = part.__dict__
-        found += (type(part), any(map(state.__getitem__, CALL_HOOKS)), *map(id, state.values()))
-        for name in MEMBERS:
-            if members := state[name]:
-                found += (*members, *map(id, members.values()))
-        for child in state[CHILDREN].values():
-            if child is not None and id(child) not in modules:
-                pending.append(modules.setdefault(id(child), child))
+def contents(module: nn.Module) -> list[Any]:
+    """All that a module holds directly: its class, attributes, members and hooks."""
+    state = module.__dict__
+    found = [type(module), *state.values()]
+    for table in filter(None, _tables_of(state)):
+        found += (*table, *table.values())
     return found

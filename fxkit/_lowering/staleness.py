@@ -71,7 +71,7 @@ class StalenessCheck:
     def watch_settings(self, owner: nn.Module | Definition) -> None:
         """Remember the settings of a leaf, or those of the objects that a box's body holds."""
         if id(owner) not in self._settings:
-            self._settings[id(owner)] = owner, Settings(owner, _tree_of)
+            self._settings[id(owner)] = owner, Settings(owner, _WithoutHooks)
 
     def watch_reference(self, reference: Reference) -> None:
         self._references.append(reference)
@@ -121,12 +121,8 @@ def _guard_under_dynamo(context: Any) -> None:
 class _WithoutHooks(CallFlattener):
     """Libraries add hooks that only look on, and do so whenever the model first runs eagerly."""
 
+    def __init__(self) -> None:
+        super().__init__(follow_modes=True)
+
     def module(self, module: nn.Module, path: Path, where: str, *, called: bool = True) -> Tree:
         return super().module(module, path, where, called=False)
-
-
-def _tree_of(owner: nn.Module | Definition) -> Tree:
-    flattener = _WithoutHooks(follow_modes=True)
-    if isinstance(owner, Definition):
-        return flattener.body(owner.body, (None,))
-    return flattener.module(owner, (None,), type(owner).__name__)

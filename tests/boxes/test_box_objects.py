@@ -293,6 +293,36 @@ def test_a_switch_that_is_flipped_after_lowering_is_reported(run):
     assert_close(function(x), model(x))
 
 
+@dataclasses.dataclass
+class Options:
+    scales: dict
+
+
+class Configured(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.options = Options({"scale": [2]})
+
+    def forward(self, x):
+        return x * self.options.scales["scale"][0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: module.options.scales["scale"].insert(0, 3),
+        lambda module: module.options.scales.update(scale=(4,)),
+        lambda module: setattr(module.options, "scales", {"scale": [5]}),
+    ],
+)
+def test_compiled_code_follows_a_setting_however_deep_it_lies(change):
+    model, x = nn.Sequential(fxkit.wrap(Configured())), torch.ones(1)
+    function = compiled(model)
+    assert function(x) == function(x) == 2
+    change(model[0])
+    assert function(x) == model(x) != 2
+
+
 # What stays alive.
 
 

@@ -59,6 +59,24 @@ def test_a_write_under_inductor_does_not_copy_the_tensor():
 
 
 @torch.no_grad()
+def test_inductor_reads_a_tensor_before_a_box_writes_to_it():
+    def advance(positions, length):
+        length.add_(1)
+        return positions * 2
+
+    def model(advance, first, second):
+        positions = (torch.arange(4) + first).unsqueeze(0)
+        return advance(positions, first), advance(positions, second)
+
+    def run(model, advance):
+        lengths = torch.tensor(3), torch.tensor(3)
+        return model(advance, *lengths), lengths
+
+    step = torch.compile(model, fullgraph=True)
+    assert_close(run(step, fxkit.wrap(advance)), run(model, advance))
+
+
+@torch.no_grad()
 def test_a_write_to_more_tensors_than_a_schema_has_arguments():
     box = fxkit.wrap(lambda parts: [part.add_(1) for part in parts] and None)
     parts = [torch.zeros(1) for _ in range(70)]

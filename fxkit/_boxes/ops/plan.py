@@ -86,6 +86,15 @@ class Plan:
         made_outside = (index for index in range(len(self.outputs)) if index not in self.returned)
         return tuple(index for index in made_outside if self.outputs[index].kind == "Tensor")
 
+    @functools.cached_property
+    def read_only(self) -> tuple[int, ...]:
+        """The tensors among the operands that the operator must leave as they are."""
+        return tuple(index for index in self.signature.tensors if index not in self.mutated)
+
+    @functools.cached_property
+    def kinds_of_results(self) -> list[str]:
+        return [output.kind for output in self.outputs[: self.result_count]]
+
     @property
     def result_count(self) -> int:
         return len(self.outputs) - len(self.written)
@@ -99,7 +108,8 @@ class Plan:
     @property
     def may_be_reimplemented(self) -> bool:
         """Whether a backend may have kernels of its own, as it may for plain schemas."""
-        return self.signature.box.backward is not None or self.signature.box.recompute
+        box = self.signature.box
+        return box.backward is not None or box.recompute
 
     def in_place_if_possible(self, operands: Sequence[Any], needs: Needs) -> Plan:
         """The plan of a mutable operator, whose writes do not copy whole tensors, if one will do.

@@ -49,6 +49,8 @@ def is_capturing() -> bool:
 
 def wants_operators() -> bool:
     """Whether a capture is looking, or a selective checkpoint, whose policy is asked about each."""
+    if not mode_count():
+        return fx_state.CURRENT_PATCHER is not None and is_capturing()
     if is_capturing():
         return True
     modes = map(_C._get_dispatch_stack_at, range(mode_count()))

@@ -135,13 +135,15 @@ class ChangeFinder:
 
     def _update(self, index: int, flattener: Flattener) -> Update | None:
         old, new = self._before[index], _contents(self._objects[index])
+        has_same_items = identical(_flat(old.items), _flat(new.items))
+        if has_same_items and identical(_flat(old.attributes), _flat(new.attributes)):
+            return None
         assigned = {
             name: value
             for name, value in new.attributes.items()
             if name not in old.attributes or not _is_unchanged(old.attributes[name], value)
         }
         deleted = tuple(name for name in old.attributes if name not in new.attributes)
-        has_same_items = identical(_flat(old.items), _flat(new.items))
         if has_same_items and not assigned and not deleted:
             return None
         where = f"what it stores in a {type(self._objects[index]).__name__}"

@@ -24,7 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxkit._boxes.ops.flatten.constants import same_constant
 from fxkit._boxes.ops.flatten.local_classes import picklable_class
-from fxkit._boxes.ops.flatten.tree import Constant, Tree, UnflattenContext
+from fxkit._boxes.ops.flatten.tree import Constant, DictBuilder, Tree, UnflattenContext
 from fxkit._compat import modules
 from fxkit._compat.modules import BUFFERS, CHILDREN, PARAMETERS
 from fxkit._objects.equality import identical
@@ -151,19 +151,18 @@ class Replica(Tree):
     where: str = field(compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"kind": picklable_class(self.kind)}
+        return super().__getstate__() | {"kind": picklable_class(self.kind)}
 
     def build(self, context: UnflattenContext) -> Any:
         module = object.__new__(self.kind)
         context.modules.append(module)
         state = vars(module)
-        state.update(modules.NO_HOOKS)
-        state[PARAMETERS] = _built(self.parameters, context)
-        state[BUFFERS] = _built(self.buffers, context)
-        state[CHILDREN] = _built(self.children, context)
+        parameters, buffers, children, settings = self._builders
+        state[PARAMETERS], state[BUFFERS] = parameters(context), buffers(context)
+        state[CHILDREN] = children(context)
         for name in modules.CALL_HOOKS:
             state[name] = collections.OrderedDict()
-        state.update(_built(self.settings, context))
+        state.update(settings(context))
         if self.derived:
             modules.list_recurrent_weights(state)
         if restore_cache := modules.set_parametrized_aside(state):
@@ -171,6 +170,12 @@ class Replica(Tree):
         before = state.copy(), state[BUFFERS].copy(), state[PARAMETERS].copy()
         context.checks.append(functools.partial(self._find_change, context.buffers, state, *before))
         return module
+
+    @functools.cached_property
+    def _builders(self) -> list[DictBuilder]:
+        blank = ((name, Constant(value)) for name, value in modules.NO_HOOKS.items())
+        groups = self.parameters, self.buffers, self.children, (*blank, *self.settings)
+        return list(map(DictBuilder, groups))
 
     def _find_change(
         self,
@@ -186,6 +191,9 @@ class Replica(Tree):
             if new is not old and not _can_overwrite(old, new):
                 return f"{self.where}.{name}"
             all_buffers.append((f"{self.where}.{name}", old, new))
+        now = *state.values(), *state[PARAMETERS].values()
+        if identical((*old_state.values(), *old_parameters.values()), now):
+            return None
         for name in (*_assigned(old_state, state), *_assigned(old_parameters, state[PARAMETERS])):
             is_same = name in old_state and same_constant(old_state[name], state.get(name))
             if not is_same and name not in self.derived:

@@ -75,6 +75,8 @@ class CallFlattener(Flattener):
         #: Of the objects that lie inside such an object, only those with these names are taken
         #: apart. The others are withheld. With ``None``, nothing is.
         self.wanted: Container[str] | None = None
+        #: The ids of the modules and the pieces of state that have been looked into.
+        self.opened: set[int] = set()
         self.live, self._follow_modes = live, follow_modes
         self.in_state = self._in_plain_object = False
         self._object_index: dict[int, int] = {}
@@ -83,7 +85,7 @@ class CallFlattener(Flattener):
         #: The ids of the handles whose numbers are only examples.
         self._varying: set[int] = set()
         #: The ids of the pieces of state that are being taken apart. They may contain themselves.
-        self._open: set[int] = set()
+        self._enclosing: set[int] = set()
 
     def operand(self, value: Any, path: Path, where: str) -> Tree:
         self.names.append(where)
@@ -170,6 +172,7 @@ class CallFlattener(Flattener):
         if id(module) in self._module_index:
             return SameModule(self._module_index[id(module)])
         self._module_index[id(module)] = len(self._module_index)
+        self.opened.add(id(module))
         with self._as_state():
             state = self.attributes(module)
             if modules.is_uninitialized(state):
@@ -212,13 +215,17 @@ class CallFlattener(Flattener):
 
     def _piece_of_state(self, value: Any, path: Path, where: str) -> Tree:
         """The tree of a piece of state that is neither a tensor nor a module."""
-        if id(value) in self._open or isinstance(value, type | types.ModuleType):
+        if id(value) in self._enclosing or isinstance(value, type | types.ModuleType):
             return Constant(value)
-        self._open.add(id(value))
+        self._enclosing.add(id(value))
         try:
-            return self._copy_of(value, path, where) or Constant(value)
+            tree = self._copy_of(value, path, where)
         finally:
-            self._open.remove(id(value))
+            self._enclosing.remove(id(value))
+        if tree is None:
+            return Constant(value)
+        self.opened.add(id(value))
+        return tree
 
     def _copy_of(self, value: Any, path: Path, where: str) -> Tree | None:
         """The tree that copies a piece of state, or ``None`` if the body should share it."""

@@ -16,16 +16,18 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import inspect
 import numbers
 import operator
 import pkgutil
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from fxkit._boxes.ops.flatten.constants import ATOMS as ATOMS
@@ -73,10 +75,10 @@ class UnflattenContext:
         #: For each buffer of a replica: its name, its tensor, and what the body has left there.
         self.buffers: list[tuple[str, Any, Any]] = []
 
-    def forbid_changes(self, where: str, contents: Callable[[], Iterable[Any]]) -> None:
+    def forbid_changes(self, where: str, contents: Callable[[], Collection[Any]]) -> None:
         """Add a check that ``contents`` gives the same objects after the body as it does now."""
         before = list(contents())
-        self.checks.append(lambda: None if identical(before, list(contents())) else where)
+        self.checks.append(lambda: None if identical(before, contents()) else where)
 
 
 class Tree:
@@ -85,6 +87,10 @@ class Tree:
     def build(self, context: UnflattenContext) -> Any:
         """A fresh copy of the value, around the context's operands."""
         raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What a tree has worked out for itself stays out of files."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
 
 def subtrees(value: Any) -> Iterator[Tree]:
@@ -95,7 +101,7 @@ def subtrees(value: Any) -> Iterator[Tree]:
         for item in value:
             yield from subtrees(item)
     elif dataclasses.is_dataclass(type(value)):
-        yield from subtrees(tuple(vars(value).values()))
+        yield from subtrees(tuple(getattr(value, f.name) for f in dataclasses.fields(value)))
 
 
 @stored("Slot")
@@ -140,6 +146,21 @@ class Constant(Tree):
         if isinstance(self.value, torch.memory_format):
             return named_constant, (str(self.value),)
         return Constant, (self.value,)
+
+
+class DictBuilder:
+    """Builds a dict from named trees. Most are constants, so those are copied in one go."""
+
+    def __init__(self, entries: Iterable[tuple[Any, Tree]]) -> None:
+        trees = dict(entries)
+        self._template = {key: getattr(tree, "value", None) for key, tree in trees.items()}
+        self._others = [(key, tree) for key, tree in trees.items() if type(tree) is not Constant]
+
+    def __call__(self, context: UnflattenContext) -> dict[Any, Any]:
+        built = self._template.copy()
+        for key, tree in self._others:
+            built[key] = tree.build(context)
+        return built
 
 
 @stored("named_constant")
@@ -220,11 +241,23 @@ class Record(_Mutable):
     def build(self, context: UnflattenContext) -> Any:
         value = self.kind() if self.kind is types.SimpleNamespace else object.__new__(self.kind)
         self._announce(context, value)
-        for position, name in enumerate(self.names):
-            object.__setattr__(value, name, self.children[position].build(context))
+        # Dynamo traces the building of a result, and takes only the plain way.
+        if not is_dynamo_compiling() and self._attributes is not None:
+            vars(value).update(self._attributes(context))
+        else:
+            for position, name in enumerate(self.names):
+                object.__setattr__(value, name, self.children[position].build(context))
         if self.where:
             context.forbid_changes(self.where, lambda: attributes_of(value).values())
         return value
+
+    @functools.cached_property
+    def _attributes(self) -> DictBuilder | None:
+        """It builds the ``__dict__``, unless some attribute is a slot or a property."""
+        members = (inspect.getattr_static(self.kind, name, None) for name in self.names)
+        if not self.names or any(map(inspect.isdatadescriptor, members)):
+            return None
+        return DictBuilder(zip(self.names, self.children, strict=True))
 
 
 @stored("Registered")

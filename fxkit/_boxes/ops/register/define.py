@@ -184,11 +184,10 @@ def _functional(plan: Plan) -> Operator:
     @declaration.kernel("Autograd")
     def autograd(*operands: Any, **_: bool) -> Any:
         # The commonest call, with autograd on and no compiler around, goes straight to the body.
-        box = signature.box
-        is_bare = is_direct and box.is_bare and not operator.shape_checks.made
+        is_bare = is_direct and not operator.shape_checks.made and signature.box.is_bare
         is_bare = is_bare and torch.is_grad_enabled() and dispatch.torch_function_is_enabled()
         if is_bare and not (fx_state.CURRENT_PATCHER or mode_count()):
-            result = box.body(*operands)
+            result = signature.box.body(*operands)
             if type(result) is not Tensor:
                 (result,) = forward.result_leaves(plan, result)
             return result.contiguous()
@@ -197,8 +196,10 @@ def _functional(plan: Plan) -> Operator:
                 return body(*operands)
             return plan.packed(_captured(operator, operands))
         # The body may use parameters that are no operands, unless its backward is its own.
-        needs_autograd = not plan.may_be_reimplemented or dispatch.any_requires_grad(*operands)
-        if dispatch.in_forward_ad() or (torch.is_grad_enabled() and needs_autograd):
+        needs_autograd = torch.is_grad_enabled() and (
+            not plan.may_be_reimplemented or dispatch.any_requires_grad(*operands)
+        )
+        if needs_autograd or dispatch.in_forward_ad():
             return differentiable(*operands)
         return declaration.redispatch(operands)
 

@@ -63,6 +63,8 @@ class Declaration:
         PURITY_OF_OPERATORS[op] = plan.purity, plan.draws
         if torch.Tag.nondeterministic_seeded in tags:
             dispatch.keep_twins_apart(op)
+        if plan.mutated:
+            inductor.finish_reads_before_writes(op)
         if plan.is_ordered and not is_backward:
             dispatch.order_effects(self._library, op)
         elif plan.must_be_kept and not is_backward:

@@ -20,7 +20,10 @@ def run_differentiable(signature: Signature, operands: Sequence[Any]) -> Any:
 
 def run_fastest(signature: Signature, operands: Sequence[Any]) -> Any:
     """Run the kernel for the operands' device if there is one that accepts them, else the body."""
-    if kernels := signature.box.kernels:
+    box = signature.box
+    if not (box.kernels or box.compile):
+        return signature.run_body(operands)
+    if kernels := box.kernels:
         devices = (operands[index].device.type for index in signature.tensors)
         device = next((device for device in devices if device != "cpu"), "cpu")
         if device in kernels:

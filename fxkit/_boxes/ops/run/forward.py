@@ -10,7 +10,6 @@ two, and ``released`` to the third:
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,7 +19,7 @@ import torch
 from torch import Tensor
 
 from fxkit._boxes.ops.flatten.signature import Signature
-from fxkit._boxes.ops.flatten.tree import SINGLE, Unsupported, flatten_result, number_kind
+from fxkit._boxes.ops.flatten.tree import SINGLE, Constant, Unsupported, flatten_result, number_kind
 from fxkit._boxes.ops.infer.metadata import Order, Purity, autocasting
 from fxkit._boxes.ops.operator import Operator
 from fxkit._boxes.ops.plan import Output, Plan
@@ -32,23 +31,23 @@ from fxkit._objects.equality import same_values
 from fxkit._objects.thread import this_thread
 
 Run = Callable[[Sequence[Any]], Any]
-_NOTHING = contextlib.nullcontext()
-_NUMBERS: dict[str, Any] = {"SymInt": int, "float": float, "bool": bool}
+_NO_RESULT = Constant(None)
+_NUMBERS: dict[str | None, Any] = {"SymInt": int, "float": float, "bool": bool}
 
 
 def result_leaves(plan: Plan, result: Any) -> list[Any]:
     """The leaves of a result, which must have the planned structure."""
     if isinstance(result, Tensor) and plan.result == SINGLE and plan.outputs[0].kind == "Tensor":
         return [result]
+    if result is None and plan.result == _NO_RESULT:
+        return []
     box = plan.signature.box
     try:
         tree, leaves = flatten_result(result)
     except Unsupported as error:
         raise box.error(f"returns {error}, which no operator can return.") from None
-    kinds = [number_kind(leaf) or "Tensor" for leaf in leaves]
-    if tree != plan.result or kinds != [
-        output.kind for output in plan.outputs[: plan.result_count]
-    ]:
+    kinds = ["Tensor" if isinstance(leaf, Tensor) else number_kind(leaf) for leaf in leaves]
+    if tree != plan.result or kinds != plan.kinds_of_results:
         raise box.error(
             f"returned a {type(result).__name__} of another structure than its operator was "
             "defined for. Make every path return the same structure; say what that is with "
@@ -64,23 +63,24 @@ def run_functional(operator: Operator, operands: Sequence[Any], run: Run) -> lis
     """Call ``run``, and return what the operator returns. Autograd sees through this."""
     plan = operator.plan
     signature, inputs = plan.signature, operands
-    is_skipped = signature.box.effects and this_thread.in_dry_run
+    is_skipped = this_thread.in_dry_run and signature.box.effects
     if is_skipped and operator.made_up_result:
         run = operator.made_up_result
     if plan.written:
         refuse_overlap(signature, plan.written, operands)
         inputs = [value.clone() if i in plan.written else value for i, value in enumerate(operands)]
-    versions = [version(operands[index]) for index in signature.tensors]
-    with (
-        autocasting(plan.autocast) if plan.autocast else _NOTHING,
-        dispatch.torch_function_restored(),
-    ):
+    versions = [version(operands[index]) for index in plan.read_only]
+    if plan.autocast or not dispatch.torch_function_is_enabled():
+        with autocasting(plan.autocast), dispatch.torch_function_restored():
+            leaves = result_leaves(plan, run(inputs))
+    else:
         leaves = result_leaves(plan, run(inputs))
-    for index, old in zip(signature.tensors, versions, strict=True):
-        if version(operands[index]) != old and index not in plan.mutated:
+    for index, old in zip(plan.read_only, versions, strict=True):
+        if version(operands[index]) != old:
             raise unplanned_write(plan, index)
     # An autocast block around a graph that was captured without one changes its dtypes.
-    if operator.shape_checks.made and (plan.autocast or not dispatch.any_autocast_enabled()):
+    is_as_captured = plan.autocast or not dispatch.any_autocast_enabled()
+    if leaves and operator.shape_checks.made and is_as_captured:
         operator.shape_checks.check(signature.box, operands, leaves)
         if plan.views and not is_skipped and not dispatch.in_functorch():
             check_views(operator, inputs, leaves)
@@ -195,8 +195,7 @@ def run_kernel(operator: Operator, operands: Sequence[Any]) -> list[Any]:
     # Inference may not have seen such a body run, and a write through NumPy shows only in the
     # values. So the first call compares those.
     if not operator.has_run and operator.box.fake is not None and plan.purity is not Purity.PURE:
-        unchanged = (index for index in plan.signature.tensors if index not in plan.mutated)
-        tensors = (index for index in unchanged if dispatch.is_plain_with_values(operands[index]))
+        tensors = (i for i in plan.read_only if dispatch.is_plain_with_values(operands[i]))
         before = {index: operands[index].clone() for index in tensors}
     values = run_functional(operator, operands, functools.partial(run_fastest, plan.signature))
     for index, old in before.items():

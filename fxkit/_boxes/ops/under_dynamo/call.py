@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from fxkit._boxes.ops.calls import flatten_used
 from fxkit._boxes.ops.definition import Definition
@@ -166,15 +165,7 @@ def _guard_settings(
     frame: dynamo.Frame, box: Definition, value: Any, source: Any, is_callee: bool
 ) -> None:
     """Compile again when a setting of an object changes. Dynamo guards the tensors itself."""
-    live = box.effects
-
-    def tree_of(thing: Any) -> Tree:
-        flattener = CallFlattener(live=live)
-        if not is_callee:
-            return flattener.state(thing, (None,), "")
-        if isinstance(thing, nn.Module):
-            return flattener.module(thing, (None,), "", called=False)
-        return flattener.body(thing.body, (None,))
-
+    new_flattener = functools.partial(CallFlattener, live=box.effects)
+    settings = Settings(value, new_flattener, is_callee=is_callee)
     description = f"the settings of the {type(value).__name__} in box {box.name}"
-    frame.guard(source, Settings(value, tree_of).hold_for, description)
+    frame.guard(source, settings.hold_for, description)
