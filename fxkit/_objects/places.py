@@ -33,6 +33,8 @@ _NAMESPACES = ("SimpleNamespace", "Namespace", "UserDict", "UserList")
 _LEFT_ALONE = ("torch", "fxkit", "numpy", "logging", "threading", "queue", "_io", "enum")
 _ABSENT: Any = object()
 
+_DYNAMOS_GLOBALS = "__compiled_fn", "__resume_at"
+
 
 class Place:
     """Something that can change, with a copy of what it held."""
@@ -145,7 +147,9 @@ class Namespace(Entries):
         return {
             name: value
             for name, value in list(names.items())
-            if not name.startswith(("__", "_abc_")) or isinstance(value, types.FunctionType)
+            if not name.startswith(("__", "_abc_"))
+            # Dynamo keeps the functions that it generates among the globals of what it compiles.
+            or (isinstance(value, types.FunctionType) and not name.startswith(_DYNAMOS_GLOBALS))
         }
 
     def changed_keys(self) -> list[Any]:

@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 
 from fxkit._boxes.sketch import TensorSketch
 from fxkit._errors import FxkitError
+from fxkit._graph.module import ROOT
 from fxkit._graph.names import fresh_name
 from fxkit._graph.runtime import guard, print_text, store
 from fxkit._onnx.bodies import as_tensor
@@ -104,7 +105,7 @@ class _PieceFile(nn.Module):
         self._state: dict[str, str] = {}
         for name in needed:
             if name not in self._examples:
-                self._add_state(name, operator.attrgetter(name)(stitched.module))
+                self._add_state(name, _attribute_of(stitched, name))
         self.piece = prepared(piece.module, (), {})
 
     def _add_state(self, name: str, value: object) -> None:
@@ -139,6 +140,12 @@ class _PieceFile(nn.Module):
         values |= zip(self._piece.outputs, results, strict=True)
         values[_DONE] = True
         return tuple(as_tensor(values[name]).clone() for name in self.outputs.values())
+
+
+def _attribute_of(stitched: Stitched, path: str) -> object:
+    """Look in the model's stand-in, since a name such as ``graph`` means more to the module."""
+    root = vars(stitched.module)[ROOT]
+    return root if path == ROOT else operator.attrgetter(path)(root)
 
 
 def _outputs_of(stitched: Stitched, piece: Piece) -> dict[str, str]:

@@ -42,6 +42,9 @@ from fxkit._stitch.node_meta import (
 )
 from fxkit._stitch.recording.flat_graph import FlatGraph, Segment
 from fxkit._stitch.result import Link, Piece, Stitched
+from fxkit._tracers.assembly.editor import GraphEditor
+from fxkit._tracers.assembly.spelling import respell_members
+from fxkit._tracers.recording.names import Names
 
 
 def assemble(
@@ -71,6 +74,8 @@ def assemble(
         if hasattr(stand_in, name):
             raise TraceError(f"Cannot stitch: the name {name} is needed. Rename that attribute.")
         stand_in.add_module(name, child.train(root.training))
+    editor = GraphEditor(fx.proxy.GraphAppendingTracer(outer.graph), Names(stand_in))
+    respell_members(editor, stand_in, outer.graph)
     module = on_root(stand_in, outer.graph, class_name)
     module.meta[DYNAMIC_DIMS] = outer.dynamic_dims
     return Stitched(

@@ -7,8 +7,9 @@ also tell a cache, which the model fills once, from state that it changes each t
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,28 +20,17 @@ from fxkit._errors import GuardError, TraceError
 from fxkit._graph.module import ROOT
 from fxkit._objects.dry_run import DryRun, dry_run
 from fxkit._objects.equality import difference
-from fxkit._objects.isolation import RandomState
 from fxkit._objects.python_state import PythonState
 from fxkit._objects.state_changes import Change, Verdict, changes_in
 from fxkit._objects.structure import LITERALS, attributes_of, is_structure, items_of
-from fxkit._stitch.recording.outputs import Assignment, Outputs
+from fxkit._stitch.example import Example
+from fxkit._stitch.read_back import refusing_to_read_back
+from fxkit._stitch.recording.outputs import Outputs
 from fxkit._stitch.recording.printing import redirected_output
 
 _TEXT = "the printed text"
 #: A tensor that should be zero may be off by rounding errors of values this large.
 _LEAST_SCALE = 1e-4
-
-
-class Example(NamedTuple):
-    """A model with the arguments of one call."""
-
-    model: Callable[..., Any]
-    #: The module whose state the model has. For a function it is empty.
-    root: nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    #: The dry run that all calls are made in.
-    run: DryRun
 
 
 class _Outcome(NamedTuple):
@@ -59,12 +49,7 @@ def check(module: nn.Module, example: Example, outputs: Outputs, text_is_guarded
     With ``text_is_guarded``, a difference in what they print is only a warning. It cannot come from
     a tensor then, but from something like a clock.
     """
-    stand_in = vars(module)[ROOT]
-    example.run.watch(stand_in)
-    actual = _call_twice(module, stand_in, example, outputs)
-    with torch.compiler.set_stance("force_eager"):
-        expected = _call_twice(example.model, example.root, example, outputs)
-
+    actual, expected = _call_module_twice(module, example, outputs), _call_twice(example, outputs)
     _refuse_unreplayed(outputs, example.run, actual[0], *expected)
     for ordinal, want, got in zip(("first", "second"), expected, actual, strict=False):
         for what in want.values | got.values:
@@ -121,39 +106,41 @@ def reads_changing_sizes(example: Example) -> bool:
         if is_shape or function in (Tensor.size, Tensor.__len__, Tensor.numel):
             sizes_per_call[-1].append(function(*args))
 
-    with torch.compiler.set_stance("force_eager"):
-        for _ in range(3):
-            sizes_per_call.append([])
-            with dry_run(example.args, example.kwargs), FunctionWatcher(note_size).in_this_thread():
-                example.model(*example.args, **example.kwargs)
+    for _ in range(3):
+        sizes_per_call.append([])
+        with (
+            dry_run(example.args, example.kwargs),
+            redirected_output(lambda stream, text: None),
+            FunctionWatcher(note_size).in_this_thread(),
+        ):
+            example.call_eagerly()
     example.run.undo()
     return sizes_per_call[1] != sizes_per_call[2]  # The first call may only have built a table.
 
 
-def _call_twice(
-    function: Callable[..., Any], root: nn.Module, example: Example, outputs: Outputs
-) -> list[_Outcome]:
-    """The outcomes of two calls in a row, or of one if a guard stops the second."""
-    outcomes = [_call(function, root, example, outputs)]
-    # If the model reads back what it has stored, it must now differ from the module, which has
-    # the plain value of the first call built in.
-    for assignment in outputs.assignments:
-        if assignment.depends_on_input and not isinstance(assignment.old, Tensor):
-            owner = root.get_submodule(assignment.module)
-            setattr(owner, assignment.name, _altered(getattr(owner, assignment.name)))
-    try:
-        outcomes.append(_call(function, root, example, outputs))
-    except GuardError:
-        if function is example.model:
-            raise
+def _call_module_twice(module: nn.Module, example: Example, outputs: Outputs) -> list[_Outcome]:
+    """The outcomes of two calls of the module in a row, or of one if a guard stops the second."""
+    stand_in = vars(module)[ROOT]
+    example.run.watch(stand_in)
+    example = example._replace(model=module, root=stand_in)
+    outcomes = [_call(example, outputs)]
+    with contextlib.suppress(GuardError):
+        outcomes.append(_call(example, outputs))
     example.run.undo()
     return outcomes
 
 
-def _call(
-    function: Callable[..., Any], root: nn.Module, example: Example, outputs: Outputs
-) -> _Outcome:
-    """Call the function, and then put the arguments back as they were."""
+def _call_twice(example: Example, outputs: Outputs) -> list[_Outcome]:
+    """The outcomes of two calls of the model in a row."""
+    outcomes = [_call(example, outputs)]
+    with refusing_to_read_back(example.root, outputs.assignments):
+        outcomes.append(_call(example, outputs))
+    example.run.undo()
+    return outcomes
+
+
+def _call(example: Example, outputs: Outputs) -> _Outcome:
+    """Call the model, and then put the arguments back as they were."""
     printed: list[str] = []
     operators: list[Any] = []
 
@@ -162,35 +149,19 @@ def _call(
         return operator(*args, **kwargs)
 
     before = example.run.python.again() if outputs.unreplayed else PythonState()
-    with dry_run(example.args, example.kwargs):
+    with dry_run(example.args, example.kwargs) as arguments_run:
         with (
             redirected_output(lambda stream, text: printed.append(text)),
             OperatorWatcher(note_operator).in_this_thread(),
         ):
-            result = function(*example.args, **example.kwargs)
+            result = example.call_eagerly()
         visible = {"the result": result, "the arguments": (example.args, example.kwargs)}
-        visible |= {assignment.path: _read(root, assignment) for assignment in outputs.assignments}
+        visible |= {stored.path: stored.read(example.root) for stored in outputs.assignments}
         values = _copy_values(visible, example.run) | {_TEXT: "".join(printed)}
-        generators = RandomState()
-    generators.restore()  # The next call is to draw other numbers than this one.
+        arguments_run.draws.keep()  # The next call is to draw other numbers than this one.
     changes = [change for place in before.changed_places() for change in changes_in(place)]
     changed = {_entry_of(change) for change in changes if change.verdict is not Verdict.IGNORE}
     return _Outcome(values, changed, operators)
-
-
-def _read(root: nn.Module, assignment: Assignment) -> Any:
-    return getattr(root.get_submodule(assignment.module), assignment.name)
-
-
-def _altered(value: Any) -> Any:
-    """A value like this one, with other numbers in it."""
-    if isinstance(value, list | tuple):
-        return [_altered(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _altered(item) for key, item in value.items()}
-    if isinstance(value, Tensor):
-        return torch.where(value == 0, 1, 0).to(value.dtype)
-    return value + 1 if isinstance(value, int | float) else value
 
 
 def _copy_values(visible: dict[str, Any], run: DryRun) -> dict[str, Any]:

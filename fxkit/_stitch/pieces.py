@@ -107,6 +107,12 @@ def module_of(graph: fx.Graph, owner: nn.Module, name: str) -> GraphModule:
         vars(module).setdefault(attribute, value)
     for child_name, child in owner.named_children():
         module.add_module(child_name, child)
+    for node in graph.find_nodes(op="call_function", target=operator.pow):
+        if isinstance(node.args[0], int | float) and node.args[0] < 0:
+            with graph.inserting_before(node):  # FX would write `-2 ** x`.
+                spelled = graph.call_function(pow, node.args)
+            spelled.meta = node.meta
+            _replace(node, spelled)
     module.graph = graph
     return module
 

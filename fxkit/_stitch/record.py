@@ -4,11 +4,16 @@ A recording gives the model more than a plain call would: traced numbers for pla
 gradients that the caller may not want. Most models never notice, and are recorded once. For the
 others, ``_options_after_run`` and ``_options_after_error`` say what to change for the next
 recording. No change is undone more than once, so this comes to an end.
+
+The model has run eagerly before all that. So an error here is not its own, and is tried again only
+if it is of a kind that something which the model was really given can cause.
 """
 
 from __future__ import annotations
 
 import contextlib
+import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,11 +21,18 @@ import torch
 from torch import Tensor, nn
 
 from fxkit._compat.patching import Patches
-from fxkit._compat.stitching.frames import DynamoError, run_dynamo, uncompiled
-from fxkit._errors import FxkitError, TraceError
+from fxkit._compat.stitching.frames import (
+    DynamoError,
+    run_dynamo,
+    uncompiled,
+)
+from fxkit._errors import TraceError
 from fxkit._objects.dry_run import dry_run
 from fxkit._stitch.assemble import assemble
-from fxkit._stitch.check import Example, check, reads_changing_sizes
+from fxkit._stitch.check import check, reads_changing_sizes
+from fxkit._stitch.example import Example, root_of
+from fxkit._stitch.questions import Questions, questions_of
+from fxkit._stitch.recording.call_guards import CallGuards
 from fxkit._stitch.recording.compiled import CompiledFrames
 from fxkit._stitch.recording.eager import EagerCalls
 from fxkit._stitch.recording.flat_graph import FlatGraph
@@ -37,6 +49,8 @@ _NUMBER_ERRORS = TypeError, ValueError, AssertionError, DynamoError, TraceError
 #: How autograd rejects a tensor that requires gradients, as in ``numpy()`` or with ``out=``, how a
 #: model asserts that they are off, and how the recording refuses a backward that it cannot keep.
 _GRADIENT_ERRORS = RuntimeError, AssertionError, TraceError
+#: The patches of a stitch serve one thread. Dynamo compiles for one at a time anyway.
+_one_at_a_time = threading.RLock()
 
 
 def record(
@@ -44,33 +58,38 @@ def record(
 ) -> Stitched:
     """What ``stitch`` does, once its arguments have been checked."""
     model = uncompiled(model)
-    root = _root_of(model)
-    options = Options(dynamic)
-    with dry_run(model, args, kwargs) as run:
+    root = root_of(model)
+    with _one_at_a_time, dry_run(model, args, kwargs) as run:
         example = Example(model, root, args, kwargs, run)
+        questions = questions_of(example)
+        options = _first_options(questions, dynamic)
         while True:
-            attempt = _Attempt(example, options)
+            attempt = _Attempt(example, questions, options)
             try:
                 attempt.record()
                 options = _options_after_run(attempt.recorder)
                 if options == attempt.recorder.options:
-                    return attempt.finish()
+                    stitched = attempt.finish()
+                    break
             except (*_NUMBER_ERRORS, *_GRADIENT_ERRORS) as error:
                 options = _options_after_error(attempt.recorder, error)
                 if options == attempt.recorder.options:
                     raise
             run.undo()
+    if options.why_static:
+        warnings.warn(
+            f"All sizes stay fixed. With dynamic ones:\n{options.why_static}", stacklevel=3
+        )
+    return stitched
 
 
-def _root_of(model: Callable[..., Any]) -> nn.Module:
-    """The module whose state the model has. For a function it is an empty one."""
-    owner = getattr(model, "__self__", model)
-    root = owner if isinstance(owner, nn.Module) else nn.Module()
-    if isinstance(root, torch.jit.ScriptModule):
-        raise FxkitError("Dynamo cannot see into TorchScript. Stitch the module that was scripted.")
-    if any(map(nn.parameter.is_lazy, (*root.parameters(), *root.buffers()))):
-        raise FxkitError("The model has lazy parameters. Call it once before stitching it.")
-    return root
+def _first_options(questions: Questions, dynamic: bool) -> Options:
+    """The most general options whose effect on gradients the model does not ask about."""
+    return Options(
+        dynamic,
+        enables_grad=not questions.depend_on_grad_mode,
+        may_require_grad=questions.facts.keys().isdisjoint({"requires_grad", "is_leaf", "grad"}),
+    )
 
 
 def _options_after_run(recorder: Recorder) -> Options:
@@ -80,10 +99,7 @@ def _options_after_run(recorder: Recorder) -> Options:
         return options._replace(traces_values=False)
     if findings.converts_tensors and options.traces_values and not options.captures_scalars:
         return options._replace(captures_scalars=True)
-    if _overrides_no_grad(options) and _reads_grad_mode(recorder):
-        return options._replace(enables_grad=False)
-    can_add_gradients = options.may_require_grad and not findings.may_read("requires_grad")
-    if findings.dropped_backward and can_add_gradients:
+    if findings.dropped_backward and options.may_require_grad:
         return options._replace(inputs_require_grad=True)
     return options
 
@@ -99,28 +115,22 @@ def _options_after_error(recorder: Recorder, error: Exception) -> Options:
         return options._replace(traces_values=False)
     if may_be_numbers and findings.got_traced_sizes:
         return options._replace(traces_sizes=False)
-    if may_be_gradients and _overrides_no_grad(options):
-        return Options(options.dynamic, enables_grad=False)
+    if may_be_gradients and options.enables_grad and not torch.is_grad_enabled():
+        return options._replace(enables_grad=False, traces_values=True, traces_sizes=True)
+    if options.dynamic and isinstance(error, TraceError | DynamoError):
+        return _first_options(recorder.questions, dynamic=False)._replace(why_static=str(error))
     return options
-
-
-def _overrides_no_grad(options: Options) -> bool:
-    return options.enables_grad and not torch.is_grad_enabled()
-
-
-def _reads_grad_mode(recorder: Recorder) -> bool:
-    return recorder.findings.may_read("is_grad_enabled", "enable_grad")
 
 
 class _Attempt:
     """One recording of the model."""
 
-    def __init__(self, example: Example, options: Options) -> None:
+    def __init__(self, example: Example, questions: Questions, options: Options) -> None:
         self._example, self._options = example, options
-        self._flat = FlatGraph(example.root, example.run)
+        self._flat = FlatGraph(example.root, example.run, questions.used_tensors)
         with self._grad_mode():
-            self.recorder = Recorder(self._flat, options, example.run.draws)
-        self._inputs = Inputs(self.recorder, example.root)
+            self.recorder = Recorder(self._flat, options, questions, example.run.draws)
+        self._inputs = Inputs(self.recorder)
         self._outputs = Outputs(self._flat, example.root, self._inputs.tracked)
 
     @contextlib.contextmanager
@@ -161,10 +171,8 @@ class _Attempt:
         """Add the last guards, assemble the pieces, and check them against the model."""
         example, recorder, outputs = self._example, self.recorder, self._outputs
         example.run.undo()
-        self._inputs.guard_what_was_read(
-            grad_mode=_reads_grad_mode(recorder) or not recorder.entry_modes.grad,
-            attributes=self._attributes_to_guard(outputs.assignments),
-        )
+        resized = self._attributes_to_guard(outputs.assignments)
+        CallGuards(recorder, self._inputs, example.root).add(resized)
         name = getattr(example.model, "__name__", type(example.model).__name__)
         stitched = assemble(
             self._flat,

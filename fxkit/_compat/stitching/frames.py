@@ -41,7 +41,6 @@ DynamoError = TorchDynamoException
 _NO_LIMITS = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
 #: Every number that can change reaches Dynamo inside a tensor, so a plain one is a constant.
 _PLAIN_NUMBERS_ARE_CONSTANTS = {"specialize_int": True, "specialize_float": True}
-_one_at_a_time = threading.RLock()
 
 
 class Observer(Protocol):
@@ -87,7 +86,7 @@ def run_dynamo(
     if capture_scalars:
         settings["capture_scalar_outputs"] = True
     context = torch._dynamo.optimize(observer.backend, dynamic=dynamic, isolate_recompiles=True)
-    with _one_at_a_time, torch._dynamo.config.patch(settings), Patches() as patches:
+    with torch._dynamo.config.patch(settings), Patches() as patches:
         shapes = ShapeWatcher()
         if dynamic:
             shapes.install(patches)
@@ -170,7 +169,7 @@ def _wrap_values(patches: Patches, observer: Observer, shapes: ShapeWatcher) -> 
         if type(value) is torch.Size and any(map(observer.is_traced_number, value)):
             return _symbolic_shape(builder, value)
         variable = wrap(builder, value)
-        if isinstance(variable, TensorVariable):
+        if isinstance(variable, TensorVariable) and isinstance(value, Tensor):  # Or NumPy's.
             fake = variable.as_proxy().node.meta["example_value"]
             shapes.note_input(value, fake, builder.tx.output.shape_env)
             _hide_scalar_value(builder, fake)
@@ -234,7 +233,11 @@ def _defer_formatting(patches: Patches) -> None:
 def _ignore_watching_modes(patches: Patches) -> None:
     """Have Dynamo trace as if fxkit's function modes, which change no result, were not there."""
 
+    thread, in_any_mode = threading.get_ident(), SymbolicTorchFunctionState.in_torch_function_mode
+
     def in_another_mode(state: SymbolicTorchFunctionState) -> bool:
+        if threading.get_ident() != thread:
+            return in_any_mode(state)
         return not all(isinstance(mode.value, FunctionWatcher) for mode in state.mode_stack)
 
     patches.set(SymbolicTorchFunctionState, "in_torch_function_mode", in_another_mode)

@@ -79,6 +79,8 @@ def look_at(value: Any, aspect: str) -> Any:
         return value is not None
     if aspect == "len":
         return len(value)
+    if aspect == "dtypes":
+        return tuple(dict.fromkeys([tensor.dtype for tensor in value]))
     if aspect == "distinctness":
         return _are_distinct(*value)
     if aspect == "extras":  # fx.Interpreter passes a list for both *args and **kwargs.

@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor
+from torch import Tensor, fx
 
 from fxkit._compat.stitching.eager import shapes_follow_from_shapes
 from fxkit._compat.stitching.frames import disabled, never_compiled
@@ -116,8 +116,8 @@ class EagerCalls:
             return run()
         with recorder.step():
             if operator is torch.ops.aten.lift_fresh.default:  # A tensor made of Python's data.
-                fresh = Call(torch.clone, (args[0].clone(),))
-                return self.record(fresh, lambda: args[0], recorder.modes(), may_vary=False)
+                fresh = Call(torch.clone, (self._flat.constant_like(args[0]),))
+                return self.record(fresh, lambda: args[0], recorder.modes(), may_vary=False)[1]
             is_cut_off = recorder.outer_grad_mode and not torch.is_grad_enabled()
             if is_cut_off and any(getattr(leaf, "requires_grad", False) for leaf in leaves(args)):
                 raise refusal("C++ code with a backward of its own runs between two graphs.")
@@ -148,10 +148,15 @@ class EagerCalls:
             or any(map(self._sizes.varies, operands))
             or not shapes_follow_from_shapes(function, args, call.kwargs or {})
         )
-        return self.record(call, run, self._recorder.modes(), may_vary)
+        return self.record(call, run, self._recorder.modes(), may_vary)[1]
 
-    def record(self, call: Call, run: Callable[[], Any], modes: Modes, may_vary: bool) -> Any:
-        """Add a call to an eager piece. With ``may_vary``, its results have no fixed shapes."""
+    def record(
+        self, call: Call, run: Callable[[], Any], modes: Modes, may_vary: bool
+    ) -> tuple[fx.Node, Any]:
+        """Add a call to an eager piece, and return its node and its result.
+
+        With ``may_vary``, the tensors in that result have no fixed shapes.
+        """
         segment = self._flat.segment_for(modes)
         node = self._flat.add_call(call, segment)
         result = self._flat.run_noting_writes(segment, (call.args, call.kwargs), run)
@@ -159,7 +164,7 @@ class EagerCalls:
         if may_vary:
             for tensor in filter(torch.is_tensor, leaves(result)):
                 self._sizes.mark_varying(tensor)
-        return result
+        return node, result
 
     # Sizes.
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor, fx, nn, strided
+from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxkit._boxes.sketch import sketch
-from fxkit._compat.dispatch import storage_id, version
+from fxkit._compat.dispatch import version
 from fxkit._errors import TraceError, user_line
 from fxkit._graph import runtime
 from fxkit._graph.module import ROOT
@@ -26,7 +25,7 @@ from fxkit._stitch.modes import Modes
 from fxkit._stitch.node_meta import CHECKPOINTS, IS_DISPOSABLE, SEGMENT, SKETCH
 from fxkit._stitch.recording.numbers import TracedNumber, is_traced_number, leaves
 
-_FIX = "A stitch holds one path. Stitch again with an input like this one."
+FIX_FOR_PATHS = "A stitch holds one path. Stitch again with an input like this one."
 
 
 def refusal(problem: str, fix: str = "Keep that code whole with fxkit.wrap.") -> TraceError:
@@ -62,9 +61,15 @@ class _Binding:
 
 
 class FlatGraph:
-    """The graph that is being recorded. Its methods take live values where FX takes nodes."""
+    """The graph that is being recorded. Its methods take live values where FX takes nodes.
 
-    def __init__(self, root: nn.Module, run: DryRun) -> None:
+    Args:
+        root: The module whose state the model has.
+        run: The dry run that the recording is made in.
+        used_before: The tensors that an earlier call of the model has used.
+    """
+
+    def __init__(self, root: nn.Module, run: DryRun, used_before: Container[Tensor]) -> None:
         self.graph = fx.Graph()
         #: The checkpoints that the model is in, outermost first.
         self.checkpoints: tuple[Checkpoint, ...] = ()
@@ -72,13 +77,11 @@ class FlatGraph:
         self.constants: dict[str, Any] = {}
         #: The line that first reads a tensor which another piece changed through an alias.
         self.aliased_at: str | None = None
-        self._root, self._run = root, run
+        self._root, self._run, self._used_before = root, run, used_before
         #: By ``id``, each object that has a path from the root, and that path. The first one wins.
         self._paths = {id(value): (value, path) for path, value in reversed([*_members(root)])}
         self._attributes: dict[str, fx.Node] = {}
         self._bindings: Any = WeakIdKeyDictionary()
-        #: The memory of all that was computed. A weak reference keeps its id from being reused.
-        self._storages: dict[int, StorageWeakRef] = {}
         self._open: Segment | None = None
 
     # Adding nodes.
@@ -113,6 +116,24 @@ class FlatGraph:
             node.meta[IS_DISPOSABLE] = True
         return self._attributes[path]
 
+    def attribute_for(self, value: object) -> fx.Node:
+        """The ``get_attr`` node for an object that outlives the call."""
+        return self.add_attribute(self._path_of(value))
+
+    def constant_like(self, tensor: Tensor) -> Tensor:
+        """A copy of a tensor, which the graph may hold as a constant."""
+        constant = tensor.clone()
+        self._run.watch(constant)
+        return constant
+
+    def attribute_tensors(self) -> list[Tensor]:
+        """The tensors that the graph reads as attributes: parameters, buffers and constants."""
+        return [
+            value
+            for value, path in self._paths.values()
+            if isinstance(value, Tensor) and path in self._attributes
+        ]
+
     def guard(
         self,
         value: Any,
@@ -120,7 +141,7 @@ class FlatGraph:
         expected: Any,
         where: str = "",
         *,
-        fix: str = _FIX,
+        fix: str = FIX_FOR_PATHS,
         within: Segment | None = None,
     ) -> fx.Node:
         """Add a ``runtime.guard``. Unless it lies ``within`` a segment, it ends the open one."""
@@ -171,8 +192,6 @@ class FlatGraph:
         """From now on, ``node`` stands for this tensor."""
         self._bindings[tensor] = _Binding(node, version(tensor))
         node.meta[SKETCH] = sketch(tensor)
-        if tensor.layout is strided and not tensor.is_nested and tensor.numel():
-            self._storages[storage_id(tensor)] = StorageWeakRef(tensor.untyped_storage())
 
     def bind_number(self, number: TracedNumber) -> None:
         """From now on, the number's node also stands for its carrier."""
@@ -204,7 +223,7 @@ class FlatGraph:
             return value
         if is_numpy_item(value):
             return value.item()
-        node = self.add_attribute(self._path_of(value))
+        node = self.attribute_for(value)
         if isinstance(value, Tensor):
             self._bindings[value] = _Binding(node, version(value))
             node.meta[SKETCH] = sketch(value)
@@ -214,8 +233,10 @@ class FlatGraph:
         """The path of an object from the root. One that has none becomes a constant."""
         if id(value) not in self._paths:
             if isinstance(value, Tensor | nn.Module) and value not in self._run:
-                if isinstance(value, Tensor) and storage_id(value) in self._storages:
-                    raise refusal("a tensor is made from another in a way that PyTorch hides.")
+                if isinstance(value, Tensor) and not self._is_constant(value):
+                    raise refusal(
+                        "a tensor was made where no graph can follow, as in another thread."
+                    )
                 self._run.watch(value)
             hint = re.sub(r"\W", "_", getattr(value, "__name__", "constant"))
             name = fresh_name(
@@ -224,6 +245,10 @@ class FlatGraph:
             )
             self.constants[name], self._paths[id(value)] = value, (value, name)
         return self._paths[id(value)][1]
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        """Whether a tensor that no node has made serves every call, as one in a cache does."""
+        return tensor in self._used_before or not tensor.numel()
 
 
 def _members(root: nn.Module) -> Iterator[tuple[str, Any]]:

@@ -8,11 +8,12 @@ Dynamo's graphs inside it are pieces like any other.
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.autograd import Function
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -22,6 +23,7 @@ from fxkit._compat.export.onnx import subclasses_of
 from fxkit._compat.patching import Patches
 from fxkit._compat.stitching.eager import BackwardHookFunction
 from fxkit._compat.stitching.frames import break_graph, disabled, never_compiled
+from fxkit._compat.tracing import constant_under_dynamo
 from fxkit._graph import runtime
 from fxkit._objects.thread import thread_state
 from fxkit._stitch.checkpoints import Checkpoint, checkpoint_arguments, checkpoint_result
@@ -30,6 +32,7 @@ from fxkit._stitch.recording.eager import EagerCalls
 from fxkit._stitch.recording.flat_graph import Call, refusal
 from fxkit._stitch.recording.numbers import leaves, like, plain
 from fxkit._stitch.recording.recorder import Recorder
+from fxkit._tracers.recording.signature import is_spellable
 
 
 class OpaqueCalls:
@@ -37,6 +40,7 @@ class OpaqueCalls:
 
     def __init__(self, recorder: Recorder, eager: EagerCalls) -> None:
         self._recorder, self._flat, self._eager = recorder, recorder.flat, eager
+        self._thread = recorder.thread
 
     def install(self, patches: Patches) -> None:
         """Intercept boxes, and every Function that exists by now.
@@ -59,7 +63,10 @@ class OpaqueCalls:
                 return box(*args, **kwargs)
         with self._recorder.step():
             run = functools.partial(box.run, *plain(args), **plain(kwargs))
-            return self._record(Call(box, args, kwargs), run, self._recorder.modes())
+            call = Call(box, args, kwargs)
+            if not all(map(is_spellable, kwargs)):
+                call = Call(runtime.call_with_keywords, (box, args, kwargs))
+            return self._record(call, run, self._recorder.modes())
 
     def _record(self, call: Call, run: Callable[[], Any], modes: Modes) -> Any:
         operands = leaves((call.args, call.kwargs))
@@ -69,7 +76,18 @@ class OpaqueCalls:
             with self._eager.allowing_only(operands), thread_state(tracer=None):
                 return run()
 
-        return self._eager.record(call, run_watched, modes, may_vary=True)
+        node, result = self._eager.record(call, run_watched, modes, may_vary=True)
+        self._guard_kind(node, result)
+        return result
+
+    def _guard_kind(self, node: fx.Node, result: Any) -> None:
+        """Unlike an operator, Python may return ``None`` or another dtype for other values."""
+        flat, segment, where = self._flat, self._flat.open_eager_segment, f"The result of {node}"
+        if result is None:
+            flat.guard(node, "presence", False, where, within=segment)
+        if "dtype" in self._recorder.questions.facts:
+            for tensor in filter(torch.is_tensor, leaves(result)):
+                flat.guard(tensor, "dtype", tensor.dtype, where, within=segment)
 
     # Functions.
 
@@ -79,7 +97,7 @@ class OpaqueCalls:
     ) -> Any:
         """What runs in place of the ``forward`` of each Function."""
         if torch.compiler.is_dynamo_compiling():
-            if hasattr(function, "symbolic"):
+            if hasattr(function, "symbolic") and _current_thread() == self._thread:
                 break_graph("An autograd.Function stays whole for its symbolic")
             return call_forward(forward, context, args, kwargs)
         if function is CheckpointFunction:
@@ -152,6 +170,11 @@ class OpaqueCalls:
             recorder.reentrant.pop()
             torch.set_grad_enabled(False)
             return _map_outputs(as_output, result)
+
+
+@constant_under_dynamo
+def _current_thread() -> int:
+    return threading.get_ident()
 
 
 def _map_outputs(function: Callable[[Any], Any], result: Any) -> Any:

@@ -18,6 +18,7 @@ from torch import Tensor, fx, nn
 
 from fxkit._compat.dispatch import version
 from fxkit._compat.stitching.graphs import example_of
+from fxkit._errors import TraceError
 from fxkit._graph import runtime
 from fxkit._objects.state_changes import ABSENT, Change, Verdict
 from fxkit._objects.structure import attributes_of, is_structure, items_of
@@ -42,6 +43,10 @@ class Assignment(NamedTuple):
     @property
     def path(self) -> str:
         return f"{self.module}.{self.name}".lstrip(".")
+
+    def read(self, root: nn.Module) -> Any:
+        """What the attribute now holds, in the model or in its stand-in."""
+        return getattr(root.get_submodule(self.module), self.name)
 
 
 class Unreplayed(NamedTuple):
@@ -102,6 +107,7 @@ class Outputs:
             sources.append(self._flat.argument(value))
             return sources[-1]
         if not is_structure(value):
+            self._refuse_hidden_results(value)
             return value
         items = items_of(value)
         if isinstance(items, dict):
@@ -120,6 +126,14 @@ class Outputs:
             attributes = self._rebuild_attributes(value, sources if items is None else [])
             self._built[id(value)] = self._flat.add(runtime.build, type(value), items, attributes)
         return self._built[id(value)]
+
+    def _refuse_hidden_results(self, value: object) -> None:
+        """An object that cannot be rebuilt would hand every later call the values of this one."""
+        if any(map(self._flat.is_computed, walk(value, opaque=True, into=_is_plain_data))):
+            raise TraceError(
+                f"Cannot stitch: the model hands out a {type(value).__name__} that holds a "
+                "computed value, and a graph cannot make another. Return that value itself."
+            )
 
     def _rebuild_attributes(self, value: Any, sources: list[fx.Node]) -> dict[str, Any]:
         if id(value) in self._built:

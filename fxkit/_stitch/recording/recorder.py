@@ -24,13 +24,14 @@ from torch import Tensor, fx
 from fxkit._compat.dispatch import in_functorch
 from fxkit._compat.stitching.eager import inside_function_forward, saved_tensor_hook
 from fxkit._compat.stitching.frames import run_dynamo
-from fxkit._errors import TraceError, is_user_file, user_line
+from fxkit._errors import TraceError, user_line
 from fxkit._objects.draws import Draws
 from fxkit._objects.isolation import RandomState
 from fxkit._objects.structure import LITERALS
 from fxkit._stitch.checkpoints import Checkpoint
 from fxkit._stitch.modes import Modes
 from fxkit._stitch.node_meta import IS_DISPOSABLE, SEGMENT
+from fxkit._stitch.questions import Questions
 from fxkit._stitch.recording.flat_graph import Call, FlatGraph, Segment, refusal
 from fxkit._stitch.recording.numbers import (
     TracedFloat,
@@ -63,8 +64,10 @@ class Options(NamedTuple):
     enables_grad: bool = True
     #: The inputs require gradients, or Dynamo would drop the backward of an ``autograd.Function``.
     inputs_require_grad: bool = False
-    #: False once the model has failed on such inputs.
+    #: False if the model could tell such inputs from the example's, or has failed on them.
     may_require_grad: bool = True
+    #: The error that dynamic sizes have led to, if they were asked for and are now off.
+    why_static: str = ""
 
 
 @dataclass
@@ -83,29 +86,26 @@ class Findings:
     got_traced_values: bool = False
     got_traced_sizes: bool = False
 
-    def may_read(self, *names: str, users_only: bool = True) -> bool:
-        """Whether code that ran spells one of these attributes or globals, also as a string.
+    def may_read_training(self) -> bool:
+        """Whether code that ran spells the attribute ``training``, if only as a string.
 
-        No mode sees ``self.training`` or what Dynamo folds into a constant. So a fact is guarded
-        whenever the code could have asked for it, whether it did or not.
+        No hook sees a module's attribute being read. So the mode is guarded whenever the code could
+        have asked for it, whether it did or not.
         """
         return any(
-            name in code.co_names or name in _strings_in(code)
+            type(name) is str and name == "training"
             for code in self.codes.values()
-            if not users_only or is_user_file(code.co_filename)
-            for name in names
+            for name in (*code.co_names, *code.co_consts)
         )
-
-
-def _strings_in(code: types.CodeType) -> list[str]:
-    return [constant for constant in code.co_consts if type(constant) is str]
 
 
 class Recorder:
     """Follows one call of a model, in the thread that makes it."""
 
-    def __init__(self, flat: FlatGraph, options: Options, draws: Draws) -> None:
-        self.flat, self.options = flat, options
+    def __init__(
+        self, flat: FlatGraph, options: Options, questions: Questions, draws: Draws
+    ) -> None:
+        self.flat, self.options, self.questions = flat, options, questions
         self.sizes, self.marks, self.findings = Sizes(flat, options.dynamic), Marks(), Findings()
         #: The modes in which the model was called.
         self.entry_modes = Modes.now()
@@ -113,7 +113,7 @@ class Recorder:
         self.outer_grad_mode = self.entry_modes.grad
         #: For each reentrant checkpoint that is running, the checkpoints that its inside lies in.
         self.reentrant: list[tuple[Checkpoint, ...]] = []
-        self._thread, self._is_paused, self._is_over = threading.get_ident(), False, False
+        self.thread, self._is_paused, self._is_over = threading.get_ident(), False, False
         self._entry_hook = saved_tensor_hook()
         self._checkpoint_of_hook: dict[Any, Checkpoint] = {}
         self._draws, self._generators = draws, RandomState()
@@ -123,7 +123,7 @@ class Recorder:
 
     @property
     def is_recording(self) -> bool:
-        return not (self._is_paused or self._is_over) and threading.get_ident() == self._thread
+        return not (self._is_paused or self._is_over) and threading.get_ident() == self.thread
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
