@@ -11,6 +11,7 @@ from torch import nn
 from fxkit._errors import FxkitError
 from fxkit._objects.dry_run import DryRun
 from fxkit._tracers.recording.interception.patches import eager_compilers
+from fxkit._tracers.recording.signature import Signature
 
 
 class Example(NamedTuple):
@@ -23,6 +24,12 @@ class Example(NamedTuple):
     kwargs: dict[str, Any]
     #: The dry run that all calls are made in.
     run: DryRun
+
+    @property
+    def signature(self) -> Signature:
+        """The model's parameters, with the keywords of this call among them."""
+        forward = self.model.forward if isinstance(self.model, nn.Module) else self.model
+        return Signature(forward, self.kwargs)
 
     def call_eagerly(self) -> Any:
         """Call the model without compiling anything, even the parts that the user has compiled."""

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxkit._compat.patching import Patches
 from fxkit._compat.stitching.frames import (
@@ -61,6 +61,7 @@ def record(
     root = root_of(model)
     with _one_at_a_time, dry_run(model, args, kwargs) as run:
         example = Example(model, root, args, kwargs, run)
+        example.signature.bind(args, kwargs)  # It explains arguments that do not fit.
         questions = questions_of(example)
         options = _first_options(questions, dynamic)
         while True:
@@ -146,8 +147,7 @@ class _Attempt:
         """Run the model, and write its graph."""
         model, _, args, kwargs, run = self._example
         with self._grad_mode():
-            forward = model.forward if isinstance(model, nn.Module) else model
-            result = self._call(model, *self._inputs.add(forward, args, kwargs))
+            result = self._call(model, *self._inputs.add(self._example.signature, args, kwargs))
             self._outputs.add(result, run.changes())
 
     def _call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ import contextlib
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -24,6 +25,7 @@ from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource, GetItemSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.utils import CleanupManager
 from torch._dynamo.variables import ConstantVariable, StringFormatVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import SizeVariable
@@ -85,7 +87,12 @@ def run_dynamo(
     settings: dict[str, Any] = _NO_LIMITS | (_PLAIN_NUMBERS_ARE_CONSTANTS if dynamic else {})
     if capture_scalars:
         settings["capture_scalar_outputs"] = True
-    context = torch._dynamo.optimize(observer.backend, dynamic=dynamic, isolate_recompiles=True)
+    weak_observer = weakref.proxy(observer)  # Dynamo keeps each backend for good.
+
+    def backend(module: fx.GraphModule, inputs: list[Any]) -> Any:
+        return weak_observer.backend(module, inputs)
+
+    context = torch._dynamo.optimize(backend, dynamic=dynamic, isolate_recompiles=True)
     with torch._dynamo.config.patch(settings), Patches() as patches:
         shapes = ShapeWatcher()
         if dynamic:
@@ -118,6 +125,7 @@ def _report_frames(
         with observer.paused():
             compiled = compile_frame(frame, *state)
         if compiled.guarded_code is not None:
+            patches.callback(_drop_globals, compiled.guarded_code.code)
             observer.on_compile(assumed)
         return compiled
 
@@ -140,6 +148,17 @@ def _drop_cache(code: types.CodeType, region: int) -> None:
     ours = len(c_eval_frame._get_cache_entries_for_region(code, region))
     if ours and ours == c_eval_frame._get_total_cache_entry_count(code):
         c_eval_frame.reset_code(code)
+
+
+def _drop_globals(generated: types.CodeType) -> None:
+    """Remove what Dynamo has put among the user's globals for the code that it generated.
+
+    It would do so once that code is freed. But those globals lead back to the code, so they would
+    stay for good, and keep the model's weights alive.
+    """
+    hooks = CleanupManager.instance.get(generated) or []
+    while hooks:
+        hooks.pop()()
 
 
 def _report_cache_hits(patches: Patches, observer: Observer, allow_hits: bool) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -44,11 +43,10 @@ class Inputs:
         self._copies: dict[int, tuple[Any, fx.Node]] = {}
 
     def add(
-        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Add the placeholders and their guards, and return the arguments for the model."""
-        flat, signature = self._flat, Signature(forward, kwargs)
-        given = signature.bind(args, kwargs)
+        flat, given = self._flat, signature.bind(args, kwargs)
         flat.graph.set_codegen(signature.codegen(kwargs, len(args)))
         nodes = [
             flat.graph.create_node("placeholder", slot.target, slot.default_args)
