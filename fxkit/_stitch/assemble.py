@@ -74,8 +74,7 @@ def assemble(
         if hasattr(stand_in, name):
             raise TraceError(f"Cannot stitch: the name {name} is needed. Rename that attribute.")
         stand_in.add_module(name, child.train(root.training))
-    editor = GraphEditor(fx.proxy.GraphAppendingTracer(outer.graph), Names(stand_in))
-    respell_members(editor, stand_in, outer.graph)
+    _respell(outer.graph, stand_in)
     module = on_root(stand_in, outer.graph, class_name)
     module.meta[DYNAMIC_DIMS] = outer.dynamic_dims
     return Stitched(
@@ -111,6 +110,12 @@ def _stand_in(root: nn.Module, constants: dict[str, Any]) -> nn.Module:
         else:
             vars(stand_in)[name] = value
     return stand_in
+
+
+def _respell(graph: fx.Graph, stand_in: nn.Module) -> None:
+    """Get round the names of children that generated code cannot spell, such as ``in``."""
+    tracer: Any = fx.proxy.GraphAppendingTracer(graph)
+    respell_members(GraphEditor(tracer, Names(stand_in)), stand_in, graph)
 
 
 class _PieceGraph(NamedTuple):
@@ -194,10 +199,10 @@ class _OuterGraph:
     def _add_piece(self, segment: Segment, nodes: list[fx.Node]) -> None:
         index = len(self.pieces)
         graph, owner, inputs, results = self._piece_graph(segment, nodes)
-        for node, placeholder in zip(inputs, graph.find_nodes(op="placeholder"), strict=True):
-            if node in segment.writes and self._is_used_after(node, nodes[-1]):
+        for given, placeholder in zip(inputs, graph.find_nodes(op="placeholder"), strict=True):
+            if given in segment.writes and self._is_used_after(given, nodes[-1]):
                 graph.output_node().args = ((*_returned(graph), placeholder),)
-                results.append(node)
+                results.append(given)
         add_mode_switches(graph, segment.modes, self._entry_modes)
         module = self.modules[f"piece_{index}"] = pieces.module_of(graph, owner, "Piece")
 

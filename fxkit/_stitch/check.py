@@ -166,7 +166,7 @@ def _call(example: Example, outputs: Outputs) -> _Outcome:
 
 def _copy_values(visible: dict[str, Any], run: DryRun) -> dict[str, Any]:
     """Each tensor and literal in some named values, and where each tensor's gradient goes."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in visible.items():
         for path, part in _leaves_with_paths(value, name):
             if isinstance(part, Tensor):

@@ -16,7 +16,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_map_only
 
 from fxkit._compat.watching import FunctionWatcher, OperatorWatcher
@@ -59,11 +59,12 @@ class _Stored:
 
     def __init__(self, path: str) -> None:
         self._path = path
+        self._node = fx.Graph().placeholder("stored")
 
     def stand_in(self, number: int | float) -> Any:
         if type(number) not in (int, float):
             return number
-        return (TracedInt if type(number) is int else TracedFloat)(number, None, self, False)
+        return (TracedInt if type(number) is int else TracedFloat)(number, self._node, self, False)
 
     def refuse(self, *_: Any) -> NoReturn:
         raise refusal(

@@ -173,7 +173,7 @@ class ShapeWatcher:
     def install(self, patches: Patches) -> None:
         """Set Dynamo up for dynamic sizes, and note where each of its guards comes from."""
         # Two sizes that are equal in the example need not be equal in the next call.
-        patches.enter_context(shape_config.patch(use_duck_shape=False))
+        patches.enter_context(shape_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
         self._patch(patches, ShapeEnv, "evaluate_expr", self._evaluate)
         self._patch(patches, ShapeEnv, "_default_value_range", self._range_of_a_size)
         self._patch(patches, dynamo_utils, "run_node", self._run_on_fakes)

@@ -79,7 +79,9 @@ class FlatGraph:
         self.aliased_at: str | None = None
         self._root, self._run, self._used_before = root, run, used_before
         #: By ``id``, each object that has a path from the root, and that path. The first one wins.
-        self._paths = {id(value): (value, path) for path, value in reversed([*_members(root)])}
+        self._paths: dict[int, tuple[object, str]] = {
+            id(value): (value, path) for path, value in reversed([*_members(root)])
+        }
         self._attributes: dict[str, fx.Node] = {}
         self._bindings: Any = WeakIdKeyDictionary()
         self._open: Segment | None = None

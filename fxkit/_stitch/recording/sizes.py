@@ -156,7 +156,7 @@ class _FlatTracer(fx.proxy.TracerBase):
     def __init__(self, flat: FlatGraph) -> None:
         self._flat, self.graph = flat, flat.graph
 
-    def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any) -> fx.Node:  # type: ignore[override]
+    def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any) -> fx.Node:
         return self._flat.add(target, *args, **kwargs)
 
 
