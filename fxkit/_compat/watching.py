@@ -134,8 +134,13 @@ def _written_parameters(operator: Any) -> tuple[str, ...]:
         return (*written, "running_mean", "running_var")
     if operator.namespace == "c10d":
         return tuple(names[:1])
-    may_write = torch.Tag.maybe_aliasing_or_mutating in operator.tags
-    return tuple(names if may_write and operator.namespace != "aten" else written)
+    is_unsure = torch.Tag.maybe_aliasing_or_mutating in operator.tags
+    return tuple(names if is_unsure and operator.namespace != "aten" else written)
+
+
+def may_write(operator: Any) -> bool:
+    """Whether some call of an operator changes an argument."""
+    return bool(_written_parameters(operator))
 
 
 def may_draw(operator: Any) -> bool:

@@ -15,11 +15,13 @@ from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 
+enter_autocast = torch.amp.autocast_mode._enter_autocast
+exit_autocast = torch.amp.autocast_mode._exit_autocast
 #: The targets with which a graph from Dynamo enters and leaves a mode.
 MODE_SWITCHES = (
     torch._C._set_grad_enabled,
-    torch.amp.autocast_mode._enter_autocast,
-    torch.amp.autocast_mode._exit_autocast,
+    enter_autocast,
+    exit_autocast,
     torch.autograd.grad_mode._enter_inference_mode,
     torch.autograd.grad_mode._exit_inference_mode,
 )
@@ -109,3 +111,8 @@ def modes_restored() -> Iterator[None]:
 def runs_subgraphs_without_grad(node: fx.Node) -> bool:
     """Whether it is Dynamo's node for an ``autograd.Function``."""
     return node.target is getattr(torch.ops.higher_order, "autograd_function_apply", None)
+
+
+def is_autocast_block(node: fx.Node) -> bool:
+    """Whether it is export's node for a ``with torch.autocast(...)``, with those settings first."""
+    return node.target is getattr(torch.ops.higher_order, "wrap_with_autocast", None)

@@ -5,12 +5,16 @@ tensors, and a region that gives the same values and gradients becomes a call of
 
 ==============  ==================================================================================
 ``examples``    what each node's value was like
-``operators``   one watched run, which notes the clamps and branches that values cannot show
+``operators``   which of ATen's operators are smooth, and the clamps that values cannot show
+``runs``        one watched call on made-up tensors
+``autocast``    the nodes that run under it
+``behaviours``  what one node's call does
 ``steps``       the nodes that a region may hold
-``cuts``        the regions that a few tensors determine
-``patterns``    the parameters of a box, and the ways to bind them
+``regions``     the regions that a few tensors determine
 ``trials``      the comparison of a region with a box
+``patterns``    the parameters of a box, and the ways to bind them
 ``conditions``  the sizes, ranks and dtypes for which a match holds
+``hazards``     what the rest of the graph could notice of a replacement
 ``search``      all of these in turn, once for each kind of region
 ``misses``      the warning for a box that matches nowhere
 ``replacing``   the new nodes
@@ -19,9 +23,10 @@ tensors, and a region that gives the same values and gradients becomes a call of
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -36,12 +41,13 @@ from fxkit._compat.dispatch import outside_capture, tree_leaves
 from fxkit._errors import FxkitError, LoweringError
 from fxkit._graph.module import copy_graphs, graph_modules
 from fxkit._lowering.calls import SKETCH, has_noted_value, noted_value
-from fxkit._lowering.recognize.cuts import find_cuts
+from fxkit._lowering.recognize.autocast import autocast_of_nodes
+from fxkit._lowering.recognize.behaviours import Behaviours
 from fxkit._lowering.recognize.misses import explain_miss
 from fxkit._lowering.recognize.patterns import Pattern
 from fxkit._lowering.recognize.replacing import Replacer
-from fxkit._lowering.recognize.search import Match, Search, SearchedGraph
-from fxkit._lowering.recognize.steps import Behaviour, Steps
+from fxkit._lowering.recognize.search import Freedom, Match, Search, SearchedGraph
+from fxkit._lowering.recognize.steps import Steps
 from fxkit._lowering.recognize.trials import Trials
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.thread import thread_state
@@ -71,15 +77,15 @@ def recognize(module: Graphs, boxes: Box[..., Any] | Iterable[Box[..., Any]]) ->
         >>> [fxkit.attributes(node) for node in nodes if fxkit.box_of(node)]
         [{'slope': 1.702}]
     """
-    wanted = _checked_boxes(boxes)
+    patterns = [Pattern(box) for box in _checked_boxes(boxes)]
     if isinstance(module, ExportedProgram):
-        return _program_like(module, _recognize(module.graph_module, wanted))
+        return _program_like(module, _recognize(module.graph_module, patterns))
     if not isinstance(module, fx.GraphModule):
         raise LoweringError(
             f"recognize takes an fx.GraphModule or an ExportedProgram, not a "
             f"{type(module).__name__}. Trace first: recognize(fxkit.trace(model, args), boxes)."
         )
-    return _recognize(module, wanted)
+    return _recognize(module, patterns)
 
 
 def _checked_boxes(boxes: object) -> list[Box[..., Any]]:
@@ -94,32 +100,22 @@ def _checked_boxes(boxes: object) -> list[Box[..., Any]]:
     return list(dict.fromkeys(found))
 
 
-def _recognize(module: fx.GraphModule, boxes: list[Box[..., Any]]) -> fx.GraphModule:
+def _recognize(module: fx.GraphModule, patterns: list[Pattern]) -> fx.GraphModule:
     result = copy_graphs(module)
-    owners = _graphs_to_search(result)
+    owners, autocast = _graphs_to_search(result), autocast_of_nodes(result)
     matches: list[list[Match]] = [[] for _ in owners]
     misses = []
-    # The bodies see only made-up tensors, and `Run` stops a write to any other, as on fakes.
-    with (
-        outside_capture(),
-        dry_run(*(function for box in boxes for function in box.functions()), on_fakes=True),
-        thread_state(tracer=None, dissolves=_is_its_body),
-        torch.enable_grad(),
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore")  # They would be about tensors that the user never made.
-        trials = Trials()
-        searches = [Search(Pattern(box), trials) for box in boxes]
-        most_leaves = max((len(search.pattern.tensors) for search in searches), default=0)
-        known: dict[Hashable, Behaviour | None] = {}
-        graphs = []
-        for owner in owners:
-            steps = Steps(owner, known)
-            graphs.append(SearchedGraph(steps, find_cuts(steps, most_leaves), _is_dynamic(owner)))
-        for search in searches:
+    with _leaving_no_trace(patterns):
+        behaviours, trials = Behaviours(), Trials()
+        graphs = [
+            SearchedGraph(Steps(owner, behaviours, autocast), _freedom_of(owner))
+            for owner in owners
+        ]
+        for pattern in patterns:
+            search = Search(pattern, trials, graphs)
             found = [search.matches_in(graph) for graph in graphs]
-            for known_matches, more in zip(matches, found, strict=True):
-                known_matches += more
+            for its_matches, more in zip(matches, found, strict=True):
+                its_matches += more
             if not any(found) and not search.calls_before:
                 misses.append(explain_miss(search, graphs))
 
@@ -128,6 +124,24 @@ def _recognize(module: fx.GraphModule, boxes: list[Box[..., Any]]) -> fx.GraphMo
     for miss in misses:
         warnings.warn(miss, stacklevel=3)
     return result
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(patterns: list[Pattern]) -> Iterator[None]:
+    """Run bodies eagerly, whoever is capturing, and undo what they do to Python's state.
+
+    They see only made-up tensors, and ``Run`` stops a write to any other, as on fakes.
+    """
+    functions = [function for pattern in patterns for function in pattern.box.functions()]
+    with (
+        outside_capture(),
+        dry_run(*functions, on_fakes=True),
+        thread_state(tracer=None, dissolves=_is_its_body),
+        torch.enable_grad(),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")  # They would be about tensors that the user never made.
+        yield
 
 
 def _is_its_body(box: Definition) -> bool:
@@ -151,11 +165,14 @@ def _graphs_to_search(module: fx.GraphModule) -> list[fx.GraphModule]:
     return owners
 
 
-def _is_dynamic(owner: fx.GraphModule) -> bool:
-    """Whether the graph takes inputs unlike its example. A compiler's has symbols if it does."""
+def _freedom_of(owner: fx.GraphModule) -> Freedom:
+    """A compiler's graph has fake values, with symbols in them if it takes other sizes."""
     values = tree_leaves([noted_value(n) for n in owner.graph.nodes if has_noted_value(n)])
+    if not values:
+        return Freedom.ANY
     numbers = (n for v in values for n in (v.shape if isinstance(v, torch.Tensor) else [v]))
-    return not values or any(isinstance(number, shapes.Symbolic) for number in numbers)
+    is_symbolic = any(isinstance(number, shapes.Symbolic) for number in numbers)
+    return Freedom.NUMBERS if is_symbolic else Freedom.NONE
 
 
 def _program_like(program: ExportedProgram, module: fx.GraphModule) -> ExportedProgram:

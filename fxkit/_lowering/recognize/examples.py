@@ -115,22 +115,42 @@ def specs_in(examples: Iterable[Any]) -> list[TensorSpec]:
     return found
 
 
+def double_of(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that stands for this one in a trial."""
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
 def count_elements(examples: Iterable[Any]) -> int:
     return sum(math.prod(spec.shape) for spec in specs_in(examples))
 
 
+def coarsest_dtype(examples: Iterable[Any]) -> torch.dtype:
+    """The floating-point type with the fewest digits among some examples."""
+    dtypes = [spec.dtype for spec in specs_in(examples) if spec.dtype.is_floating_point]
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+
+
 def is_large(examples: Iterable[Any]) -> bool:
-    """Whether the tensors are too large to allocate only to see what shape comes of them."""
-    return count_elements(examples) > 2**18
+    """Whether the tensors are too large to allocate only to see what shape comes of them.
+
+    Code that is given tensors which were not meant for it may broadcast one against another.
+    """
+    specs = specs_in(examples)
+    most_elements = max((math.prod(spec.shape) for spec in specs), default=0)
+    longest = max((size for spec in specs for size in spec.shape), default=0)
+    return most_elements > 2**18 or most_elements * longest > 2**25
 
 
-def blanks(examples: Sequence[Any], *, on_meta: bool = False) -> list[Any]:
+def blanks(examples: Sequence[Any], *, on_meta: bool = False, in_double: bool = False) -> list[Any]:
     """Values to learn shapes from: zeros, or tensors without memory if some are large."""
-    on_meta = on_meta or is_large(examples)
+    device = "meta" if on_meta or is_large(examples) else TRIAL_DEVICE
 
     def blank(example: Any) -> Any:
         if isinstance(example, TensorSpec):
-            return example.empty("meta") if on_meta else example.empty(TRIAL_DEVICE).zero_()
+            dtype = double_of(example.dtype) if in_double else example.dtype
+            return example.empty(device, dtype).zero_()
         return tuple(map(blank, example)) if type(example) is tuple else example
 
     return [blank(example) for example in examples]

@@ -3,37 +3,40 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
-from torch import Tensor, fx
+from torch import fx
 
 from fxkit._errors import is_user_file
 from fxkit._lowering.recognize.conditions import trial_examples
-from fxkit._lowering.recognize.cuts import Cut, Region, count_names
-from fxkit._lowering.recognize.examples import TensorSpec, count_elements
-from fxkit._lowering.recognize.search import MOST_ELEMENTS, Search, SearchedGraph
-from fxkit._lowering.recognize.trials import why_body_fails
-
-#: How many of the regions whose operators are most like the body's are run.
-_MOST_RUN = 30
+from fxkit._lowering.recognize.regions import Region, cuts_of
+from fxkit._lowering.recognize.search import Candidate, Search, SearchedGraph
+from fxkit._lowering.recognize.trials import Comparison, Differs, why_body_fails
 
 
 def explain_miss(search: Search, graphs: Sequence[SearchedGraph]) -> str:
     """The text of the warning."""
     pattern = search.pattern
     start = f"Box {pattern.box.name} matches nothing in this graph"
-    if search.near_misses:
-        region, reason = search.near_misses[0]
-    elif not pattern.names and pattern.failure is not None:
-        return f"{start}: {why_body_fails(pattern.failure)}."
-    elif closest := _closest(search, graphs):
-        region, reason = closest
-    else:
-        return f"{start}: no calls that can be looked through are left to compare it with."
+    if not pattern.needs and pattern.failure is not None:
+        return f"{start}: on all the tensors that were tried, {why_body_fails(pattern.failure)}."
+    closest = search.turned_down or _closest(search, graphs)
+    if closest is None:
+        return f"{start}, which has no call that can be looked through."
+    region, reason = closest
     last = max(region.results)
-    return f"{start}. The closest region ends at the node {last.name}:\n{line_of(last)}\n" + (
-        f"{reason[0].upper()}{reason[1:].rstrip('.')}."
-    )
+    lines = [
+        f"{start}. The closest region ends at the node {last.name}:",
+        line_of(last),
+        f"{reason[0].upper()}{reason[1:].rstrip('.')}.",
+    ]
+    in_region, in_body = collections.Counter(region.names), collections.Counter(pattern.names)
+    if in_region != in_body:
+        extra, lacking = (
+            ", ".join(c) or "none" for c in (in_region - in_body, in_body - in_region)
+        )
+        lines.append(f"Operators that only it has: {extra}. That only the body has: {lacking}.")
+    return "\n".join(lines)
 
 
 def line_of(node: fx.Node) -> str:
@@ -48,64 +51,68 @@ def line_of(node: fx.Node) -> str:
 
 
 def _closest(search: Search, graphs: Sequence[SearchedGraph]) -> tuple[Region, str] | None:
-    """Among the regions with the most similar operators, the one with the nearest values."""
+    """The region whose operators and values are most like the body's, and how it differs."""
     pattern = search.pattern
-    ranked: dict[Hashable, tuple[float, bool, SearchedGraph, fx.Node, Cut]] = {}
-    for graph in graphs:
-        for node, cuts in graph.cuts.items():
-            for cut in cuts if isinstance(graph.steps.examples[node], TensorSpec) else ():
-                fits = search.may_fit(graph, node, cut, search.main)
-                behaviours = [graph.steps[member].behaviour for member in cut.members]
-                key = tuple(sorted(map(id, behaviours))), len(cut.leaves), fits
-                if key not in ranked:  # Otherwise it is the same in a later layer.
-                    likeness = _likeness(count_names(behaviours), pattern.names)
-                    ranked[key] = likeness, fits, graph, node, cut
-    if not ranked:
+
+    def score(entry: tuple[Candidate, float | None]) -> float:
+        candidate, distance = entry
+        # Unrelated values are at a distance of about 0.7.
+        nearness = 0.0 if distance is None else max(0.0, 1 - 2 * distance)
+        return _likeness(candidate.region.names, pattern.names) + nearness
+
+    nearest = max(search.nearest.values(), key=score, default=None)
+    alike = _most_alike(search, graphs)
+    if alike is None:
         return None
-    entries = sorted(ranked.values(), key=lambda entry: entry[:2], reverse=True)
-
-    regions: dict[Hashable, Region] = {}
-    best = None
-    for likeness, fits, graph, node, cut in entries:
-        if fits and len(regions) < _MOST_RUN and likeness >= entries[0][0] / 2:
-            region = Region(graph.steps, cut, [node])
-            regions.setdefault(region.key, region)
-    for region in regions.values():
-        examples = trial_examples(region)
-        if count_elements(examples) > MOST_ELEMENTS:
-            if best is None:
-                return region, "its tensors are too large to try, and it spells out their sizes"
-            continue
-        expected = search.trials.glance(region, examples)
-        for binding in search.candidates(region, search.main, {}) if expected else ():
-            box = pattern.bound(binding)
-            if expected and (actual := search.trials.glance(box, examples)):
-                distance = _distance(expected[0], actual[search.main])
-                if best is None or distance < best[0]:
-                    best = distance, region, box, examples
-    if best is not None:
-        _, region, box, examples = best
-        reason = search.trials.why_different(
-            region, lambda *inputs: (box(*inputs)[search.main],), examples
-        )
-        return region, reason or "it computes only one of the body's results"
-
-    *_, graph, node, cut = entries[0]
-    region = Region(graph.steps, cut, [node])
-    if not graph.claimed.isdisjoint(cut.members):
+    graph, region = alike
+    if nearest is not None and score(nearest) >= _likeness(region.names, pattern.names):
+        return nearest[0].region, _how_it_differs(search, *nearest)
+    if not graph.claimed.isdisjoint(region.cut.members):
         return region, "it belongs to the match of an earlier box"
-    if len(cut.leaves) not in pattern.leaf_counts(search.main):
-        return region, f"it takes {len(cut.leaves)} tensors, and the box {len(pattern.tensors)}"
-    return region, "the body gives another shape or dtype for its tensors, in any order"
+    if region.key in search.nearest:
+        return region, _how_it_differs(search, *search.nearest[region.key])
+    shapes = ", ".join(str(list(spec.shape)) for spec in region.leaf_specs)
+    result = list(region.result_specs[0].shape)
+    if len(region.leaf_specs) > len(pattern.tensors):
+        return region, f"it takes more tensors than the box: {shapes}"
+    return region, f"the body does not compute its result {result} from its tensors {shapes}"
 
 
-def _likeness(first: collections.Counter[str], second: collections.Counter[str]) -> float:
-    return (first & second).total() / max((first | second).total(), 1)
+def _how_it_differs(search: Search, candidate: Candidate, distance: float | None) -> str:
+    if distance is None:
+        return "its tensors are too large to try, and it spells out their sizes"
+    region, box = candidate.region, search.pattern.bound(candidate.binding)
+    comparison = Comparison(search.trials, region, lambda *inputs: (box(*inputs)[search.main],))
+    try:
+        comparison.check_all(trial_examples(region))
+    except Differs as reason:
+        return str(reason)
+    return "it computes only one of the body's results"
 
 
-def _distance(expected: Tensor, actual: Tensor) -> float:
-    """The mean error as a share of the mean magnitude. From 0.5 on, all are equally far off."""
-    if expected.shape != actual.shape or not expected.is_floating_point():
-        return 0.5
-    share = (expected - actual).abs().nanmean() / expected.abs().nanmean()
-    return min(float(share.nan_to_num(0.5)), 0.5)
+def _most_alike(
+    search: Search, graphs: Sequence[SearchedGraph]
+) -> tuple[SearchedGraph, Region] | None:
+    """The region whose operators are most like the body's, be it claimed or a tensor too large."""
+    pattern = search.pattern
+    best, seen = None, set[Hashable]()
+    for graph in graphs:
+        steps = graph.steps
+        for root in graph.roots():
+            sources = (steps[given] for given in steps[root].tensor_inputs if given in steps)
+            key = steps[root].behaviour, *(source.behaviour for source in sources)
+            if key in seen:  # It is most likely the same as in an earlier layer.
+                continue
+            seen.add(key)
+            for cut in cuts_of(steps, root, len(pattern.tensors) + 1):
+                names = (name for node in cut.members for name in steps[node].behaviour.names)
+                likeness = _likeness(names, pattern.names)
+                if best is None or likeness > best[0]:
+                    best = likeness, graph, Region(steps, cut, [root])
+    return best and best[1:]
+
+
+def _likeness(first: Iterable[str], second: Iterable[str]) -> float:
+    """The share of their operators that two computations have in common."""
+    ours, theirs = collections.Counter(first), collections.Counter(second)
+    return (ours & theirs).total() / max((ours | theirs).total(), 1)

@@ -1,49 +1,66 @@
-"""Run some code while watching its ATen operators, and note what random values cannot show.
+"""Sort ATen's operators by what a comparison of values can tell about them.
 
-If a smooth function agrees with another on random inputs, it agrees everywhere. A clamp is not
-smooth, and no input of a trial reaches the one in ``x.clamp(max=1e30)``. So a run keeps a list of
-*branches*, with the ways that each has gone. An operator that is not known to be smooth counts as
-a branch that was never tested, so a gap in these tables costs a match and never makes a false one.
+A smooth function that agrees with another on random inputs agrees everywhere. A clamp is not
+smooth, and no ordinary input reaches the one in ``x.clamp(max=1e30)``. So each comparison is noted
+as a ``Branch``, with the ways that it has gone:
+
+* if it has gone both ways, the comparison of values has tested it;
+* if not, the other side must have the very same one.
+
+An operator that is not known to be smooth counts as a branch that was never tested. A gap in these
+tables therefore costs a match, and never makes a false one.
 """
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fxkit._compat.dispatch import OpOverload, storage_id, tree_leaves, tree_map_only
-from fxkit._compat.watching import OperatorWatcher, named_arguments, written_tensors
-from fxkit._lowering.recognize.examples import TRIAL_DEVICE
+from fxkit._compat.dispatch import tree_leaves
 
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-#: Smooth operators that arithmetic cannot spell, so that a region needs one if a body has one.
-TRANSCENDENTAL = _words(
-    """exp exp2 expm1 log log2 log10 log1p logaddexp logsumexp sigmoid logit log_sigmoid_forward
-    tanh sinh cosh asinh acosh atanh sin cos tan asin acos atan polar erf erfc erfinv special_ndtr
-    silu gelu mish glu softplus _softmax _safe_softmax _log_softmax
-    _scaled_dot_product_flash_attention_for_cpu"""
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+#: The matrix products in each operator.
+_PRODUCTS = {
+    **dict.fromkeys(_words("mm bmm mv dot addmm baddbmm addmv convolution"), 1),
+    _ATTENTION: 2,
+}
+#: The other operators that combine many elements into one. A largest element counts as smooth,
+#: since random values make each element the largest in turn.
+_REDUCTIONS = _words(
+    """sum mean prod cumsum var std var_mean std_mean linalg_vector_norm norm amax amin max min
+    logsumexp _softmax _safe_softmax _log_softmax avg_pool2d native_layer_norm native_group_norm
+    _fused_rms_norm"""
 )
-#: Those and the operators that do arithmetic, move elements or make constants. A largest element
-#: is here too, since random values make each element the largest in turn.
-_SMOOTH = TRANSCENDENTAL | _words(
-    """add sub rsub mul div neg reciprocal pow sqrt rsqrt addcmul addcdiv lerp sum mean prod cumsum
-    var std var_mean std_mean linalg_vector_norm norm amax amin max min mm bmm mv dot addmm baddbmm
-    addmv convolution native_layer_norm native_group_norm _fused_rms_norm avg_pool2d complex
-    _native_batch_norm_legit_no_training clone copy _to_copy _unsafe_view cat stack flip roll repeat
-    unsafe_split constant_pad_nd tril triu index index_select gather embedding slice_scatter
-    select_scatter squeeze unsqueeze transpose t arange eye full full_like new_full ones ones_like
-    new_ones zeros zeros_like new_zeros empty empty_like new_empty fill zero scalar_tensor
-    lift_fresh_copy logical_not logical_and logical_or bitwise_not bitwise_and bitwise_or"""
+PERIODIC = _words("sin cos tan polar")
+_LOGARITHMS = _words("log log2 log10 log1p")
+#: Smooth functions that arithmetic and roots cannot spell.
+_TRANSCENDENTAL = {_ATTENTION, *PERIODIC, *_LOGARITHMS} | _words(
+    """exp exp2 expm1 logaddexp logsumexp sigmoid logit log_sigmoid_forward tanh sinh cosh asinh
+    acosh atanh asin acos atan erf erfc erfinv special_ndtr silu gelu mish glu softplus elu celu
+    _softmax _safe_softmax _log_softmax"""
 )
+_ARITHMETIC = _words(
+    """add sub rsub mul div neg reciprocal pow sqrt rsqrt addcmul addcdiv lerp complex logical_not
+    logical_and logical_or bitwise_not bitwise_and bitwise_or"""
+)
+#: These move elements or make constants. Views need no entry.
+_MOVES = _words(
+    """clone copy _to_copy _unsafe_view cat stack flip roll repeat unsafe_split constant_pad_nd
+    tril triu index index_select gather embedding slice_scatter select_scatter squeeze unsqueeze
+    transpose t arange eye full full_like new_full ones ones_like new_ones zeros zeros_like
+    new_zeros empty empty_like new_empty fill zero scalar_tensor lift_fresh_copy"""
+)
+_SMOOTH = {*_PRODUCTS, *_REDUCTIONS, *_TRANSCENDENTAL, *_ARITHMETIC, *_MOVES}
 #: For each operator that compares its first argument: the bounds, or the parameters that hold them.
 _BOUNDS: dict[str, tuple[str | float, ...]] = {
     **dict.fromkeys(_words("lt le gt ge eq ne maximum minimum fmax fmin"), ("other",)),
@@ -55,171 +72,95 @@ _BOUNDS: dict[str, tuple[str | float, ...]] = {
 }
 #: For each operator that picks elements, the parameter that says which.
 _CONDITIONS = {"where": "condition", "masked_fill": "mask"}
-_DOUBLE = torch.finfo(torch.float64)
 
 
-class Unsuitable(Exception):
-    """The code does what no match may do. The message completes "it ..."."""
+class Traits(NamedTuple):
+    """What a computation keeps however it is spelled. Comparing these saves most trials."""
+
+    products: int = 0
+    #: How many operators combine many elements into one, the products included.
+    reductions: int = 0
+    transcendentals: int = 0
+
+    def plus(self, other: Traits) -> Traits:
+        return Traits(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+
+
+def traits_of(names: Iterable[str]) -> Traits:
+    """The traits of code that calls these operators."""
+    names = list(names)
+    products = sum(_PRODUCTS.get(name, 0) for name in names)
+    reductions = products + sum(name in _REDUCTIONS for name in names)
+    return Traits(products, reductions, sum(name in _TRANSCENDENTAL for name in names))
+
+
+def needs_transcendental(names: Iterable[str]) -> bool:
+    """Whether every spelling of this code has such a function. ``exp(log(x) / 2)`` is a root."""
+    found = _TRANSCENDENTAL.intersection(names)
+    return bool(found) and found.isdisjoint(_LOGARITHMS)
+
+
+def is_arithmetic(names: Iterable[str]) -> bool:
+    """Whether these operators only compute each element from those in the same place."""
+    return _ARITHMETIC.issuperset(names)
 
 
 @dataclasses.dataclass
 class Branch:
     """One comparison, or one call of an operator that is not smooth."""
 
+    #: It completes "the region has ...".
     name: str
     #: The smallest, the largest and the mean of each operand, which a reshape leaves as they are.
     operands: list[float]
-    #: The outcomes that were seen. With both of them, comparing values has tested the branch.
-    outcomes: set[bool]
+    outcomes: set[bool] = dataclasses.field(default_factory=set)
     #: It compares floating-point values, so it is a clamp even when it has been tested.
     is_clamp: bool = False
 
-
-class Run:
-    """One call on trial tensors. Whatever device the code names, it stays on theirs."""
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        inputs: Sequence[Any],
-        *,
-        stands_for: torch.dtype | None = None,
-        notes: bool = False,
-        may_write: bool = False,
-    ) -> None:
-        """Call ``function(*inputs)``.
-
-        Args:
-            function: What to call.
-            inputs: Its arguments.
-            stands_for: Compute in ``float64`` whatever the casts say, in place of this dtype.
-            notes: Fill in ``branches`` and ``numbers``.
-            may_write: Allow writes to the inputs, and list them in ``written``.
-
-        Raises:
-            Unsuitable: The code reads a tensor's values in Python, or writes to an input.
-        """
-        self.names: collections.Counter[str] = collections.Counter()
-        self.branches: list[Branch] = []
-        #: The Python numbers that operators were given.
-        self.numbers: list[float] = []
-        self.draws = False
-        #: The ``storage_id`` of each input that was written to.
-        self.written: set[int] = set()
-        tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
-        self._device = next((tensor.device for tensor in tensors), TRIAL_DEVICE)
-        self._stands_for, self._notes, self._may_write = stands_for, notes, may_write
-        self._inputs = set(map(storage_id, tensors))
-        self._made: set[int] = set()
-        with OperatorWatcher(self._call).in_this_thread():
-            self.result = function(*inputs)
-
-    def is_view(self, value: object) -> bool:
-        """Whether the value shares memory with an input."""
-        return isinstance(value, Tensor) and storage_id(value) in self._inputs
-
-    def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not isinstance(operator, OpOverload):
-            raise Unsuitable(f"calls {operator.name()}")
-        name = operator.name().partition(".")[0].removeprefix("aten::").removesuffix("_")
-        self.names[name] += 1
-        if torch.Tag.data_dependent_output in operator.tags:
-            raise Unsuitable("reads a tensor's values in Python")
-        for tensor in written_tensors(operator, args, kwargs, metadata=True):
-            self._check_write(storage_id(tensor))
-        draws = _draws(operator, args, kwargs)
-        self.draws |= draws
-        if self._notes:
-            self._note(name, operator, named_arguments(operator, args, kwargs), draws)
-        if kwargs.get("device") is not None:
-            kwargs = {**kwargs, "device": self._device}
-        if self._stands_for is not None:
-            args = [self._in_double(arg) for arg in args]
-            kwargs = {key: self._in_double(value) for key, value in kwargs.items()}
-
-        result = operator(*args, **kwargs)
-        if name == "lift_fresh" or not operator.is_view:
-            if self._stands_for is not None and getattr(result, "dtype", None) is not torch.float64:
-                result = tree_map_only(Tensor, _as_double, result)
-            parts = result if isinstance(result, tuple | list) else [result]
-            self._made.update(storage_id(part) for part in parts if isinstance(part, Tensor))
-        return result
-
-    def _check_write(self, storage: int) -> None:
-        if storage in self._inputs and self._may_write:
-            self.written.add(storage)
-        elif storage in self._inputs or storage not in self._made:
-            raise Unsuitable("writes to a tensor that it has not made")
-
-    def _in_double(self, arg: Any) -> Any:
-        """An argument for a run in ``float64``, in which ``torch.finfo`` gave the wrong limits."""
-        if isinstance(arg, torch.dtype):
-            return torch.float64 if arg.is_floating_point else arg
-        if type(arg) is not float or self._stands_for is torch.float64:
-            return arg
-        if arg == _DOUBLE.eps:  # PyTorch computes with at least `float32` where it asks for this.
-            return torch.finfo(torch.float32).eps
-        limits = torch.finfo(self._stands_for)
-        return {_DOUBLE.min: limits.min, _DOUBLE.max: limits.max, _DOUBLE.tiny: limits.tiny}.get(
-            arg, arg
-        )
-
-    def _note(self, name: str, operator: OpOverload, named: dict[str, Any], draws: bool) -> None:
-        self.numbers += _numbers_in(named)
-        if self._stands_for is None:
-            return
-        target, source = named.get("dtype"), named.get("self")
-        is_cast = isinstance(target, torch.dtype) and isinstance(source, Tensor)
-        if is_cast and source.is_floating_point() and _rounds(self._stands_for, target):
-            self.branches.append(Branch(f"a cast to {target}", _summary(source), set()))
-        is_smooth = (name in _SMOOTH or operator.is_view) and not named.get("rounding_mode")
-        if draws:
-            numbers = [value for value in named.values() if isinstance(value, float)]
-            self.branches.append(Branch(f"randomness ({name})", numbers, set()))
-        elif not is_smooth:
-            self.branches += _branches(name, named)
+    def is_same(self, other: Branch) -> bool:
+        if (self.name, len(self.operands)) != (other.name, len(other.operands)):
+            return False
+        pairs = zip(self.operands, other.operands, strict=True)
+        return all(math.isclose(first, second, rel_tol=1e-6) for first, second in pairs)
 
 
-def _draws(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in operator.tags:
-        return False
-    named = named_arguments(operator, args, kwargs)
-    return named.get("dropout_p") != 0 and named.get("train") is not False
+def branches_of(name: str, named: dict[str, Any], model_dtype: torch.dtype) -> Iterator[Branch]:
+    """The branches in one call of an operator that is no view, given its arguments by name."""
+    target, source = named.get("dtype"), named.get("self")
+    is_cast = isinstance(target, torch.dtype) and isinstance(source, Tensor)
+    if is_cast and named["self"].is_floating_point() and _loses(model_dtype, named["dtype"]):
+        yield Branch(f"a cast to {target}", _summary(source))
+    if _is_smooth(name, named):
+        return
 
-
-def _as_double(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
-
-
-def _rounds(source: torch.dtype, target: torch.dtype) -> bool:
-    """Whether a cast drops digits that the model's own dtype has, and that ``float32`` has too."""
-    if not target.is_floating_point:
-        return not target.is_complex
-    return torch.finfo(target).eps > max(torch.finfo(source).eps, torch.finfo(torch.float32).eps)
-
-
-def _numbers_in(named: dict[str, Any]) -> Iterator[float]:
-    for parameter, value in named.items():
-        if type(value) is float:
-            yield value
-        elif parameter == "scale" and value is None and "query" in named:
-            yield named["query"].shape[-1] ** -0.5  # What attention takes when it is given none.
-
-
-def _branches(name: str, named: dict[str, Any]) -> Iterator[Branch]:
     operands = [number for leaf in tree_leaves(list(named.values())) for number in _summary(leaf)]
     if name in _CONDITIONS:
         yield Branch(f"a branch ({name})", operands, _outcomes(named[_CONDITIONS[name]]))
     elif name not in _BOUNDS:
-        yield Branch(f"a call of {name}", operands, set())
+        yield Branch(f"a call of {name}", operands)
     for given in _BOUNDS.get(name, ()):
         value, bound = named["self"], named.get(given) if isinstance(given, str) else given
         if bound is not None:
             outcomes = _outcomes(value == bound if name in ("eq", "ne") else value > bound)
-            # `x.abs() ** 2` is a way to write a square, and sizes are compared to build a mask.
+            # `x.abs() ** 2` is a way to write a square, and integers are compared to build a mask.
             is_clamp = value.is_floating_point() and name != "abs"
             label = "a clamp" if name.startswith("clamp") else f"a comparison ({name})"
             yield Branch(label, operands, outcomes, is_clamp)
+
+
+def _is_smooth(name: str, named: dict[str, Any]) -> bool:
+    has_special_row = named.get("padding_idx", -1) != -1 or named.get("scale_grad_by_freq")
+    is_special = name in _BOUNDS or named.get("rounding_mode") or has_special_row
+    return name in _SMOOTH and not is_special
+
+
+def _loses(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether a cast drops digits or range of ``source``. One to ``float32`` never counts."""
+    if not target.is_floating_point:
+        return not target.is_complex
+    if target in (torch.float32, torch.float64):
+        return False
+    return target is not source
 
 
 def _outcomes(condition: Tensor) -> set[bool]:
@@ -233,3 +174,30 @@ def _summary(value: object) -> list[float]:
         return []
     numbers = (value.abs() if value.is_complex() else value).double().nan_to_num()
     return [float(numbers.min()), float(numbers.max()), float(numbers.abs().mean())]
+
+
+def why_other_branches(region: Sequence[list[Branch]], body: Sequence[list[Branch]]) -> str:
+    """Compare by structure what values have not tested. Each side has a list for each trial."""
+    if len(set(map(len, body))) > 1:
+        return "the body calls other operators from one trial to the next"
+    in_region, in_body = _merged(region), _merged(body)
+    for own, others, message in (
+        (in_region, in_body, "it has {} that the body lacks"),
+        (in_body, in_region, "the body has {} that it lacks"),
+    ):
+        for branch in own:
+            if len(branch.outcomes) == 2:
+                is_shared = not branch.is_clamp or any(other.is_clamp for other in others)
+            else:
+                is_shared = any(map(branch.is_same, others))
+            if not is_shared:
+                return message.format(branch.name)
+    return ""
+
+
+def _merged(trials: Sequence[list[Branch]]) -> list[Branch]:
+    """The branches of the first trial, each with its outcomes in all of them."""
+    return [
+        dataclasses.replace(same[0], outcomes=set().union(*(branch.outcomes for branch in same)))
+        for same in zip(*trials, strict=True)
+    ]

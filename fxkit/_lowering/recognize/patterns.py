@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
+import functools
 import inspect
 import itertools
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import types
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,13 +18,22 @@ from torch import Tensor
 from fxkit._boxes.box import Box
 from fxkit._errors import FxkitError
 from fxkit._lowering.recognize.examples import TRIAL_DEVICE, TensorSpec, blanks
-from fxkit._lowering.recognize.operators import TRANSCENDENTAL, Run
+from fxkit._lowering.recognize.operators import Traits, needs_transcendental, traits_of
+from fxkit._lowering.recognize.regions import MOST_STEPS, Region
+from fxkit._lowering.recognize.runs import Run
+from fxkit._lowering.recognize.trials import ORDINARY, Function, Trials
 from fxkit._objects.equality import same_values
-from fxkit._objects.functions import signature_of_function
+from fxkit._objects.functions import signature_of_function, surroundings
+from fxkit._objects.python_state import PythonState
 
-#: Every order of a region's tensors is tried with every choice of its constants.
-_MOST_TENSORS, _MOST_CONSTANTS = 6, 4
+#: Every order of a region's tensors is tried with every choice of its constants, up to this many.
+MOST_BINDINGS = 6000
+_MOST_TENSORS = 6
+#: Up to this many tensors, one of a region's may be given to several, as in `attention(x, x, x)`.
+_MOST_WITH_REPEATS = 4
 _KINDS: dict[str, type] = {"float": float, "int": int, "bool": bool}
+#: About how many values a region offers for each type of constant.
+_USUAL_CHOICES: dict[type, int] = {float: 8, int: 4, bool: 2}
 #: What a constant is while its value does not matter.
 _STAND_INS: dict[type, Any] = {float: 0.5, int: 1, bool: False}
 
@@ -45,35 +55,42 @@ class Pattern:
     Attributes:
         tensors: The parameters that are bound to a region's tensors.
         constants: The other parameters that are bound, with their types.
-        needs: For each result, the parameters that it depends on.
-        names: How often the body calls each ATen operator. Empty if it has not run yet.
+        needs: For each result, the parameters that it depends on. Empty until the body has run.
+        names: The ATen operators that the body calls.
+        least: The traits that a region must have at least.
+        most_products: How many matrix products a region may have.
         failure: The last error that the body has raised.
     """
 
     def __init__(self, box: Box[..., Any]) -> None:
+        """Raises ``FxkitError`` for a box that cannot be searched for. The body does not run."""
         self.box = box
         self._parameters = _parameters_of(box)
         kinds = {name: _kind_of(parameter) for name, parameter in self._parameters.items()}
         self.tensors = [name for name, kind in kinds.items() if kind is Tensor]
-        self.constants = {name: k for name, k in kinds.items() if k in _STAND_INS}
+        self.constants = {name: kind for name, kind in kinds.items() if kind in _STAND_INS}
         self._optional = {name for name, p in self._parameters.items() if _may_be_none(p)}
-        if not self.tensors:
-            raise FxkitError(f"Box {box.name} takes no tensor, so there is nothing to look for.")
-        if len(self.tensors) > _MOST_TENSORS or len(self.constants) > _MOST_CONSTANTS:
-            raise FxkitError(
-                f"Box {box.name} has too many parameters to search for: {len(self.tensors)} "
-                f"tensors and {len(self.constants)} constants, where recognize tries at most "
-                f"{_MOST_TENSORS} and {_MOST_CONSTANTS}. Split it into smaller boxes, or name the "
-                "code that it stands for in a Registry."
-            )
-        self.needs = [{*self.tensors, *self.constants}]
-        self.names: collections.Counter[str] = collections.Counter()
+        self._check_size()
+        self.needs: list[set[str]] = []
+        self.names: list[str] = []
+        self.least, self.most_products = Traits(), MOST_STEPS
         self.failure: Exception | None = None
         self.returns_tuple = False
-        #: The body has a function such as ``exp`` whatever its switches are.
-        self.is_transcendental = False
-        self._shapes: dict[Hashable, list[Any] | None] = {}
-        self._learn_from_samples()
+        self._numbers: list[float] = []
+        self._shapes: dict[Hashable, list[tuple[int, ...]] | None] = {}
+
+    def _check_size(self) -> None:
+        name, count = self.box.name, len(self.tensors)
+        if not count:
+            raise FxkitError(f"Box {name} takes no tensor, so there is nothing to look for.")
+        choices = math.prod(_USUAL_CHOICES[kind] for kind in self.constants.values())
+        if count > _MOST_TENSORS or math.factorial(count) * choices > MOST_BINDINGS:
+            raise FxkitError(
+                f"Box {name} has too many parameters to search for: each order of its {count} "
+                f"tensors would be tried with each choice of its {len(self.constants)} constants. "
+                "Split it into smaller boxes, write some constants into its body, or name the code "
+                "that it stands for in a Registry."
+            )
 
     def arguments(self, values: Binding) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments of a call. A parameter that is not bound has its default."""
@@ -85,7 +102,7 @@ class Pattern:
                 kwargs[name] = values[name]
         return tuple(args), kwargs
 
-    def bound(self, binding: Binding) -> Callable[..., tuple[Tensor, ...]]:
+    def bound(self, binding: Binding) -> Function:
         """The box as a function of a region's inputs, which returns a tuple."""
 
         def function(*inputs: Any) -> tuple[Tensor, ...]:
@@ -94,7 +111,7 @@ class Pattern:
             self.returns_tuple = isinstance(result, tuple | list)
             results = tuple(result) if self.returns_tuple else (result,)
             if not results or not all(isinstance(value, Tensor) for value in results):
-                raise FxkitError(
+                raise _BadResult(
                     f"Box {self.box.name} returns {type(result).__name__}, and recognize needs a "
                     "tensor or a tuple of tensors."
                 )
@@ -102,114 +119,194 @@ class Pattern:
 
         return function
 
-    def leaf_counts(self, result: int) -> range:
-        """How many tensors a region for this result can have."""
-        needed = self.needs[result].intersection(self.tensors)
-        return range(max(len(needed - self._optional), 1), len(needed) + 1)
+    def most_leaves(self, result: int) -> int:
+        return len(self.needs[result].intersection(self.tensors))
 
-    def orders(self, result: int, leaves: Sequence[int], given: Binding) -> Iterator[Binding]:
-        """Each way to give the leaves to the tensors of one result. ``given`` ones are settled."""
+    def has_traits_of(self, traits: Traits) -> bool:
+        """Whether a region with these traits can compute what the body does."""
+        return all(has >= least for has, least in zip(traits, self.least, strict=True))
+
+    def orders(self, result: int, leaf_count: int, given: Binding) -> Iterator[Binding]:
+        """Each way to give all the leaves to the tensors of one result, but for ``given`` ones."""
         names = [name for name in self.tensors if name in self.needs[result] and name not in given]
-        free = [Leaf(index) for index in leaves if Leaf(index) not in given.values()]
-        for chosen in itertools.permutations(names, len(free)):
-            if self._optional.issuperset(set(names) - set(chosen)):
-                yield given | dict.fromkeys(names) | dict(zip(chosen, free, strict=True))
+        taken = frozenset(value for value in given.values() if isinstance(value, Leaf))
+        optional = tuple(name in self._optional for name in names)
+        for values in _orders(optional, leaf_count, taken):
+            yield given | dict(zip(names, values, strict=True))
 
-    def choices(self, name: str, numbers: Sequence[Any]) -> list[Any]:
-        """The values to try for a constant, given the numbers in a region."""
+    def open_constants(self, result: int, given: Binding) -> list[str]:
+        return [name for name in self.constants if name in self.needs[result] and name not in given]
+
+    def choices(self, name: str, region: Region) -> list[Any]:
+        """The values to try for a constant, from the likeliest on."""
         kind, default = self.constants[name], self._parameters[name].default
-        found: list[Any] = [False, True]
-        if kind is int:
-            found = [number for number in numbers if type(number) is int]
-        elif kind is float:
-            found = [float(n) for n in sorted(numbers, key=lambda number: type(number) is int)]
-            usable = [number for number in found if 1e-100 < number < 1e100]
-            # One writes `x / 8` for a scale of 0.125, or scales two factors by its root.
-            found += [1 / number for number in usable] + [number**2 for number in usable]
-            found = [number for number in found if not math.isnan(number)] + [1.0, 0.0]
-        if default is not inspect.Parameter.empty:
-            found.append(default)
+        found: list[Any] = [kind(default)] if isinstance(default, int | float) else []
+        if kind is bool:
+            found += [False, True]
+        elif kind is int:
+            computed = [n for n in (*region.numbers, *region.examples) if type(n) is int]
+            found += [*region.integers, *computed, -1]
+        else:
+            is_alone = list(self.constants.values()).count(float) == 1
+            found += _floats_for(region, is_thorough=is_alone)
         return list(dict.fromkeys([*found, None] if name in self._optional else found))
 
     def completed(
-        self, binding: Binding, examples: Sequence[Any], result: int, wanted: TensorSpec
+        self, binding: Binding, specs: Sequence[TensorSpec], result: int, shape: tuple[int, ...]
     ) -> Binding | None:
-        """A binding of all parameters with which one result has the wanted shape and dtype.
+        """A binding of all parameters with which one result has this shape, if there is any.
 
         Tensors that the result does not need are given one of the others, so that the body runs.
         """
         missing = [name for name in self.tensors if name not in binding]
-        leaves = [value for value in binding.values() if isinstance(value, Leaf)]
-        stand_ins = {name: self._stand_in(name) for name in self.constants}
-        for leaf in leaves if missing else leaves[:1]:
-            whole = stand_ins | dict.fromkeys(missing, leaf) | binding
-            found = self._result_shapes(whole, examples)
-            if found and found[result] == (wanted.shape, wanted.dtype):
+        for index in range(len(specs) if missing else 1):
+            whole = self._stand_ins | dict.fromkeys(missing, Leaf(index)) | binding
+            shapes = self._result_shapes(whole, specs)
+            if shapes and len(shapes) == len(self.needs) and shapes[result] == shape:
                 return whole
         return None
 
-    def _stand_in(self, name: str) -> Any:
-        default, kind = self._parameters[name].default, self.constants[name]
-        return default if type(default) is kind else _STAND_INS[kind]
+    @functools.cached_property
+    def limits(self) -> list[int]:
+        """The integers in the body's code that it may compare a size with, or cut a tensor at."""
+        pending: list[Any] = []
+        for function in PythonState(self.box.body).functions:
+            if isinstance(function, types.FunctionType):
+                pending += function.__code__, function.__defaults__
+                pending += [value for _, value in surroundings(function)]
+        found = set()
+        while pending:
+            item = pending.pop()
+            if isinstance(item, types.CodeType):
+                pending += item.co_consts
+            elif isinstance(item, tuple):
+                pending += item
+            elif isinstance(item, slice):
+                pending += item.start, item.stop
+            elif type(item) is int:
+                found.add(item)
+        return sorted(found.difference(self._numbers))
 
-    def _result_shapes(self, binding: Binding, examples: Sequence[Any]) -> list[Any] | None:
-        values = filled_in(binding, examples)
+    def learn_from_samples(self, trials: Trials) -> None:
+        """Try small tensors of some ranks, of which one may be a mask, until the body runs."""
+        count = len(self.tensors)
+        all_ranks = sorted(itertools.product((2, 1, 4), repeat=count), key=lambda r: len(set(r)))
+        for ranks, mask in itertools.product(all_ranks[:100], (None, *range(count))):
+            dtypes = [torch.bool if index == mask else torch.float32 for index in range(count)]
+            specs = [
+                TensorSpec((4,) * rank, dtype, TRIAL_DEVICE, tuple(range(rank)))
+                for rank, dtype in zip(ranks, dtypes, strict=True)
+            ]
+            if self.learn(specs, trials):
+                return
+
+    def learn(self, specs: Sequence[TensorSpec], trials: Trials) -> bool:
+        """Fill in the attributes, if the body runs on such tensors, one for each of ``tensors``.
+
+        Each parameter is changed in turn. That shows which results depend on it, and which
+        operators the body calls only for some values of it.
+        """
+        binding = self._stand_ins | {name: Leaf(index) for index, name in enumerate(self.tensors)}
+        if not self._result_shapes(binding, specs):
+            return False
+        # The second half are other tensors of the same kinds.
+        inputs = trials.inputs([*specs, *specs], ORDINARY._replace(gradients=None))
+        first = self._attempt(binding, inputs)
+        if first is None:
+            return False
+
+        runs, self.needs = [first], [set() for _ in first.result]
+        for name, value in binding.items():
+            is_tensor = isinstance(value, Leaf)
+            changed = Leaf(value.index + len(specs)) if is_tensor else type(value)(not value)
+            other = self._attempt(binding | {name: changed}, inputs)
+            for index, needs in enumerate(self.needs):
+                results = other.result[index : index + 1] if other else ()
+                if not any(same_values(first.result[index], result) for result in results):
+                    needs.add(name)
+            without = name in self._optional and self._attempt(binding | {name: None}, inputs)
+            runs += filter(None, (other, without))
+        # A parameter that has shown no effect here may have one on other values.
+        max(self.needs, key=len).update(binding.keys() - set().union(*self.needs))
+
+        self.names, self._numbers = first.names, first.numbers
+        reductions = [traits_of(run.names).reductions for run in runs]
+        self.most_products = max(reductions)  # `(x * y).sum(-1)` can be written as one.
+        if len(self.needs) == 1:  # Otherwise it is not known which result has which traits.
+            is_transcendental = all(needs_transcendental(run.names) for run in runs)
+            self.least = Traits(0, min(*reductions, 1), int(is_transcendental))
+        return True
+
+    @functools.cached_property
+    def _stand_ins(self) -> Binding:
+        defaults = {name: self._parameters[name].default for name in self.constants}
+        return {
+            name: defaults[name] if type(defaults[name]) is kind else _STAND_INS[kind]
+            for name, kind in self.constants.items()
+        }
+
+    def _result_shapes(
+        self, binding: Binding, specs: Sequence[TensorSpec]
+    ) -> list[tuple[int, ...]] | None:
+        values = filled_in(binding, [(spec.shape, spec.dtype) for spec in specs])
         key = tuple(values[name] for name in (*self.tensors, *self.constants))
         if key not in self._shapes:
-            run = self._attempt(binding, blanks(examples))
-            self._shapes[key] = run and [(tuple(r.shape), r.dtype) for r in run.result]
-            if run and not self.names:
-                self.names = run.names
+            run = self._attempt(binding, blanks(specs, in_double=True))
+            self._shapes[key] = [tuple(result.shape) for result in run.result] if run else None
         return self._shapes[key]
 
     def _attempt(self, binding: Binding, inputs: Sequence[Any]) -> Run | None:
         try:
-            return Run(self.bound(binding), inputs)
-        except FxkitError:
-            raise
+            return Run(self.bound(binding), inputs, stands_for=torch.float32)
+        except _BadResult as error:
+            raise FxkitError(*error.args) from None
         except Exception as error:  # Most orders of most tensors do not suit a body.
             self.failure = error
             return None
 
-    def _learn_from_samples(self) -> None:
-        """Run the body on small tensors of some ranks. If none suit it, the search is slower."""
-        binding = {name: self._stand_in(name) for name in self.constants}
-        binding |= {name: Leaf(index) for index, name in enumerate(self.tensors)}
-        generator = torch.Generator(TRIAL_DEVICE).manual_seed(0)
 
-        def sample(rank: int, is_mask: bool) -> Tensor:
-            values = torch.rand((4,) * rank, generator=generator, device=TRIAL_DEVICE)
-            return values > 0.5 if is_mask else values
-
-        count = len(self.tensors)
-        all_ranks = sorted(itertools.product((2, 1, 4), repeat=count), key=lambda r: len(set(r)))
-        for ranks, mask in itertools.product(all_ranks[:100], (None, *range(count))):
-            inputs = [sample(rank, index == mask) for index, rank in enumerate(ranks)]
-            if run := self._attempt(binding, inputs):
-                break
-        else:
-            return
-
-        self.names, self.needs = run.names, [set() for _ in run.result]
-        self.is_transcendental = not TRANSCENDENTAL.isdisjoint(run.names)
-        for name, value in binding.items():
-            if isinstance(value, Leaf):
-                changed = list(inputs)
-                changed[value.index] = sample(ranks[value.index], value.index == mask)
-                other = self._attempt(binding, changed)
-            else:
-                other = self._attempt(binding | {name: type(value)(not value)}, inputs)
-                self.is_transcendental &= not (other and TRANSCENDENTAL.isdisjoint(other.names))
-            for index, needs in enumerate(self.needs):
-                if not (other and same_values(run.result[index], other.result[index])):
-                    needs.add(name)
-        # A parameter that has shown no effect here may have one on other values.
-        max(self.needs, key=len).update(binding.keys() - set().union(*self.needs))
+class _BadResult(Exception):
+    """The body has returned something that no region can."""
 
 
 def filled_in(binding: Binding, inputs: Sequence[Any]) -> dict[str, Any]:
     """The binding with each ``Leaf`` replaced by that one of the inputs."""
     return {name: inputs[v.index] if isinstance(v, Leaf) else v for name, v in binding.items()}
+
+
+@functools.lru_cache(maxsize=256)
+def _orders(
+    optional: tuple[bool, ...], leaf_count: int, taken: frozenset[Leaf]
+) -> list[tuple[Leaf | None, ...]]:
+    """The values for some parameters that use each leaf not yet ``taken``. Repeats come last."""
+    leaves = [Leaf(index) for index in range(leaf_count)]
+
+    def repeats(values: Sequence[Leaf | None]) -> int:
+        used = [*taken, *filter(None, values)]
+        return len(used) - len(set(used))
+
+    choices = [[*leaves, None] if is_optional else leaves for is_optional in optional]
+    found = [values for values in itertools.product(*choices) if {*values, *taken} >= set(leaves)]
+    if len(optional) > _MOST_WITH_REPEATS:
+        return [values for values in found if not repeats(values)]
+    return sorted(found, key=repeats)
+
+
+def _floats_for(region: Region, is_thorough: bool) -> list[float]:
+    """The numbers that a region computes with, and those that they may stand for."""
+    floats_first = sorted(region.numbers, key=lambda number: type(number) is int)
+    spelled = [float(number) for number in dict.fromkeys(floats_first) if not math.isnan(number)]
+    usable = [number for number in spelled if 1e-100 < number < 1e100 and number != 1]
+    # One writes `x / 8` for a scale of 0.125, and attention has a scale that nobody writes.
+    found = spelled + [1 / number for number in usable]
+    found += [spec.shape[-1] ** -0.5 for spec in region.leaf_specs if any(spec.shape[-1:])]
+    found += [1.0, 0.0]
+    if is_thorough:
+        found += [-number for number in spelled]
+        found += [number**power for number in usable for power in (2, 0.5)]
+        for first, second in itertools.combinations(usable[:4], 2):
+            found += first * second, first / second, second / first, 1 / (first * second)
+    return found
 
 
 def _parameters_of(box: Box[..., Any]) -> dict[str, inspect.Parameter]:

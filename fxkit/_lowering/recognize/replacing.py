@@ -20,8 +20,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
+from fxkit._boxes.ops.infer.metadata import autocasting, current_autocast
 from fxkit._boxes.sketch import sketch
 from fxkit._compat import shapes
 from fxkit._compat.aot import make_fx
@@ -32,8 +33,9 @@ from fxkit._graph.tags import tags
 from fxkit._lowering.bodies import inline
 from fxkit._lowering.calls import SKETCH, fetch_target, has_noted_value, noted_value
 from fxkit._lowering.recognize.conditions import Condition, Read
+from fxkit._lowering.recognize.hazards import waiting_for
 from fxkit._lowering.recognize.misses import line_of
-from fxkit._lowering.recognize.patterns import filled_in
+from fxkit._lowering.recognize.patterns import Leaf, filled_in
 from fxkit._lowering.recognize.search import Match
 from fxkit._lowering.recognize.steps import Steps
 
@@ -83,7 +85,7 @@ class Replacer:
     def _replace(self, match: Match) -> None:
         results, inputs = match.region.results, self._inputs(match)
         last = max(results)
-        waiting = _users_before(results, last)
+        waiting = waiting_for(results)
         with self._graph.inserting_before(last):
             for condition in match.verdict.conditions:
                 self._check(condition, inputs, match, last)
@@ -95,7 +97,8 @@ class Replacer:
                     values[index] = self._laid_out(values[index], old, order)
                 old.replace_all_uses_with(values[index])
             if "val" in last.meta:
-                values = self._make_operator(call, values)
+                with autocasting(match.region.autocast):
+                    values = self._make_operator(call, values)
                 for old, new in zip(results, values, strict=True):
                     old.name, new.name = new.name, old.name  # A program's signature has names.
         for node in waiting:
@@ -158,7 +161,8 @@ class Replacer:
             return call.target(*args, **kwargs)  # type: ignore[operator]
 
         geometry = [(value.shape, value.stride(), value.dtype, value.device) for value in values]
-        key = call.target, repr((fx.map_arg((call.args, call.kwargs), nodes.index), geometry))
+        arguments = fx.map_arg((call.args, call.kwargs), lambda node: Leaf(nodes.index(node)))
+        key = call.target, repr((arguments, geometry)), current_autocast()
         if key not in self._traces:
             self._traces[key] = make_fx.trace_on_fakes(call_box, values, mode, pre_dispatch=True)
         holder = self._graph.call_function(tuple, (results,))  # Its arguments follow the change.
@@ -175,8 +179,8 @@ class Replacer:
         reads = [side for side in (left, right) if isinstance(side, Read)]
         words = _in_words(left, inputs), _SYMBOLS[compare], _in_words(right, inputs)
         text = f"Box {match.pattern.box.name} matches only if {' '.join(words)}"
-        if all(inputs[read.input].op == "get_attr" and read.dim is not None for read in reads):
-            return  # A parameter keeps its shape.
+        if all(_is_fixed(read, inputs) for read in reads):
+            return
         if not has_noted_value(last):
             sides = [self._read(side, inputs) for side in (left, right)]
             holds = self._graph.call_function(compare, tuple(sides))
@@ -247,27 +251,22 @@ class Replacer:
         inputs = self._inputs(match)
         last = next(node for node in match.region.results if node in self._calls)
         with self._graph.inserting_before(self._calls[last]):
-            for index in match.region.leaves:
-                spec = match.region.examples[index]
+            for index, spec in enumerate(match.region.leaf_specs):
                 expected = len(spec.shape) if aspect == "ndim" else getattr(spec, aspect)
                 self._guard(inputs[index], aspect, expected, where, last)
+
+
+def _is_fixed(read: Read, inputs: list[fx.Node]) -> bool:
+    """Whether it is a size or the rank of a parameter, which keeps its shape."""
+    node = inputs[read.input]
+    is_parameter = node.op == "get_attr" and isinstance(fetch_target(node), nn.Parameter)
+    return is_parameter and read.aspect in ("shape", "ndim")
 
 
 def _only_checks_metadata(node: fx.Node) -> bool:
     if node.target is guard:
         return node.args[1] in _INHERITED_ASPECTS
     return node.target is make_fx.assert_tensor_metadata
-
-
-def _users_before(results: Sequence[fx.Node], last: fx.Node) -> list[fx.Node]:
-    """The nodes before ``last`` that depend on an earlier result, in order."""
-    found: set[fx.Node] = set()
-    pending = list(results)
-    while pending:
-        users = {user for user in pending.pop().users if user < last} - found
-        pending += users
-        found |= users
-    return sorted(found)
 
 
 def _placed_like(source: fx.Node, node: fx.Node) -> fx.Node:

@@ -1,58 +1,67 @@
 """Find the regions of a graph that compute what one box computes.
 
-Each cut of each node passes through tests that get dearer: the operators that it must have, the
-shape that the body gives for its tensors, one trial for each binding, and then all the trials. All
-but the first are remembered by the region's structure, so a model's second layer runs nothing.
+Each cut of each node passes through tests that get dearer:
 
-A box with several results is found from the one that needs the most parameters. The others are
-then looked for among the cuts that share a tensor with it.
+1. It has the body's traits, such as a reduction.
+2. The body gives the node's shape for some order of its tensors.
+3. One trial, the *glance*, gives about the same values for some binding. It is now a *candidate*.
+4. All the trials agree, and the conditions of the match are worked out.
+
+The outcomes are remembered by the region's structure, so a model's second layer runs nothing. A box
+with several results is found from the one that needs the most parameters, and the others are then
+looked for nearby.
 """
 
 from __future__ import annotations
 
-import bisect
-import collections
 import dataclasses
-import functools
+import enum
 import itertools
-import types
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from fxkit._boxes.marks import box_of
-from fxkit._lowering.recognize.conditions import Condition, Conditions, trial_examples
-from fxkit._lowering.recognize.cuts import Cut, Region
+from fxkit._boxes.ops.infer.metadata import autocasting
+from fxkit._compat import shapes
+from fxkit._lowering.recognize.conditions import (
+    MOST_ELEMENTS,
+    Condition,
+    Conditions,
+    trial_examples,
+)
 from fxkit._lowering.recognize.examples import TensorSpec, count_elements, describe
-from fxkit._lowering.recognize.operators import TRANSCENDENTAL
-from fxkit._lowering.recognize.patterns import Binding, Leaf, Pattern, filled_in
+from fxkit._lowering.recognize.hazards import waiting_for, why_not_replaceable
+from fxkit._lowering.recognize.patterns import MOST_BINDINGS, Binding, Leaf, Pattern, filled_in
+from fxkit._lowering.recognize.regions import Cut, Region, cuts_of
+from fxkit._lowering.recognize.runs import Run
 from fxkit._lowering.recognize.steps import Steps
-from fxkit._lowering.recognize.trials import Trials, looks_equal
-from fxkit._objects.python_state import PythonState
+from fxkit._lowering.recognize.trials import (
+    NEAR,
+    ORDINARY,
+    Comparison,
+    Differs,
+    Function,
+    Trials,
+    distance,
+    why_body_fails,
+)
 
-#: A region whose inputs cannot be shrunk below this many elements is not tried.
-MOST_ELEMENTS = 2**24
-#: How many choices of constants are tried for one order of a region's tensors.
-_MOST_CHOICES = 2000
-
-
-class Verdict(NamedTuple):
-    """The outcome of all the trials of one binding."""
-
-    #: How the region differs from the box. Empty for a match.
-    reason: str
-    conditions: list[Condition]
-    #: For each result, whether the box lays it out in memory as the region does.
-    keeps_layout: list[bool]
+#: How many nodes apart the results of one region may stand.
+_FARTHEST_RESULT = 256
+#: How many steps a candidate may grow by, to fill its gaps.
+_MOST_GROWTH = 6
 
 
-@dataclasses.dataclass
-class Match:
-    pattern: Pattern
-    region: Region
-    binding: Binding
-    verdict: Verdict
+class Freedom(enum.Enum):
+    """How a graph's inputs may differ from its example."""
+
+    NONE = enum.auto()
+    #: As in a compiler's graph with symbolic sizes, which checks ranks and dtypes itself.
+    NUMBERS = enum.auto()
+    ANY = enum.auto()
 
 
 @dataclasses.dataclass
@@ -60,199 +69,297 @@ class SearchedGraph:
     """One graph, and what the searches for all boxes know of it."""
 
     steps: Steps
-    cuts: dict[fx.Node, list[Cut]]
-    #: Its inputs may have other sizes or dtypes than the example's.
-    is_dynamic: bool
+    freedom: Freedom
     #: The nodes of the matches so far.
     claimed: set[fx.Node] = dataclasses.field(default_factory=set)
 
+    def roots(self) -> Iterator[fx.Node]:
+        """The steps that can be a region's result."""
+        return (node for node in self.steps if isinstance(self.steps.examples[node], TensorSpec))
+
+
+class Candidate(NamedTuple):
+    region: Region
+    binding: Binding
+
+    @property
+    def gaps(self) -> int:
+        """How many signs there are that the region is only a part of the computation.
+
+        ``softmax((q * 0.5) @ k)`` matches without the product, for a scale of 1. A norm matches
+        without its weight if the box's is optional, and without its first cast if the dtype for
+        the last one comes from outside.
+        """
+        values, region = self.binding.values(), self.region
+        made_up = [
+            v for v in values if type(v) is float and v in (0, 1) and v not in region.numbers
+        ]
+        dtypes = [example for example in region.examples if isinstance(example, torch.dtype)]
+        return len(made_up) + len(dtypes) + sum(value is None for value in values)
+
+
+class Verdict(NamedTuple):
+    """What the trials have found out about a match."""
+
+    conditions: list[Condition]
+    #: For each result, whether the box lays it out in memory as the region does.
+    keeps_layout: list[bool]
+
+
+class Match(NamedTuple):
+    pattern: Pattern
+    region: Region
+    binding: Binding
+    verdict: Verdict
+
 
 class Search:
-    """Looks for one box in any number of graphs."""
+    """Looks for one box in any number of graphs.
 
-    def __init__(self, pattern: Pattern, trials: Trials) -> None:
+    Attributes:
+        main: The result that the search starts from.
+        calls_before: How many calls of the box the graphs had already.
+        turned_down: The first candidate that was no match, and the reason.
+        nearest: For each kind of region that was glanced at, its best binding and how far off that
+            is, or ``None`` for one that is too large to try.
+    """
+
+    def __init__(self, pattern: Pattern, trials: Trials, graphs: Sequence[SearchedGraph]) -> None:
         self.pattern, self.trials = pattern, trials
-        #: The result that the search starts from.
-        self.main = max(range(len(pattern.needs)), key=lambda index: len(pattern.needs[index]))
-        #: How many calls of the box the graphs had already.
+        pattern.learn_from_samples(trials)
+        if not pattern.needs:
+            self._learn_from(graphs)
+        self.main = max(range(len(pattern.needs)), key=lambda i: len(pattern.needs[i]), default=0)
         self.calls_before = 0
-        #: The regions that have passed the first trial and were then turned down, and why.
-        self.near_misses: list[tuple[Region, str]] = []
-        self._integers = _integers_in_code(pattern)
+        self.turned_down: tuple[Region, str] | None = None
+        self.nearest: dict[Hashable, tuple[Candidate, float | None]] = {}
         self._fits: dict[Hashable, bool] = {}
-        self._bindings: dict[Hashable, list[Binding]] = {}
-        #: The body's results in the first trial, by binding, for the latest kinds of input.
-        self._glances: Callable[[Hashable], dict[str, Any]] = functools.lru_cache(32)(lambda _: {})
-        self._verdicts: dict[Hashable, Verdict] = {}
+        self._bindings: dict[Hashable, Iterator[Binding]] = {}
+        self._glances: dict[Hashable, list[Tensor] | None] = {}
+        self._verdicts: dict[Hashable, Verdict | str] = {}
+
+    def _learn_from(self, graphs: Sequence[SearchedGraph]) -> None:
+        """For a body that only takes certain sizes, find some among the graphs' tensors."""
+        count = len(self.pattern.tensors)
+        tried = set()
+        for graph in graphs:
+            for cut in (cut for root in graph.roots() for cut in cuts_of(graph.steps, root, count)):
+                specs = tuple(graph.steps.examples[leaf] for leaf in sorted(cut.leaves))
+                if specs in tried or count_elements(specs) > MOST_ELEMENTS:
+                    continue
+                tried.add(specs)
+                orders = itertools.product(dict.fromkeys(specs), repeat=count)
+                if any(self.pattern.learn(order, self.trials) for order in orders):
+                    return
 
     def matches_in(self, graph: SearchedGraph) -> list[Match]:
         """The matches that overlap no earlier one, whose nodes are then claimed."""
         calls = {node for node in graph.steps.position if box_of(node) is self.pattern.box}
         self.calls_before += len(calls)
         graph.claimed |= calls
-        with_leaf: dict[fx.Node, list[tuple[fx.Node, Cut]]] = collections.defaultdict(list)
-        for node, cuts in graph.cuts.items() if len(self.pattern.needs) > 1 else ():
-            for cut in cuts:
-                for leaf in cut.leaves:
-                    with_leaf[leaf].append((node, cut))
-        curved = {n for n, s in graph.steps.items() if TRANSCENDENTAL & s.behaviour.names.keys()}
-        needs_curve = self.pattern.is_transcendental and len(self.pattern.needs) == 1
-
         found = []
-        for node, cuts in graph.cuts.items():
-            usable = (cut for cut in cuts if not (needs_curve and curved.isdisjoint(cut.members)))
-            matches = (m for cut in usable for m in self._matches(graph, node, cut, with_leaf))
-            if match := _preferred(matches):
+        for root in graph.roots() if self.pattern.needs else ():
+            options = (
+                option
+                for candidate in self._candidates(graph, root)
+                for option in itertools.chain(self._fuller(graph, candidate), [candidate])
+            )
+            if match := next(filter(None, (self._checked(graph, o) for o in options)), None):
                 found.append(match)
-                graph.claimed |= match.region.cut.members
+                graph.claimed.update(match.region.cut.members, waiting_for(match.region.results))
         return found
 
-    def _matches(
-        self,
-        graph: SearchedGraph,
-        node: fx.Node,
-        cut: Cut,
-        with_leaf: dict[fx.Node, list[tuple[fx.Node, Cut]]],
-    ) -> Iterator[Match]:
-        def extended(whole: Cut, results: dict[int, fx.Node], bound: Binding) -> Iterator[Match]:
-            """Find the results that are still missing. ``bound`` holds nodes, and no ``Leaf``."""
-            missing = [i for i in range(len(self.pattern.needs)) if i not in results]
-            if not missing:
-                ordered = [results[index] for index in sorted(results)]
-                yield from self._checked(graph, Region(graph.steps, whole, ordered), bound)
-                return
-            result = max(missing, key=lambda i: len(self.pattern.needs[i] & bound.keys()))
-            given = {name: v for name, v in bound.items() if name in self.pattern.needs[result]}
-            leaves = [value for value in given.values() if isinstance(value, fx.Node)]
-            is_found = False
-            for other, part in with_leaf[leaves[0]] if leaves else ():
-                joined = Cut(whole.leaves | part.leaves, whole.members | part.members)
-                if other in results.values() or not joined.leaves.isdisjoint(joined.members):
-                    continue
-                if part.leaves.issuperset(leaves):
-                    for more in self._bound(graph, other, part, result, given):
-                        is_found = True
-                        yield from extended(joined, results | {result: other}, bound | more)
-            if not is_found and not self.near_misses:
-                reason = f"nothing beside it computes the body's result {result}"
-                self.near_misses.append((Region(graph.steps, cut, [node]), reason))
+    def _cuts(self, graph: SearchedGraph, root: fx.Node, result: int) -> Iterator[Cut]:
+        most_leaves, most_products = self.pattern.most_leaves(result), self.pattern.most_products
+        return cuts_of(graph.steps, root, most_leaves, most_products, graph.claimed)
 
-        for bound in self._bound(graph, node, cut, self.main, {}):
-            yield from extended(cut, {self.main: node}, bound)
+    def _candidates(
+        self, graph: SearchedGraph, root: fx.Node, around: frozenset[fx.Node] = frozenset()
+    ) -> Iterator[Candidate]:
+        """Those whose main result is ``root``. With ``around``, those a little larger than that."""
+        for cut in self._cuts(graph, root, self.main):
+            if around and len(cut.members) > len(around) + _MOST_GROWTH:
+                return
+            if around < cut.members and self.pattern.has_traits_of(cut.traits):
+                for bound in self._bound(graph, root, cut, self.main, {}):
+                    yield from self._with_other_results(graph, cut, {self.main: root}, bound)
+
+    def _fuller(self, graph: SearchedGraph, candidate: Candidate) -> Iterator[Candidate]:
+        """The candidates around this one that have fewer gaps, from the best on."""
+        gaps, steps = candidate.gaps, graph.steps
+        if not gaps:
+            return
+        root = candidate.region.results[self.main]
+        around = frozenset(_ancestors(steps, root, candidate.region.cut.members))
+        roots = [root]
+        while len(roots) <= _MOST_GROWTH and len(users := steps.readers(roots[-1])) == 1:
+            if users[0] not in steps or not isinstance(steps.examples[users[0]], TensorSpec):
+                break
+            roots.append(users[0])
+        better = []
+        for other in (other for root in roots for other in self._candidates(graph, root, around)):
+            if not other.gaps:
+                yield other
+            elif other.gaps < gaps:
+                better.append(other)
+        yield from sorted(better, key=lambda other: other.gaps)
+
+    def _with_other_results(
+        self, graph: SearchedGraph, cut: Cut, results: dict[int, fx.Node], bound: Binding
+    ) -> Iterator[Candidate]:
+        """Find the results that are still missing. ``bound`` holds nodes, and no ``Leaf``."""
+        needs, main = self.pattern.needs, results[self.main]
+        missing = [index for index in range(len(needs)) if index not in results]
+        if not missing:
+            region = Region(graph.steps, cut, [results[index] for index in sorted(results)])
+            yield Candidate(region, _with_leaves(bound, region))
+            return
+        result = max(missing, key=lambda index: len(needs[index] & bound.keys()))
+        given = {name: value for name, value in bound.items() if name in needs[result]}
+        leaves = [value for value in given.values() if isinstance(value, fx.Node)]
+        is_found = False
+        for root in _nearby(graph.steps, main, cut, leaves):
+            for part in self._cuts(graph, root, result) if root not in results.values() else ():
+                joined = Cut(cut.leaves | part.leaves, cut.members | part.members, cut.traits)
+                if part.leaves.issuperset(leaves) and joined.leaves.isdisjoint(joined.members):
+                    for more in self._bound(graph, root, part, result, given):
+                        is_found, known = True, results | {result: root}
+                        yield from self._with_other_results(graph, joined, known, bound | more)
+        if not is_found and self.turned_down is None:
+            reason = f"nothing near it computes the body's result {result}"
+            self.turned_down = Region(graph.steps, cut, [main]), reason
 
     def _bound(
-        self, graph: SearchedGraph, node: fx.Node, cut: Cut, result: int, given: Binding
-    ) -> list[Binding]:
-        """The bindings, to nodes, with which the cut passes the first trial for one result."""
-        if not self.may_fit(graph, node, cut, result):
-            return []
-        region = Region(graph.steps, cut, [node])
+        self, graph: SearchedGraph, root: fx.Node, cut: Cut, result: int, given: Binding
+    ) -> Iterator[Binding]:
+        """The bindings, to nodes, with which the cut passes the glance for one result."""
+        if not self._may_fit(graph.steps, root, cut, result):
+            return
+        region = Region(graph.steps, cut, [root])
         given = _with_leaves(given, region)
         key = region.key, result, repr(given)
-        if key not in self._bindings:
-            self._bindings[key] = list(self._passing(region, result, given))
-        return [filled_in(binding, region.inputs) for binding in self._bindings[key]]
+        # Each binding is glanced at once, and only when those before it have been turned down.
+        stored = self._bindings.get(key) or self._passing(region, result, given)
+        self._bindings[key], bindings = itertools.tee(stored)
+        for binding in bindings:
+            yield filled_in(binding, region.inputs)
 
-    def may_fit(self, graph: SearchedGraph, node: fx.Node, cut: Cut, result: int) -> bool:
-        """Whether the cut is free, and the body gives the node's shape for some order of it."""
-        pattern, wanted = self.pattern, graph.steps.examples[node]
-        if len(cut.leaves) not in pattern.leaf_counts(result) or not isinstance(wanted, TensorSpec):
-            return False
-        if not graph.claimed.isdisjoint(cut.members):
-            return False
+    def _may_fit(self, steps: Steps, root: fx.Node, cut: Cut, result: int) -> bool:
+        """Whether the body gives the root's shape for some order of the leaves."""
+        pattern, shape = self.pattern, steps.examples[root].shape
         if int in pattern.constants.values():  # The shape may depend on the region's integers.
             return True
-        specs = sorted((graph.steps.examples[leaf] for leaf in cut.leaves), key=hash)
-        key = result, wanted, *specs
+        specs = sorted((steps.examples[leaf] for leaf in cut.leaves), key=lambda spec: spec.shape)
+        key = result, shape, *specs
         if key not in self._fits:
-            bindings = self._shaped(result, specs, list(range(len(specs))), {}, [], wanted)
-            self._fits[key] = next(bindings, None) is not None
+            fitting = self._shaped(result, specs, shape, {}, lambda _: [False, True])
+            self._fits[key] = next(fitting, None) is not None
         return self._fits[key]
 
     def _shaped(
         self,
         result: int,
-        examples: list[Any],
-        leaves: list[int],
+        specs: list[TensorSpec],
+        shape: tuple[int, ...],
         given: Binding,
-        numbers: list[Any],
-        wanted: TensorSpec,
+        choices: Callable[[str], list[object]],
     ) -> Iterator[Binding]:
-        """The bindings that give the wanted shape. No ``float`` is taken to change a shape."""
+        """The bindings that give a result this shape. No ``float`` is taken to change a shape."""
         pattern = self.pattern
-        open_names = self._open_constants(result, given)
-        names = [name for name in open_names if pattern.constants[name] is not float]
-        for order in pattern.orders(result, leaves, given):
-            for values in itertools.product(*(pattern.choices(name, numbers) for name in names)):
+        names = pattern.open_constants(result, given)
+        names = [name for name in names if pattern.constants[name] is not float]
+        for order in pattern.orders(result, len(specs), given):
+            for values in itertools.product(*map(choices, names)):
                 binding = order | dict(zip(names, values, strict=True))
-                if whole := pattern.completed(binding, examples, result, wanted):
+                if whole := pattern.completed(binding, specs, result, shape):
                     yield whole
 
-    def _open_constants(self, result: int, given: Binding) -> list[str]:
-        needs = self.pattern.needs[result]
-        return [name for name in self.pattern.constants if name in needs and name not in given]
-
-    def candidates(self, region: Region, result: int, given: Binding) -> Iterator[Binding]:
-        """Each binding of all parameters that gives the shape of the region's one result."""
-        pattern, wanted = self.pattern, region.result_specs[0]
-        names = [n for n in self._open_constants(result, given) if pattern.constants[n] is float]
-        choices = [pattern.choices(name, region.numbers) for name in names]
-        for binding in self._shaped(
-            result, region.examples, region.leaves, given, region.numbers, wanted
-        ):
-            for values in itertools.islice(itertools.product(*choices), _MOST_CHOICES):
-                yield binding | dict(zip(names, values, strict=True))
-
     def _passing(self, region: Region, result: int, given: Binding) -> Iterator[Binding]:
-        candidates = list(self.candidates(region, result, given))
-        if not candidates:
+        """The bindings with which one result of the body looks like that of the region."""
+        pattern, shape = self.pattern, region.result_specs[0].shape
+
+        def choices(name: str) -> list[object]:
+            return pattern.choices(name, region)
+
+        shaped = list(self._shaped(result, region.leaf_specs, shape, given, choices))
+        if not shaped:
             return
         examples = trial_examples(region)
         if count_elements(examples) > MOST_ELEMENTS:
+            self.nearest[region.key] = Candidate(region, shaped[0]), None
             return
         expected = self.trials.glance(region, examples)
         if expected is None:
             return
-        glances = self._glances(tuple(examples))
-        for binding in candidates:
-            if (key := repr(binding)) not in glances:
-                glances[key] = self.trials.glance(self.pattern.bound(binding), examples)
-            if (actual := glances[key]) and looks_equal(expected[0], actual[result]):
-                yield {name: v for name, v in binding.items() if name in self.pattern.needs[result]}
 
-    def _checked(self, graph: SearchedGraph, region: Region, bound: Binding) -> Iterator[Match]:
-        binding = _with_leaves(bound, region)
-        key = region.key, repr(binding), graph.is_dynamic
+        names = [n for n in pattern.open_constants(result, given) if pattern.constants[n] is float]
+        pairs = ((v, b) for v in _likeliest_first(list(map(choices, names))) for b in shaped)
+        specs, least = tuple(examples[: len(region.leaf_specs)]), 2.0
+        for values, binding in itertools.islice(pairs, MOST_BINDINGS):
+            binding = binding | dict(zip(names, values, strict=True))
+            if (key := (specs, repr(binding))) not in self._glances:
+                self._glances[key] = self.trials.glance(pattern.bound(binding), specs)
+            actual = self._glances[key]
+            if not actual or len(actual) != len(pattern.needs):
+                continue
+            found = distance(expected[0], actual[result])
+            if found < least and result == self.main:
+                self.nearest[region.key], least = (Candidate(region, binding), found), found
+            if found < NEAR:
+                yield {name: v for name, v in binding.items() if name in pattern.needs[result]}
+
+    def _checked(self, graph: SearchedGraph, candidate: Candidate) -> Match | None:
+        region, binding = candidate
+        key = region.key, repr(binding), graph.freedom
         if key not in self._verdicts:
-            self._verdicts[key] = self._verdict(region, binding, graph.is_dynamic)
+            try:
+                self._verdicts[key] = self._verdict(candidate, graph.freedom)
+            except Differs as reason:
+                self._verdicts[key] = str(reason)
         verdict = self._verdicts[key]
-        if reason := verdict.reason or _why_not_replaceable(graph.steps, region):
-            self.near_misses.append((region, reason))
-        else:
-            yield Match(self.pattern, region, binding, verdict)
+        if isinstance(verdict, Verdict):
+            verdict = why_not_replaceable(graph.steps, region, graph.claimed) or verdict
+        if isinstance(verdict, Verdict):
+            return Match(self.pattern, region, binding, verdict)
+        self.turned_down = self.turned_down or (region, verdict)
+        return None
 
-    def _verdict(self, region: Region, binding: Binding, is_dynamic: bool) -> Verdict:
-        box, examples = self.pattern.bound(binding), trial_examples(region)
-        if reason := self.trials.why_different(region, box, examples):
-            return Verdict(reason, [], [])
-        ours, theirs = (self.trials.glance(side, examples) or () for side in (region, box))
+    def _verdict(self, candidate: Candidate, freedom: Freedom) -> Verdict:
+        """Raises ``Differs`` if the candidate is no match."""
+        region, box = candidate.region, self.pattern.bound(candidate.binding)
+        comparison, examples = Comparison(self.trials, region, box), trial_examples(region)
+        comparison.check_all(examples)
+        if region.autocast:
+            _check_dtypes_under_autocast(region, box)
+
+        inputs = self.trials.inputs(examples, ORDINARY)
+        ours, theirs = (Run(side, inputs, stands_for=torch.float32) for side in (region, box))
         keeps_layout = [
             describe(second).order in (spec.order, describe(first).order)
-            for spec, first, second in zip(region.result_specs, ours, theirs, strict=True)
+            for spec, first, second in zip(
+                region.result_specs, ours.result, theirs.result, strict=True
+            )
         ]
-        if not is_dynamic and examples == region.examples:
-            return Verdict("", [], keeps_layout)
-
-        probes = Conditions(self.trials, region, box, examples)
-        integers = [n for n in region.constants if type(n) is int] + self._integers
-        conditions = probes.on_sizes(integers)
-        if conditions is None:
-            return Verdict("it is too large to try, and what it computes depends on a size", [], [])
-        conditions += probes.on_other_values()
-        if is_dynamic:
+        probes = Conditions(comparison, examples)
+        found = probes.on_sizes(self.pattern.limits, only_shrunk=freedom is Freedom.NONE)
+        if freedom is not Freedom.NONE:
+            found += probes.on_other_values()
+        if freedom is Freedom.ANY:
             ranks = probes.on_ranks() if all(keeps_layout) else probes.fixed_ranks()
-            conditions = [*ranks, *probes.on_dtypes(), *conditions]
-        return Verdict("", conditions, keeps_layout)
+            found = [*ranks, *probes.on_dtypes(), *found]
+        return Verdict(found, keeps_layout)
+
+
+def _check_dtypes_under_autocast(region: Region, box: Function) -> None:
+    """Each type of device has its own rules, and the trials have only seen those of theirs."""
+    with shapes.Sandbox().entered(), autocasting(region.autocast):
+        try:
+            results = box(*(spec.empty(spec.device) for spec in region.leaf_specs))
+        except Exception as error:
+            raise Differs(f"under autocast, {why_body_fails(error)}") from None
+    for spec, result in zip(region.result_specs, results, strict=True):
+        if spec.dtype != result.dtype:
+            raise Differs(f"under autocast it gives {spec.dtype}, and the body {result.dtype}")
 
 
 def _with_leaves(bound: Binding, region: Region) -> Binding:
@@ -262,70 +369,39 @@ def _with_leaves(bound: Binding, region: Region) -> Binding:
     }
 
 
-def _preferred(matches: Iterator[Match]) -> Match | None:
-    """The first, and so smallest, match, unless a later one has a constant that it only made up.
-
-    In ``softmax((q * 0.5) @ k)`` the smallest region would leave the product outside, with a scale
-    of 1. A larger region that is tried after it holds the real scale.
-    """
-    first = None
-    for match in matches:
-        floats = [value for value in match.binding.values() if type(value) is float]
-        if all(value != 1.0 or value in match.region.constants for value in floats):
-            return match
-        first = first or match
-    return first
+def _likeliest_first(choices: list[list[object]]) -> Iterator[tuple[object, ...]]:
+    """Each combination, but those of the first few of each list before any of a later one."""
+    for last in range(max(map(len, choices), default=1)):
+        for ranks in itertools.product(*(range(min(len(c), last + 1)) for c in choices)):
+            if max(ranks, default=0) == last:
+                yield tuple(values[rank] for values, rank in zip(choices, ranks, strict=True))
 
 
-def _why_not_replaceable(steps: Steps, region: Region) -> str:
-    """What the rest of the graph could see of the change, although the values are equal."""
-    members, results = region.cut.members, region.results
-    if len({steps[node].segment for node in members}) > 1:
-        return "a call that may write or switch a mode stands between its results"
-    for result in results:
-        source = result
-        while source in members and steps[source].behaviour.is_view:
-            source = steps[source].inputs[0]
-            if source in members and not members.issuperset(steps.readers(source)):
-                return "its result is a view of a tensor that other nodes use"
-
-    place = steps.position.__getitem__
-    own_draws = [node for node in region.nodes if steps[node].behaviour.draws]
-    first, last = min(map(place, [*own_draws, *results])), max(map(place, results))
-    start, stop = (bisect.bisect(steps.drawing, end, key=place) for end in (first - 1, last))
-    if steps.drawing[start:stop] != own_draws:
-        return "other random numbers are drawn in the middle of it"
-    # A step that other nodes use stays in the graph, where it would draw a second time.
-    later = [node for node in region.nodes if own_draws and place(node) >= place(own_draws[0])]
-    inside = set(region.nodes)
-    if any(node not in results and not inside.issuperset(node.users) for node in later):
-        return "other nodes use its random numbers"
-
-    # The call stands where the last result stood, so no input can wait for an earlier one.
-    pending, waiting = list(results), set()
+def _ancestors(steps: Steps, root: fx.Node, members: frozenset[fx.Node]) -> set[fx.Node]:
+    """The members that ``root`` is computed from, and itself."""
+    found, pending = {root}, [root]
     while pending:
-        users = {user for user in pending.pop().users if steps.position.get(user, last) < last}
-        pending += users - waiting
-        waiting |= users
-    if not waiting.isdisjoint(region.inputs):
-        return "one of its inputs is computed from one of its results"
-    return ""
-
-
-def _integers_in_code(pattern: Pattern) -> list[int]:
-    """The integers that the body and the functions that it calls spell out."""
-    found = []
-    pending: list[Any] = [
-        getattr(f, "__code__", None) for f in PythonState(pattern.box.body).functions
-    ]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, types.CodeType):
-            pending += item.co_consts
-        elif isinstance(item, tuple):
-            pending += item
-        elif isinstance(item, slice):
-            pending += item.start, item.stop
-        elif type(item) is int:
-            found.append(item)
+        inputs = members.intersection(steps[pending.pop()].tensor_inputs) - found
+        pending += inputs
+        found |= inputs
     return found
+
+
+def _nearby(steps: Steps, main: fx.Node, cut: Cut, leaves: list[fx.Node]) -> list[fx.Node]:
+    """The steps that may be another result of a cut, which is computed from ``leaves`` too.
+
+    The cut's own members come first, and then those nearest to its result ``main``.
+    """
+
+    def how_far(node: fx.Node) -> int:
+        return abs(steps.position[node] - steps.position[main])
+
+    found: set[fx.Node] = set()
+    pending = [max(leaves)] if leaves else []
+    while pending:
+        users = (user for user in pending.pop().users if user in steps and user not in found)
+        near = [user for user in users if how_far(user) <= _FARTHEST_RESULT]
+        pending += near
+        found.update(near)
+    roots = (node for node in found if isinstance(steps.examples[node], TensorSpec))
+    return sorted(roots, key=lambda node: (node not in cut.members, how_far(node), node < main))

@@ -2,28 +2,35 @@
 
 The model's own values are never used: weights of ones hide ``1 + weight``, and inputs near one hide
 an ``eps``. The trials run in ``float64`` with every cast between floating-point types left out, so
-that a tight tolerance tells two formulas apart even in a ``bfloat16`` model. A last comparison in
+that a tight tolerance tells two formulas apart even in a ``bfloat16`` model. Another comparison in
 the model's own dtypes finds what only those show, such as an overflow.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fxkit._lowering.recognize.cuts import Region
-from fxkit._lowering.recognize.examples import TRIAL_DEVICE, TensorSpec, specs_in
-from fxkit._lowering.recognize.operators import TRANSCENDENTAL, Branch, Run, Unsuitable
+from fxkit._boxes.ops.infer.metadata import autocasting
+from fxkit._compat.dispatch import storage_id
+from fxkit._lowering.recognize.autocast import on_trial_device
+from fxkit._lowering.recognize.examples import TRIAL_DEVICE, TensorSpec, coarsest_dtype, double_of
+from fxkit._lowering.recognize.operators import PERIODIC, why_other_branches
+from fxkit._lowering.recognize.regions import Region
+from fxkit._lowering.recognize.runs import Run, Unsuitable
 from fxkit._objects.equality import difference, largest_magnitude
 
 Function = Callable[..., tuple[Tensor, ...]]
-#: About the rounding of ``float32``, to which a model's constants are often written out.
-_TOLERANCE = 1e-6
+#: A number up to this is a way to write minus infinity in a mask.
+_MINUS_INFINITY = -1e9
+#: How many elements of a result a glance keeps.
+_GLANCED = 256
+#: Two glances that are further apart than this belong to different computations.
+NEAR = 1e-4
 
 
 class Trial(NamedTuple):
@@ -33,12 +40,23 @@ class Trial(NamedTuple):
     scales: tuple[float, ...]
     #: Applied to the normal numbers before they are scaled.
     change: Callable[[Tensor], Tensor] | None = None
-    gradients: bool = True
+    #: Whether the box's gradients must equal the region's, or only be finite where those are.
+    gradients: Literal["equal", "finite"] | None = "equal"
     #: Where the region gives NaN or infinity, so must the box. Otherwise a box may be more stable.
     is_strict: bool = False
-    #: Masks are all false, and integers are large or negative.
-    has_odd_indices: bool = False
-    tolerance: float = _TOLERANCE
+    #: The value of each element of a mask. Integers are then large or negative.
+    mask: bool | None = None
+    #: The default is about the rounding of ``float32``, to which constants are often written out.
+    tolerance: float = 1e-6
+    #: Results count as at least this large when the tolerance is applied.
+    least_scale: float = 0.0
+
+    def __str__(self) -> str:
+        if self.mask is not None:
+            return f"for a mask that is all {self.mask}, or for large integers"
+        if self.scales == (0.0,):
+            return "on zeros"
+        return "on inputs of scale " + " and ".join(f"{scale:.3g}" for scale in self.scales)
 
 
 ORDINARY = Trial((1.0,), is_strict=True)
@@ -51,155 +69,64 @@ _RANDOM = (
     Trial((1e-3, 1e1, 1.0)),
     Trial((1e1, 1e-3, 1e-1)),
 )
-#: Ties and zeros, at which two spellings of one function may choose other subgradients.
+#: At ties and zeros, two spellings of one function may choose other subgradients.
 _SPECIAL = (
-    Trial((1.0,), torch.round, gradients=False),
-    Trial((0.0,), gradients=False),
-    Trial((1.0,), gradients=False, has_odd_indices=True),
+    Trial((1.0,), torch.round, gradients="finite"),
+    Trial((0.0,), gradients="finite"),
+    Trial((1e-30,), gradients=None, tolerance=1e-3, least_scale=1e-6),
 )
-#: These reach a soft clamp such as ``1e9 * tanh(x / 1e9)``.
-_HUGE = tuple(Trial((scale,), gradients=False, tolerance=1e-3) for scale in (1e5, 1e10, 1e20))
+_MASKED = tuple(Trial((1.0,), gradients="finite", mask=value) for value in (False, True))
+#: These reach a clamp without a comparison, such as ``1e9 * tanh(x / 1e9)``.
+_HUGE = tuple(Trial((scale,), gradients=None, tolerance=1e-3) for scale in (1e5, 1e30))
 
 
 class DoesNotRun(Exception):
     """The region itself rejects these inputs, so they say nothing of the box."""
 
 
+class Differs(Exception):
+    """The region and the box differ. The message says how, and calls the region "it"."""
+
+
 class Trials:
-    """Runs the trials of one search. Tensors are drawn once, from a generator of its own."""
+    """Makes the tensors of one search, from a generator of its own."""
 
     def __init__(self) -> None:
         self._normal: dict[Hashable, Tensor] = {}
 
-    def glance(self, function: Function, examples: Sequence[Any]) -> tuple[Tensor, ...] | None:
-        """The results of the first trial, or ``None``. It rules out nearly every candidate."""
+    def glance(self, function: Function, examples: Sequence[Any]) -> list[Tensor] | None:
+        """Some elements of each result in the first trial. They rule out nearly every candidate."""
         try:
-            inputs = self._inputs(examples, ORDINARY._replace(gradients=False), in_double=True)
-            results: tuple[Tensor, ...] = _run(function, inputs, _coarsest(examples)).result
+            inputs = self.inputs(examples, ORDINARY._replace(gradients=None))
+            results = _run(function, inputs, coarsest_dtype(examples)).result
         except Exception:  # Only a candidate that runs can match.
             return None
-        return results
+        samples = (result.flatten()[:: result.numel() // _GLANCED | 1] for result in results)
+        real = (sample.real if sample.is_complex() else sample for sample in samples)
+        return [sample.detach().double().nan_to_num(0.0, 1e300, -1e300) for sample in real]
 
-    def why_different(self, region: Region, box: Function, examples: Sequence[Any]) -> str:
-        """How the region differs from the box at the sizes of ``examples``, or ``""``."""
-        seen: list[tuple[Run, Run]] = []
-        for trial in _RANDOM:
-            try:
-                if reason := self.compare(region, box, examples, trial, seen):
-                    return _why_other_branches(seen) or reason
-            except DoesNotRun as error:
-                if trial is ORDINARY:
-                    return f"it does not run on random tensors ({error})"
-        if not any(all(r.isfinite().all() for r in ours.result) for ours, _ in seen):
-            return "it gives NaN or infinity on all random tensors"
-        if reason := _why_other_branches(seen):
-            return reason
-        curves = [sum(run.names[name] for name in TRANSCENDENTAL) for run in seen[0]]
-        for trial in (*_SPECIAL, *(_HUGE if curves[0] != curves[1] else ())):
-            try:
-                if reason := self.compare(region, box, examples, trial):
-                    return reason
-            except DoesNotRun:
-                continue
-        try:
-            return self.compare_rounded(region, box, examples)
-        except DoesNotRun as error:
-            return f"it does not run in its own dtypes on the {TRIAL_DEVICE} ({error})"
-
-    def compare(
-        self,
-        region: Region,
-        box: Function,
-        examples: Sequence[Any],
-        trial: Trial,
-        seen: list[tuple[Run, Run]] | None = None,
-    ) -> str:
-        """One trial in ``float64``. The two runs are added to ``seen``, with their branches.
-
-        Raises:
-            DoesNotRun: The region fails.
-        """
-        inputs = self._inputs(examples, trial, in_double=True)
-        dtype = _coarsest([*examples, *region.result_specs])
-        runs = _run_both(region, box, inputs, dtype, notes=seen is not None)
-        if isinstance(runs, str):
-            return runs
-        if seen is not None:
-            seen.append(runs)
-        ours, theirs = runs
-        if list(map(ours.is_view, ours.result)) != list(map(theirs.is_view, theirs.result)):
-            return "only one of the two returns a view of an input"
-        for index, (expected, actual) in enumerate(zip(ours.result, theirs.result, strict=True)):
-            if found := _difference(expected, actual, trial):
-                return f"its values differ {_on(trial)}: {found}"
-            if trial.gradients and (found := self._gradients(expected, actual, inputs, trial)):
-                of_result = f" of result {index}" if len(ours.result) > 1 else ""
-                return f"its gradient{of_result} differs {_on(trial)}: {found}"
-        return ""
-
-    def compare_rounded(self, region: Region, box: Function, examples: Sequence[Any]) -> str:
-        """Compare values in the dtypes of ``examples``, with room for their rounding.
-
-        Raises:
-            DoesNotRun: The region fails.
-        """
-        limits = torch.finfo(_coarsest(examples))
-        overflows_early = limits.max < 1e6
-        for scale in (1.0, math.sqrt(limits.max) if overflows_early else 1e-3):
-            trial = Trial((scale,), gradients=False, tolerance=max(1e-3, 16 * limits.eps))
-            runs = _run_both(region, box, self._inputs(examples, trial, in_double=False), None)
-            if isinstance(runs, str):
-                return runs
-            for expected, actual in zip(runs[0].result, runs[1].result, strict=True):
-                if found := _difference(expected, actual, trial):
-                    return f"its values differ in {limits.dtype} {_on(trial)}: {found}"
-        return ""
-
-    def _gradients(
-        self, expected: Tensor, actual: Tensor, inputs: Sequence[Any], trial: Trial
-    ) -> str:
-        sources = [value for value in inputs if isinstance(value, Tensor) and value.requires_grad]
-        if expected.requires_grad != actual.requires_grad:
-            return "only one of the two has one"
-        if not expected.requires_grad:
-            return ""
-        weights = self._drawn(tuple(expected.shape), expected.is_complex(), -1)
-        try:
-            wanted, found = (
-                torch.autograd.grad(result, sources, weights, retain_graph=True, allow_unused=True)
-                for result in (expected, actual)
-            )
-        except RuntimeError as error:
-            return f"it cannot be computed ({_first_line(error)})"
-        for source, first, second in zip(sources, wanted, found, strict=True):
-            if (first is None) != (second is None):
-                return "only one of the two gives an input a gradient"
-            # A gradient that cancels to nothing is only as exact as the terms of its sum.
-            usual = largest_magnitude(expected) / (largest_magnitude(source) or 1.0)
-            if first is not None and (reason := _difference(first, second, trial, 1e-3 * usual)):
-                return reason
-        return ""
-
-    def _inputs(self, examples: Sequence[Any], trial: Trial, *, in_double: bool) -> list[Any]:
+    def inputs(self, examples: Sequence[Any], trial: Trial, in_double: bool = True) -> list[Any]:
+        """A value for each example. The same examples always give the same values."""
         inputs = list(examples)
         specs = [(i, spec) for i, spec in enumerate(examples) if isinstance(spec, TensorSpec)]
         sizes = [size for _, spec in specs for size in spec.shape if size > 1]
         for turn, (index, spec) in enumerate(specs):
-            values, dtype = self._drawn(spec.shape, spec.dtype.is_complex, turn), spec.dtype
+            values = self.normal(spec.shape, spec.dtype.is_complex, turn)
             if spec.is_differentiable:
-                values = trial.change(values) if trial.change and not dtype.is_complex else values
+                if trial.change and not spec.dtype.is_complex:
+                    values = trial.change(values)
                 values = values * trial.scales[turn % len(trial.scales)]
-                dtype = values.dtype if in_double else dtype
-            elif dtype is torch.bool:
+            elif spec.dtype is torch.bool:
                 values = _mask(values, trial)
             else:  # It may be an index into any dimension.
                 values = (values * 100).round()
-                values = values if trial.has_odd_indices else values % min(sizes, default=2)
+                values = values % min(sizes, default=2) if trial.mask is None else values
+            dtype = double_of(spec.dtype) if in_double else spec.dtype
             tensor = spec.empty(TRIAL_DEVICE, dtype).copy_(values)
-            inputs[index] = tensor.requires_grad_(trial.gradients and spec.is_differentiable)
+            inputs[index] = tensor.requires_grad_(bool(trial.gradients) and spec.is_differentiable)
         return inputs
 
-    def _drawn(self, shape: tuple[int, ...], is_complex: bool, seed: int) -> Tensor:
+    def normal(self, shape: tuple[int, ...], is_complex: bool, seed: int) -> Tensor:
         key = shape, is_complex, seed
         if key in self._normal:
             return self._normal[key]
@@ -211,112 +138,223 @@ class Trials:
         return values
 
 
+def distance(first: Tensor, second: Tensor) -> float:
+    """How far apart two glances are, from 0 to 1."""
+    if first.shape != second.shape or not first.numel():
+        return 1.0
+    return float(((first - second).abs() / (first.abs() + second.abs() + 1e-9)).mean())
+
+
+class Comparison:
+    """One region and one bound box.
+
+    Each method returns if the two agree, and otherwise raises ``Differs`` or ``DoesNotRun``.
+    """
+
+    def __init__(self, trials: Trials, region: Region, box: Function) -> None:
+        self._trials, self.region, self._box = trials, region, box
+
+    def check_all(self, examples: Sequence[Any]) -> None:
+        """Every trial, at the sizes of ``examples``. It only raises ``Differs``."""
+        try:
+            first = self._check_random(examples)
+            self.check_rounded(examples)
+        except DoesNotRun as error:
+            raise Differs(f"it does not run on random tensors ({error})") from None
+
+        trials = [*_SPECIAL]
+        if not all(spec.is_differentiable for spec in self.region.leaf_specs):
+            trials += _MASKED
+        # Huge inputs would turn rounding into another phase, and outgrow what a mask subtracts.
+        is_periodic = all(PERIODIC.intersection(run.names) for run in first)
+        has_mask = any(number <= _MINUS_INFINITY for run in first for number in run.numbers)
+        for trial in trials if is_periodic or has_mask else [*trials, *_HUGE]:
+            try:
+                self.check(examples, trial)
+            except DoesNotRun:  # An index is out of range, say.
+                continue
+
+    def _check_random(self, examples: Sequence[Any]) -> tuple[Run, Run]:
+        """The trials on normal numbers, and the branches in them. Returns the first runs."""
+        seen: list[tuple[Run, Run]] = []
+
+        def check_branches() -> None:
+            in_region, in_body = ([runs[side].branches for runs in seen] for side in (0, 1))
+            if reason := why_other_branches(in_region, in_body):
+                raise Differs(reason)
+
+        for trial in _RANDOM:
+            try:
+                self.check(examples, trial, seen)
+            except DoesNotRun:
+                if trial is ORDINARY:
+                    raise
+            except Differs:
+                check_branches()  # "It has a clamp" says more than "its values differ".
+                raise
+        check_branches()
+        if not any(all(result.isfinite().any() for result in run.result) for run, _ in seen):
+            raise Differs("it gives NaN or infinity on all random tensors")
+        return seen[0]
+
+    def check(
+        self, examples: Sequence[Any], trial: Trial, seen: list[tuple[Run, Run]] | None = None
+    ) -> None:
+        """One trial in ``float64``. The two runs are added to ``seen``, with their branches."""
+        inputs = self._trials.inputs(examples, trial)
+        dtype = coarsest_dtype([*examples, *self.region.result_specs])
+        ours, theirs = self._run_both(inputs, dtype, notes_branches=seen is not None)
+        if seen is not None:
+            seen.append((ours, theirs))
+        for index, (expected, actual) in enumerate(zip(ours.result, theirs.result, strict=True)):
+            of_result = f" of result {index}" if len(ours.result) > 1 else ""
+            if found := _value_difference(expected, actual, trial):
+                raise Differs(f"its values{of_result} differ {trial}: {found}")
+            if trial.gradients and (found := self._gradients(expected, actual, inputs, trial)):
+                raise Differs(f"its gradients{of_result} differ {trial}: {found}")
+
+    def check_rounded(self, examples: Sequence[Any]) -> None:
+        """Compare values in the dtypes of ``examples``, with room for their rounding."""
+        dtypes = [coarsest_dtype(examples), *(dtype for _, dtype in self.region.autocast)]
+        limits = max(map(torch.finfo, dtypes), key=lambda limits: limits.eps)
+        overflows_early = limits.max < 1e6
+        for scale in (1.0, math.sqrt(limits.max) if overflows_early else 1e-3):
+            trial = Trial((scale,), gradients=None, tolerance=max(1e-3, 16 * limits.eps))
+            inputs = self._trials.inputs(examples, trial, in_double=False)
+            with autocasting(on_trial_device(self.region.autocast)):
+                ours, theirs = self._run_both(inputs, None)
+            if _aliasing(ours) != _aliasing(theirs):
+                raise Differs("only one of the two returns a view of an input or of another result")
+            if dtypes == [torch.float64] and torch.float32 in theirs.casts - ours.casts:
+                raise Differs("it computes in torch.float64, and the body casts to torch.float32")
+            found = _first_difference(ours.result, theirs.result, trial)
+            if found and scale > 1:  # So near to an overflow, a box may be the more exact one.
+                exact = _run(self.region, self._trials.inputs(examples, trial), dtypes[0]).result
+                exact = [e.to(own.dtype) for e, own in zip(exact, ours.result, strict=True)]
+                found = _first_difference(exact, theirs.result, trial) and found
+            if found:
+                raise Differs(f"its values differ in torch.{limits.dtype} {trial}: {found}")
+
+    def _run_both(
+        self, inputs: Sequence[Any], dtype: torch.dtype | None, notes_branches: bool = False
+    ) -> tuple[Run, Run]:
+        try:
+            ours = _run(self.region, inputs, dtype, notes_branches)
+        except Unsuitable as error:
+            raise Differs(f"it {error}") from None
+        except Exception as error:
+            raise DoesNotRun(_first_line(error)) from None
+        try:
+            theirs = _run(self._box, inputs, dtype, notes_branches)
+        except Exception as error:  # What the body rejects and the region takes is a difference.
+            raise Differs(why_body_fails(error)) from None
+        if len(theirs.result) != len(ours.result):
+            raise Differs(f"the body returns {len(theirs.result)} results for its tensors")
+        return ours, theirs
+
+    def _gradients(
+        self, expected: Tensor, actual: Tensor, inputs: Sequence[Any], trial: Trial
+    ) -> str:
+        """How the gradients of a random weighting of one result differ, or ``""``."""
+        sources = [value for value in inputs if isinstance(value, Tensor) and value.requires_grad]
+        if expected.requires_grad != actual.requires_grad:
+            return "only one of the two has any"
+        if not expected.requires_grad:
+            return ""
+        weights = self._trials.normal(tuple(expected.shape), expected.is_complex(), -1)
+        try:
+            wanted, found = (
+                torch.autograd.grad(result, sources, weights, retain_graph=True, allow_unused=True)
+                for result in (expected, actual)
+            )
+        except Exception as error:  # A registered backward may raise anything.
+            return f"they cannot be computed ({_first_line(error)})"
+        scale = _usual_magnitude(expected, trial)
+        for source, first, second in zip(sources, wanted, found, strict=True):
+            if first is None or second is None:
+                reason = "" if first is second else "only one of the two gives an input a gradient"
+            elif trial.gradients == "finite":
+                is_lost = (first.isfinite() & ~second.isfinite()).any()
+                reason = "the body's are NaN or infinite" if is_lost else ""
+            else:
+                # A gradient that cancels to nothing is only as exact as the terms of its sum.
+                terms = 1e-3 * scale / (largest_magnitude(source) or 1.0)
+                reason = _difference(first, second, trial, max(largest_magnitude(first), terms))
+            if reason:
+                return reason
+        return ""
+
+
 def _mask(normal: Tensor, trial: Trial) -> Tensor:
-    """Each row has both values, so that no softmax is left without an element."""
-    if trial.has_odd_indices:
-        return torch.zeros_like(normal, dtype=torch.bool)
+    """Each row of a random mask has both values, so that no softmax is left without an element."""
+    if trial.mask is not None:
+        return torch.full_like(normal, trial.mask, dtype=torch.bool)
     mask = normal > 0
     if mask.ndim and mask.shape[-1] > 1:
         mask[..., 0], mask[..., -1] = True, False
     return mask
 
 
-def _coarsest(examples: Sequence[Any]) -> torch.dtype:
-    dtypes = [spec.dtype for spec in specs_in(examples) if spec.dtype.is_floating_point]
-    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
-
-
 def _run(
-    function: Function, inputs: Sequence[Any], dtype: torch.dtype | None, notes: bool = False
+    function: Function,
+    inputs: Sequence[Any],
+    dtype: torch.dtype | None,
+    notes_branches: bool = False,
 ) -> Run:
     """Code that draws is run again from a fixed seed, so that two runs draw the same."""
-    run = Run(function, inputs, stands_for=dtype, notes=notes)
+    run = Run(function, inputs, stands_for=dtype, notes_branches=notes_branches)
     if run.draws:
         torch.default_generator.manual_seed(0)
-        run = Run(function, inputs, stands_for=dtype, notes=notes)
+        run = Run(function, inputs, stands_for=dtype, notes_branches=notes_branches)
     return run
 
 
-def _run_both(
-    region: Region,
-    box: Function,
-    inputs: Sequence[Any],
-    dtype: torch.dtype | None,
-    notes: bool = False,
-) -> tuple[Run, Run] | str:
-    try:
-        ours = _run(region, inputs, dtype, notes)
-    except Unsuitable as error:
-        return f"it {error}"
-    except Exception as error:
-        raise DoesNotRun(_first_line(error)) from error
-    try:
-        return ours, _run(box, inputs, dtype, notes)
-    except Exception as error:  # What the body rejects and the region takes is a difference.
-        return why_body_fails(error)
+def _aliasing(run: Run) -> list[tuple[bool, int]]:
+    """For each result, whether it is a view of an input, and the first result with its memory."""
+    storages = list(map(storage_id, run.result))
+    return [(run.is_view(result), storages.index(storage_id(result))) for result in run.result]
 
 
 def why_body_fails(error: Exception) -> str:
     if isinstance(error, Unsuitable):
         return f"the body {error}"
-    return f"the body fails on its tensors ({_first_line(error)})"
+    return f"the body fails ({_first_line(error)})"
 
 
 def _first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".strip().partition("\n")[0]
 
 
-def _on(trial: Trial) -> str:
-    if trial.has_odd_indices:
-        return "for a mask that is all false, or for large integers"
-    return "on inputs of scale " + " and ".join(f"{scale:.3g}" for scale in trial.scales)
+def _first_difference(expected: Sequence[Tensor], actual: Sequence[Tensor], trial: Trial) -> str:
+    pairs = zip(expected, actual, strict=True)
+    return next(filter(None, (_value_difference(*pair, trial) for pair in pairs)), "")
 
 
-def looks_equal(expected: Tensor, actual: Tensor) -> bool:
-    """A quick test that any two results pass which pass the first trial."""
+def _value_difference(expected: Tensor, actual: Tensor, trial: Trial) -> str:
+    return _difference(expected, actual, trial, _usual_magnitude(expected, trial))
+
+
+def _usual_magnitude(result: Tensor, trial: Trial) -> float:
+    """That of the largest element, unless that is far beyond the inputs, as a mask's -1e9 is."""
+    plausible = 10 * max(1.0, *trial.scales) ** 2
+    return max(min(largest_magnitude(result), plausible), trial.least_scale)
+
+
+def _difference(expected: Tensor, actual: Tensor, trial: Trial, magnitude: float) -> str:
+    """An element may be off by the tolerance, times its own size or ``magnitude``."""
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
-        return False
-    allowed = 10 * _TOLERANCE * largest_magnitude(expected)
-    return torch.allclose(expected, actual, rtol=0, atol=allowed, equal_nan=True)
-
-
-def _difference(expected: Tensor, actual: Tensor, trial: Trial, least_scale: float = 0.0) -> str:
+        ours, theirs = (f"{tensor.dtype} {list(tensor.shape)}" for tensor in (expected, actual))
+        return f"it gives {ours} where the body gives {theirs}"
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return difference(expected, actual)
     expected, actual = expected.detach(), actual.detach()
-    if not trial.is_strict and (expected.shape, expected.dtype) == (actual.shape, actual.dtype):
-        actual = actual.where(expected.isfinite(), expected)
-    found = difference(expected, actual, tolerance=trial.tolerance, least_scale=least_scale)
-    return found.removeprefix("Tensor-likes are not close! ").partition(" Greatest relative")[0]
-
-
-def _why_other_branches(seen: list[tuple[Run, Run]]) -> str:
-    """Compare by structure what the trials have not tested by value."""
-    if not seen:
+    allowed = trial.tolerance * magnitude
+    is_close = torch.isclose(actual, expected, trial.tolerance, allowed, equal_nan=True)
+    if is_close.all():
         return ""
-    ours, theirs = (_merged([runs[side] for runs in seen]) for side in (0, 1))
-    for first, second, message in (
-        (ours, theirs, "it has {} that the body lacks"),
-        (theirs, ours, "the body has {} that it lacks"),
-    ):
-        for branch in first:
-            if len(branch.outcomes) == 2:
-                is_shared = not branch.is_clamp or any(other.is_clamp for other in second)
-            else:
-                is_shared = any(_is_same_branch(branch, other) for other in second)
-            if not is_shared:
-                return message.format(branch.name)
-    return ""
-
-
-def _merged(runs: list[Run]) -> list[Branch]:
-    """The branches of the first run, each with its outcomes in all of them."""
-    return [
-        dataclasses.replace(same[0], outcomes=set().union(*(branch.outcomes for branch in same)))
-        for same in zip(*(run.branches for run in runs), strict=True)
-    ]
-
-
-def _is_same_branch(first: Branch, second: Branch) -> bool:
-    if (first.name, len(first.operands)) != (second.name, len(second.operands)):
-        return False
-    pairs = zip(first.operands, second.operands, strict=True)
-    return all(math.isclose(a, b, rel_tol=_TOLERANCE) for a, b in pairs)
+    is_wrong = ~is_close if trial.is_strict else ~is_close & expected.isfinite()
+    if not is_wrong.any():
+        return ""
+    expected, actual = expected[is_wrong], actual[is_wrong]
+    worst = (expected - actual).abs().argmax()
+    return f"it gives {expected[worst].item():.7g} where the body gives {actual[worst].item():.7g}"

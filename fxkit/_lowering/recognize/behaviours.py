@@ -1,0 +1,274 @@
+"""Run one node's call on blank tensors, to see whether it only computes its result.
+
+Only calls of PyTorch itself, of stock layers and of boxes are run. A layer's parameters become
+inputs of its call, so ``self.norm(x)`` reads as ``norm(x, weight)``.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxkit._boxes.marks import box_of
+from fxkit._boxes.ops.infer.metadata import Autocast, autocasting
+from fxkit._compat.dispatch import OpOverload, storage_id, tree_leaves
+from fxkit._compat.modules import is_plain_call, own_attributes
+from fxkit._graph.module import copy_modules
+from fxkit._graph.runtime import augmented
+from fxkit._lowering.bodies import python_body, why_untraceable
+from fxkit._lowering.calls import fetch_target, home_of, operator_call
+from fxkit._lowering.recognize.autocast import on_trial_device
+from fxkit._lowering.recognize.examples import (
+    TRIAL_DEVICE,
+    TensorSpec,
+    blanks,
+    describe,
+    is_large,
+    specs_in,
+)
+from fxkit._lowering.recognize.operators import Traits, is_arithmetic, traits_of
+from fxkit._lowering.recognize.runs import Run
+from fxkit._objects.dry_run import dry_run
+from fxkit._objects.structure import LITERALS
+
+#: The Python modules whose functions are PyTorch's operators or plain arithmetic.
+_STOCK = frozenset(
+    {"torch", "torch.functional", "torch.nn.functional", "torch._tensor", "torch._ops.aten"}
+    | {"torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft"}
+    | {"_operator", "math"}
+)
+
+
+@dataclasses.dataclass(eq=False)
+class Behaviour:
+    """What one run of a call has shown. Equal calls share one."""
+
+    #: Takes the values of the node's inputs, and then those of a layer's parameters and buffers.
+    function: Callable[..., Any]
+    #: The ATen operators that it calls.
+    names: list[str]
+    traits: Traits
+    #: The numbers that it computes with, such as an ``eps``.
+    numbers: list[float]
+    #: The integers that its arguments or a layer's settings spell out, such as a dimension.
+    integers: list[int]
+    #: The integers at which it may change its ways when a size passes them, as ``x[:100]`` does.
+    limits: list[int]
+    draws: bool
+    #: The position of the input that it writes to and returns.
+    written: int | None
+    #: Its result shares memory with an input.
+    is_view: bool
+    #: It is a layer that calls other operators after ``train()`` or ``eval()``.
+    follows_mode: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Input:
+    """Stands for one of a node's inputs among its arguments."""
+
+    index: int
+
+
+def can_look_through(node: fx.Node) -> bool:
+    """Whether the node may be run to see what it does. A user's leaf is kept whole."""
+    parts = list(fetch_target(node).modules()) if node.op == "call_module" else []
+    if not all(map(is_plain_call, parts)):
+        return False
+    if box := box_of(node):
+        if box.effects or box.backward is not None:
+            return False
+        call = operator_call(node)
+        if call is None:
+            return True
+        is_forward = node.target is call.operator.op and call.operator.gradient is None
+        return is_forward and not why_untraceable(call.operator, None)
+    if parts:
+        return all(
+            home_of(type(part)).startswith("torch.nn.modules.") and "forward" not in vars(part)
+            for part in parts
+        )
+    if isinstance(node.target, OpOverload):
+        return node.target.namespace in ("aten", "prims")
+    is_stock = home_of(node.target) in _STOCK or node.target in (getattr, len, augmented)
+    return is_stock or node.op == "call_method"
+
+
+class Behaviours:
+    """Runs each kind of call once. The graphs of one model share this."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Behaviour | None] = {}
+
+    def of(
+        self,
+        node: fx.Node,
+        state: list[str],
+        examples: list[Any],
+        result: Any,
+        autocast: Autocast,
+    ) -> Behaviour | None:
+        """``None`` if the call does more than compute the result that the graph has noted.
+
+        Args:
+            node: A node that can be looked through.
+            state: If it calls a layer, the names of that layer's parameters and buffers.
+            examples: Those of the node's inputs, followed by those of ``state``.
+            result: The node's own example.
+            autocast: What the node runs under.
+        """
+        places = {given: _Input(index) for index, given in enumerate(node.all_input_nodes)}
+        arguments = fx.map_arg((node.args, node.kwargs), places.__getitem__)
+        callee = _settings_of(fetch_target(node)) if node.op == "call_module" else node.target
+        # Unlike `==`, `repr` tells 1 from 1.0.
+        values = [e if isinstance(e, TensorSpec) else repr(e) for e in (result, *examples)]
+        key = node.op, callee, tuple(state), repr(arguments), autocast, *values
+        if key not in self._known:
+            with autocasting(on_trial_device(autocast)):
+                call = _Call(node, arguments, state)
+                self._known[key] = call.behaviour(examples, result, checks_dtypes=not autocast)
+        return self._known[key]
+
+
+def _settings_of(layer: nn.Module) -> Hashable:
+    """Equal for layers that compute the same from the same tensors."""
+
+    def setting(value: object) -> object:
+        is_literal = all(isinstance(leaf, LITERALS) for leaf in tree_leaves(value))
+        return repr(value) if is_literal else id(value)
+
+    return tuple(
+        (type(part), part.training, *((k, setting(v)) for k, v in own_attributes(part).items()))
+        for part in layer.modules()
+    )
+
+
+class _Call:
+    """A node's call as a function of its inputs, of which a layer's ``state`` comes last."""
+
+    def __init__(self, node: fx.Node, arguments: Any, state: list[str]) -> None:
+        self._op, self._arguments, self._state = node.op, arguments, state
+        self._target: Any = node.target
+        self._box, self._operator_call = box_of(node), operator_call(node)
+        self._layer: nn.Module | None = None
+        if node.op == "call_module":
+            # `functional_call` and `train` change a module, and the user's must stay as it is.
+            layer = fetch_target(node)
+            self._layer = copy_modules(layer.modules())[id(layer)]
+
+    def __call__(self, *values: Any) -> Any:
+        def filled_in(arg: Any) -> Any:
+            value = values[arg.index] if isinstance(arg, _Input) else arg
+            return TRIAL_DEVICE if isinstance(value, torch.device) else value
+
+        args, kwargs = fx.node.map_aggregate(self._arguments, filled_in)
+        if self._layer is not None:
+            tensors = dict(zip(self._state, values[len(values) - len(self._state) :], strict=True))
+            return torch.func.functional_call(self._layer, tensors, tuple(args), dict(kwargs))
+        if self._operator_call is not None:
+            operator = self._operator_call.operator
+            return python_body(operator)(*operator.packing.unpack(args))
+        if self._op == "call_method":
+            return getattr(args[0], self._target)(*args[1:], **kwargs)
+        return self._target(*args, **kwargs)
+
+    def behaviour(self, examples: list[Any], noted: Any, checks_dtypes: bool) -> Behaviour | None:
+        constants = _leaves_of(self._arguments)
+        if not all(isinstance(constant, (_Input, *LITERALS)) for constant in constants):
+            return None
+        if len({spec.device for spec in specs_in([noted, *examples]) if spec.shape}) > 1:
+            return None
+        if self._box and not self._is_self_contained(examples):
+            return None
+        inputs = blanks(examples, on_meta=is_large([noted]))
+        try:
+            run = Run(self, inputs, may_write=True)
+        except Exception:  # Blank tensors do not suit every call. It then stays as it is.
+            return None
+        if _outline_of(describe(run.result), checks_dtypes) != _outline_of(noted, checks_dtypes):
+            return None
+
+        returned = next((i for i, value in enumerate(inputs) if value is run.result), None)
+        if run.written and (returned is None or run.written != {storage_id(run.result)}):
+            return None
+        # PyTorch ends the name in an underscore where it changes a tensor without any operator,
+        # as in `requires_grad_`.
+        name = getattr(self._target, "__name__", str(self._target))
+        if returned is not None and not run.written and name.endswith("_"):
+            return None
+
+        parts = self._layer.modules() if self._layer is not None else ()
+        settings = _leaves_of([own_attributes(part) for part in parts])
+        floats = [value for value in (*constants, *settings, *examples) if type(value) is float]
+        integers = [value for value in (*constants, *settings) if type(value) is int]
+        return Behaviour(
+            self,
+            run.names,
+            traits_of(run.names),
+            numbers=floats + run.numbers,
+            integers=integers,
+            limits=self._limits(integers, examples, noted, run),
+            draws=run.draws,
+            written=returned if run.written else None,
+            is_view=not run.written and any(map(run.is_view, tree_leaves(run.result))),
+            follows_mode=self._follows_mode(inputs, run),
+        )
+
+    def _limits(self, integers: list[int], examples: list[Any], noted: Any, run: Run) -> list[int]:
+        """Neither the 8 in ``x / 8`` nor that in ``x.view(-1, 8)`` is a limit."""
+        specs = specs_in([noted, *examples])
+        if run.names and is_arithmetic(run.names) and all(s.is_differentiable for s in specs):
+            return []
+        sizes = {size for spec in specs for size in spec.shape}
+        given = [example for example in examples if type(example) is int]
+        slices = [leaf for leaf in tree_leaves(self._arguments) if isinstance(leaf, slice)]
+        bounds = [bound for bound in _leaves_of(slices) if type(bound) is int]
+        return bounds + [number for number in (*integers, *given) if number not in sizes]
+
+    def _is_self_contained(self, examples: list[Any]) -> bool:
+        """Whether a box needs no values, changes no Python state, and reads only its own inputs."""
+        layer = self._layer
+        own = [] if layer is None else [*layer.parameters(), *layer.buffers()]
+        owner = self._target.__self__ if isinstance(self._target, types.MethodType) else None
+        with dry_run(self._box and self._box.body, layer, owner, on_fakes=True) as run:
+            if set(map(id, run.python.tensors)) - set(map(id, own)):
+                return False
+            try:
+                Run(self, blanks(examples, on_meta=True), may_write=True)
+            except Exception:  # It needs values, as NumPy does.
+                return False
+            return not (run.changes() or run.printed or run.draws.from_python)
+
+    def _follows_mode(self, inputs: Sequence[Any], run: Run) -> bool:
+        if self._layer is None:
+            return False
+        modes = {part: part.training for part in self._layer.modules()}
+        for part, training in modes.items():
+            part.training = not training
+        try:
+            other = Run(self, inputs, may_write=True)
+        except Exception:  # A batch norm in training needs more than one sample.
+            return True
+        finally:
+            for part, training in modes.items():
+                part.training = training
+        return (other.names, other.numbers, other.written) != (run.names, run.numbers, run.written)
+
+
+def _leaves_of(arguments: Any) -> list[Any]:
+    """Like ``tree_leaves``, but it also looks into slices."""
+    found: list[Any] = []
+    fx.node.map_aggregate(arguments, found.append)
+    return found
+
+
+def _outline_of(example: Any, with_dtypes: bool) -> Any:
+    """What a run on another device must share with the example."""
+    if specs := specs_in([example]):
+        return [(spec.shape, with_dtypes and spec.dtype) for spec in specs]
+    return isinstance(example, torch.device) or example

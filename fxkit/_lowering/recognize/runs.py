@@ -1,0 +1,166 @@
+"""Call some code on made-up tensors while watching its ATen operators.
+
+The watching keeps the call harmless: it cannot write to a tensor that it has not made, and it stays
+on the device of its inputs whatever device it names. It can also leave out the casts between
+floating-point types, so that code which was written for ``bfloat16`` computes in ``float64``.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxkit._compat.dispatch import OpOverload, schema_of, storage_id, tree_leaves, tree_map_only
+from fxkit._compat.watching import OperatorWatcher, named_arguments, written_tensors
+from fxkit._lowering.recognize.examples import TRIAL_DEVICE, double_of
+from fxkit._lowering.recognize.operators import Branch, branches_of
+
+_DOUBLE = torch.finfo(torch.float64)
+
+
+class Unsuitable(Exception):
+    """The code does what no match may do. The message completes "it ..."."""
+
+
+class _OperatorFacts(NamedTuple):
+    #: Without the namespace, the overload, and the underscore of an operator that works in place.
+    name: str
+    is_view: bool
+    may_draw: bool
+    #: The positions of the arguments that arithmetic is done with, unlike a dimension or a size.
+    operands: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def _facts_of(operator: Any) -> _OperatorFacts:
+    if not isinstance(operator, OpOverload):
+        raise Unsuitable(f"calls {operator.name()}")
+    if torch.Tag.data_dependent_output in operator.tags:
+        raise Unsuitable("reads a tensor's values in Python")
+    name = operator.name().partition(".")[0].removeprefix("aten::").removesuffix("_")
+    types = [str(argument.type) for argument in schema_of(operator).arguments]
+    return _OperatorFacts(
+        name,
+        is_view=operator.is_view and name != "lift_fresh",  # That one ends `torch.tensor(...)`.
+        may_draw=torch.Tag.nondeterministic_seeded in operator.tags,
+        operands=tuple(index for index, kind in enumerate(types) if "int" not in kind),
+    )
+
+
+class Run:
+    """One watched call.
+
+    Attributes:
+        result: What the function has returned.
+        names: The operators that it has called, in order.
+        numbers: The Python numbers that they have computed with.
+        branches: Their comparisons, if ``notes_branches``.
+        casts: The dtypes that they were asked to give.
+        draws: Whether they have drawn random numbers.
+        written: The ``storage_id`` of each input that they have written to.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Any],
+        *,
+        stands_for: torch.dtype | None = None,
+        notes_branches: bool = False,
+        may_write: bool = False,
+    ) -> None:
+        """Call ``function(*inputs)``.
+
+        Args:
+            function: What to call.
+            inputs: Its arguments.
+            stands_for: Compute in ``float64`` whatever the casts say, in place of this dtype.
+            notes_branches: Fill in ``branches``. This needs ``stands_for``.
+            may_write: Allow writes to the inputs.
+
+        Raises:
+            Unsuitable: The code reads a tensor's values in Python, or writes where it must not.
+        """
+        self.names: list[str] = []
+        self.numbers: list[float] = []
+        self.branches: list[Branch] = []
+        self.casts: set[torch.dtype] = set()
+        self.draws = False
+        self.written: set[int] = set()
+        self._stands_for, self._notes_branches = stands_for, notes_branches
+        self._may_write = may_write
+        tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
+        self._device = tensors[0].device if tensors else TRIAL_DEVICE
+        self._inputs = set(map(storage_id, tensors))
+        self._made: set[int] = set()
+        with OperatorWatcher(self._call).in_this_thread():
+            self.result = function(*inputs)
+
+    def is_view(self, value: object) -> bool:
+        """Whether the value shares memory with an input."""
+        return isinstance(value, Tensor) and storage_id(value) in self._inputs
+
+    def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        facts = _facts_of(operator)
+        self.names.append(facts.name)
+        for tensor in written_tensors(operator, args, kwargs, metadata=True):
+            self._check_write(storage_id(tensor))
+        if facts.is_view:
+            return operator(*args, **kwargs)
+
+        self._note(operator, facts, args, kwargs)
+        if kwargs.get("device") is not None:
+            kwargs = {**kwargs, "device": self._device}
+        if self._stands_for is not None:
+            args = [self._in_double(arg) for arg in args]
+            kwargs = {key: self._in_double(value) for key, value in kwargs.items()}
+        result = operator(*args, **kwargs)
+        if self._stands_for is not None and getattr(result, "dtype", None) is not torch.float64:
+            result = tree_map_only(Tensor, _as_double, result)
+        parts = result if isinstance(result, tuple | list) else [result]
+        self._made.update(storage_id(part) for part in parts if isinstance(part, Tensor))
+        return result
+
+    def _check_write(self, storage: int) -> None:
+        if storage in self._inputs and self._may_write:
+            self.written.add(storage)
+        elif storage in self._inputs or storage not in self._made:
+            raise Unsuitable("writes to a tensor that it has not made")
+
+    def _note(self, operator: Any, facts: _OperatorFacts, args: Any, kwargs: Any) -> None:
+        operands = [args[index] for index in facts.operands if index < len(args)]
+        self.numbers += [n for n in (*operands, *kwargs.values()) if type(n) in (int, float)]
+        if kwargs.get("dtype") is not None:
+            self.casts.add(kwargs["dtype"])
+        if not (facts.may_draw or self._notes_branches):
+            return
+        named = named_arguments(operator, args, kwargs)
+        draws = facts.may_draw and named.get("dropout_p") != 0 and named.get("train") is not False
+        self.draws |= draws
+        if self._notes_branches and draws:
+            settings = [value for value in named.values() if isinstance(value, float)]
+            self.branches.append(Branch(f"randomness ({facts.name})", settings))
+        elif self._notes_branches:
+            assert self._stands_for is not None
+            self.branches += branches_of(facts.name, named, self._stands_for)
+
+    def _in_double(self, arg: Any) -> Any:
+        """An argument for a run in ``float64``, in which ``torch.finfo`` gave the wrong limits."""
+        if isinstance(arg, torch.dtype):
+            return double_of(arg)
+        if type(arg) is not float or self._stands_for is torch.float64:
+            return arg
+        if arg == _DOUBLE.eps:  # PyTorch computes with at least `float32` where it asks for this.
+            return torch.finfo(torch.float32).eps
+        for limit in ("min", "max", "tiny"):
+            if arg == getattr(_DOUBLE, limit):
+                return getattr(torch.finfo(self._stands_for), limit)
+        return arg
+
+
+def _as_double(tensor: Tensor) -> Tensor:
+    return tensor.to(double_of(tensor.dtype))
