@@ -33,7 +33,7 @@ def raises(pattern):
         (lambda: fxkit.wrap(nn.ModuleList()), "no forward"),
         (lambda: fxkit.wrap(torch.sin).register_kernel("gpu"), "no type of device"),
         (lambda: fxkit.wrap(torch.sin).register_backward(None), "takes a function"),
-        (lambda: fxkit.Registry(torch.sin), "cannot be intercepted"),
+        (lambda: fxkit.Registry(torch.from_numpy), "cannot be intercepted"),
         (lambda: fxkit.Registry(np.sin), "cannot be intercepted"),
         (lambda: fxkit.Registry("library.clipp"), "Cannot find 'library.clipp'"),
         (lambda: fxkit.Registry(3), "not 3"),

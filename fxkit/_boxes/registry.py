@@ -13,9 +13,10 @@ from typing_extensions import Self
 
 from fxkit._boxes.box import Box, check_options
 from fxkit._boxes.marks import box_of
+from fxkit._boxes.ops.built_ins import is_built_in, is_pytorchs
 from fxkit._boxes.sites import intercepted
 from fxkit._boxes.stand_ins import is_function_class, is_module_target, mark_on
-from fxkit._boxes.targets import new_box
+from fxkit._boxes.targets import box_in_namespace, new_box
 from fxkit._boxes.wrap import is_recurrent
 from fxkit._compat.dispatch import forget_compiled_code, recurrent_layers_allowed
 from fxkit._compat.patching import Patches
@@ -32,7 +33,8 @@ _in_force: set[Patches] = set()
 class Registry:
     """Boxes for functions, methods, ``autograd.Function`` classes and modules that are not yours.
 
-    A target may also be a dotted name, or a Python module, which stands for its public functions.
+    A target may also be one of PyTorch's built-in functions, such as ``F.gelu``, a dotted name, or
+    a Python module, which stands for its public functions that are written in Python.
     Passed to a tracer as ``wrap=``, a registry affects that tracer alone. While it is enabled, its
     targets are boxes for every tracer and compiler in the process. ``torch.compile`` is lazy, so
     the block must cover the calls.
@@ -92,6 +94,8 @@ class Registry:
             if options:
                 raise FxkitError(f"{member.name} is a box already. Give its options to wrap().")
             return member
+        if is_built_in(member) and options.get("name") is None:
+            return box_in_namespace(member, "fxkit_torch", **options)
         marked = box_of(member) if is_module_target(member) and not options else None
         return marked if marked and marked.is_mark else new_box(member, options)
 
@@ -191,6 +195,10 @@ def _enable(patches: Patches, target: Any, box: Box[..., Any]) -> None:
 
         # Otherwise Dynamo traces ``forward`` and ``backward`` without looking at ``apply``.
         patches.enter_context(dynamo.allowed_in_graph(target))
+    elif isinstance(target, types.FunctionType) and is_pytorchs(target):
+        from fxkit._compat import dynamo
+
+        dynamo.trace_into(patches, target)
 
 
 def _resolved(target: Any) -> Any:
@@ -229,7 +237,7 @@ def _members(target: Any) -> list[Any]:
         return members
     if isinstance(target, types.FunctionType | Box) or is_module_target(target):
         return [target]
-    if is_function_class(target):
+    if is_function_class(target) or is_built_in(target):
         return [target]
     if not callable(target) or isinstance(target, type):
         raise FxkitError(
@@ -237,6 +245,7 @@ def _members(target: Any) -> list[Any]:
             f"instances, Python modules and dotted names, not {target!r}."
         )
     raise FxkitError(
-        f"Calls of {target!r} cannot be intercepted, because it is no Python function. Add the "
-        "function that calls it, or call fxkit.wrap(it) in its place."
+        f"Calls of {target!r} cannot be intercepted, because it is neither written in Python nor "
+        "one of PyTorch's operations. Add the function that calls it, or call fxkit.wrap(it) "
+        "in its place."
     )

@@ -6,6 +6,7 @@ What is patched depends on the target:
 a module               its ``forward``, on the instance or on the class
 ``autograd.Function``  its ``apply``, and the globals that hold that
 a function             its ``__code__``, with code that does nothing but call the ``Site``
+a built-in             nothing; a mode diverts its calls, as ``ops/built_ins.py`` explains
 =====================  =======================================================================
 
 Replacing a function's name would miss ``from library import f``, partials, bound methods and
@@ -27,6 +28,7 @@ import torch
 from torch import nn
 
 from fxkit._boxes.box import Box
+from fxkit._boxes.ops import built_ins
 from fxkit._boxes.stand_ins import (
     MARK,
     OWN_FORWARD,
@@ -37,6 +39,7 @@ from fxkit._boxes.stand_ins import (
 )
 from fxkit._boxes.targets import Apply
 from fxkit._compat.patching import Patches
+from fxkit._compat.watching import is_decomposition
 from fxkit._objects.functions import nested_code, rebound
 from fxkit._objects.thread import this_thread
 from fxkit._stored import stored
@@ -51,6 +54,9 @@ class Site:
 
     def __init__(self, target: Any) -> None:
         self.target = target
+        is_function = isinstance(target, types.FunctionType | types.BuiltinFunctionType)
+        #: The target is one of PyTorch's own functions, which PyTorch also calls for itself.
+        self.is_pytorchs = is_function and built_ins.is_pytorchs(target)
         #: The box of the latest enabled registry.
         self.enabled: Box[..., Any] | None = None
         self.enabled_boxes: list[Box[..., Any]] = []
@@ -75,7 +81,7 @@ class Site:
         if torch.compiler.is_dynamo_compiling():
             return (self.body if self.enabled is None else self.enabled)(*args, **kwargs)
         box = self.box()
-        if box is None:
+        if box is None or (self.is_pytorchs and _is_pytorchs_own_call(box)):
             return self.body(*args, **kwargs)
         if isinstance(self.target, types.FunctionType):
             args, kwargs = _as_written(self.target, args, kwargs)
@@ -103,12 +109,17 @@ class Site:
         elif isinstance(target, type):
             self.body = target.forward  # type: ignore[attr-defined]
             patches.set(target, "forward", stand_in(self.body, self))
+        elif built_ins.is_built_in(target):
+            self.body = target
         else:
             # Every alias, partial and bound method of a function shares its code.
             self.body = rebound(target, {})
             patches.set(target, "__code__", _trampoline(target.__code__, id(target)))
             patches.set_item(vars(target), MARK, (target.__code__, self))
         self.__wrapped__ = self.body
+        if self.is_pytorchs:
+            patches.callback(built_ins.set_site, target, None)
+            built_ins.set_site(target, self)
 
 
 class _OwnApply(staticmethod):  # type: ignore[type-arg]
@@ -174,6 +185,12 @@ def _trampoline(code: types.CodeType, key: int) -> types.CodeType:
     return inner.replace(co_name=code.co_name)
 
 
+def _is_pytorchs_own_call(box: Box[..., Any]) -> bool:
+    """Whether a site is called by its own body, or by a decomposition of some operator."""
+    caller = sys._getframe(3)  # Above this one are the site's frame and the trampoline's.
+    return built_ins.is_inside(box) or is_decomposition(caller)
+
+
 def _as_written(
     function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -203,7 +220,9 @@ def intercepted(target: Any, box: Box[..., Any] | None) -> Iterator[None]:
             site.enabled_boxes.append(box)
             site.enabled = box
     try:
-        yield
+        is_built_in = built_ins.is_built_in(target)
+        with built_ins.diverting_in_this_thread() if is_built_in else contextlib.nullcontext():
+            yield
     finally:
         with _lock:
             if box is not None:

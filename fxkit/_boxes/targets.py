@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import types
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +85,16 @@ def new_box(target: Any, options: dict[str, Any]) -> Box[..., Any]:
     state = vars(target)
     has_own = OWN_FORWARD in state or ("forward" in state and mark_on(state["forward"]) is None)
     return module_box(type(target), call_own_forward if has_own else None, options)
+
+
+def box_in_namespace(target: Callable[..., Any], namespace: str, **options: Any) -> Box[..., Any]:
+    """A box for something whose own path is private, and so would make a poor namespace.
+
+    With ``name=``, loading would take any box of that name for this one.
+    """
+    box = new_box(target, options)
+    box.name = f"{namespace}::{box.name.partition('::')[2]}"
+    return box
 
 
 def whole_call_box(module: nn.Module, inner: Box[..., Any] | None) -> Box[..., Any]:

@@ -20,6 +20,7 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._guards import Source
 
 from fxkit._compat import dispatch, shapes
+from fxkit._compat.patching import Patches
 from fxkit._compat.watching import OperatorWatcher
 
 __all__ = ["comptime"]
@@ -57,6 +58,13 @@ def allowed_in_graph(thing: Any) -> Iterator[None]:
     finally:
         if not was_allowed:
             trace_rules._allowed_callable_ids.remove(id(thing))
+
+
+def trace_into(patches: Patches, function: types.FunctionType) -> None:
+    """Have Dynamo look inside a function of PyTorch's that it would put into its graph whole."""
+    rules = trace_rules.get_torch_obj_rule_map()
+    if function in rules:
+        patches.set_item(rules, function, variables.UserFunctionVariable)
 
 
 class Frame:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -72,6 +73,25 @@ class FunctionWatcher(torch.overrides.TorchFunctionMode):
                 _C._pop_torch_function_stack()
 
 
+def set_lowest_function_mode(mode: torch.overrides.TorchFunctionMode, is_on: bool) -> bool:
+    """Put a mode below this thread's others, or take it out. Returns whether it was there.
+
+    No ``with`` block of another mode can then end it. Only that of ``set_default_device`` insists
+    on staying lower.
+    """
+    stack = torch.overrides._get_current_function_mode_stack()
+    was_on = mode in stack
+    if was_on != is_on:
+        others = [other for other in stack if other is not mode]
+        default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        lower = 1 if others and others[0] is default_device else 0
+        for _ in stack:
+            _C._pop_torch_function_stack()
+        for kept in [*others[:lower], mode, *others[lower:]] if is_on else others:
+            _C._push_on_torch_function_stack(kept)
+    return was_on
+
+
 def skip_frames_under_dynamo(*functions: Callable[..., Any]) -> None:
     """Keep Dynamo from compiling these functions, and all that they call, as frames."""
     frames = _C._dynamo.eval_frame
@@ -81,6 +101,13 @@ def skip_frames_under_dynamo(*functions: Callable[..., Any]) -> None:
 
 
 skip_frames_under_dynamo(OperatorWatcher.__torch_dispatch__, FunctionWatcher.__torch_function__)
+
+
+def is_decomposition(frame: FrameType) -> bool:
+    """Whether the frame is one of those with which PyTorch implements operators in Python."""
+    homes = "_decomp", "_inductor.decomposition", "_meta_registrations", "_prims", "_refs"
+    name = str(frame.f_globals.get("__name__"))
+    return name.startswith("torch.") and name.removeprefix("torch.").startswith(homes)
 
 
 def in_backward() -> bool:

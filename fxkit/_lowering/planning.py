@@ -32,7 +32,7 @@ from fxkit._boxes.ops.infer.inference import NeedsRealInput, infer_metadata, nee
 from fxkit._boxes.ops.infer.metadata import OutputMetadata, Purity
 from fxkit._boxes.ops.plan import Plan, composite_plan, functional_plan
 from fxkit._boxes.sketch import ARGUMENTS, Sketch, sketch
-from fxkit._boxes.targets import new_box, whole_call_box
+from fxkit._boxes.targets import box_in_namespace, new_box, whole_call_box
 from fxkit._compat import dispatch, shapes
 from fxkit._compat.modules import is_plain_call
 from fxkit._errors import FxkitError, LoweringError
@@ -70,16 +70,6 @@ class Method:
 
     def __call__(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(owner, self.name)(*args, **kwargs)
-
-
-def box_in_namespace(target: Callable[..., Any], namespace: str) -> Box[..., Any]:
-    """A box for something whose own path is private, and so would make a poor namespace.
-
-    With ``name=``, loading would take any box of that name for this one.
-    """
-    box = new_box(target, {})
-    box.name = f"{namespace}::{box.name.partition('::')[2]}"
-    return box
 
 
 class Planner:

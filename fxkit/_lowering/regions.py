@@ -29,6 +29,7 @@ from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops.flatten.tree import Constant
 from fxkit._boxes.ops.infer.metadata import Purity
 from fxkit._boxes.sketch import sketch
+from fxkit._boxes.targets import box_in_namespace
 from fxkit._compat import shapes
 from fxkit._compat.dispatch import tree_leaves
 from fxkit._graph.outline import copy_value_meta, outline
@@ -36,7 +37,7 @@ from fxkit._graph.pickling import graph_from_state, graph_state
 from fxkit._graph.runtime import augmented, guard
 from fxkit._graph.tags import OPAQUE, tags
 from fxkit._lowering.calls import SKETCH, is_runtime_helper, is_selected
-from fxkit._lowering.planning import Planner, box_in_namespace
+from fxkit._lowering.planning import Planner
 from fxkit._stored import stored
 
 

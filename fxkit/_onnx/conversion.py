@@ -57,6 +57,8 @@ class Conversion:
         #: What was left out and where, in order.
         self.omitted: dict[tuple[str, str], None] = {}
         self._bodies: dict[tuple[Any, str], ir.Model] = {}
+        #: The keys of the bodies that are being exported now.
+        self._unfinished: set[tuple[Any, str]] = set()
         self._examples = ExampleResults(None, (), {})
 
     def run(
@@ -155,13 +157,17 @@ class Conversion:
         fix = f"Give it nodes of its own with register_onnx.\n{where}".rstrip()
         if operator.box.effects:
             raise FxkitError(f"The body of {name} has effects, so no export may run it. {fix}")
+        if key in self._unfinished:
+            raise FxkitError(f"The body of {name} calls that box again, without end. {fix}")
         if key not in self._bodies:
+            self._unfinished.add(key)
             inputs, shapes = body.example()
             options = {"dynamic_shapes": (shapes,) if any(shapes) else None}
             try:
                 self._bodies[key] = self._convert(body, (inputs,), {}, options).model
             except FxkitError as error:
                 raise FxkitError(f"ONNX cannot hold the body of {name}. {fix}\n{error}") from error
+            self._unfinished.remove(key)
         return self._bodies[key]
 
 

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 from torch.overrides import TorchFunctionMode
 
+from fxkit._boxes.ops.built_ins import box_of_built_in
 from fxkit._compat import tracing
 from fxkit._compat.cpython.monitoring import CallMonitor
 from fxkit._compat.watching import OperatorWatcher
@@ -118,5 +119,7 @@ class _FunctionMode(TorchFunctionMode):
         observers = self._observers
         if not observers.is_recording():
             return observers.listener.on_unrecorded_function(func, args, kwargs or {})
+        if box := box_of_built_in(func):
+            return box(*args, **(kwargs or {}))
         with _Pause(observers):
             return observers.listener.on_torch_function(func, args, kwargs or {}, sys._getframe(1))

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxkit._boxes.ops import built_ins
 from fxkit._boxes.ops.definition import Definition, Function
 from fxkit._boxes.ops.flatten import parameters
 from fxkit._boxes.ops.flatten.buffers import write_back
@@ -213,7 +214,8 @@ class Signature:
     def run_body(self, operands: Sequence[Any], caller: Caller | None = None) -> Any:
         """Call the body on these operands, through ``caller`` if there is one."""
         if self.is_flat:
-            return caller(self.box.body, operands, {}) if caller else self.box.body(*operands)
+            with built_ins.inside(self.box):
+                return caller(self.box.body, operands, {}) if caller else self.box.body(*operands)
         function, module, args, kwargs, context = self.bind(operands)
         if caller:
             return self._run(context, caller, (function, (*module, *args), kwargs), {})
@@ -239,7 +241,7 @@ class Signature:
         """Call a function on the context's copies, and deal with what it changes in them."""
         changes = ChangeFinder(context) if context.objects or context.has_subclasses else None
         try:
-            with self.form.default_device or contextlib.nullcontext():
+            with self.form.default_device or contextlib.nullcontext(), built_ins.inside(self.box):
                 result = function(*args, **kwargs)
         except PartIsWithheld as needed:
             error: Any = self.box.error(

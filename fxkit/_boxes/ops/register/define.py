@@ -25,6 +25,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxkit._boxes.ops import built_ins
 from fxkit._boxes.ops.flatten.signature import Signature
 from fxkit._boxes.ops.flatten.tree import SINGLE, UnflattenContext
 from fxkit._boxes.ops.infer.inference import infer_metadata, needs_of
@@ -187,7 +188,8 @@ def _functional(plan: Plan) -> Operator:
         is_bare = is_direct and not operator.shape_checks.made and signature.box.is_bare
         is_bare = is_bare and torch.is_grad_enabled() and dispatch.torch_function_is_enabled()
         if is_bare and not (fx_state.CURRENT_PATCHER or mode_count()):
-            result = signature.box.body(*operands)
+            with built_ins.inside(signature.box):
+                result = signature.box.body(*operands)
             if type(result) is not Tensor:
                 (result,) = forward.result_leaves(plan, result)
             return result.contiguous()
