@@ -32,8 +32,8 @@ from fxkit._lowering.bodies import Untraceable, aten_body, inline, python_body, 
 from fxkit._lowering.bodies.aten import Chosen
 from fxkit._lowering.bodies.examples import example_args
 from fxkit._lowering.bodies.python import traced_residual
+from fxkit._lowering.bodies.selection import as_selectors, selects
 from fxkit._lowering.calls import OperatorCall, fetch_target, operator_call
-from fxkit._lowering.selection import as_selectors, selects
 from fxkit._objects.thread import thread_state
 from fxkit._tracers import trace
 from fxkit._tracers.example.inputs import Varying

@@ -13,7 +13,7 @@ from fxkit._compat.aot.recurrent import training_recurrent_layers
 from fxkit._compat.dispatch import salt_compile_caches
 from fxkit._errors import FxkitError
 from fxkit._lowering.backend.opening import Opener, calls_in
-from fxkit._lowering.selection import as_selectors, selects
+from fxkit._lowering.bodies.selection import as_selectors, selects
 
 #: Edits a graph module, or returns another.
 Pass = Callable[[fx.GraphModule], object]
