@@ -52,7 +52,7 @@ _TABLE: dict[str, dict[str | None, str]] = {
     },
     "fxkit._stored": {
         None: """
-            AsSubclass Changing Region SameObject StalenessCheck Update Withheld load_box
+            AsSubclass Changing Collection Region SameObject StalenessCheck Update Withheld load_box
             missing_body
         """,
         "fxkit._box_pickling": "find_box",

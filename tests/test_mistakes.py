@@ -1,7 +1,5 @@
 """Bad input and broken promises are reported by name, with the fix."""
 
-import collections
-
 import numpy as np
 import pytest
 import torch
@@ -81,15 +79,16 @@ def test_an_argument_that_no_operator_can_take_is_named_with_the_line(capture):
 
 
 def test_a_result_that_no_operator_can_return(capture):
-    box = fxkit.wrap(lambda x: (x + 1, Cache()))
-    with raises(r"the result\[1\], of type Cache"):
+    box = fxkit.wrap(lambda x: (x + 1, iter([x])))
+    with raises(r"the result\[1\], of type list_iterator"):
         capture(lambda x: box(x)[0])
 
 
 def test_a_change_to_an_argument_that_cannot_be_passed_on(capture):
-    push = fxkit.wrap(lambda x, history: (history.append(x), x + 1)[1])
-    with raises("changes history"):
-        capture(lambda x: push(x, collections.deque()))
+    push, layer = fxkit.wrap(lambda x, layer: (layer.rows.append(x), x + 1)[1]), nn.Identity()
+    layer.rows = []
+    with raises("changes layer.rows"):
+        capture(lambda x: push(x, layer))
 
 
 def test_a_module_that_keeps_python_state_needs_effects():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -76,7 +77,7 @@ def sketch(value: Any) -> Sketch:
         shape = tuple(value.shape)
         return TensorSketch(shape, stride, value.dtype, value.device, value.requires_grad)
     try:
-        tree, leaves = flatten_result(value)
+        tree, leaves = flatten_result(value, takes_objects=False)
     except Unsupported as error:
         return ObjectSketch(error.kind)
     return TreeSketch(tree, tuple(sketch(v) if isinstance(v, Tensor) else v for v in leaves))
@@ -120,10 +121,13 @@ def sketch_arguments(
 
     ``plain`` gives the example's value of a number that is being traced.
     """
-    flattener = _ArgumentFlattener()
-    try:
-        tree = flattener.flatten((tuple(args), tuple(kwargs.items())), (None,), "")
-    except Unsupported:
+    for opens_all in True, False:
+        flattener = _ArgumentFlattener()
+        flattener.opens_all = opens_all
+        with contextlib.suppress(Unsupported):
+            tree = flattener.flatten((tuple(args), tuple(kwargs.items())), (None,), "")
+            break
+    else:
         return None
     has_generator = any(isinstance(arg, torch.Generator) for arg in (*args, *kwargs.values()))
     if not (flattener.objects or has_generator):

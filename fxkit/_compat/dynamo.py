@@ -130,7 +130,8 @@ class Frame:
     def _object(self, variable: Variable, kind: Any) -> Any:
         if kind is slice:
             return slice(*map(self.python, variable.items))
-        if issubclass(kind, tuple | list):
+        is_users_object = isinstance(variable, variables.UserDefinedObjectVariable)
+        if issubclass(kind, tuple) or (issubclass(kind, list) and not is_users_object):
             items = [
                 self.python(item) for item in _contents(variable).unpack_var_sequence(self._tx)
             ]
@@ -151,7 +152,7 @@ class Frame:
             return self._real(self._tx.output.get_submodule(variable.module_key), variable.source)
         if isinstance(variable, variables.UserFunctionVariable):
             return self._real(variable.fn, variable.source)
-        if isinstance(variable, variables.UserDefinedObjectVariable):
+        if is_users_object:
             self._variables[id(variable.value)] = variable.value, variable
             if type(variable.mutation_type).__name__ == "AttributeMutationNew":
                 return self._new_object(variable, kind)
@@ -209,6 +210,14 @@ class Frame:
             elif not isinstance(assigned[name], variables.DeletedVariable):
                 found[name] = self.python(assigned[name])
         return found
+
+    def read_items(self, variable: Variable) -> Any:
+        """A plain list or dict of a container's items, as traced code would find them."""
+        if issubclass(variable.python_type(), dict):
+            return dict(self._items(variable))
+        if issubclass(variable.python_type(), set):
+            return sorted(_contents(variable).as_python_constant(), key=repr)
+        return list(map(self.python, _contents(variable).unpack_var_sequence(self._tx)))
 
     def is_modified(self, value: Any) -> bool:
         """Whether the traced code has changed an object. The change is made after the graph ran."""
@@ -308,6 +317,19 @@ class Frame:
             )
 
         install_guard(source.make_guard(create))
+
+    def guard_attribute_names(
+        self, source: Source, value: Any, attributes_of: Callable[[Any], dict[str, Any]]
+    ) -> None:
+        """Compile again for an object of another class, or with other attributes than this one."""
+        description = f"the names of the attributes of a {type(value).__name__}"
+        install_guard(source.make_guard(GuardBuilder.TYPE_MATCH))
+        names = list(attributes_of(value))
+        if not isinstance(value, dict):
+            self.guard(source, lambda other: list(attributes_of(other)) == names, description)
+        elif hasattr(value, "__dict__"):  # Dynamo takes no function as a guard on a dict itself.
+            own = list(vars(value))
+            self.guard(AttrSource(source, "__dict__"), lambda now: list(now) == own, description)
 
     def sources_read(self) -> set[Source]:
         """The sources of all that the traced code has read so far."""

@@ -48,7 +48,7 @@ def variable(index: int) -> Any:
     """The symbol that stands for a size in patterns and formulas: ``n0``, ``n1`` and so on."""
     import sympy
 
-    return sympy.Symbol(f"n{index}", integer=True, positive=True)
+    return sympy.Symbol(f"n{index}", integer=True)
 
 
 def evaluate(formula: Any, values: Mapping[Any, Any]) -> Any:
@@ -150,13 +150,14 @@ class Sandbox:
         with self.mode, enable_python_dispatcher(), context:
             yield
 
-    def size(self, index: int, example: int) -> Any:
-        """A symbolic size that stands for ``variable(index)``."""
+    def size(self, index: int, example: int, *, is_size: bool = True) -> Any:
+        """A symbolic integer that stands for ``variable(index)``. A size is at least 2."""
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
         source = ConstantSource(f"n{index}")
-        symbol = self._shapes.create_symbol(example, source, dynamic_dim=DimDynamic.DYNAMIC)
+        create = self._shapes.create_symbol if is_size else self._shapes.create_unspecified_symbol
+        symbol = create(example, source, dynamic_dim=DimDynamic.DYNAMIC)
         self._variables[symbol] = variable(index)
         return self._shapes.create_symintnode(symbol, hint=example, source=source)
 

@@ -24,13 +24,23 @@ from torch import Tensor, fx, nn
 from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops.calls import flatten_used
-from fxkit._boxes.ops.flatten.holding import is_plain_object
+from fxkit._boxes.ops.flatten.changes import Update
+from fxkit._boxes.ops.flatten.constants import is_plain_object
 from fxkit._boxes.ops.flatten.signature import FlatCall, Signature, shared_signature
 from fxkit._boxes.ops.flatten.state import CallFlattener
-from fxkit._boxes.ops.flatten.tree import Assemble, Traced, Unsupported, flatten_result, number_kind
+from fxkit._boxes.ops.flatten.tree import (
+    Assemble,
+    Record,
+    Traced,
+    Tree,
+    Unsupported,
+    flatten_result,
+    number_kind,
+    subtrees,
+)
 from fxkit._boxes.ops.infer.inference import NeedsRealInput, infer_metadata, needs_of
 from fxkit._boxes.ops.infer.metadata import OutputMetadata, Purity
-from fxkit._boxes.ops.plan import Plan, composite_plan, functional_plan
+from fxkit._boxes.ops.plan import Plan, composite_plan, functional_plan, with_flags_built_in
 from fxkit._boxes.sketch import ARGUMENTS, Sketch, sketch
 from fxkit._boxes.targets import box_in_namespace, new_box, whole_call_box
 from fxkit._compat import dispatch, shapes
@@ -267,7 +277,15 @@ def _plan_from_metadata(signature: Signature, call: FlatCall, metadata: OutputMe
     if plan.is_plain and not _has_switch(call):
         return plan
     leaves = metadata.leaves[: plan.result_count]
-    return composite_plan(signature, metadata.result, [leaf.kind for leaf in leaves])
+    plan = composite_plan(signature, metadata.result, [leaf.kind for leaf in leaves])
+    has_objects = any(map(_is_for_an_object, subtrees(plan.result)))
+    return with_flags_built_in(plan, metadata) if has_objects else plan
+
+
+def _is_for_an_object(tree: Tree) -> bool:
+    """Whether this part of a result changes an argument, or makes an object that is no pytree."""
+    is_new = isinstance(tree, Record) and not dataclasses.is_dataclass(tree.kind)
+    return is_new or isinstance(tree, Update)
 
 
 def _plan_from_result(signature: Signature, result: Any, node: fx.Node) -> Plan:

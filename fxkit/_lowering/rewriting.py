@@ -49,16 +49,19 @@ Step = tuple[Any, Any]
 class _Results:
     """The flat results of an operator's node, each taken out when it is first wanted."""
 
-    def __init__(self, node: fx.Node, count: int, object_at: Callable[[int], fx.Node]) -> None:
-        self._node = node
+    def __init__(self, node: fx.Node, plan: Plan, object_at: Callable[[int], fx.Node]) -> None:
+        self._node, self._returned = node, plan.returned
         #: Gives the node for one of the lists, dicts and objects among the call's arguments.
         self.object_at = object_at
-        self._taken = {0: node} if count == 1 else {}
+        self._taken: dict[int, Any] = dict(plan.flags)
+        if len(plan.returns()) == 1:
+            self._taken[plan.returned[0]] = node
 
-    def __getitem__(self, index: int) -> fx.Node:
+    def __getitem__(self, index: int) -> Any:
+        """The node for a leaf of the result, or the value of a flag that is built in."""
         if index not in self._taken:
-            graph = self._node.graph
-            self._taken[index] = graph.call_function(operator.getitem, (self._node, index))
+            args = self._node, self._returned.index(index)
+            self._taken[index] = self._node.graph.call_function(operator.getitem, args)
         return self._taken[index]
 
 
@@ -80,8 +83,9 @@ class _Part(NamedTuple):
 
     def as_node(self, graph: fx.Graph) -> fx.Node:
         """The result itself, or a new node that builds the container."""
-        if isinstance(self.tree, Slot):
-            return self.results[self.tree.index]
+        leaf = self.results[self.tree.index] if isinstance(self.tree, Slot) else None
+        if isinstance(leaf, fx.Node):
+            return leaf
         if isinstance(self.tree, SameObject):
             return self.results.object_at(self.tree.index)
         used = {part.index for part in subtrees(self.tree) if isinstance(part, Slot)}
@@ -132,7 +136,7 @@ class Rewriter:
             else:
                 for key in VALUE_KEYS:
                     new.meta.pop(key, None)
-                results = _Results(new, len(plan.returns()), fetched.__getitem__)
+                results = _Results(new, plan, fetched.__getitem__)
                 self._distribute(node, self._after_updates(_Part(plan.result, results)))
         new.name, node.name = node.name, new.name
         for given in inputs:

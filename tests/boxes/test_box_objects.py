@@ -1,5 +1,6 @@
 """Objects that a body is handed and changes: caches, a user's own classes, dicts and generators."""
 
+import collections
 import copy
 import dataclasses
 import gc
@@ -197,6 +198,164 @@ def test_objects_that_the_model_makes_get_the_bodys_changes(capture):
     captured = CAPTURES[capture](using_own_objects(fxkit.wrap(layer), fxkit.wrap(fill)), x)
     for x in torch.randn(2, 1, 4):
         assert_close((captured(x), gradient(captured, x)), (eager(x), gradient(eager, x)))
+
+
+class Rows(list):
+    pass
+
+
+class Notes(dict):
+    pass
+
+
+class Appender(History):
+    def __call__(self, x):
+        return attend(x, self)
+
+
+class Keyed(History):
+    def __eq__(self, other):
+        return isinstance(other, Keyed)
+
+    def __hash__(self):
+        return 0
+
+
+class Exact(History):
+    """A pytree whose children are its attributes."""
+
+
+class Summarised(History):
+    """A pytree that leaves something out, as a cache does that is registered for export."""
+
+
+def register(kind, children_of):
+    def unflatten(children, context):
+        history = kind()
+        history.rows, history.calls = (*children, 0)[:2]
+        return history
+
+    torch.utils._pytree.register_pytree_node(kind, lambda h: (children_of(h), None), unflatten)
+
+
+register(Exact, lambda history: [history.rows, history.calls])
+register(Summarised, lambda history: [None if history.rows is None else history.rows[:]])
+
+
+def append(x, rows):
+    rows.append(x.sin())
+    return x + sum(rows)
+
+
+def note(x, notes):
+    notes[len(notes)], notes.last = x.sin(), x
+    return x + sum(notes.values())
+
+
+def group(x, groups):
+    return append(x, groups["rows"])
+
+
+def tick(x, seen):
+    seen.add(f"call {len(seen)}")
+    return x * len(seen)
+
+
+OTHER_KINDS = {
+    "list subclass": (Rows, append),
+    "dict subclass": (Notes, note),
+    "defaultdict": (lambda: collections.defaultdict(list), group),
+    "deque": (lambda: collections.deque(maxlen=2), append),
+    "set": (set, tick),
+    "callable": (Appender, lambda x, appender: appender(x)),
+    "bound method": (lambda: Appender().__call__, lambda x, method: method(x)),
+    "hashed by value": (Keyed, attend),
+    "pytree": (Exact, attend),
+    "lossy pytree": (Summarised, attend),
+}
+
+
+@pytest.mark.parametrize("route", ["compiled", "exported", "lowered", "handed in"])
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+def test_other_kinds_of_object_get_the_bodys_changes(kind, route):
+    (make, body), x = OTHER_KINDS[kind], torch.randn(1, 4)
+    if (kind, route) == ("deque", "lowered"):
+        pytest.skip("the tracers cannot make a deque")
+
+    def steps(step):
+        def model(x):
+            state = make()
+            return body(step(step(x, state), state), state)
+
+        return Calls(model)
+
+    box = fxkit.wrap(body)
+    if route == "handed in":
+        boxed = steps(compiled(lambda x, state: box(x, state)))
+    else:
+        boxed = CAPTURES[route](steps(box), x)
+    assert_close((boxed(x), gradient(boxed, x)), (steps(body)(x), gradient(steps(body), x)))
+
+
+def test_a_pytree_that_is_only_read_may_be_exchanged():
+    box, x = fxkit.wrap(lambda x, history: x * history.rows), torch.ones(2)
+    function = compiled(lambda x, history: box(x, history))
+    for rows in torch.randn(2, 2):
+        history = Exact()
+        history.rows = rows
+        assert_close(function(x, history), rows)
+
+
+def start(x):
+    cache = transformers.DynamicCache()
+    cache.update(x[None, None], x[None, None].sin(), 0)
+    return x * 2, cache
+
+
+@pytest.mark.parametrize("capture", CAPTURES)
+def test_a_box_returns_an_object_that_it_has_made(capture):
+    def using(start):
+        return Calls(lambda x: sum(start(x)[1].layers[0].values))
+
+    x = torch.randn(2, 4)
+    boxed = CAPTURES[capture](using(fxkit.wrap(start)), x)
+    assert_close((boxed(x), gradient(boxed, x)), (using(start)(x), gradient(using(start), x)))
+
+
+def test_a_box_cannot_return_an_object_that_was_there_before():
+    shared = History()
+    box = fxkit.wrap(lambda x: (x + 1, shared))
+    with pytest.raises(fxkit.LoweringError, match="did not make, of type History"):
+        compiled(lambda x: box(x))(torch.ones(1))
+
+
+def test_a_flag_that_a_lowered_graph_has_built_in_is_checked():
+    def measure(x, history):
+        history.rows, history.calls = x, len(x) > 2
+        return x + 1
+
+    box = fxkit.wrap(measure)
+    module = fxkit.lower(fxkit.trace(lambda x, h: box(x, h), (torch.ones(3), History())))
+    compiled(module)(torch.ones(4), history := History())
+    assert history.calls is True
+    with pytest.raises(fxkit.LoweringError, match="another structure"):
+        module(torch.ones(2), History())
+
+
+def test_a_counter_compiles_as_often_as_without_a_box():
+    def window(x, history):
+        history.calls += 1
+        return x[: history.calls] * 1 if history.calls > 1 else x + history.calls
+
+    def run(function):
+        history, seen = History(), []
+        history.calls = -3
+        step = compiled(lambda x, history: function(x, history), seen)
+        return [step(torch.arange(9.0), history) for _ in range(8)], len(seen)
+
+    boxed = run(fxkit.wrap(window))
+    torch.compiler.reset()
+    assert_close(boxed, run(window))
 
 
 def test_an_operator_gets_only_the_part_of_a_cache_that_it_uses():

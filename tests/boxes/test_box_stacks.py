@@ -76,6 +76,22 @@ def test_inductor_reads_a_tensor_before_a_box_writes_to_it():
     assert_close(run(step, fxkit.wrap(advance)), run(model, advance))
 
 
+def test_an_exported_write_does_not_copy_the_tensor():
+    class Store(nn.Module):
+        def forward(self, cache, position, row):
+            return store(cache, position, row) + 1
+
+    store = fxkit.wrap(lambda cache, position, row: cache.index_copy_(0, position, row)[0] * 2)
+    cache, position, row = torch.zeros(4096, 256), torch.tensor([0]), torch.ones(1, 256)
+    program = torch.export.export(Store(), (cache, position, row))
+    module = program.module()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert_close(module(cache, position, row), torch.full((256,), 3.0))
+    assert max(event.cpu_memory_usage for event in profile.events()) < cache.nbytes // 10
+    program.run_decompositions().module()(cache, position + 1, row)
+    assert cache.sum() == 512
+
+
 @torch.no_grad()
 def test_a_write_to_more_tensors_than_a_schema_has_arguments():
     box = fxkit.wrap(lambda parts: [part.add_(1) for part in parts] and None)

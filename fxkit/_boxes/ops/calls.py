@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.ops.flatten.changes import Changing, Withheld, deliver
 from fxkit._boxes.ops.flatten.signature import (
+    ChangesState,
     FlatCall,
     NeedsWithheldPart,
     Signature,
@@ -18,10 +20,11 @@ from fxkit._boxes.ops.flatten.signature import (
 from fxkit._boxes.ops.flatten.state import CallFlattener
 from fxkit._boxes.ops.flatten.tree import Path, subtrees
 from fxkit._boxes.ops.infer.inference import infer_metadata, needs_of
-from fxkit._boxes.ops.infer.metadata import OutputMetadata, current_autocast
+from fxkit._boxes.ops.infer.metadata import OutputMetadata, Purity, current_autocast
 from fxkit._boxes.ops.register.define import call_captured
 from fxkit._boxes.ops.register.fakes import made_up_result
 from fxkit._boxes.ops.run.eager import call_eagerly
+from fxkit._errors import LoweringError
 from fxkit._objects.thread import this_thread
 from fxkit._objects.walk import walk
 
@@ -50,6 +53,17 @@ def call_operator(box: Definition, args: Sequence[Any], kwargs: dict[str, Any]) 
     return deliver(call_captured(shared_signature(box, call.form), call.operands), call.objects)
 
 
+class _Attempt(NamedTuple):
+    call: FlatCall
+    flattener: CallFlattener
+    #: ``None`` if the call has no objects that made it necessary to look.
+    metadata: OutputMetadata | None
+
+    @property
+    def changes_objects(self) -> bool:
+        return self.metadata is not None and isinstance(self.metadata.result, Changing)
+
+
 def flatten_used(
     box: Definition,
     args: Sequence[Any],
@@ -58,7 +72,41 @@ def flatten_used(
     infer: Infer,
     body_path: Path = (None,),
 ) -> FlatCall:
-    """Take a call apart, but withhold the objects inside its arguments that the body leaves alone.
+    """Take a call apart, in the way that suits what the body does with the objects in it.
+
+    An argument that is callable, hashes by value or is a registered pytree is mostly only read, and
+    is first passed as such. If the body then changes any state, it is passed as a plain object.
+    """
+
+    def attempt(*, opens_all: bool) -> _Attempt:
+        def flatten(wanted: set[str] | None) -> tuple[FlatCall, CallFlattener]:
+            flattener = new_flattener()
+            flattener.wanted, flattener.opens_all = wanted, opens_all
+            return flatten_call(box, args, kwargs, flattener, body_path), flattener
+
+        return _with_used_parts(box, flatten, infer)
+
+    try:
+        found = attempt(opens_all=False)
+    except ChangesState:  # If that state is no argument's, this raises it again.
+        found = attempt(opens_all=True)
+    else:
+        has_effects = found.metadata is not None and found.metadata.purity is Purity.EFFECTS
+        if has_effects and found.flattener.has_closed_objects and not box.effects:
+            with contextlib.suppress(LoweringError):  # They cannot be copied, so they are shared.
+                opened = attempt(opens_all=True)
+                found = opened if opened.changes_objects else found
+    copied = found.call.objects if found.changes_objects else found.flattener.plain_objects
+    _refuse_second_way(box, found.call, copied)
+    return found.call
+
+
+def _with_used_parts(
+    box: Definition,
+    flatten: Callable[[set[str] | None], tuple[FlatCall, CallFlattener]],
+    infer: Infer,
+) -> _Attempt:
+    """Withhold the objects inside the arguments that the body leaves alone.
 
     One layer's operator then gets that layer's part of a cache. At first all such objects are
     withheld. Each time that the body, on fake tensors, touches one, that one is added. A body that
@@ -67,11 +115,9 @@ def flatten_used(
     is_the_only_code = not (box.effects or box.fake or box.kernels or box.backward)
     wanted: set[str] | None = set() if is_the_only_code else None
     while True:
-        flattener = new_flattener()
-        flattener.wanted = wanted
-        call = flatten_call(box, args, kwargs, flattener, body_path)
-        if not call.objects:
-            return call
+        call, flattener = flatten(wanted)
+        if not call.objects and not flattener.has_closed_objects:
+            return _Attempt(call, flattener, None)
         try:
             metadata = infer(shared_signature(box, call.form), call)
         except NeedsWithheldPart as error:
@@ -80,12 +126,9 @@ def flatten_used(
             wanted.add(error.where)
             continue
         withholds = any(isinstance(tree, Withheld) for tree in subtrees(call.form))
-        if withholds and (metadata is None or metadata.origin != "derived"):
-            wanted = None
-            continue
-        is_changing = metadata is not None and isinstance(metadata.result, Changing)
-        _refuse_second_way(box, call, call.objects if is_changing else flattener.plain_objects)
-        return call
+        if not withholds or (metadata is not None and metadata.origin == "derived"):
+            return _Attempt(call, flattener, metadata)
+        wanted = None
 
 
 def _refuse_second_way(box: Definition, call: FlatCall, copied: Sequence[Any]) -> None:

@@ -53,6 +53,9 @@ def named_fields(part: Any) -> dict[str, Any]:
     fields = {
         name: getattr(part, name) for name in _FIELDS.get(type(part).__qualname__, "").split()
     }
+    for name, default in getattr(part, "_field_defaults", {}).items():  # A named tuple.
+        if getattr(part, name) != default:
+            fields.setdefault(name, getattr(part, name))
     for field in dataclasses.fields(part) if dataclasses.is_dataclass(part) else ():
         if (
             field.compare

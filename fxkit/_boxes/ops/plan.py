@@ -46,6 +46,8 @@ class Output(NamedTuple):
     is_returned: bool = True
     #: It is known to share an operand's memory and is copied all the same.
     is_disguised: bool = False
+    #: The value of a flag that the graph has built in. Every call is checked against it.
+    flag: bool | None = None
 
 
 @stored("Plan")
@@ -92,6 +94,11 @@ class Plan:
         return tuple(index for index in self.signature.tensors if index not in self.mutated)
 
     @functools.cached_property
+    def flags(self) -> dict[int, bool]:
+        """The flags that the graph has built in, by their positions among ``outputs``."""
+        return {i: output.flag for i, output in enumerate(self.outputs) if output.flag is not None}
+
+    @functools.cached_property
     def kinds_of_results(self) -> list[str]:
         return [output.kind for output in self.outputs[: self.result_count]]
 
@@ -111,20 +118,24 @@ class Plan:
         box = self.signature.box
         return box.backward is not None or box.recompute
 
-    def in_place_if_possible(self, operands: Sequence[Any], needs: Needs) -> Plan:
-        """The plan of a mutable operator, whose writes do not copy whole tensors, if one will do.
+    def can_write_in_place(self, operands: Sequence[Any], needs: Needs) -> bool:
+        """Whether a mutable operator will do, whose writes do not copy whole tensors.
 
-        It takes ``torch.compile``, which makes such an operator functional and then mutable again.
-        That works only if it has no backward and no effects, and returns nothing but tensors.
+        PyTorch takes one only if it has no backward and no effects, and returns only tensors.
         """
         outputs = self.outputs[: self.result_count]
-        is_possible = bool(self.written) and not needs and in_torch_compile()
-        is_possible &= self.purity is not Purity.EFFECTS
-        is_possible &= all(output.kind == "Tensor" for output in outputs if output.is_returned)
-        is_possible &= not any(operands[index].requires_grad for index in self.written)
-        is_possible &= not has_wrapper_subclass(operands)
-        if not is_possible:
-            return self
+        return (
+            bool(self.written)
+            and not needs
+            and self.purity is not Purity.EFFECTS
+            and all(output.kind == "Tensor" for output in outputs if output.is_returned)
+            and not any(operands[index].requires_grad for index in self.written)
+            and not has_wrapper_subclass(operands)
+        )
+
+    def in_place(self) -> Plan:
+        """The plan of that mutable operator."""
+        outputs = self.outputs[: self.result_count]
         return replace(self, outputs=outputs, written=(), mutated=self.written)
 
     @property
@@ -237,6 +248,20 @@ def entry_plan(signature: Signature, metadata: OutputMetadata, autocast: Autocas
 def composite_plan(signature: Signature, result: Tree, kinds: list[str]) -> Plan:
     """A composite operator that returns every leaf of the result. ``kinds`` are their types."""
     return Plan(signature, result, tuple(map(Output, kinds)), is_composite=True)
+
+
+def with_flags_built_in(plan: Plan, metadata: OutputMetadata) -> Plan:
+    """A composite plan that does not return the flags whose values inference has found.
+
+    A flag in an object, such as a cache's ``is_initialized``, is part of that object's form. The
+    graph tests it before the next call, which a compiler can do only if it is a constant.
+    """
+
+    def output(planned: Output, leaf: Leaf) -> Output:
+        is_known = leaf.kind == "bool" and type(leaf.sizes[0]) is bool
+        return Output("bool", is_returned=False, flag=leaf.sizes[0]) if is_known else planned
+
+    return replace(plan, outputs=tuple(map(output, plan.outputs, metadata.leaves)))
 
 
 class BackwardArguments(NamedTuple):

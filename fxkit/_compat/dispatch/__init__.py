@@ -41,6 +41,7 @@ from fxkit._compat.dispatch.captures import (
     jit_is_tracing,
     mode_count,
     symbolic_tracer_of_this_thread,
+    traces_before_dispatch,
     wants_operators,
 )
 from fxkit._compat.dispatch.compilers import (
@@ -160,6 +161,7 @@ __all__ = [
     "symbolic_tracer_of_this_thread",
     "torch_function_is_enabled",
     "torch_function_restored",
+    "traces_before_dispatch",
     "tree_flatten",
     "tree_leaves",
     "tree_map_only",

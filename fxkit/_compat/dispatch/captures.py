@@ -41,7 +41,11 @@ def is_capturing() -> bool:
         get = _C._get_dispatch_mode
         if get(_MODE_KEYS.FAKE) or get(_MODE_KEYS.PROXY) or get(_MODE_KEYS.FUNCTIONAL):
             return True
-    # Tracing before dispatch puts no mode on the ordinary stack.
+    return traces_before_dispatch()
+
+
+def traces_before_dispatch() -> bool:
+    """Whether export records this call whole. That puts no mode on the ordinary stack."""
     if fx_state.CURRENT_PATCHER is None:
         return False
     return bool(_is_included(_PRE_DISPATCH) and not _is_excluded(_PRE_DISPATCH))
@@ -50,7 +54,7 @@ def is_capturing() -> bool:
 def wants_operators() -> bool:
     """Whether a capture is looking, or a selective checkpoint, whose policy is asked about each."""
     if not mode_count():
-        return fx_state.CURRENT_PATCHER is not None and is_capturing()
+        return traces_before_dispatch()
     if is_capturing():
         return True
     modes = map(_C._get_dispatch_stack_at, range(mode_count()))

@@ -50,6 +50,8 @@ def _set_items(value: Any, items: Any) -> None:
             base.__setitem__(value, key, item)
     elif isinstance(value, set):
         set.update(value, items)
+    elif isinstance(value, collections.deque):
+        value.extend(items)
     else:
         list.extend(value, items)
 

@@ -71,7 +71,7 @@ class FunctionalModel:
                 result = call_node_by_node(self._model, args, kwargs)
             new_values = self._reassigned(traced)
         try:
-            self.result, leaves = flatten_result(result)
+            self.result, leaves = flatten_result(result, takes_objects=False)
         except Unsupported as error:
             raise TraceError(
                 f"The model returns {error}. Return tensors, or pytrees of them."

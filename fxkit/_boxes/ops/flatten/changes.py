@@ -17,25 +17,25 @@ box, Dynamo or a lowered graph, builds the tree with them, which makes the assig
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
-from fxkit._boxes.ops.flatten.constants import ATOMS, same_constant
-from fxkit._boxes.ops.flatten.holding import is_plain_object
+from fxkit._boxes.ops.flatten.constants import ATOMS, describe_constant, same_constant
 from fxkit._boxes.ops.flatten.tree import (
     Flattened,
     Flattener,
     Path,
     Tree,
     UnflattenContext,
-    is_immutable,
 )
-from fxkit._compat.dispatch import overrides_torch_function
-from fxkit._graph.runtime.objects import refill
+from fxkit._compat.dispatch import PYTREE_NODES, overrides_torch_function
+from fxkit._graph.runtime.objects import build, refill
 from fxkit._objects.equality import identical
-from fxkit._objects.structure import attributes_of
+from fxkit._objects.structure import attributes_of, builtin_base, stored_items
 from fxkit._stored import stored
 
 
@@ -48,6 +48,24 @@ class SameObject(Tree):
 
     def build(self, context: UnflattenContext) -> Any:
         return context.objects[self.index]
+
+
+@stored("Collection")
+@dataclass(unsafe_hash=True)
+class Collection(Tree):
+    """A set among the arguments, or an instance of a subclass of ``list``, ``dict`` or ``set``."""
+
+    kind: Any
+    #: A plain list or dict of its items, and a dict of its attributes.
+    items: Tree
+    attributes: Tree
+    index: int = field(compare=False, repr=False)
+
+    def build(self, context: UnflattenContext) -> Any:
+        no_items = builtin_base(self.kind)()
+        value = context.objects[self.index] = build(self.kind, no_items, {})
+        refill(value, self.items.build(context), self.attributes.build(context), [])
+        return value
 
 
 @stored("AsSubclass")
@@ -126,7 +144,6 @@ class ChangeFinder:
         """The result as it is if nothing has changed, and else flattened along with the changes."""
         flattener = _ResultFlattener(self._objects)
         tree = flattener.flatten(result, (None,), "the result")
-        flattener.takes_new_objects = True
         found = (self._update(index, flattener) for index in self._before)
         updates = tuple(update for update in found if update is not None)
         if not updates and not flattener.needs_the_caller:
@@ -152,9 +169,16 @@ class ChangeFinder:
 
 
 def _contents(value: Any) -> _Contents:
-    if isinstance(value, list | dict):
-        return _Contents(list(value) if isinstance(value, list) else dict(value), {})
-    return _Contents(None, attributes_of(value))
+    return _Contents(plain_items(value), attributes_of(value))
+
+
+def plain_items(value: Any) -> list[Any] | dict[Any, Any] | None:
+    """A plain list or dict of what a mutable container holds. ``None`` for any other object."""
+    if isinstance(value, dict):
+        return dict(value) if type(value) is dict else stored_items(value)
+    if isinstance(value, set):
+        return sorted(value, key=describe_constant)
+    return list(value) if isinstance(value, list | collections.deque) else None
 
 
 def _flat(items: Any) -> list[Any]:
@@ -171,8 +195,6 @@ class _ResultFlattener(Flattener):
     def __init__(self, objects: dict[int, Any]) -> None:
         super().__init__()
         self._index_of = {id(value): index for index, value in objects.items()}
-        #: Whether an object that the body has made may come out, as a new layer of a cache does.
-        self.takes_new_objects = False
         #: Whether it has met a tensor subclass, or one of the arguments that is no pytree.
         self.needs_the_caller = False
 
@@ -182,15 +204,9 @@ class _ResultFlattener(Flattener):
             return AsSubclass(type(value), self.slot(value.as_subclass(Tensor), path))
         if id(value) not in self._index_of:
             return super().flatten(value, path, where)
-        self.needs_the_caller |= type(value) is Placeholder or not (
-            isinstance(value, list | dict) or hasattr(value, "__dataclass_fields__")
-        )
+        is_pytree = type(value) in PYTREE_NODES or dataclasses.is_dataclass(type(value))
+        self.needs_the_caller |= not is_pytree
         return SameObject(self._index_of[id(value)])
-
-    def other(self, value: Any, path: Path, where: str) -> Tree:
-        if self.takes_new_objects and is_plain_object(value) and not is_immutable(value):
-            return self.record(value, path, where)
-        return super().other(value, path, where)
 
 
 @stored("Withheld")

@@ -61,3 +61,13 @@ def stable_repr(value: Any) -> str | None:
     text = repr(value)
     unstable = " at 0x" if isinstance(value, str | bytes) else r"0x[0-9a-f]{8}|[=(]\{[^:{}]*,"
     return None if re.search(unstable, text) else text
+
+
+def is_plain_object(value: Any) -> bool:
+    """Whether a copy of its attributes is a copy of the object. Engines such as FSDP are not."""
+    kind: Any = type(value)
+    if kind is types.SimpleNamespace:
+        return True
+    from_a_library = kind.__module__.partition(".")[0] in ("torch", "fxkit")
+    has_attributes = hasattr(value, "__dict__") or hasattr(kind, "__slots__")
+    return has_attributes and kind.__new__ is object.__new__ and not from_a_library

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fxkit._boxes.ops.flatten.constants import is_plain_object
 from fxkit._boxes.ops.flatten.tree import Traced
 from fxkit._objects.functions import surroundings
 from fxkit._objects.walk import children
@@ -55,13 +56,3 @@ def holds_tensors(value: Any, *, trainable: bool = False, depth: int = _DEPTH) -
     else:
         return False
     return any(holds_tensors(part, trainable=trainable, depth=depth - 1) for part in parts)
-
-
-def is_plain_object(value: Any) -> bool:
-    """Whether a copy of its attributes is a copy of the object. Engines such as FSDP are not."""
-    kind: Any = type(value)
-    if kind is types.SimpleNamespace:
-        return True
-    from_a_library = kind.__module__.partition(".")[0] in ("torch", "fxkit")
-    has_attributes = hasattr(value, "__dict__") or hasattr(kind, "__slots__")
-    return has_attributes and kind.__new__ is object.__new__ and not from_a_library

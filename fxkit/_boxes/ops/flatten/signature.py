@@ -71,6 +71,8 @@ class Form:
     is_natural: bool = field(compare=False, repr=False)
     #: That of ``with torch.device(...)``, which would not reach into a kernel by itself.
     default_device: torch.device | None = None
+    #: The body may change an object that equal trees would otherwise forbid it to change.
+    has_opened_objects: bool = False
 
     def schema_names(self, taken: Sequence[str] = ()) -> list[str]:
         """The operands' names in a schema. Those of a module leave out its class."""
@@ -126,6 +128,10 @@ class NeedsWithheldPart(LoweringError):
     """The body has used an object that its operator is not given."""
 
     where = ""
+
+
+class ChangesState(LoweringError):
+    """The body has changed something of which it has a copy, and the original will not get that."""
 
 
 class Signature:
@@ -256,7 +262,8 @@ class Signature:
                 raise self.box.error(
                     f"changes {changed}, which is Python state that no operator can give back. "
                     "Return the new value, or keep it in a buffer or in an object that is an "
-                    "argument. With effects=True a module keeps its state."
+                    "argument. With effects=True a module keeps its state.",
+                    kind=ChangesState,
                 )
         if changes and result is not NotImplemented:
             result = changes.with_changes(result)
@@ -360,9 +367,8 @@ def flatten_call(
     is_natural &= all(map(_is_natural, [*positional, *named]))
     kinds = tuple(map(parameters.kind_of, flattener.leaves))
     names, is_state = tuple(flattener.names), tuple(flattener.is_state)
-    form = Form(
-        arg_trees, kwarg_trees, module_tree, callee, kinds, names, is_state, is_natural, device
-    )
+    trees = arg_trees, kwarg_trees, module_tree, callee
+    form = Form(*trees, kinds, names, is_state, is_natural, device, flattener.has_opened_objects)
     objects = [value for value, _ in flattener.objects]
     object_paths = [path for _, path in flattener.objects]
     return FlatCall(form, flattener.leaves, flattener.paths, objects, object_paths)

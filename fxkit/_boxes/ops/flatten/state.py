@@ -11,24 +11,26 @@ a list, dict or plain object  copied; the caller gets the  copied, and a change 
 any other mutable object      refused                      shared
 ============================  ===========================  ==================================
 
-A module or a callable that is passed as an argument is state.
+A module that is passed as an argument is state. A callable is too, and an object that hashes by
+value is a constant, unless the body turns out to change it: see ``CallFlattener.opens_all``.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import operator
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxkit._boxes.ops.flatten.changes import SameObject, Withheld
-from fxkit._boxes.ops.flatten.constants import ATOMS, is_immutable
-from fxkit._boxes.ops.flatten.holding import holds_tensors, is_plain_object, is_worth_lifting
+from fxkit._boxes.ops.flatten.changes import Collection, SameObject, Withheld, plain_items
+from fxkit._boxes.ops.flatten.constants import ATOMS, is_immutable, is_plain_object
+from fxkit._boxes.ops.flatten.holding import holds_tensors, is_worth_lifting
 from fxkit._boxes.ops.flatten.replicas import (
     Body,
     Entries,
@@ -43,17 +45,23 @@ from fxkit._boxes.ops.flatten.replicas import (
 from fxkit._boxes.ops.flatten.tree import (
     NUMBER_KINDS,
     Constant,
+    Container,
+    Dictionary,
     Flattener,
     Path,
+    Registered,
     Traced,
     Tree,
     Unsupported,
+    child_names,
+    untraced,
 )
 from fxkit._compat import modules
-from fxkit._compat.dispatch import default_device, is_process_group
+from fxkit._compat.dispatch import PYTREE_NODES, default_device, is_process_group
 from fxkit._compat.modules import BUFFERS, CHILDREN, PARAMETERS
 from fxkit._compat.shapes import Symbolic
 from fxkit._objects.functions import surroundings
+from fxkit._objects.structure import builtin_base
 
 #: A container in state with more entries than this and no tensor is shared instead of copied.
 _LARGE = 256
@@ -64,17 +72,20 @@ class CallFlattener(Flattener):
 
     def __init__(self, *, live: bool = False, follow_modes: bool = False) -> None:
         """``live`` is for a box with effects. ``follow_modes`` makes ``training`` an operand."""
-        super().__init__()
+        super().__init__(takes_objects=False)
         #: For each operand, its name for errors, and whether it is state.
         self.names: list[str] = []
         self.is_state: list[bool] = []
         #: The lists, dicts and objects among the arguments, each with the path to it.
         self.objects: list[tuple[Any, Path]] = []
-        #: Those of them that are no pytrees.
-        self.plain_objects: list[Any] = []
+        #: Whether to copy every plain object among the arguments, and pass its changes on. Else one
+        #: that is callable, hashes by value or is a registered pytree is taken to stay as it is.
+        self.opens_all = False
+        #: Whether it has met such an object, and whether it has copied one.
+        self.has_closed_objects = self.has_opened_objects = False
         #: Of the objects that lie inside such an object, only those with these names are taken
         #: apart. The others are withheld. With ``None``, nothing is.
-        self.wanted: Container[str] | None = None
+        self.wanted: set[str] | None = None
         #: The ids of the modules and the pieces of state that have been looked into.
         self.opened: set[int] = set()
         self.live, self._follow_modes = live, follow_modes
@@ -123,11 +134,18 @@ class CallFlattener(Flattener):
     # Arguments.
 
     def other(self, value: Any, path: Path, where: str) -> Tree:
-        if callable(value) or (self._in_plain_object and isinstance(value, set)):
+        if isinstance(value, types.MethodType) and self._opens(untraced(value.__self__)):
+            owner = self.flatten(value.__self__, (*path, (getattr, "__self__")), where)
+            return Made(bound_method, (Constant(value.__func__), owner))
+        if callable(value) and not self._opens(value):
             return self.state(value, path, where)
-        if is_immutable(value) or is_process_group(value):
+        if is_process_group(value):
             return Constant(value)
-        if not is_plain_object(value) or hasattr(value, "__del__"):
+        if is_immutable(value) and not (self._opens(value) or self._hides_tensors(value)):
+            return Constant(value)
+        if builtin_base(type(value)) in (list, dict, collections.OrderedDict, set):
+            return self._collection(value, path, where)
+        if not _can_be_copied(value):
             raise Unsupported(value, where)
         if self._in_plain_object and self.wanted is not None and where not in self.wanted:
             return Withheld(self.on_change(value, path, where)["index"], where)
@@ -137,6 +155,55 @@ class CallFlattener(Flattener):
             return self.record(value, path, where)
         finally:
             self._in_plain_object = outer
+
+    def registered(self, value: Any, path: Path, where: str) -> Tree | None:
+        if self.in_state or not is_plain_object(value):
+            return super().registered(value, path, where)
+        if self._opens(value) or (names := child_names(value)) is None:
+            return None
+        children = tuple(
+            self.flatten(getattr(value, name), (*path, (getattr, name)), f"{where}[{position}]")
+            for position, name in enumerate(names)
+        )
+        context = PYTREE_NODES[type(value)].flatten_fn(value)[1]
+        return Registered(type(value), context, children, where)
+
+    def _opens(self, value: Any) -> bool:
+        """Whether to copy an object that looks as if the body would only read it."""
+        if not _can_be_copied(value):
+            return False
+        if self.opens_all or self.is_pending(value):
+            self.has_opened_objects = True
+            return True
+        self.has_closed_objects = True
+        return False
+
+    def _hides_tensors(self, value: Any) -> bool:
+        return is_plain_object(value) and holds_tensors(value)
+
+    def _collection(self, value: Any, path: Path, where: str) -> Tree:
+        index = self.on_change(value, path, where)["index"]
+        self.plain_objects.append(value)
+        attributes, items = self.attributes(value), self.items(value, path)
+
+        def as_dict(get: Any, entries: dict[Any, Any]) -> Tree:
+            children = self._children(get, entries.items(), path, where)
+            return Dictionary(dict, tuple(map(Constant, entries)), children)
+
+        if isinstance(items, dict):
+            items_tree = as_dict(operator.getitem, items)
+        elif not isinstance(value, set):
+            children = self._children(operator.getitem, enumerate(items), path, where)
+            items_tree = Container(list, children)
+        elif all(is_immutable(item) and not holds_tensors(item) for item in items):
+            items_tree = Container(list, tuple(map(Constant, items)))
+        else:  # No path leads to an item of a set.
+            raise Unsupported(value, where)
+        return Collection(type(value), items_tree, as_dict(getattr, attributes), index)
+
+    def items(self, value: Any, path: Path) -> Any:
+        """A plain list or dict of what a set, or a subclass of a container, holds."""
+        return plain_items(value)
 
     def on_change(self, value: Any, path: Path, where: str) -> dict[str, Any]:
         if self.in_state or value is None:
@@ -270,3 +337,8 @@ class CallFlattener(Flattener):
         is_local = "<locals>" in function.__qualname__
         kept = without_cells(function, values) if is_local else function
         return Rebound(Constant(kept), tuple(values.items()))
+
+
+def _can_be_copied(value: Any) -> bool:
+    """A copy of an object with a finalizer would release what the original still uses."""
+    return is_plain_object(value) and not hasattr(value, "__del__")

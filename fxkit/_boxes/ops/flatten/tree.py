@@ -33,7 +33,7 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 from fxkit._boxes.ops.flatten.constants import ATOMS as ATOMS
 from fxkit._boxes.ops.flatten.constants import describe_constant as describe_constant
 from fxkit._boxes.ops.flatten.constants import is_immutable as is_immutable
-from fxkit._boxes.ops.flatten.constants import same_constant
+from fxkit._boxes.ops.flatten.constants import is_plain_object, same_constant
 from fxkit._boxes.ops.flatten.constants import stable_repr as stable_repr
 from fxkit._compat.dispatch import PYTREE_NODES, is_structseq_class
 from fxkit._objects.equality import identical
@@ -262,26 +262,45 @@ class Record(_Mutable):
 
 @stored("Registered")
 @dataclass(unsafe_hash=True)
-class Registered(Tree):
+class Registered(_Mutable):
     """An instance of a class that PyTorch's pytrees know."""
 
     kind: Any
     context: Any = field(hash=False)
     children: tuple[Tree, ...]
     where: str = _not_compared("")
+    index: int | None = _not_compared(None)
 
     def build(self, context: UnflattenContext) -> Any:
         children = [child.build(context) for child in self.children]
         value = PYTREE_NODES[self.kind].unflatten_fn(children, self.context)
         if self.where:
-            context.forbid_changes(self.where, lambda: _registered_leaves(value))
-        return value
+            context.forbid_changes(
+                self.where, lambda: (*_registered_leaves(value), *attributes_of(value).values())
+            )
+        return self._announce(context, value)
 
 
 @stored("registered_child")
 def registered_child(value: Any, index: int) -> Any:
     """The getter for a step of a ``Path`` into a registered class."""
     return list(PYTREE_NODES[type(value)].flatten_fn(value)[0])[index]
+
+
+def child_names(value: Any) -> list[str] | None:
+    """Which attribute each child of a registered object is, if they and constants are all it has.
+
+    A class may well register a mere summary of itself, as transformers' caches do for export. A
+    copy that is made from that is not the object, and the answer is ``None``.
+    """
+    attributes, names = attributes_of(value), []
+    for child in PYTREE_NODES[type(value)].flatten_fn(value)[0]:
+        found = [name for name, held in attributes.items() if held is child]
+        if not found or (len(found) > 1 and not is_immutable(child)):
+            return None
+        names.append(found[0])
+        del attributes[found[0]]
+    return names if all(map(is_immutable, attributes.values())) else None
 
 
 def _registered_leaves(value: Any) -> list[Any]:
@@ -317,6 +336,10 @@ class Traced:
         raise NotImplementedError("It is callable only so that a partial can hold it.")
 
 
+def untraced(value: Any) -> Any:
+    return value.value if type(value) is Traced else value
+
+
 class Unsupported(Exception):
     """A value that no operator can take or return. Callers say whose it is."""
 
@@ -331,9 +354,13 @@ class Flattener:
     The methods take a value, the ``Path`` to it, and ``where``, which is its name for errors.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, takes_objects: bool = True) -> None:
+        """With ``takes_objects``, a result may hold plain objects, such as a new cache."""
         self.leaves: list[Any] = []
         self.paths: list[Path] = []
+        self._takes_objects = takes_objects
+        #: The objects that have been taken apart although they are no pytrees.
+        self.plain_objects: list[Any] = []
 
     def flatten(self, value: Any, path: Path, where: str) -> Tree:
         if isinstance(value, Tensor) or number_kind(value):
@@ -349,7 +376,12 @@ class Flattener:
         """The tree of a value that is neither a leaf nor a container."""
         if is_immutable(value):
             return Constant(value)
-        raise Unsupported(value, where)
+        # Of an object that comes twice, or that holds itself, the caller would get two copies.
+        is_repeated = any(value is other for other in self.plain_objects)
+        if not self._takes_objects or not is_plain_object(value) or is_repeated:
+            raise Unsupported(value, where)
+        self.plain_objects.append(value)
+        return self.record(value, path, where)
 
     def container(self, value: Any, path: Path, where: str) -> Tree | None:
         """The tree of a pytree node or a dataclass, and ``None`` for anything else."""
@@ -365,13 +397,25 @@ class Flattener:
             on_change = self.on_change(value, path, where)
             children = self._children(operator.getitem, value.items(), path, where)
             return Dictionary(kind, tuple(map(Constant, value)), children, **on_change)
-        if kind in PYTREE_NODES:
-            items, context = PYTREE_NODES[kind].flatten_fn(value)
-            children = self._children(registered_child, enumerate(items), path, where)
-            return Registered(kind, context, children, **self.on_change(None, path, where))
+        if kind in PYTREE_NODES and (tree := self.registered(value, path, where)):
+            return tree
         if dataclasses.is_dataclass(kind):
             return self.record(value, path, where)
         return None
+
+    def registered(self, value: Any, path: Path, where: str) -> Tree | None:
+        """The tree of an instance of a class that PyTorch's pytrees know.
+
+        It is ``None`` for an object that is better taken apart by its attributes.
+        """
+        kind = type(value)
+        if self._takes_objects and is_plain_object(value) and child_names(value) is None:
+            return None
+        is_refillable = kind in (collections.defaultdict, collections.deque)
+        on_change = self.on_change(value if is_refillable else None, path, where)
+        items, context = PYTREE_NODES[kind].flatten_fn(value)
+        children = self._children(registered_child, enumerate(items), path, where)
+        return Registered(kind, context, children, **on_change)
 
     def record(self, value: Any, path: Path, where: str) -> Tree:
         on_change = self.on_change(value, path, where)
@@ -425,11 +469,11 @@ class Flattened(NamedTuple):
     leaves: list[Any]
 
 
-def flatten_result(value: Any) -> Flattened:
+def flatten_result(value: Any, *, takes_objects: bool = True) -> Flattened:
     """Take a result apart, unless that has been done."""
     if isinstance(value, Tensor):
         return Flattened(SINGLE, [value])
     if type(value) is Flattened:
         return value
-    flattener = Flattener()
+    flattener = Flattener(takes_objects=takes_objects)
     return Flattened(flattener.flatten(value, (None,), "the result"), flattener.leaves)

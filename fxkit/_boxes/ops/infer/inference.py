@@ -173,7 +173,7 @@ class _Inference:
         except Unsupported as error:
             raise self.box.error(
                 f"returns {error}, which no operator can return. "
-                "Results are tensors, numbers, immutable objects and pytrees of those."
+                "Results are tensors, numbers and constants, in containers and in new objects."
             ) from None
 
     def _for_effects_alone(self) -> OutputMetadata:
@@ -212,6 +212,7 @@ class _Inference:
         except Exception:  # Some operators take only plain sizes. A real fault is raised below.
             return generalised(at_sizes(self.hints), self.hints, probe)
         # A loop over a size, as in a recurrent layer, pins it although the result does not care.
+        pinned = [index for index in pinned if self.hints[index] > 1]
         moved = ([n + (i == index) for i, n in enumerate(self.hints)] for index in pinned)
         if any(map(probe, moved)):
             learned = generalised(at_sizes(self.hints), self.hints, probe)
@@ -224,7 +225,10 @@ class _Inference:
     def _on_symbolic_fakes(self, run: Run, needs: Needs) -> tuple[OutputMetadata, list[int]]:
         """The metadata, and the variables that the run has pinned to the example's values."""
         sandbox = shapes.Sandbox()
-        sizes = [sandbox.size(index, hint) for index, hint in enumerate(self.hints)]
+        sizes = [
+            sandbox.size(index, hint, is_size=shapes.variable(index) not in self.operands.numbers)
+            for index, hint in enumerate(self.hints)
+        ]
         metadata = self._in_sandbox(sandbox, run, needs, sizes)
         metadata = replace(metadata, conditions=sandbox.conditions())
         # A formula that Python cannot compute should fail here, and not in the middle of a step.
@@ -307,9 +311,17 @@ class _Inference:
     def _explain(self, failure: Exception, errors: Sequence[Exception]) -> BaseException:
         if all((type(error), str(error)) == (type(failure), str(failure)) for error in errors):
             return failure  # It has nothing to do with values: the body rejects this call.
+        tensors = {index: self.pattern[index] for index in self.signature.tensors}
+        on_meta = [index for index, tensor in tensors.items() if tensor.device.type == "meta"]
+        advice = "Say what it returns with register_fake."
+        if 0 < len(on_meta) < len(tensors):
+            advice = (
+                f"{self.signature.form.names[on_meta[0]]} is on the meta device. If a hook loads "
+                "it for each call, give the box effects=True and a register_fake function."
+            )
         error = self.box.error(
             f"runs neither on fake tensors ({_brief(failure)}) nor on real ones "
-            f"({_brief(errors[0])}). Say what it returns with register_fake.",
+            f"({_brief(errors[0])}). {advice}",
             errors[0],
             NeedsRealInput,
         )

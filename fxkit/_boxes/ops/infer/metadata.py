@@ -241,6 +241,9 @@ class Operands:
         #: The symbolic size that each variable stands for.
         self.values: dict[Any, Any] = {}
         self.pattern = tuple(map(self._describe, operands))
+        sizes = {n for part in self.pattern if type(part) is TensorPattern for n in part.sizes}
+        #: The variables that are no tensor's size, such as a position. They may be less than 2.
+        self.numbers = frozenset(self.values.keys() - sizes)
         #: The value that each variable has in the example.
         self.hints = [shapes.estimate(value) for value in self.values.values()]
         #: The positions of the operands that wrap other tensors.
@@ -252,21 +255,21 @@ class Operands:
         if isinstance(operand, torch.Generator):
             return GeneratorPattern(operand.device)
         if not isinstance(operand, Tensor):
-            return self._size(operand)
+            return self._size(operand, is_size=False)
         wrapper = wrapper_of(operand)
         sizes = wrapper.sizes if wrapper else tuple(map(self._size, operand.shape))
         order, is_dense = layout_of(operand)
         strides = None if is_dense else tuple(map(shapes.estimate, operand.stride()))
         return TensorPattern(sizes, operand.dtype, operand.device, order, strides, wrapper)
 
-    def _size(self, number: Any) -> Size:
+    def _size(self, number: Any, *, is_size: bool = True) -> Size:
         formula = shapes.expression(number)
         if not shapes.is_formula(formula):
             return formula
         example = shapes.hint(number)
         if not isinstance(number, torch.SymInt):
             return Unknown(type(number).__name__) if example is None else type(example)(number)
-        if example is not None and example < 2:
+        if is_size and example is not None and example < 2:
             return int(number)  # PyTorch's symbolic sizes are at least 2.
         if formula not in self._variables:
             self._variables[formula] = shapes.variable(len(self._variables))

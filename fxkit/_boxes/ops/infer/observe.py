@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fxkit._boxes.ops.flatten.signature import Signature
-from fxkit._boxes.ops.flatten.tree import flatten_result, number_kind
+from fxkit._boxes.ops.flatten.tree import Flattened, Flattener, Unsupported, number_kind
 from fxkit._boxes.ops.infer.body_watcher import BodyWatcher
 from fxkit._boxes.ops.infer.metadata import (
     Autocast,
@@ -75,7 +75,7 @@ def observe(
         watcher = BodyWatcher(signature, operands)
         with dry_run_of(signature, box.body, box.fake) as dry:
             with watcher.watching():
-                tree, results = flatten_result(run(operands))
+                tree, results = _flatten_new(run(operands), dry)
             if geometry != [_geometry(operands[index]) for index in signature.tensors]:
                 raise box.error("changes the shape or memory of a tensor that it is given.")
             written = tuple(sorted(watcher.written))
@@ -95,6 +95,18 @@ def observe(
     return OutputMetadata(
         tree, tuple(leaves), written, frozenset(graph.saved), purity, draws, needs=needs
     )
+
+
+def _flatten_new(result: Any, run: DryRun) -> Flattened:
+    """Take a result apart. The caller gets copies of its objects, so those must be new ones."""
+    if type(result) is Flattened:
+        return result
+    flattener = Flattener()
+    tree = flattener.flatten(result, (None,), "the result")
+    for value in flattener.plain_objects:
+        if value in run:
+            raise Unsupported(value, "an object that it did not make")
+    return Flattened(tree, flattener.leaves)
 
 
 def _purity(signature: Signature, watcher: BodyWatcher, run: DryRun) -> tuple[Purity, bool]:

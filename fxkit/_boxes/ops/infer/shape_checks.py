@@ -39,6 +39,8 @@ class ShapeCheck(NamedTuple):
     metadata: OutputMetadata
     #: The variables whose values were not known at capture, so that nothing guards them.
     unguarded: frozenset[Any]
+    #: The variables that are no tensor's size.
+    numbers: frozenset[Any]
 
     def values_for(self, operands: Sequence[Any]) -> dict[Any, Any] | None:
         """The variables' values, if a graph that relies on this promise may make such a call."""
@@ -55,7 +57,7 @@ class ShapeCheck(NamedTuple):
         values: dict[Any, Any] = {}
         for expected, size in pairs:
             if shapes.is_formula(expected):
-                is_too_small = size < 2 and expected not in self.unguarded
+                is_too_small = size < 2 and expected not in self.unguarded | self.numbers
                 if is_too_small or values.setdefault(expected, size) != size:
                     return None
             elif not isinstance(expected, Unknown) and repr(expected) != repr(size):
@@ -79,7 +81,7 @@ class ShapeChecks:
         unguarded = frozenset(name for name, n in seen.values.items() if shapes.hint(n) is None)
         if any(old.metadata is metadata and old.unguarded == unguarded for old in self.made):
             return False
-        self.made.append(ShapeCheck(seen.pattern, metadata, unguarded))
+        self.made.append(ShapeCheck(seen.pattern, metadata, unguarded, seen.numbers))
         self._expected, self.views = {}, {}
         return True
 

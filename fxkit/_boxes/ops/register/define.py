@@ -1,16 +1,17 @@
 """Turn a plan into an operator, and call operators under a capture.
 
-One kind of call can have four overloads. For ``y = box(x)``, where the body also writes to ``x``:
+One kind of call can have five overloads. For ``y = box(x)``, where the body also writes to ``x``:
 
 ==========  =========================================  ===========================================
 composite   ``y = f.v1(x)``                            in Dynamo's graph and in a lowered one
-functional  ``y, new_x = f.v2(x); x.copy_(new_x)``     what that becomes when it is captured
+mutable     ``y = f.v4(x)``, with ``Tensor(a!) x``     what that becomes if no gradient is needed
+functional  ``y, new_x = f.v2(x); x.copy_(new_x)``     what it becomes otherwise, when captured
 training    ``y, new_x, residual = f.train_v3(x)``     in its place, if a gradient is derived
 backward    ``f_backward.v3(residual, grad_y, ...)``   in the backward graph
 ==========  =========================================  ===========================================
 
 Each picks the next in its kernel, so the choice is made by the capture that meets it. While nothing
-captures, the first two simply call the body, and autograd and ``torch.func`` see through them.
+captures, the first three just call the body, and autograd and ``torch.func`` see through them.
 """
 
 from __future__ import annotations
@@ -31,7 +32,14 @@ from fxkit._boxes.ops.flatten.tree import SINGLE, UnflattenContext
 from fxkit._boxes.ops.infer.inference import infer_metadata, needs_of
 from fxkit._boxes.ops.infer.metadata import Purity, current_autocast
 from fxkit._boxes.ops.operator import Operator
-from fxkit._boxes.ops.plan import GradientPlan, Plan, as_list, as_returned, functional_plan
+from fxkit._boxes.ops.plan import (
+    GradientPlan,
+    Plan,
+    as_list,
+    as_returned,
+    entry_plan,
+    functional_plan,
+)
 from fxkit._boxes.ops.register import fakes
 from fxkit._boxes.ops.register.gradient_plans import plan_gradient
 from fxkit._boxes.ops.register.library import BEFORE_TRANSFORMS, Declaration
@@ -60,7 +68,11 @@ def call_captured(
     metadata, seen = infer_metadata(signature, operands, needs, autocast)
     plan = functional_plan(signature, metadata, autocast, numbers)
     forward.refuse_overlap(signature, metadata.written, operands)
-    plan = plan.in_place_if_possible(operands, needs)
+    if plan.can_write_in_place(operands, needs):
+        if dispatch.in_torch_compile():  # It makes the operator functional, and then mutable again.
+            plan = plan.in_place()
+        elif dispatch.traces_before_dispatch():  # Export. Whoever runs its graph makes the choice.
+            plan = entry_plan(signature, metadata, autocast)
     with annotating(signature.box.annotation):
         returned = plan.unpacked(define(plan).call(*operands))
     values = dict(zip(plan.returned, returned, strict=True))

@@ -47,7 +47,8 @@ def result_leaves(plan: Plan, result: Any) -> list[Any]:
     except Unsupported as error:
         raise box.error(f"returns {error}, which no operator can return.") from None
     kinds = ["Tensor" if isinstance(leaf, Tensor) else number_kind(leaf) for leaf in leaves]
-    if tree != plan.result or kinds != plan.kinds_of_results:
+    is_as_planned = tree == plan.result and kinds == plan.kinds_of_results
+    if not is_as_planned or any(leaves[index] != flag for index, flag in plan.flags.items()):
         raise box.error(
             f"returned a {type(result).__name__} of another structure than its operator was "
             "defined for. Make every path return the same structure; say what that is with "

@@ -27,7 +27,7 @@ from fxkit._boxes.ops.plan import entry_plan
 from fxkit._boxes.ops.register.define import define
 from fxkit._boxes.ops.under_dynamo.stale_state import refuse_earlier_changes, watch_later_uses
 from fxkit._compat import dynamo
-from fxkit._compat.dispatch import overrides_torch_function
+from fxkit._compat.dispatch import PYTREE_NODES, overrides_torch_function
 from fxkit._compat.dynamo import comptime
 from fxkit._errors import FxkitError
 from fxkit._objects.dry_run import dry_run
@@ -136,19 +136,18 @@ class _Flattener(CallFlattener):
         """Have Dynamo read them, so that a counter becomes dynamic as it would unboxed."""
         variable, names = self._frame.variable_at(value, path), list(super().attributes(value))
         if variable.source is not None:
-            kind, own = type(value), list(attributes_of(value))
-            self._frame.guard(
-                variable.source,
-                lambda other: type(other) is kind and list(attributes_of(other)) == own,
-                f"the names of the attributes of a {kind.__name__}",
-            )
+            self._frame.guard_attribute_names(variable.source, value, attributes_of)
         return self._frame.read_attributes(variable, names)
+
+    def items(self, value: Any, path: Path) -> Any:
+        return self._frame.read_items(self._frame.variable_at(value, path))
 
     def container(self, value: Any, path: Path, where: str) -> Tree | None:
         return super().container(self._current(value), path, where)
 
     def _current(self, value: Any) -> Any:
-        if not (isinstance(value, list | dict) and self._frame.is_modified(value)):
+        is_built_in = isinstance(value, list | dict) and type(value) in PYTREE_NODES
+        if not (is_built_in and self._frame.is_modified(value)):
             return value
         self._copied.add(id(value))
         return self._frame.new_contents(value)
