@@ -1,5 +1,6 @@
 """A stitch for inputs of other sizes than its example's."""
 
+import math
 import pickle
 import warnings
 
@@ -145,10 +146,32 @@ def squeezes_in_eager_code(m, x):
     return eagerly(lambda y: y * y.squeeze().dim())(m.linear(x))
 
 
+@takes(2, 3, 6, 9)
+def operator_that_squeezes_by_itself(m, x):
+    spread = torch.cov(m.linear(x))
+    return spread.sum() * (1 + spread.dim())
+
+
+@takes()
+def strided_convolution(m, x):
+    signal = F.conv1d(x.T[None], m.linear.weight[..., None], stride=3).relu()
+    return signal.sum() / signal.size(2)
+
+
 @takes(3, 6, 9)
 def slice_that_may_be_cut_short(m, x):
     head = x[:2]
     return head.sum() / head.shape[0]
+
+
+@takes(6, 9)
+def branch_on_a_share(m, x):
+    return x[: int(len(x) * 0.75)] if max(math.ceil(len(x) / 4), 1) > 1 else x
+
+
+@takes(6)
+def branch_on_what_no_node_computes(m, x):
+    return x.sin() if math.log2(len(x)) > 2 else x.cos()
 
 
 @takes(6)
@@ -178,6 +201,13 @@ def test_each_size_is_right_or_guarded(name, capsys):
         assert capsys.readouterr().out == printed
         if isinstance(expected, torch.Tensor):
             assert_close(gradient(module, x), gradient(model, x))
+
+
+def test_a_convolution_takes_sizes_that_need_another_kernel():
+    model = nn.Sequential(nn.Conv1d(2, 3, 3), nn.ReLU())
+    module = fxkit.stitch(model, (torch.randn(2, 2, 8),), dynamic=True).module
+    for x in torch.randn(1, 2, 20000), torch.randn(40, 2, 5):
+        assert_close(module(x), model(x))
 
 
 def test_sizes_that_are_equal_in_the_example_may_differ():

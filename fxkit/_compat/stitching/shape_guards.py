@@ -10,20 +10,18 @@ graphs. With dynamic sizes, this frame::
 has the conditions ``s0 > 4`` and ``s1 == 8``, where ``s0`` is ``Size(x, 0)`` and ``s1`` is
 ``Size(x, 1)``.
 
-Dynamo takes a dynamic size to be 2 or more, and compiles again for 1. A stitch cannot do that,
-and a batch of one is too common to refuse. So here a size may be 1, and the model's own ``n == 1``
-is guarded like any other question. PyTorch's operators ask it too, at every step, to broadcast and
-to choose strides. Those questions get no guard, since a piece calls the operators again, and the
-shape of their result is the same formula either way. ``squeeze`` is the exception, and is guarded.
-PyTorch's ``backed_size_oblivious`` does nearly this, and can take its place once it guards
-``squeeze``.
+Unlike in Dynamo a size may be 1, and ``size_one`` says which questions about that need a guard.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import math
+import operator
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,14 +33,43 @@ from torch._dynamo.source import TensorProperty
 from torch._guards import TracingContext
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
-from torch.utils._sympy.functions import Mod, PythonMod
-from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy import functions
 from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from fxkit._compat.patching import Patches
+from fxkit._compat.stitching import size_one
+from fxkit._compat.stitching.size_one import Point
+
+#: The Python function for each kind of expression. Any other fixes the sizes that it is about.
+_FUNCTIONS: dict[type, Callable[..., Any]] = {
+    sympy.Eq: operator.eq,
+    sympy.Ne: operator.ne,
+    sympy.Lt: operator.lt,
+    sympy.Le: operator.le,
+    sympy.Gt: operator.gt,
+    sympy.Ge: operator.ge,
+    sympy.And: operator.and_,
+    sympy.Or: operator.or_,
+    sympy.Not: torch.sym_not,
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    sympy.Abs: operator.abs,
+    **dict.fromkeys((sympy.Pow, functions.PowByNatural, functions.FloatPow), pow),
+    **dict.fromkeys((functions.FloorDiv, functions.CleanDiv), operator.floordiv),
+    **dict.fromkeys((functions.IntTrueDiv, functions.FloatTrueDiv), operator.truediv),
+    **dict.fromkeys((sympy.Mod, functions.Mod, functions.PythonMod), operator.mod),
+    **dict.fromkeys((sympy.Max, functions.Max), torch.sym_max),
+    **dict.fromkeys((sympy.Min, functions.Min), torch.sym_min),
+    functions.ToFloat: torch.sym_float,
+    functions.TruncToInt: math.trunc,
+    functions.FloorToInt: math.floor,
+    functions.CeilToInt: math.ceil,
+    functions.RoundToInt: round,
+    functions.OpaqueUnaryFn_sqrt: math.sqrt,
+}
 
 
 class Origin(NamedTuple):
@@ -90,10 +117,20 @@ class Condition(NamedTuple):
         with sympy.evaluate(False):
             return str(self.expression.xreplace(names))
 
-    def evaluate(self, value_of: Callable[[Size], fx.Proxy | int]) -> Any:
-        """Compute the expression with Python's operators, which a proxy records as nodes."""
-        values = {symbol: value_of(size) for symbol, size in self.sizes.items()}
-        return sympy_interp(PythonReferenceAnalysis, values, self.expression)
+    def evaluate(self, value_of: Callable[[Size], Any], call: Callable[..., Any]) -> Any:
+        """Compute the expression step by step, each with ``call(function, *operands)``."""
+
+        def compute(part: Any) -> Any:
+            if part.is_Symbol:
+                return value_of(self.sizes[part])
+            if part.is_Integer or part.is_Float:
+                return int(part) if part.is_Integer else float(part)
+            function, operands = _FUNCTIONS[type(part)], [compute(arg) for arg in part.args]
+            if len(operands) == 1:
+                return call(function, *operands)
+            return functools.reduce(functools.partial(call, function), operands)
+
+        return compute(self.expression)
 
 
 class FrameShapes:
@@ -125,11 +162,19 @@ class FrameShapes:
         for expression, origin in self._expressions():
             symbols = expression.free_symbols
             if symbols <= self._symbols.keys():
-                yield Condition(expression, {s: self._symbols[s] for s in symbols}, origin)
+                if _can_be_computed(expression):
+                    yield Condition(expression, {s: self._symbols[s] for s in symbols}, origin)
+                else:
+                    yield from self._fixing(symbols, origin)
             elif not any(map(self._is_about_layout, symbols)):
                 # It is about a size that no input shows, such as that of a view's base.
-                for symbol, size in self._symbols.items():
-                    yield Condition(sympy.Eq(symbol, size.value), {symbol: size}, origin)
+                yield from self._fixing(self._symbols, origin)
+
+    def _fixing(self, symbols: Container[Any], origin: Origin) -> Iterator[Condition]:
+        """The conditions that hold these symbols to the example's sizes."""
+        for symbol, size in self._symbols.items():
+            if symbol in symbols:
+                yield Condition(sympy.Eq(symbol, size.value), {symbol: size}, origin)
 
     def _expressions(self) -> Iterator[tuple[Any, Origin]]:
         env = self._env
@@ -152,6 +197,13 @@ class FrameShapes:
         layout = TensorProperty.STRIDE, TensorProperty.STORAGE_OFFSET
         sources = self._env.var_to_sources.get(symbol, [])
         return any(getattr(source, "prop", None) in layout for source in sources[:1])
+
+
+def _can_be_computed(expression: Any) -> bool:
+    return all(
+        part.is_Symbol or part.is_Integer or part.is_Float or type(part) in _FUNCTIONS
+        for part in sympy.preorder_traversal(expression)
+    )
 
 
 class ShapeWatcher:
@@ -177,6 +229,7 @@ class ShapeWatcher:
         self._patch(patches, ShapeEnv, "evaluate_expr", self._evaluate)
         self._patch(patches, ShapeEnv, "_default_value_range", self._range_of_a_size)
         self._patch(patches, dynamo_utils, "run_node", self._run_on_fakes)
+        self._patch(patches, torch._C, "_select_conv_backend", self._choose_kernel)
 
     def _patch(self, patches: Patches, owner: Any, name: str, method: Callable[..., Any]) -> None:
         """In this thread, have ``method`` called with the original function and its arguments."""
@@ -193,22 +246,46 @@ class ShapeWatcher:
         bounds = default_range(*args, **kwargs)
         return ValueRanges(min(bounds.lower, 1), bounds.upper)
 
+    def _choose_kernel(self, select: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A convolution picks its kernel by size, and does so again in each call of a piece."""
+        context = TracingContext.try_get()
+        env = context and context.fake_mode and context.fake_mode.shape_env
+        with env.suppress_guards() if env else contextlib.nullcontext():
+            return select(*args, **kwargs)
+
     def _run_on_fakes(
-        self, run_node: Callable[..., Any], tracer: Any, node: fx.Node, *rest: Any
+        self, run_node: Callable[..., Any], tracer: Any, node: fx.Node, *arguments: Any
     ) -> Any:
         """Run a node as Dynamo does, and then decide what its questions about sizes were for."""
+        args, kwargs, module = arguments
+        # A call such as `squeeze_()` changes the shape of its argument.
+        before = map_aggregate((args, kwargs), size_one.without_data)
         call = _FakeCall()
         outer, self._call = self._call, call
         try:
-            result = run_node(tracer, node, *rest)
+            result = run_node(tracer, node, args, kwargs, module)
         finally:
             self._call = outer
         # Any other result, as of `x.shape == (1, 4)`, is an answer that the model can branch on.
         is_operator = result is None or any(map(torch.is_tensor, tree_leaves(result)))
         for position in call.guards if is_operator else ():
             self._frame.origins[position] = self._frame.origins[position]._replace(is_operator=True)
-        if not (is_operator and _treats_one_like_any_size(node)):
-            for ask_again in call.unguarded:
+
+        @functools.cache
+        def keeps_its_shapes(point: Point, env: ShapeEnv) -> bool:
+            return size_one.keeps_its_shapes(
+                lambda args, kwargs: run_node(tracer, node, args, kwargs, module),
+                before,
+                result,
+                point,
+                env,
+            )
+
+        may_go_unguarded = is_operator and size_one.is_pytorchs(node)
+        for question, env, ask_again in call.unguarded:
+            # The call may have found meanwhile that two symbols are one.
+            point = size_one.point_with_other_answer(question, env)
+            if not (may_go_unguarded and point and keeps_its_shapes(point, env)):
                 ask_again()
         return result
 
@@ -217,8 +294,9 @@ class ShapeWatcher:
     ) -> Any:
         """Answer a question about sizes as Dynamo does, and note where it came from."""
         call = self._call
-        if call is not None and _asks_only_for_one(question, env):
-            call.unguarded.append(lambda: env.evaluate_expr(question, *args, **kwargs))
+        if call is not None and size_one.point_with_other_answer(question, env):
+            ask_again = functools.partial(env.evaluate_expr, question, *args, **kwargs)
+            call.unguarded.append((question, env, ask_again))
             with env.suppress_guards():
                 return evaluate(env, question, *args, **kwargs)
         position = len(env.guards)
@@ -236,39 +314,5 @@ class _FakeCall:
 
     #: The positions of the guards that they led to.
     guards: list[int] = field(default_factory=list)
-    #: For each that got no guard, a function that asks it again.
-    unguarded: list[Callable[[], Any]] = field(default_factory=list)
-
-
-def _treats_one_like_any_size(node: fx.Node) -> bool:
-    """Whether the node calls one of PyTorch's own functions or methods, but not ``squeeze``."""
-    if node.op == "call_method":
-        return not str(node.target).startswith("squeeze")
-    module = str(getattr(node.target, "__module__", ""))
-    if module.startswith(("torch._ops", "torch.ops")):  # The user's operators are there too.
-        return False
-    is_pytorchs = module.partition(".")[0] in ("torch", "_operator")
-    return is_pytorchs and not getattr(node.target, "__name__", "").startswith("squeeze")
-
-
-def _asks_only_for_one(question: Any, env: ShapeEnv) -> bool:
-    """Whether the question is if a size is 1, and on the example it is not."""
-    if not isinstance(question, sympy.Rel) or not isinstance(question.lhs, sympy.Expr):
-        return False
-    if isinstance(question, sympy.Eq | sympy.Ne):
-        # A comparison of strides, such as `8 * size == 8` or `8 % (8 * size) == 0`, asks the same.
-        left, right = question.args
-        if right == 0 and isinstance(left, Mod | PythonMod):
-            left, right = left.args
-        if 0 in (left, right):
-            return False
-        size, other = (left / right).as_numer_denom()
-        size, other = (other, size) if size == 1 else (size, other)
-    else:
-        # A symbol is at least 1, so `size > 1` does too.
-        question = question.reversed if question.lhs == 1 else question
-        size, other = question.args
-        if not (isinstance(question, sympy.Gt | sympy.Le) and size.is_Symbol):
-            return False
-    example = size.xreplace(env.backed_var_to_val)
-    return bool(other == 1 and size.free_symbols and example.is_number and example != 1)
+    #: Those that got none, each with whom it was put to, and with a function that asks it again.
+    unguarded: list[tuple[Any, ShapeEnv, Callable[[], Any]]] = field(default_factory=list)

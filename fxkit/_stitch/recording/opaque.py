@@ -51,7 +51,8 @@ class OpaqueCalls:
         # A subclass comes first, or it would inherit its base's patch and be intercepted twice.
         functions = sorted(_function_classes(), key=lambda function: -len(function.__mro__))
         for function in functions:
-            intercept_forward(patches, function, self.on_forward)
+            listener = functools.partial(self.on_forward, hasattr(function, "symbolic"))
+            intercept_forward(patches, function, listener)
             never_compiled(function.forward)
         patches.enter_context(thread_state(tracer=self))
 
@@ -93,11 +94,17 @@ class OpaqueCalls:
 
     @never_compiled
     def on_forward(
-        self, function: FunctionClass, forward: Any, context: Any, args: Any, kwargs: dict[str, Any]
+        self,
+        has_symbolic: bool,
+        function: FunctionClass,
+        forward: Any,
+        context: Any,
+        args: Any,
+        kwargs: dict[str, Any],
     ) -> Any:
         """What runs in place of the ``forward`` of each Function."""
         if torch.compiler.is_dynamo_compiling():
-            if hasattr(function, "symbolic") and _current_thread() == self._thread:
+            if has_symbolic and _current_thread() == self._thread:
                 break_graph("An autograd.Function stays whole for its symbolic")
             return call_forward(forward, context, args, kwargs)
         if function is CheckpointFunction:

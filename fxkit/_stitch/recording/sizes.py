@@ -116,13 +116,12 @@ class Sizes:
         text = condition.text(self._name_of)
         if not sizes or not self._is_new(text, frozenset(self._key(s.tensor) for s in sizes)):
             return
-        tracer = _FlatTracer(self._flat)
 
-        def value_of(size: Size) -> fx.Proxy | int:
-            return fx.Proxy(self._read(size), tracer) if self._can_change(size) else size.value
+        def value_of(size: Size) -> fx.Node | int:
+            return self._read(size) if self._can_change(size) else size.value
 
-        holds = condition.evaluate(value_of)
-        guard = self._flat.guard(holds.node, "bool", True, _where(text, condition.origin))
+        holds = condition.evaluate(value_of, self._flat.add)
+        guard = self._flat.guard(holds, "bool", True, _where(text, condition.origin))
         guard.meta[FROM_OPERATOR] = condition.origin.is_operator
 
     def _can_change(self, size: Size) -> bool:
@@ -148,16 +147,6 @@ class Sizes:
         is_new = guard not in self._guarded
         self._guarded.add(guard)
         return is_new
-
-
-class _FlatTracer(fx.proxy.TracerBase):
-    """Records what is done to its proxies as nodes outside any piece."""
-
-    def __init__(self, flat: FlatGraph) -> None:
-        self._flat, self.graph = flat, flat.graph
-
-    def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any) -> fx.Node:
-        return self._flat.add(target, *args, **kwargs)
 
 
 def _where(subject: str, origin: Origin) -> str:
