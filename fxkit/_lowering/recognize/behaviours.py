@@ -27,6 +27,7 @@ from fxkit._lowering.recognize.examples import (
     TRIAL_DEVICE,
     TensorSpec,
     blanks,
+    count_elements,
     describe,
     is_large,
     specs_in,
@@ -209,7 +210,7 @@ class _Call:
         return Behaviour(
             self,
             run.names,
-            traits_of(run.names),
+            _traits_of(run, examples, noted),
             numbers=floats + run.numbers,
             integers=integers,
             limits=self._limits(integers, examples, noted, run),
@@ -258,6 +259,14 @@ class _Call:
             for part, training in modes.items():
                 part.training = training
         return (other.names, other.numbers, other.written) != (run.names, run.numbers, run.written)
+
+
+def _traits_of(run: Run, examples: list[Any], noted: Any) -> Traits:
+    """``einsum("bd,bd->b", x, x)`` is a matrix product to ATen, but only a way to write a sum."""
+    traits = traits_of(run.names)
+    counts = {count_elements([spec]) for spec in specs_in(examples)}
+    is_sum = len(counts) == 1 and count_elements([noted]) < min(counts)
+    return traits._replace(products=0) if is_sum else traits
 
 
 def _leaves_of(arguments: Any) -> list[Any]:

@@ -246,16 +246,17 @@ class Conditions:
                 examples[index] = dataclasses.replace(specs[index], dtype=dtype)
             return _verdict_of(lambda: self._comparison.check_rounded(examples)) is False
 
-        # A mask of another dtype means something else, and mixed dtypes have too many neighbours.
-        pinned = [index for index in range(len(specs)) if index not in floats or len(dtypes) > 1]
-        found = [Condition(Read(i, "dtype"), operator.eq, specs[i].dtype) for i in pinned]
-        if len(dtypes) == 1:
-            first, *others = (Read(index, "dtype") for index in floats)
-            unseen = [dtype for dtype in _USUAL_DTYPES if dtype not in dtypes]
-            bad = [dtype for dtype in unseen if differs(floats, dtype)]
-            found += [Condition(first, operator.ne, dtype) for dtype in bad]
-            if others and (bad or any(differs([index], unseen[0]) for index in floats)):
-                found += [Condition(first, operator.eq, other) for other in others]
+        pins = [Condition(Read(i, "dtype"), operator.eq, s.dtype) for i, s in enumerate(specs)]
+        unseen = [dtype for dtype in _USUAL_DTYPES if dtype not in dtypes]
+        bad = [dtype for dtype in unseen if differs(floats, dtype)] if len(dtypes) == 1 else unseen
+        if len(bad) > 1:
+            return pins
+        # A mask of another dtype means something else.
+        found = [pin for index, pin in enumerate(pins) if index not in floats]
+        first, *others = (Read(index, "dtype") for index in floats)
+        found += [Condition(first, operator.ne, dtype) for dtype in bad]
+        if others and (bad or any(differs([index], unseen[0]) for index in floats)):
+            found += [Condition(first, operator.eq, other) for other in others]
         return found
 
     def on_other_values(self) -> list[Condition]:

@@ -121,7 +121,10 @@ def _why_cannot_wait(steps: Steps, region: Region, claimed: Container[fx.Node]) 
 
 
 def _is_unknown(steps: Steps, node: fx.Node) -> bool:
-    return not (node in steps or node.op == "output" or only_reads(node) or is_functional(node))
+    """Whether the node may do anything to a tensor that it is given, or hand it on."""
+    if node in steps or node.op == "output" or is_functional(node):
+        return False
+    return node in steps.with_tensors or not only_reads(node)
 
 
 def _between(steps: Steps, nodes: list[fx.Node], first: fx.Node, last: fx.Node) -> list[fx.Node]:

@@ -20,7 +20,7 @@ def explain_miss(search: Search, graphs: Sequence[SearchedGraph]) -> str:
     start = f"Box {pattern.box.name} matches nothing in this graph"
     if not pattern.needs and pattern.failure is not None:
         return f"{start}: on all the tensors that were tried, {why_body_fails(pattern.failure)}."
-    closest = search.turned_down or _closest(search, graphs)
+    closest = _taken_earlier(search, graphs) or search.turned_down or _closest(search, graphs)
     if closest is None:
         return f"{start}, which has no call that can be looked through."
     region, reason = closest
@@ -50,6 +50,15 @@ def line_of(node: fx.Node) -> str:
     return "\n".join(["  " + lines[start].strip(), *lines[start + 1 : start + 2]])
 
 
+def _taken_earlier(search: Search, graphs: Sequence[SearchedGraph]) -> tuple[Region, str] | None:
+    """A region that would match if no earlier box had."""
+    for graph in graphs:
+        unclaimed = SearchedGraph(graph.steps, graph.freedom)
+        for match in search.matches_in(unclaimed) if graph.claimed else ():
+            return match.region, "it matches, but overlaps the match of an earlier box"
+    return None
+
+
 def _closest(search: Search, graphs: Sequence[SearchedGraph]) -> tuple[Region, str] | None:
     """The region whose operators and values are most like the body's, and how it differs."""
     pattern = search.pattern
@@ -61,14 +70,13 @@ def _closest(search: Search, graphs: Sequence[SearchedGraph]) -> tuple[Region, s
         return _likeness(candidate.region.names, pattern.names) + nearness
 
     nearest = max(search.nearest.values(), key=score, default=None)
-    alike = _most_alike(search, graphs)
-    if alike is None:
+    region = _most_alike(search, graphs)
+    if region is None:
         return None
-    graph, region = alike
-    if nearest is not None and score(nearest) >= _likeness(region.names, pattern.names):
+    # A region that could be run says more than one that only has some of the body's operators.
+    likeness = _likeness(region.names, pattern.names)
+    if nearest is not None and (likeness < 0.75 or score(nearest) >= likeness):
         return nearest[0].region, _how_it_differs(search, *nearest)
-    if not graph.claimed.isdisjoint(region.cut.members):
-        return region, "it belongs to the match of an earlier box"
     if region.key in search.nearest:
         return region, _how_it_differs(search, *search.nearest[region.key])
     shapes = ", ".join(str(list(spec.shape)) for spec in region.leaf_specs)
@@ -90,10 +98,8 @@ def _how_it_differs(search: Search, candidate: Candidate, distance: float | None
     return "it computes only one of the body's results"
 
 
-def _most_alike(
-    search: Search, graphs: Sequence[SearchedGraph]
-) -> tuple[SearchedGraph, Region] | None:
-    """The region whose operators are most like the body's, be it claimed or a tensor too large."""
+def _most_alike(search: Search, graphs: Sequence[SearchedGraph]) -> Region | None:
+    """The region whose operators are most like the body's. It may have one tensor too many."""
     pattern = search.pattern
     best, seen = None, set[Hashable]()
     for graph in graphs:
@@ -108,8 +114,8 @@ def _most_alike(
                 names = (name for node in cut.members for name in steps[node].behaviour.names)
                 likeness = _likeness(names, pattern.names)
                 if best is None or likeness > best[0]:
-                    best = likeness, graph, Region(steps, cut, [root])
-    return best and best[1:]
+                    best = likeness, Region(steps, cut, [root])
+    return best[1] if best else None
 
 
 def _likeness(first: Iterable[str], second: Iterable[str]) -> float:

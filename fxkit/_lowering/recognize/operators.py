@@ -36,7 +36,7 @@ _PRODUCTS = {
 }
 #: The other operators that combine many elements into one. A largest element counts as smooth,
 #: since random values make each element the largest in turn.
-_REDUCTIONS = _words(
+REDUCTIONS = _words(
     """sum mean prod cumsum var std var_mean std_mean linalg_vector_norm norm amax amin max min
     logsumexp _softmax _safe_softmax _log_softmax avg_pool2d native_layer_norm native_group_norm
     _fused_rms_norm"""
@@ -60,7 +60,7 @@ _MOVES = _words(
     transpose t arange eye full full_like new_full ones ones_like new_ones zeros zeros_like
     new_zeros empty empty_like new_empty fill zero scalar_tensor lift_fresh_copy"""
 )
-_SMOOTH = {*_PRODUCTS, *_REDUCTIONS, *_TRANSCENDENTAL, *_ARITHMETIC, *_MOVES}
+_SMOOTH = {*_PRODUCTS, *REDUCTIONS, *_TRANSCENDENTAL, *_ARITHMETIC, *_MOVES}
 #: For each operator that compares its first argument: the bounds, or the parameters that hold them.
 _BOUNDS: dict[str, tuple[str | float, ...]] = {
     **dict.fromkeys(_words("lt le gt ge eq ne maximum minimum fmax fmin"), ("other",)),
@@ -90,7 +90,7 @@ def traits_of(names: Iterable[str]) -> Traits:
     """The traits of code that calls these operators."""
     names = list(names)
     products = sum(_PRODUCTS.get(name, 0) for name in names)
-    reductions = products + sum(name in _REDUCTIONS for name in names)
+    reductions = products + sum(name in REDUCTIONS for name in names)
     return Traits(products, reductions, sum(name in _TRANSCENDENTAL for name in names))
 
 

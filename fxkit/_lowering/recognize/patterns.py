@@ -59,6 +59,7 @@ class Pattern:
         names: The ATen operators that the body calls.
         least: The traits that a region must have at least.
         most_products: How many matrix products a region may have.
+        needs_floats: Whether its results are floating-point for all tensors that it takes.
         failure: The last error that the body has raised.
     """
 
@@ -74,6 +75,7 @@ class Pattern:
         self.needs: list[set[str]] = []
         self.names: list[str] = []
         self.least, self.most_products = Traits(), MOST_STEPS
+        self.needs_floats = False
         self.failure: Exception | None = None
         self.returns_tuple = False
         self._numbers: list[float] = []
@@ -216,26 +218,35 @@ class Pattern:
             return False
 
         runs, self.needs = [first], [set() for _ in first.result]
+        reduced_from = [set[str]() for _ in first.reduced]
         for name, value in binding.items():
             is_tensor = isinstance(value, Leaf)
             changed = Leaf(value.index + len(specs)) if is_tensor else type(value)(not value)
             other = self._attempt(binding | {name: changed}, inputs)
-            for index, needs in enumerate(self.needs):
-                results = other.result[index : index + 1] if other else ()
-                if not any(same_values(first.result[index], result) for result in results):
-                    needs.add(name)
+            for index in _changed(first.result, other.result if other else ()):
+                self.needs[index].add(name)
+            for index in _changed(first.reduced, other.reduced if other else ()):
+                reduced_from[index].update([name] if is_tensor else ())
             without = name in self._optional and self._attempt(binding | {name: None}, inputs)
             runs += filter(None, (other, without))
         # A parameter that has shown no effect here may have one on other values.
         max(self.needs, key=len).update(binding.keys() - set().union(*self.needs))
 
         self.names, self._numbers = first.names, first.numbers
-        reductions = [traits_of(run.names).reductions for run in runs]
-        self.most_products = max(reductions)  # `(x * y).sum(-1)` can be written as one.
-        if len(self.needs) == 1:  # Otherwise it is not known which result has which traits.
-            is_transcendental = all(needs_transcendental(run.names) for run in runs)
-            self.least = Traits(0, min(*reductions, 1), int(is_transcendental))
+        self._learn_traits(runs, mixed_sums=sum(len(sources) > 1 for sources in reduced_from))
+        integers = [value.long() if value.is_floating_point() else value for value in inputs]
+        runs += filter(None, [self._attempt(binding, integers)])
+        self.needs_floats = all(result.is_floating_point() for run in runs for result in run.result)
         return True
+
+    def _learn_traits(self, runs: list[Run], mixed_sums: int) -> None:
+        """``mixed_sums`` counts those such as ``(x * y).sum(-1)``, which may be products too."""
+        traits = [traits_of(run.names) for run in runs]
+        self.most_products = max(own.products for own in traits) + mixed_sums
+        if len(self.needs) == 1:  # Otherwise it is not known which result has which traits.
+            has_reduction = all(own.reductions for own in traits)
+            is_transcendental = all(needs_transcendental(run.names) for run in runs)
+            self.least = Traits(0, int(has_reduction), int(is_transcendental))
 
     @functools.cached_property
     def _stand_ins(self) -> Binding:
@@ -274,6 +285,15 @@ def filled_in(binding: Binding, inputs: Sequence[Any]) -> dict[str, Any]:
     return {name: inputs[v.index] if isinstance(v, Leaf) else v for name, v in binding.items()}
 
 
+def _changed(before: Sequence[Tensor], after: Sequence[Tensor]) -> list[int]:
+    """The positions at which there is now another tensor, or none."""
+    return [
+        index
+        for index, tensor in enumerate(before)
+        if index >= len(after) or not same_values(tensor, after[index])
+    ]
+
+
 @functools.lru_cache(maxsize=256)
 def _orders(
     optional: tuple[bool, ...], leaf_count: int, taken: frozenset[Leaf]
@@ -299,13 +319,16 @@ def _floats_for(region: Region, is_thorough: bool) -> list[float]:
     usable = [number for number in spelled if 1e-100 < number < 1e100 and number != 1]
     # One writes `x / 8` for a scale of 0.125, and attention has a scale that nobody writes.
     found = spelled + [1 / number for number in usable]
-    found += [spec.shape[-1] ** -0.5 for spec in region.leaf_specs if any(spec.shape[-1:])]
+    last_sizes = sorted({size for spec in region.leaf_specs for size in spec.shape[-1:] if size})
+    found += [size**-0.5 for size in last_sizes]
     found += [1.0, 0.0]
     if is_thorough:
         found += [-number for number in spelled]
         found += [number**power for number in usable for power in (2, 0.5)]
         for first, second in itertools.combinations(usable[:4], 2):
             found += first * second, first / second, second / first, 1 / (first * second)
+        # An `eps` that is added to a sum, and not to a mean.
+        found += [number / size for number in usable[:4] for size in last_sizes]
     return found
 
 

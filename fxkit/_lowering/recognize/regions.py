@@ -144,7 +144,11 @@ class Region:
 
 
 def _with_size_steps(steps: Steps, cut: Cut) -> set[fx.Node]:
-    """The members, and steps such as ``x.shape[-1] // 2`` that need only the region's tensors."""
+    """The members, and the steps that compute numbers for them.
+
+    ``x.shape[-1] // 2`` is taken in whole if ``x`` is one of the region's tensors. Of
+    ``y.shape[0] * heads`` only the product is, so that its factor can change with equal sizes.
+    """
     nodes = set(cut.members)
 
     def is_derived(node: fx.Node, found: set[fx.Node]) -> bool:
@@ -155,9 +159,18 @@ def _with_size_steps(steps: Steps, cut: Cut) -> set[fx.Node]:
         found.add(node)
         return all(is_derived(given, found) for given in steps[node].inputs)
 
-    for member in cut.members:
-        for given in steps[member].inputs:
+    def is_arithmetic(node: fx.Node) -> bool:
+        if node not in steps or node in steps.with_tensors or len(nodes) > 4 * MOST_STEPS:
+            return False
+        return all(isinstance(steps.examples[given], int | float) for given in steps[node].inputs)
+
+    pending = sorted(cut.members)
+    while pending:
+        for given in steps[pending.pop()].inputs:
             found: set[fx.Node] = set()
             if is_derived(given, found):
                 nodes |= found
+            elif is_arithmetic(given):
+                nodes.add(given)
+                pending.append(given)
     return nodes

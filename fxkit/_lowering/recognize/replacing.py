@@ -181,12 +181,20 @@ class Replacer:
         text = f"Box {match.pattern.box.name} matches only if {' '.join(words)}"
         if all(_is_fixed(read, inputs) for read in reads):
             return
-        if not has_noted_value(last):
+        if has_noted_value(last):
+            self._check_symbols(condition, inputs, text, last)
+        elif left.aspect in _INHERITED_ASPECTS and compare is operator.eq and len(reads) == 1:
+            self._guard(inputs[left.input], left.aspect, right, f"{text}:\n{line_of(last)}", last)
+        else:
             sides = [self._read(side, inputs) for side in (left, right)]
             holds = self._graph.call_function(compare, tuple(sides))
             self._guard(holds, "bool", True, f"{text}:\n{line_of(last)}", last)
-            return
 
+    def _check_symbols(
+        self, condition: Condition, inputs: list[fx.Node], text: str, last: fx.Node
+    ) -> None:
+        """In a compiler's graph, where only a symbol can have another value than the example's."""
+        left, compare, right = condition
         holds = compare(*(_noted(side, inputs) for side in (left, right)))
         if not isinstance(holds, torch.SymBool):
             return

@@ -1,8 +1,9 @@
 """Call some code on made-up tensors while watching its ATen operators.
 
-The watching keeps the call harmless: it cannot write to a tensor that it has not made, and it stays
-on the device of its inputs whatever device it names. It can also leave out the casts between
-floating-point types, so that code which was written for ``bfloat16`` computes in ``float64``.
+The watching keeps the call harmless. It cannot write to a tensor that it has not made, it stays on
+the device of its inputs whatever device it names, and it draws from a generator of its own, which
+is the same for every run. The watching can also leave out the casts between floating-point types,
+so that code which was written for ``bfloat16`` computes in ``float64``.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from torch import Tensor
 from fxkit._compat.dispatch import OpOverload, schema_of, storage_id, tree_leaves, tree_map_only
 from fxkit._compat.watching import OperatorWatcher, named_arguments, written_tensors
 from fxkit._lowering.recognize.examples import TRIAL_DEVICE, double_of
-from fxkit._lowering.recognize.operators import Branch, branches_of
+from fxkit._lowering.recognize.operators import REDUCTIONS, Branch, branches_of
 
 _DOUBLE = torch.finfo(torch.float64)
 
@@ -31,6 +32,7 @@ class _OperatorFacts(NamedTuple):
     name: str
     is_view: bool
     may_draw: bool
+    takes_generator: bool
     #: The positions of the arguments that arithmetic is done with, unlike a dimension or a size.
     operands: tuple[int, ...]
 
@@ -42,12 +44,13 @@ def _facts_of(operator: Any) -> _OperatorFacts:
     if torch.Tag.data_dependent_output in operator.tags:
         raise Unsuitable("reads a tensor's values in Python")
     name = operator.name().partition(".")[0].removeprefix("aten::").removesuffix("_")
-    types = [str(argument.type) for argument in schema_of(operator).arguments]
+    arguments = schema_of(operator).arguments
     return _OperatorFacts(
         name,
         is_view=operator.is_view and name != "lift_fresh",  # That one ends `torch.tensor(...)`.
         may_draw=torch.Tag.nondeterministic_seeded in operator.tags,
-        operands=tuple(index for index, kind in enumerate(types) if "int" not in kind),
+        takes_generator=any(arg.name == "generator" and arg.kwarg_only for arg in arguments),
+        operands=tuple(index for index, arg in enumerate(arguments) if "int" not in str(arg.type)),
     )
 
 
@@ -59,6 +62,7 @@ class Run:
         names: The operators that it has called, in order.
         numbers: The Python numbers that they have computed with.
         branches: Their comparisons, if ``notes_branches``.
+        reduced: The operand of each reduction among them.
         casts: The dtypes that they were asked to give.
         draws: Whether they have drawn random numbers.
         written: The ``storage_id`` of each input that they have written to.
@@ -88,6 +92,7 @@ class Run:
         self.names: list[str] = []
         self.numbers: list[float] = []
         self.branches: list[Branch] = []
+        self.reduced: list[Tensor] = []
         self.casts: set[torch.dtype] = set()
         self.draws = False
         self.written: set[int] = set()
@@ -112,18 +117,35 @@ class Run:
         if facts.is_view:
             return operator(*args, **kwargs)
 
-        self._note(operator, facts, args, kwargs)
+        draws = facts.may_draw and _draws(named_arguments(operator, args, kwargs))
+        self._note(operator, facts, args, kwargs, draws)
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": self._device}
         if self._stands_for is not None:
             args = [self._in_double(arg) for arg in args]
             kwargs = {key: self._in_double(value) for key, value in kwargs.items()}
-        result = operator(*args, **kwargs)
+        result = self._drawing(operator, args, kwargs) if draws else operator(*args, **kwargs)
         if self._stands_for is not None and getattr(result, "dtype", None) is not torch.float64:
             result = tree_map_only(Tensor, _as_double, result)
         parts = result if isinstance(result, tuple | list) else [result]
         self._made.update(storage_id(part) for part in parts if isinstance(part, Tensor))
         return result
+
+    @functools.cached_property
+    def _generator(self) -> torch.Generator:
+        return torch.Generator(TRIAL_DEVICE).manual_seed(0)
+
+    def _drawing(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.draws = True
+        if _facts_of(operator).takes_generator:
+            return operator(*args, **kwargs | {"generator": self._generator})
+        users = torch.get_rng_state()  # The operator knows only the global generator.
+        torch.set_rng_state(self._generator.get_state())
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            self._generator.set_state(torch.get_rng_state())
+            torch.set_rng_state(users)
 
     def _check_write(self, storage: int) -> None:
         if storage in self._inputs and self._may_write:
@@ -131,20 +153,22 @@ class Run:
         elif storage in self._inputs or storage not in self._made:
             raise Unsuitable("writes to a tensor that it has not made")
 
-    def _note(self, operator: Any, facts: _OperatorFacts, args: Any, kwargs: Any) -> None:
+    def _note(
+        self, operator: Any, facts: _OperatorFacts, args: Any, kwargs: Any, draws: bool
+    ) -> None:
         operands = [args[index] for index in facts.operands if index < len(args)]
         self.numbers += [n for n in (*operands, *kwargs.values()) if type(n) in (int, float)]
+        if facts.name in REDUCTIONS:
+            self.reduced.append(args[0])
         if kwargs.get("dtype") is not None:
             self.casts.add(kwargs["dtype"])
-        if not (facts.may_draw or self._notes_branches):
+        if not self._notes_branches:
             return
         named = named_arguments(operator, args, kwargs)
-        draws = facts.may_draw and named.get("dropout_p") != 0 and named.get("train") is not False
-        self.draws |= draws
-        if self._notes_branches and draws:
+        if draws:
             settings = [value for value in named.values() if isinstance(value, float)]
             self.branches.append(Branch(f"randomness ({facts.name})", settings))
-        elif self._notes_branches:
+        else:
             assert self._stands_for is not None
             self.branches += branches_of(facts.name, named, self._stands_for)
 
@@ -160,6 +184,11 @@ class Run:
             if arg == getattr(_DOUBLE, limit):
                 return getattr(torch.finfo(self._stands_for), limit)
         return arg
+
+
+def _draws(named: dict[str, Any]) -> bool:
+    """Whether an operator that may draw does so with these arguments."""
+    return named.get("dropout_p") != 0 and named.get("train") is not False
 
 
 def _as_double(tensor: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ looked for nearby.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import enum
 import itertools
@@ -34,6 +35,7 @@ from fxkit._lowering.recognize.conditions import (
 )
 from fxkit._lowering.recognize.examples import TensorSpec, count_elements, describe
 from fxkit._lowering.recognize.hazards import waiting_for, why_not_replaceable
+from fxkit._lowering.recognize.operators import Traits
 from fxkit._lowering.recognize.patterns import MOST_BINDINGS, Binding, Leaf, Pattern, filled_in
 from fxkit._lowering.recognize.regions import Cut, Region, cuts_of
 from fxkit._lowering.recognize.runs import Run
@@ -52,7 +54,7 @@ from fxkit._lowering.recognize.trials import (
 #: How many nodes apart the results of one region may stand.
 _FARTHEST_RESULT = 256
 #: How many steps a candidate may grow by, to fill its gaps.
-_MOST_GROWTH = 6
+_MOST_GROWTH = 10
 
 
 class Freedom(enum.Enum):
@@ -87,15 +89,20 @@ class Candidate(NamedTuple):
         """How many signs there are that the region is only a part of the computation.
 
         ``softmax((q * 0.5) @ k)`` matches without the product, for a scale of 1. A norm matches
-        without its weight if the box's is optional, and without its first cast if the dtype for
-        the last one comes from outside.
+        without its weight if the box's is optional. A cast or a view that is undone in the region
+        but done outside leaves a dtype or a size that comes from none of its tensors.
         """
         values, region = self.binding.values(), self.region
         made_up = [
             v for v in values if type(v) is float and v in (0, 1) and v not in region.numbers
         ]
-        dtypes = [example for example in region.examples if isinstance(example, torch.dtype)]
-        return len(made_up) + len(dtypes) + sum(value is None for value in values)
+        sizes = {size for spec in region.leaf_specs for size in spec.shape}
+        strangers = [
+            example
+            for example in region.examples
+            if isinstance(example, torch.dtype) or (type(example) is int and example not in sizes)
+        ]
+        return len(made_up) + len(strangers) + sum(value is None for value in values)
 
 
 class Verdict(NamedTuple):
@@ -158,7 +165,7 @@ class Search:
         self.calls_before += len(calls)
         graph.claimed |= calls
         found = []
-        for root in graph.roots() if self.pattern.needs else ():
+        for root in self._promising_roots(graph) if self.pattern.needs else ():
             options = (
                 option
                 for candidate in self._candidates(graph, root)
@@ -168,6 +175,22 @@ class Search:
                 found.append(match)
                 graph.claimed.update(match.region.cut.members, waiting_for(match.region.results))
         return found
+
+    def _promising_roots(self, graph: SearchedGraph) -> Iterator[fx.Node]:
+        """The roots above which the body's traits can be found without passing an earlier match."""
+        pattern, steps = self.pattern, graph.steps
+        above: dict[fx.Node, Traits] = {}
+        for node, step in steps.items():
+            if step.behaviour.traits.products > pattern.most_products:
+                continue
+            sources = (n for n in step.tensor_inputs if n in above and n not in graph.claimed)
+            traits = [step.behaviour.traits, *(above[source] for source in sources)]
+            above[node] = Traits(*map(max, zip(*traits, strict=True)))
+            example = steps.examples[node]
+            if not isinstance(example, TensorSpec) or not pattern.has_traits_of(above[node]):
+                continue
+            if example.is_differentiable or not pattern.needs_floats:
+                yield node
 
     def _cuts(self, graph: SearchedGraph, root: fx.Node, result: int) -> Iterator[Cut]:
         most_leaves, most_products = self.pattern.most_leaves(result), self.pattern.most_products
@@ -297,16 +320,41 @@ class Search:
         specs, least = tuple(examples[: len(region.leaf_specs)]), 2.0
         for values, binding in itertools.islice(pairs, MOST_BINDINGS):
             binding = binding | dict(zip(names, values, strict=True))
-            if (key := (specs, repr(binding))) not in self._glances:
-                self._glances[key] = self.trials.glance(pattern.bound(binding), specs)
-            actual = self._glances[key]
-            if not actual or len(actual) != len(pattern.needs):
+            if not (actual := self._glance(binding, specs)):
                 continue
             found = distance(expected[0], actual[result])
+            if found < least + NEAR and not self._uses_each_tensor(binding, specs, result):
+                continue
             if found < least and result == self.main:
                 self.nearest[region.key], least = (Candidate(region, binding), found), found
             if found < NEAR:
                 yield {name: v for name, v in binding.items() if name in pattern.needs[result]}
+
+    def _glance(self, binding: Binding, specs: tuple[TensorSpec, ...]) -> list[Tensor] | None:
+        key = specs, repr(binding)
+        if key not in self._glances:
+            found = self.trials.glance(self.pattern.bound(binding), specs)
+            self._glances[key] = found if found and len(found) == len(self.pattern.needs) else None
+        return self._glances[key]
+
+    def _uses_each_tensor(
+        self, binding: Binding, specs: tuple[TensorSpec, ...], result: int
+    ) -> bool:
+        """Whether each parameter that shares a leaf with another matters to the result.
+
+        ``attention(s, s, v, mask=s, scale=0)`` equals ``softmax(s) @ v``, but is not what is meant.
+        """
+        needed = [(n, v) for n, v in binding.items() if n in self.pattern.needs[result]]
+        counts = collections.Counter(value for _, value in needed if isinstance(value, Leaf))
+        usual = self._glance(binding, specs)
+        for name, leaf in needed:
+            if counts[leaf] > 1:
+                other = self._glance(
+                    binding | {name: Leaf(len(specs))}, (*specs, specs[leaf.index])
+                )
+                if usual and other and distance(usual[result], other[result]) < NEAR:
+                    return False
+        return True
 
     def _checked(self, graph: SearchedGraph, candidate: Candidate) -> Match | None:
         region, binding = candidate

@@ -30,14 +30,14 @@ from fxkit._lowering.calls import fetch_target, operator_call
 from fxkit._lowering.recognize.behaviours import Behaviour, Behaviours, can_look_through
 from fxkit._lowering.recognize.examples import UNKNOWN, TensorSpec, describe, example_of, specs_in
 
-#: Calls that only read, and raise if they dislike what they see.
+#: Calls that have no result and change nothing. At most they raise.
 _CHECKS = (
-    *(runtime.guard, runtime.guard_modes, runtime.check_assert),
+    *(runtime.guard, runtime.guard_modes, runtime.check_assert, runtime.keep),
     *(make_fx.assert_scalar, make_fx.assert_tensor_metadata),
 )
 #: Calls that change nothing, whatever they are given. Guards are made of them.
 _READS = (
-    *(getattr, len, runtime.member, runtime.holds, runtime.modes_are, "item"),
+    *(getattr, len, runtime.member, runtime.holds, runtime.modes_are, runtime.choose, "item"),
     *(operator.getitem, operator.eq, operator.ne, operator.lt, operator.le, operator.gt),
     operator.ge,
 )

@@ -48,15 +48,19 @@ class Trial(NamedTuple):
     mask: bool | None = None
     #: The default is about the rounding of ``float32``, to which constants are often written out.
     tolerance: float = 1e-6
-    #: Results count as at least this large when the tolerance is applied.
-    least_scale: float = 0.0
 
     def __str__(self) -> str:
         if self.mask is not None:
             return f"for a mask that is all {self.mask}, or for large integers"
+        if self.change is _far_below_zero:
+            return "on inputs far below zero"
         if self.scales == (0.0,):
             return "on zeros"
         return "on inputs of scale " + " and ".join(f"{scale:.3g}" for scale in self.scales)
+
+
+def _far_below_zero(normal: Tensor) -> Tensor:
+    return normal - 16
 
 
 ORDINARY = Trial((1.0,), is_strict=True)
@@ -65,6 +69,7 @@ _RANDOM = (
     ORDINARY,
     SMALL,
     Trial((1.0,), torch.abs),
+    Trial((1.0,), _far_below_zero, gradients=None),
     *(Trial((scale,)) for scale in (1e-8, 1e-2, 1e1, 1e2)),
     Trial((1e-3, 1e1, 1.0)),
     Trial((1e1, 1e-3, 1e-1)),
@@ -73,11 +78,8 @@ _RANDOM = (
 _SPECIAL = (
     Trial((1.0,), torch.round, gradients="finite"),
     Trial((0.0,), gradients="finite"),
-    Trial((1e-30,), gradients=None, tolerance=1e-3, least_scale=1e-6),
 )
 _MASKED = tuple(Trial((1.0,), gradients="finite", mask=value) for value in (False, True))
-#: These reach a clamp without a comparison, such as ``1e9 * tanh(x / 1e9)``.
-_HUGE = tuple(Trial((scale,), gradients=None, tolerance=1e-3) for scale in (1e5, 1e30))
 
 
 class DoesNotRun(Exception):
@@ -98,7 +100,7 @@ class Trials:
         """Some elements of each result in the first trial. They rule out nearly every candidate."""
         try:
             inputs = self.inputs(examples, ORDINARY._replace(gradients=None))
-            results = _run(function, inputs, coarsest_dtype(examples)).result
+            results = Run(function, inputs, stands_for=coarsest_dtype(examples)).result
         except Exception:  # Only a candidate that runs can match.
             return None
         samples = (result.flatten()[:: result.numel() // _GLANCED | 1] for result in results)
@@ -165,10 +167,8 @@ class Comparison:
         trials = [*_SPECIAL]
         if not all(spec.is_differentiable for spec in self.region.leaf_specs):
             trials += _MASKED
-        # Huge inputs would turn rounding into another phase, and outgrow what a mask subtracts.
-        is_periodic = all(PERIODIC.intersection(run.names) for run in first)
-        has_mask = any(number <= _MINUS_INFINITY for run in first for number in run.numbers)
-        for trial in trials if is_periodic or has_mask else [*trials, *_HUGE]:
+        trials += [Trial((scale,), gradients=None, tolerance=1e-3) for scale in _far_scales(first)]
+        for trial in trials:
             try:
                 self.check(examples, trial)
             except DoesNotRun:  # An index is out of range, say.
@@ -229,7 +229,8 @@ class Comparison:
                 raise Differs("it computes in torch.float64, and the body casts to torch.float32")
             found = _first_difference(ours.result, theirs.result, trial)
             if found and scale > 1:  # So near to an overflow, a box may be the more exact one.
-                exact = _run(self.region, self._trials.inputs(examples, trial), dtypes[0]).result
+                doubles = self._trials.inputs(examples, trial)
+                exact = Run(self.region, doubles, stands_for=dtypes[0]).result
                 exact = [e.to(own.dtype) for e, own in zip(exact, ours.result, strict=True)]
                 found = _first_difference(exact, theirs.result, trial) and found
             if found:
@@ -239,13 +240,13 @@ class Comparison:
         self, inputs: Sequence[Any], dtype: torch.dtype | None, notes_branches: bool = False
     ) -> tuple[Run, Run]:
         try:
-            ours = _run(self.region, inputs, dtype, notes_branches)
+            ours = Run(self.region, inputs, stands_for=dtype, notes_branches=notes_branches)
         except Unsuitable as error:
             raise Differs(f"it {error}") from None
         except Exception as error:
             raise DoesNotRun(_first_line(error)) from None
         try:
-            theirs = _run(self._box, inputs, dtype, notes_branches)
+            theirs = Run(self._box, inputs, stands_for=dtype, notes_branches=notes_branches)
         except Exception as error:  # What the body rejects and the region takes is a difference.
             raise Differs(why_body_fails(error)) from None
         if len(theirs.result) != len(ours.result):
@@ -295,18 +296,19 @@ def _mask(normal: Tensor, trial: Trial) -> Tensor:
     return mask
 
 
-def _run(
-    function: Function,
-    inputs: Sequence[Any],
-    dtype: torch.dtype | None,
-    notes_branches: bool = False,
-) -> Run:
-    """Code that draws is run again from a fixed seed, so that two runs draw the same."""
-    run = Run(function, inputs, stands_for=dtype, notes_branches=notes_branches)
-    if run.draws:
-        torch.default_generator.manual_seed(0)
-        run = Run(function, inputs, stands_for=dtype, notes_branches=notes_branches)
-    return run
+def _far_scales(runs: Sequence[Run]) -> list[float]:
+    """The scales beyond those of the random trials at which either side may change its ways.
+
+    A tiny constant shows only on inputs near it or its root. Huge inputs reach a clamp that has no
+    comparison, such as ``1e9 * tanh(x / 1e9)``. But they would turn rounding into another phase
+    of a sine, and outgrow what a mask subtracts.
+    """
+    numbers = [number for run in runs for number in run.numbers]
+    tiny = {number for number in map(abs, numbers) if 1e-100 < number < 1e-8}
+    found = sorted({scale for number in tiny for scale in (number, math.sqrt(number))})
+    is_periodic = all(PERIODIC.intersection(run.names) for run in runs)
+    has_mask = any(number <= _MINUS_INFINITY for number in numbers)
+    return found if is_periodic or has_mask else [*found, 1e5, 1e30]
 
 
 def _aliasing(run: Run) -> list[tuple[bool, int]]:
@@ -337,7 +339,7 @@ def _value_difference(expected: Tensor, actual: Tensor, trial: Trial) -> str:
 def _usual_magnitude(result: Tensor, trial: Trial) -> float:
     """That of the largest element, unless that is far beyond the inputs, as a mask's -1e9 is."""
     plausible = 10 * max(1.0, *trial.scales) ** 2
-    return max(min(largest_magnitude(result), plausible), trial.least_scale)
+    return min(largest_magnitude(result), plausible)
 
 
 def _difference(expected: Tensor, actual: Tensor, trial: Trial, magnitude: float) -> str:
