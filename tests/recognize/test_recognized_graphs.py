@@ -229,11 +229,13 @@ def test_compilers_check_the_sizes_of_a_match_too():
 WINDOW = 20
 
 
-def test_a_limit_in_the_body_is_guarded():
+def test_a_limit_in_a_body_is_guarded():
     head = fxkit.wrap(lambda x: x[:WINDOW].softmax(0), name="sought::window")
-    result = fxkit.recognize(fxkit.trace(lambda x: x.softmax(0), (torch.randn(4),)), head)
-    with pytest.raises(fxkit.GuardError):
-        result(torch.randn(21))
+    whole = fxkit.wrap(lambda x: x.softmax(0), name="sought::whole")
+    for called, sought in (head, whole), (whole, head):
+        result = fxkit.recognize(fxkit.trace(Calls(called), (torch.randn(4),)), sought)
+        with pytest.raises(fxkit.GuardError, match="matches only if"):
+            result(torch.randn(21))
 
 
 @pytest.mark.parametrize("batch", [0, 1])

@@ -35,6 +35,8 @@ from fxkit._lowering.recognize.examples import (
 from fxkit._lowering.recognize.operators import Traits, is_arithmetic, traits_of
 from fxkit._lowering.recognize.runs import Run
 from fxkit._objects.dry_run import dry_run
+from fxkit._objects.functions import surroundings
+from fxkit._objects.python_state import PythonState
 from fxkit._objects.structure import LITERALS
 
 #: The Python modules whose functions are PyTorch's operators or plain arithmetic.
@@ -223,7 +225,9 @@ class _Call:
     def _limits(self, integers: list[int], examples: list[Any], noted: Any, run: Run) -> list[int]:
         """Neither the 8 in ``x / 8`` nor that in ``x.view(-1, 8)`` is a limit."""
         specs = specs_in([noted, *examples])
-        if run.names and is_arithmetic(run.names) and all(s.is_differentiable for s in specs):
+        if self._box:
+            integers = [*integers, *integers_in_code(self._box.body).difference(run.numbers)]
+        elif run.names and is_arithmetic(run.names) and all(s.is_differentiable for s in specs):
             return []
         sizes = {size for spec in specs for size in spec.shape}
         given = [example for example in examples if type(example) is int]
@@ -259,6 +263,27 @@ class _Call:
             for part, training in modes.items():
                 part.training = training
         return (other.names, other.numbers, other.written) != (run.names, run.numbers, run.written)
+
+
+def integers_in_code(body: Callable[..., Any]) -> set[int]:
+    """The integers that a function and those that it calls spell out, or name in a variable."""
+    pending: list[Any] = []
+    for function in PythonState(body).functions:
+        if isinstance(function, types.FunctionType):
+            pending += function.__code__, function.__defaults__
+            pending += [value for _, value in surroundings(function)]
+    found = set()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, types.CodeType):
+            pending += item.co_consts
+        elif isinstance(item, tuple):
+            pending += item
+        elif isinstance(item, slice):
+            pending += item.start, item.stop
+        elif type(item) is int:
+            found.add(item)
+    return found
 
 
 def _traits_of(run: Run, examples: list[Any], noted: Any) -> Traits:

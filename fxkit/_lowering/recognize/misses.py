@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Hashable, Iterable, Sequence
 
 from torch import fx
 
 from fxkit._errors import is_user_file
 from fxkit._lowering.recognize.conditions import trial_examples
+from fxkit._lowering.recognize.operators import notable
 from fxkit._lowering.recognize.regions import Region, cuts_of
 from fxkit._lowering.recognize.search import Candidate, Search, SearchedGraph
 from fxkit._lowering.recognize.trials import Comparison, Differs, why_body_fails
@@ -30,7 +30,7 @@ def explain_miss(search: Search, graphs: Sequence[SearchedGraph]) -> str:
         line_of(last),
         f"{reason[0].upper()}{reason[1:].rstrip('.')}.",
     ]
-    in_region, in_body = collections.Counter(region.names), collections.Counter(pattern.names)
+    in_region, in_body = notable(region.names), notable(pattern.names)
     if in_region != in_body:
         extra, lacking = (
             ", ".join(c) or "none" for c in (in_region - in_body, in_body - in_region)
@@ -61,24 +61,25 @@ def _taken_earlier(search: Search, graphs: Sequence[SearchedGraph]) -> tuple[Reg
 
 def _closest(search: Search, graphs: Sequence[SearchedGraph]) -> tuple[Region, str] | None:
     """The region whose operators and values are most like the body's, and how it differs."""
-    pattern = search.pattern
+    pattern, alike = search.pattern, _most_alike(search, graphs)
+    if not alike:
+        return None
+    for region in alike:
+        search.glance_at(region)
+
+    def likeness(region: Region) -> float:
+        return _likeness(region.names, pattern.names)
 
     def score(entry: tuple[Candidate, float | None]) -> float:
         candidate, distance = entry
         # Unrelated values are at a distance of about 0.7.
-        nearness = 0.0 if distance is None else max(0.0, 1 - 2 * distance)
-        return _likeness(candidate.region.names, pattern.names) + nearness
+        return likeness(candidate.region) + (0 if distance is None else max(0, 1 - 2 * distance))
 
     nearest = max(search.nearest.values(), key=score, default=None)
-    region = _most_alike(search, graphs)
-    if region is None:
-        return None
+    region = max(alike, key=likeness)
     # A region that could be run says more than one that only has some of the body's operators.
-    likeness = _likeness(region.names, pattern.names)
-    if nearest is not None and (likeness < 0.75 or score(nearest) >= likeness):
+    if nearest is not None and (likeness(region) < 0.75 or score(nearest) >= likeness(region)):
         return nearest[0].region, _how_it_differs(search, *nearest)
-    if region.key in search.nearest:
-        return region, _how_it_differs(search, *search.nearest[region.key])
     shapes = ", ".join(str(list(spec.shape)) for spec in region.leaf_specs)
     result = list(region.result_specs[0].shape)
     if len(region.leaf_specs) > len(pattern.tensors):
@@ -98,10 +99,11 @@ def _how_it_differs(search: Search, candidate: Candidate, distance: float | None
     return "it computes only one of the body's results"
 
 
-def _most_alike(search: Search, graphs: Sequence[SearchedGraph]) -> Region | None:
-    """The region whose operators are most like the body's. It may have one tensor too many."""
+def _most_alike(search: Search, graphs: Sequence[SearchedGraph]) -> list[Region]:
+    """For each number of tensors up to one too many, the region with the most similar operators."""
     pattern = search.pattern
-    best, seen = None, set[Hashable]()
+    best: dict[int, tuple[float, Region]] = {}
+    seen: set[Hashable] = set()
     for graph in graphs:
         steps = graph.steps
         for root in graph.roots():
@@ -112,13 +114,13 @@ def _most_alike(search: Search, graphs: Sequence[SearchedGraph]) -> Region | Non
             seen.add(key)
             for cut in cuts_of(steps, root, len(pattern.tensors) + 1):
                 names = (name for node in cut.members for name in steps[node].behaviour.names)
-                likeness = _likeness(names, pattern.names)
-                if best is None or likeness > best[0]:
-                    best = likeness, Region(steps, cut, [root])
-    return best[1] if best else None
+                likeness, count = _likeness(names, pattern.names), len(cut.leaves)
+                if count not in best or likeness > best[count][0]:
+                    best[count] = likeness, Region(steps, cut, [root])
+    return [best[count][1] for count in sorted(best)]
 
 
 def _likeness(first: Iterable[str], second: Iterable[str]) -> float:
     """The share of their operators that two computations have in common."""
-    ours, theirs = collections.Counter(first), collections.Counter(second)
+    ours, theirs = notable(first), notable(second)
     return (ours & theirs).total() / max((ours | theirs).total(), 1)

@@ -13,8 +13,11 @@ tables therefore costs a match, and never makes a false one.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
+import operator
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -41,10 +44,10 @@ REDUCTIONS = _words(
     logsumexp _softmax _safe_softmax _log_softmax avg_pool2d native_layer_norm native_group_norm
     _fused_rms_norm"""
 )
-PERIODIC = _words("sin cos tan polar")
+_PERIODIC = _words("sin cos tan polar")
 _LOGARITHMS = _words("log log2 log10 log1p")
-#: Smooth functions that arithmetic and roots cannot spell.
-_TRANSCENDENTAL = {_ATTENTION, *PERIODIC, *_LOGARITHMS} | _words(
+#: The other smooth functions that arithmetic and roots cannot spell.
+_TRANSCENDENTAL = {_ATTENTION, *_LOGARITHMS} | _words(
     """exp exp2 expm1 logaddexp logsumexp sigmoid logit log_sigmoid_forward tanh sinh cosh asinh
     acosh atanh asin acos atan erf erfc erfinv special_ndtr silu gelu mish glu softplus elu celu
     _softmax _safe_softmax _log_softmax"""
@@ -60,7 +63,7 @@ _MOVES = _words(
     transpose t arange eye full full_like new_full ones ones_like new_ones zeros zeros_like
     new_zeros empty empty_like new_empty fill zero scalar_tensor lift_fresh_copy"""
 )
-_SMOOTH = {*_PRODUCTS, *REDUCTIONS, *_TRANSCENDENTAL, *_ARITHMETIC, *_MOVES}
+_SMOOTH = {*_PRODUCTS, *REDUCTIONS, *_PERIODIC, *_TRANSCENDENTAL, *_ARITHMETIC, *_MOVES}
 #: For each operator that compares its first argument: the bounds, or the parameters that hold them.
 _BOUNDS: dict[str, tuple[str | float, ...]] = {
     **dict.fromkeys(_words("lt le gt ge eq ne maximum minimum fmax fmin"), ("other",)),
@@ -75,29 +78,67 @@ _CONDITIONS = {"where": "condition", "masked_fill": "mask"}
 
 
 class Traits(NamedTuple):
-    """What a computation keeps however it is spelled. Comparing these saves most trials."""
+    """How many operators of some kinds a computation calls. Comparing these saves most trials."""
 
     products: int = 0
-    #: How many operators combine many elements into one, the products included.
+    #: Operators that combine many elements into one, the products included.
     reductions: int = 0
-    transcendentals: int = 0
+    periodic: int = 0
+    #: The other functions that arithmetic and roots cannot spell.
+    transcendental: int = 0
+    #: Operators that pick elements by a mask.
+    selections: int = 0
 
     def plus(self, other: Traits) -> Traits:
-        return Traits(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+        return Traits._make(map(operator.add, self, other))
+
+    def is_within(self, other: Traits) -> bool:
+        return all(map(operator.le, self, other))
 
 
-def traits_of(names: Iterable[str]) -> Traits:
+UNLIMITED = Traits._make([sys.maxsize] * len(Traits._fields))
+
+
+def traits_of(names: Sequence[str]) -> Traits:
     """The traits of code that calls these operators."""
-    names = list(names)
     products = sum(_PRODUCTS.get(name, 0) for name in names)
-    reductions = products + sum(name in REDUCTIONS for name in names)
-    return Traits(products, reductions, sum(name in _TRANSCENDENTAL for name in names))
+    reductions, *others = (
+        sum(name in kind for name in names)
+        for kind in (REDUCTIONS, _PERIODIC, _TRANSCENDENTAL, _CONDITIONS)
+    )
+    return Traits(products, products + reductions, *others)
 
 
-def needs_transcendental(names: Iterable[str]) -> bool:
-    """Whether every spelling of this code has such a function. ``exp(log(x) / 2)`` is a root."""
-    found = _TRANSCENDENTAL.intersection(names)
-    return bool(found) and found.isdisjoint(_LOGARITHMS)
+def traits_of_spellings(names: Sequence[str], mixed_sums: int) -> tuple[Traits, Traits]:
+    """The least and the most traits that another spelling of some code has.
+
+    Args:
+        names: The operators that the code calls.
+        mixed_sums: How many of its reductions, like ``(x * y).sum(-1)``, can be products.
+    """
+    own = traits_of(names)
+    least = Traits(
+        reductions=min(own.reductions, 1),
+        periodic=min(own.periodic, 1),
+        # `exp(log(x) / 2)` is a root.
+        transcendental=min(own.transcendental, 1) if _LOGARITHMS.isdisjoint(names) else 0,
+    )
+    # Attention selects only when it is given a mask of `bool`.
+    selecting = {_ATTENTION, "_safe_softmax", "tril", "triu", *_CONDITIONS, *_BOUNDS}
+    can_select = not selecting.isdisjoint(names)
+    most = UNLIMITED._replace(
+        products=own.products + mixed_sums,
+        periodic=sys.maxsize if own.periodic else 0,
+        selections=sys.maxsize if can_select else 0,
+    )
+    return least, most
+
+
+def notable(names: Iterable[str]) -> collections.Counter[str]:
+    """The operators in which a reader would look for a difference, in the words that one writes."""
+    found = (name for name in names if name not in ("clone", "_to_copy", "_unsafe_view"))
+    plain = ("matmul" if _PRODUCTS.get(name) == 1 else name.lstrip("_") for name in found)
+    return collections.Counter(name.removeprefix("safe_") for name in plain)
 
 
 def is_arithmetic(names: Iterable[str]) -> bool:

@@ -8,7 +8,6 @@ import inspect
 import itertools
 import math
 import re
-import types
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -17,14 +16,14 @@ from torch import Tensor
 
 from fxkit._boxes.box import Box
 from fxkit._errors import FxkitError
+from fxkit._lowering.recognize.behaviours import integers_in_code
 from fxkit._lowering.recognize.examples import TRIAL_DEVICE, TensorSpec, blanks
-from fxkit._lowering.recognize.operators import Traits, needs_transcendental, traits_of
-from fxkit._lowering.recognize.regions import MOST_STEPS, Region
+from fxkit._lowering.recognize.operators import UNLIMITED, Traits, traits_of_spellings
+from fxkit._lowering.recognize.regions import Region
 from fxkit._lowering.recognize.runs import Run
 from fxkit._lowering.recognize.trials import ORDINARY, Function, Trials
 from fxkit._objects.equality import same_values
-from fxkit._objects.functions import signature_of_function, surroundings
-from fxkit._objects.python_state import PythonState
+from fxkit._objects.functions import signature_of_function
 
 #: Every order of a region's tensors is tried with every choice of its constants, up to this many.
 MOST_BINDINGS = 6000
@@ -58,8 +57,7 @@ class Pattern:
         needs: For each result, the parameters that it depends on. Empty until the body has run.
         names: The ATen operators that the body calls.
         least: The traits that a region must have at least.
-        most_products: How many matrix products a region may have.
-        needs_floats: Whether its results are floating-point for all tensors that it takes.
+        most: The traits that it may have at most.
         failure: The last error that the body has raised.
     """
 
@@ -74,10 +72,12 @@ class Pattern:
         self._check_size()
         self.needs: list[set[str]] = []
         self.names: list[str] = []
-        self.least, self.most_products = Traits(), MOST_STEPS
-        self.needs_floats = False
+        self.least, self.most = Traits(), UNLIMITED
         self.failure: Exception | None = None
         self.returns_tuple = False
+        self._gives_only_floats = False
+        #: The kinds of dtype that the body gives for integers and for masks.
+        self._kinds_without_floats: set[type] = set()
         self._numbers: list[float] = []
         self._shapes: dict[Hashable, list[tuple[int, ...]] | None] = {}
 
@@ -124,9 +124,11 @@ class Pattern:
     def most_leaves(self, result: int) -> int:
         return len(self.needs[result].intersection(self.tensors))
 
-    def has_traits_of(self, traits: Traits) -> bool:
-        """Whether a region with these traits can compute what the body does."""
-        return all(has >= least for has, least in zip(traits, self.least, strict=True))
+    def may_give(self, result: TensorSpec, from_floats: bool) -> bool:
+        """Whether the body gives such a dtype, from tensors of which some or none are floats."""
+        if from_floats and (result.is_differentiable or not self._gives_only_floats):
+            return True
+        return _kind_of_dtype(result.dtype) in self._kinds_without_floats
 
     def orders(self, result: int, leaf_count: int, given: Binding) -> Iterator[Binding]:
         """Each way to give all the leaves to the tensors of one result, but for ``given`` ones."""
@@ -171,23 +173,7 @@ class Pattern:
     @functools.cached_property
     def limits(self) -> list[int]:
         """The integers in the body's code that it may compare a size with, or cut a tensor at."""
-        pending: list[Any] = []
-        for function in PythonState(self.box.body).functions:
-            if isinstance(function, types.FunctionType):
-                pending += function.__code__, function.__defaults__
-                pending += [value for _, value in surroundings(function)]
-        found = set()
-        while pending:
-            item = pending.pop()
-            if isinstance(item, types.CodeType):
-                pending += item.co_consts
-            elif isinstance(item, tuple):
-                pending += item
-            elif isinstance(item, slice):
-                pending += item.start, item.stop
-            elif type(item) is int:
-                found.add(item)
-        return sorted(found.difference(self._numbers))
+        return sorted(integers_in_code(self.box.body).difference(self._numbers))
 
     def learn_from_samples(self, trials: Trials) -> None:
         """Try small tensors of some ranks, of which one may be a mask, until the body runs."""
@@ -234,19 +220,21 @@ class Pattern:
 
         self.names, self._numbers = first.names, first.numbers
         self._learn_traits(runs, mixed_sums=sum(len(sources) > 1 for sources in reduced_from))
-        integers = [value.long() if value.is_floating_point() else value for value in inputs]
-        runs += filter(None, [self._attempt(binding, integers)])
-        self.needs_floats = all(result.is_floating_point() for run in runs for result in run.result)
+        for dtype in torch.long, torch.bool:
+            ones = [x if x.dtype is torch.bool else torch.ones_like(x, dtype=dtype) for x in inputs]
+            if run := self._attempt(binding, ones):
+                self._kinds_without_floats.update(_kind_of_dtype(r.dtype) for r in run.result)
+        self._gives_only_floats = all(r.is_floating_point() for run in runs for r in run.result)
         return True
 
     def _learn_traits(self, runs: list[Run], mixed_sums: int) -> None:
-        """``mixed_sums`` counts those such as ``(x * y).sum(-1)``, which may be products too."""
-        traits = [traits_of(run.names) for run in runs]
-        self.most_products = max(own.products for own in traits) + mixed_sums
+        """A region may be like any of the runs."""
+        least, most = zip(
+            *(traits_of_spellings(run.names, mixed_sums) for run in runs), strict=True
+        )
+        self.most = Traits._make(map(max, zip(*most, strict=True)))
         if len(self.needs) == 1:  # Otherwise it is not known which result has which traits.
-            has_reduction = all(own.reductions for own in traits)
-            is_transcendental = all(needs_transcendental(run.names) for run in runs)
-            self.least = Traits(0, int(has_reduction), int(is_transcendental))
+            self.least = Traits._make(map(min, zip(*least, strict=True)))
 
     @functools.cached_property
     def _stand_ins(self) -> Binding:
@@ -283,6 +271,12 @@ class _BadResult(Exception):
 def filled_in(binding: Binding, inputs: Sequence[Any]) -> dict[str, Any]:
     """The binding with each ``Leaf`` replaced by that one of the inputs."""
     return {name: inputs[v.index] if isinstance(v, Leaf) else v for name, v in binding.items()}
+
+
+def _kind_of_dtype(dtype: torch.dtype) -> type:
+    if dtype.is_floating_point or dtype.is_complex:
+        return float
+    return bool if dtype is torch.bool else int
 
 
 def _changed(before: Sequence[Tensor], after: Sequence[Tensor]) -> list[int]:

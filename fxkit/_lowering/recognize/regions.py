@@ -19,7 +19,7 @@ from torch import fx
 
 from fxkit._lowering.recognize.behaviours import Behaviour
 from fxkit._lowering.recognize.examples import TensorSpec
-from fxkit._lowering.recognize.operators import Traits
+from fxkit._lowering.recognize.operators import UNLIMITED, Traits
 from fxkit._lowering.recognize.steps import Steps
 
 #: The most steps on tensors that one result of a region has.
@@ -50,7 +50,7 @@ def cuts_of(
     steps: Steps,
     root: fx.Node,
     most_leaves: int,
-    most_products: int = MOST_STEPS,
+    most: Traits = UNLIMITED,
     claimed: Container[fx.Node] = (),
 ) -> Iterator[Cut]:
     """The cuts of a step, from the fewest members to the most. None of those is in ``claimed``."""
@@ -70,7 +70,7 @@ def cuts_of(
             traits = cut.traits.plus(step.behaviour.traits)
             ends = [given for given in step.tensor_inputs if not can_take_in(given)]
             leaves = settled.union(ends)
-            is_small = len(leaves) <= most_leaves and traits.products <= most_products
+            is_small = len(leaves) <= most_leaves and traits.is_within(most)
             if is_small and all(map(can_be_leaf, ends)):
                 rest = {*cut.open[index + 1 :], *step.tensor_inputs} - leaves
                 in_order = sorted(rest, key=steps.position.__getitem__, reverse=True)

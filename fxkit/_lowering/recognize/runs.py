@@ -59,7 +59,7 @@ class Run:
 
     Attributes:
         result: What the function has returned.
-        names: The operators that it has called, in order.
+        names: The operators that it has called, in order, without the views.
         numbers: The Python numbers that they have computed with.
         branches: Their comparisons, if ``notes_branches``.
         reduced: The operand of each reduction among them.
@@ -111,7 +111,8 @@ class Run:
 
     def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         facts = _facts_of(operator)
-        self.names.append(facts.name)
+        if not facts.is_view or facts.name == "detach":
+            self.names.append(facts.name)
         for tensor in written_tensors(operator, args, kwargs, metadata=True):
             self._check_write(storage_id(tensor))
         if facts.is_view:

@@ -181,20 +181,20 @@ class Search:
         pattern, steps = self.pattern, graph.steps
         above: dict[fx.Node, Traits] = {}
         for node, step in steps.items():
-            if step.behaviour.traits.products > pattern.most_products:
+            if not step.behaviour.traits.is_within(pattern.most):
                 continue
             sources = (n for n in step.tensor_inputs if n in above and n not in graph.claimed)
             traits = [step.behaviour.traits, *(above[source] for source in sources)]
             above[node] = Traits(*map(max, zip(*traits, strict=True)))
             example = steps.examples[node]
-            if not isinstance(example, TensorSpec) or not pattern.has_traits_of(above[node]):
+            if not isinstance(example, TensorSpec) or not pattern.least.is_within(above[node]):
                 continue
-            if example.is_differentiable or not pattern.needs_floats:
+            if pattern.may_give(example, from_floats=True):
                 yield node
 
     def _cuts(self, graph: SearchedGraph, root: fx.Node, result: int) -> Iterator[Cut]:
-        most_leaves, most_products = self.pattern.most_leaves(result), self.pattern.most_products
-        return cuts_of(graph.steps, root, most_leaves, most_products, graph.claimed)
+        pattern = self.pattern
+        return cuts_of(graph.steps, root, pattern.most_leaves(result), pattern.most, graph.claimed)
 
     def _candidates(
         self, graph: SearchedGraph, root: fx.Node, around: frozenset[fx.Node] = frozenset()
@@ -203,7 +203,7 @@ class Search:
         for cut in self._cuts(graph, root, self.main):
             if around and len(cut.members) > len(around) + _MOST_GROWTH:
                 return
-            if around < cut.members and self.pattern.has_traits_of(cut.traits):
+            if around < cut.members and self.pattern.least.is_within(cut.traits):
                 for bound in self._bound(graph, root, cut, self.main, {}):
                     yield from self._with_other_results(graph, cut, {self.main: root}, bound)
 
@@ -270,9 +270,11 @@ class Search:
     def _may_fit(self, steps: Steps, root: fx.Node, cut: Cut, result: int) -> bool:
         """Whether the body gives the root's shape for some order of the leaves."""
         pattern, shape = self.pattern, steps.examples[root].shape
+        specs = sorted((steps.examples[leaf] for leaf in cut.leaves), key=lambda spec: spec.shape)
+        if not pattern.may_give(steps.examples[root], any(s.is_differentiable for s in specs)):
+            return False
         if int in pattern.constants.values():  # The shape may depend on the region's integers.
             return True
-        specs = sorted((steps.examples[leaf] for leaf in cut.leaves), key=lambda spec: spec.shape)
         key = result, shape, *specs
         if key not in self._fits:
             fitting = self._shaped(result, specs, shape, {}, lambda _: [False, True])
@@ -329,6 +331,10 @@ class Search:
                 self.nearest[region.key], least = (Candidate(region, binding), found), found
             if found < NEAR:
                 yield {name: v for name, v in binding.items() if name in pattern.needs[result]}
+
+    def glance_at(self, region: Region) -> None:
+        """Enter a region in ``nearest``, whatever its traits, if the body gives its shape."""
+        next(self._passing(region, self.main, {}), None)
 
     def _glance(self, binding: Binding, specs: tuple[TensorSpec, ...]) -> list[Tensor] | None:
         key = specs, repr(binding)

@@ -19,7 +19,7 @@ from fxkit._boxes.ops.infer.metadata import autocasting
 from fxkit._compat.dispatch import storage_id
 from fxkit._lowering.recognize.autocast import on_trial_device
 from fxkit._lowering.recognize.examples import TRIAL_DEVICE, TensorSpec, coarsest_dtype, double_of
-from fxkit._lowering.recognize.operators import PERIODIC, why_other_branches
+from fxkit._lowering.recognize.operators import traits_of, why_other_branches
 from fxkit._lowering.recognize.regions import Region
 from fxkit._lowering.recognize.runs import Run, Unsuitable
 from fxkit._objects.equality import difference, largest_magnitude
@@ -306,7 +306,7 @@ def _far_scales(runs: Sequence[Run]) -> list[float]:
     numbers = [number for run in runs for number in run.numbers]
     tiny = {number for number in map(abs, numbers) if 1e-100 < number < 1e-8}
     found = sorted({scale for number in tiny for scale in (number, math.sqrt(number))})
-    is_periodic = all(PERIODIC.intersection(run.names) for run in runs)
+    is_periodic = all(traits_of(run.names).periodic for run in runs)
     has_mask = any(number <= _MINUS_INFINITY for number in numbers)
     return found if is_periodic or has_mask else [*found, 1e5, 1e30]
 
