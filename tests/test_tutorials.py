@@ -21,7 +21,7 @@ def require_download(name):
 
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
 def test_tutorial(path, tmp_path):
-    for name in set(re.findall(r'"(distilbert/[\w-]+)"', path.read_text())):
+    for name in set(re.findall(r'"((?:distilbert|HuggingFaceTB)/[\w-]+)"', path.read_text())):
         require_download(name)
     done = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
