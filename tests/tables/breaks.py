@@ -86,11 +86,19 @@ def prints_from_code_that_runs_again(m, x):
     return x
 
 
-@case("guarded")
+@case("ok")
 def print_with_percent(m, x):
     y = m.linear(x)
-    print("mean %.3f" % y.mean().item())  # noqa: UP031
+    print("{mean} %.3f" % y.mean().item())  # noqa: UP031
+    best, top = y.argmax().item(), y.max().item()
+    print("%s: %+08.2e%% at %5d, %s %g" % ("top", top, best, top, y.min()))  # noqa: UP031
     return y.relu()
+
+
+@case("guarded")
+def print_with_percent_in_eager_code(m, x):
+    eagerly(lambda: print("mean %.3f" % x.mean().item()))()  # noqa: UP031
+    return m.linear(x)
 
 
 @case("guarded")

@@ -24,15 +24,15 @@ from torch._dynamo import eval_frame
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource, GetItemSource
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import CleanupManager
-from torch._dynamo.variables import ConstantVariable, StringFormatVariable
+from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import SizeVariable
-from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
+from torch._dynamo.variables.tensor import TensorVariable
 from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState
 
 from fxkit._compat.patching import Patches
+from fxkit._compat.stitching.formatting import defer_formatting
 from fxkit._compat.stitching.shape_guards import FrameShapes, ShapeWatcher
 from fxkit._compat.watching import FunctionWatcher
 
@@ -100,7 +100,7 @@ def run_dynamo(
         _report_frames(patches, context, observer, shapes)
         _report_cache_hits(patches, observer, allow_hits=not dynamic)
         _wrap_values(patches, observer, shapes)
-        _defer_formatting(patches)
+        defer_formatting(patches)
         _ignore_watching_modes(patches)
         # This advice on avoiding a break is out of place when the breaks are what was asked for.
         patches.set(TensorVariable, "_warn_capture_scalar_outputs", staticmethod(lambda: None))
@@ -228,25 +228,6 @@ def _symbolic_shape(builder: VariableBuilder, shape: torch.Size) -> Any:
         for dim, size in enumerate(shape)
     ]
     return SizeVariable(sizes, source=builder.source)
-
-
-def _defer_formatting(patches: Patches) -> None:
-    """Have an f-string format a symbolic number after the graph, as it does a tensor.
-
-    Dynamo would format the example's number at once, and so fix it.
-    """
-    thread, format_value = threading.get_ident(), InstructionTranslatorBase._format_value
-
-    def format_later(tx: Any, spec: Any, flags: int) -> None:
-        is_number = threading.get_ident() == thread and isinstance(tx.stack[-1], SymNodeVariable)
-        if not (is_number and spec.is_python_constant()):
-            format_value(tx, spec, flags)
-            return
-        conversion = "!r" if flags & 0b11 else ""  # For a number, !s and !a give the same.
-        template = "{" + conversion + ":" + spec.as_python_constant() + "}"
-        tx.push(StringFormatVariable(template, [tx.pop().realize()], {}))
-
-    patches.set(InstructionTranslatorBase, "_format_value", format_later)
 
 
 def _ignore_watching_modes(patches: Patches) -> None:
