@@ -10,7 +10,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, MutableMapping
-from typing import Any
+from typing import Any, ClassVar
 
 _ABSENT: Any = object()
 
@@ -49,36 +49,64 @@ class Patches(contextlib.ExitStack):
         """Set an attribute. One that a class only inherited is deleted again afterwards."""
         old = vars(owner).get(name, _ABSENT) if isinstance(owner, type) else getattr(owner, name)
 
-        def undo() -> None:
-            PatchLog.note(owner, name)
-            if old is not _ABSENT:
-                setattr(owner, name, old)
+        def put(value: object) -> None:
+            if value is not _ABSENT:
+                setattr(owner, name, value)
             elif name in vars(owner):
                 delattr(owner, name)
 
-        self._note(undo)
-        PatchLog.note(owner, name)
-        setattr(owner, name, value)
+        self._apply(_Patch(owner, name, old, put), value)
 
     def set_item(self, mapping: MutableMapping[Any, Any], key: object, value: object) -> None:
         """Set an entry. One that was not there is removed again afterwards."""
-        old = mapping.get(key, _ABSENT)
 
-        def undo() -> None:
-            PatchLog.note(mapping, key)
-            if old is _ABSENT:
+        def put(value: object) -> None:
+            if value is _ABSENT:
                 mapping.pop(key, None)
             else:
-                mapping[key] = old
+                mapping[key] = value
 
-        self._note(undo)
-        PatchLog.note(mapping, key)
-        mapping[key] = value
+        self._apply(_Patch(mapping, key, mapping.get(key, _ABSENT), put), value)
 
-    def _note(self, undo: Callable[[], None]) -> None:
+    def _apply(self, patch: _Patch, value: object) -> None:
         # An interrupt while the stack closes costs it one callback, so each is there twice.
-        self.callback(undo)
-        self.callback(undo)
+        self.callback(patch.undo)
+        self.callback(patch.undo)
+        patch.apply(value)
+
+
+class _Patch:
+    """One change of one attribute or entry.
+
+    Two threads may patch the same one, and finish in either order. If the first finishes first, it
+    leaves the second's patch in place, and hands it the value that is to be put back in the end.
+    """
+
+    #: The patches that are in place for each holder and key, oldest first.
+    _stacks: ClassVar[dict[tuple[int, object], list[_Patch]]] = {}
+
+    def __init__(
+        self, holder: object, key: object, old: object, put: Callable[[Any], None]
+    ) -> None:
+        self._holder, self._key, self._old, self._put = holder, key, old, put
+
+    def apply(self, value: object) -> None:
+        self._stacks.setdefault((id(self._holder), self._key), []).append(self)
+        PatchLog.note(self._holder, self._key)
+        self._put(value)
+
+    def undo(self) -> None:
+        stack = self._stacks.get((id(self._holder), self._key), [])
+        if self not in stack:
+            return
+        if later := stack[stack.index(self) + 1 :]:
+            later[0]._old = self._old
+        else:
+            PatchLog.note(self._holder, self._key)
+            self._put(self._old)
+        stack.remove(self)
+        if not stack:
+            self._stacks.pop((id(self._holder), self._key), None)
 
 
 class SharedPatches:

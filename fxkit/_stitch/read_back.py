@@ -16,8 +16,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_map_only
 
 from fxkit._compat.watching import FunctionWatcher, OperatorWatcher
 from fxkit._objects.walk import walk
@@ -33,7 +33,7 @@ def refusing_to_read_back(root: nn.Module, assignments: list[Assignment]) -> Ite
     for assignment in assignments:
         if assignment.depends_on_input and not isinstance(assignment.old, Tensor):
             stored = _Stored(assignment.path)
-            value = tree_map_only((int, float), stored.stand_in, assignment.read(root))
+            value = stored.with_stand_ins(assignment.read(root))
             setattr(root.get_submodule(assignment.module), assignment.name, value)
             parts = walk(value, into=lambda part: not isinstance(part, nn.Module))
             watched |= {id(part): (part, stored) for part in parts}
@@ -61,10 +61,17 @@ class _Stored:
         self._path = path
         self._node = fx.Graph().placeholder("stored")
 
-    def stand_in(self, number: int | float) -> Any:
-        if type(number) not in (int, float):
-            return number
-        return (TracedInt if type(number) is int else TracedFloat)(number, self._node, self, False)
+    def with_stand_ins(self, value: Any) -> Any:
+        """The attribute's value, with a traced number in place of each plain one."""
+        if type(value) in (int, float):
+            return (TracedInt if type(value) is int else TracedFloat)(
+                value, self._node, self, False
+            )
+        if type(value) in (list, tuple, torch.Size):
+            return type(value)([self.with_stand_ins(item) for item in value])
+        if type(value) is dict:
+            return {key: self.with_stand_ins(item) for key, item in value.items()}
+        return value
 
     def refuse(self, *_: Any) -> NoReturn:
         raise refusal(

@@ -39,7 +39,7 @@ from fxkit._stitch.recording.flat_graph import FlatGraph
 from fxkit._stitch.recording.inputs import Inputs
 from fxkit._stitch.recording.opaque import OpaqueCalls
 from fxkit._stitch.recording.outputs import Assignment, Outputs
-from fxkit._stitch.recording.printing import redirected_output
+from fxkit._stitch.recording.printing import intercept_loggers, redirected_output
 from fxkit._stitch.recording.recorder import Options, Recorder
 from fxkit._stitch.result import Stitched
 
@@ -160,6 +160,7 @@ class _Attempt:
             # Optimized TorchScript would compute its gradients out of sight.
             patches.enter_context(torch.jit.optimized_execution(False))
             OpaqueCalls(recorder, eager).install(patches)
+            intercept_loggers(patches, recorder.on_log)
             with redirected_output(recorder.on_write), eager.watching():
                 result = run_dynamo(
                     model, args, kwargs, observer, dynamic=options.dynamic, capture_scalars=captures

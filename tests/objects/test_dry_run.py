@@ -259,3 +259,16 @@ def test_an_interrupt_at_any_moment_leaves_no_patch():
         if finished:
             break
     assert finished
+
+
+def test_patches_of_one_attribute_may_end_in_either_order():
+    class Owner:
+        value = "original"
+
+    first, second = Patches(), Patches()
+    first.set(Owner, "value", "first")
+    second.set(Owner, "value", "second")
+    first.close()
+    assert Owner.value == "second"
+    second.close()
+    assert Owner.value == "original"

@@ -246,6 +246,21 @@ def test_what_a_logger_writes_is_no_print(capsys):
     assert capsys.readouterr().err == "written\n"
 
 
+def test_a_logged_value_needs_no_guard(caplog):
+    logger = logging.getLogger("stitch")
+
+    def model(x):
+        logger.warning(f"sum {x.sum().item():.1f}")
+        logger.warning("largest %.1f", x.max().item())
+        print(format(x.min().item(), ".1f"))
+        return x + 1
+
+    module = fxkit.stitch(model, (torch.ones(2),)).module
+    logged = {(r.getMessage(), r.pathname) for r in caplog.records if r.name == "stitch"}
+    assert logged == {("sum 2.0", __file__), ("largest 1.0", __file__)}
+    assert_close(module(torch.zeros(2)), torch.ones(2))
+
+
 def test_an_error_of_the_model_is_not_tried_again():
     runs = iter(range(9))
 

@@ -1,8 +1,9 @@
 """Have Dynamo make the text of a symbolic number after its graph, as it does for a tensor.
 
-Dynamo would format the example's number at once, and so fix it. With these patches both::
+Dynamo would format the example's number at once, and so fix it. With these patches all of::
 
     f"{loss:.3f}"
+    format(loss, ".3f")
     "%.3f" % loss
 
 become ``"{:.3f}".format(loss)`` in the code that runs after the graph. They can go once Dynamo does
@@ -44,12 +45,22 @@ def defer_formatting(patches: Patches) -> None:
         tx.push(StringFormatVariable(template, [tx.pop().realize()], {}))
 
     def call_or_format_later(builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        is_percent = builtin.fn is operator.mod and threading.get_ident() == thread
-        text = _percent(*(arg.realize() for arg in args)) if is_percent else None
-        return call_builtin(builtin, tx, args, kwargs) if text is None else text
+        deferring = {operator.mod: _percent, format: _format}.get(builtin.fn)
+        if deferring and len(args) == 2 and threading.get_ident() == thread:
+            text = deferring(*(arg.realize() for arg in args))
+            if text is not None:
+                return text
+        return call_builtin(builtin, tx, args, kwargs)
 
     patches.set(InstructionTranslatorBase, "_format_value", format_later)
     patches.set(BuiltinVariable, "call_function", call_or_format_later)
+
+
+def _format(value: Any, spec: Any) -> StringFormatVariable | None:
+    """``format(value, spec)`` as a call of ``str.format``, if the value is a symbolic number."""
+    if isinstance(value, SymNodeVariable) and spec.is_python_constant():
+        return StringFormatVariable("{:" + spec.as_python_constant() + "}", [value], {})
+    return None
 
 
 def _percent(left: Any, right: Any) -> StringFormatVariable | None:

@@ -7,6 +7,7 @@ tell them from what loggers and warnings write there.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import logging
 import sys
@@ -18,6 +19,7 @@ from typing import Any, TextIO
 
 from fxkit._compat.patching import Patches
 from fxkit._compat.stitching.frames import disabled
+from fxkit._compat.watching import skip_frames_under_dynamo
 from fxkit._errors import is_user_file
 
 #: These write on their own terms: once, or at a level that can change.
@@ -31,6 +33,25 @@ def redirected_output(take: Callable[[str, str], None]) -> Iterator[None]:
         for name in ("stdout", "stderr"):
             patches.set(sys, name, _Stream(getattr(sys, name), name, take))
         yield
+
+
+def intercept_loggers(patches: Patches, log: Callable[..., None]) -> None:
+    """In this thread, have ``log(method, logger, *args, **kwargs)`` called for each message."""
+    thread = threading.get_ident()
+
+    def intercept(method: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(method)
+        def intercepted(*args: Any, **kwargs: Any) -> None:
+            is_ours = threading.get_ident() == thread
+            # The record is to name the caller's line, and not this one or that of `log`.
+            kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + (2 if is_ours else 1)
+            return log(method, *args, **kwargs) if is_ours else method(*args, **kwargs)
+
+        skip_frames_under_dynamo(intercepted)
+        return intercepted
+
+    for level in ("debug", "info", "warning", "error", "critical", "log"):
+        patches.set(logging.Logger, level, intercept(getattr(logging.Logger, level)))
 
 
 class _Stream:

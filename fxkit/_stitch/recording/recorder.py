@@ -317,6 +317,12 @@ class Recorder:
             with self.step():
                 add_print(self.flat.add, self.flat.graph, *self.marks.template(text), stream)
 
+    def on_log(self, method: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """Log a message as the model would. The module does not, so its values need no guard."""
+        with self.paused():
+            unmarked = [self.marks.unmark(arg) if type(arg) is str else plain(arg) for arg in args]
+            method(*unmarked, **kwargs)
+
 
 def _is_guarded_whole(container: Any) -> bool:
     found = leaves(container)

@@ -152,5 +152,6 @@ class Sizes:
 def _where(subject: str, origin: Origin) -> str:
     """The place for a guard's message: the user's line if Dynamo knew it, and what it relies on."""
     frames = [frame for frame in origin.stack if is_user_file(frame.filename)]
-    line = "".join(traceback.format_list(frames[-1:]))
+    plain = [(frame.filename, frame.lineno or 0, frame.name, frame.line) for frame in frames[-1:]]
+    line = "".join(traceback.format_list(plain))
     return f"{line}  The model relies on {subject}."
