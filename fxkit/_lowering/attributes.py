@@ -18,14 +18,15 @@ from torch.fx.operator_schemas import get_signature_for_torch_op
 
 from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops import Definition, call_module
+from fxkit._boxes.ops.flatten.changes import Placeholder
 from fxkit._boxes.stand_ins import unmarked
 from fxkit._boxes.targets import Apply, call_own_forward
-from fxkit._compat.dispatch import tree_leaves
 from fxkit._compat.modules import own_attributes
 from fxkit._errors import FxkitError
 from fxkit._graph.tags import OPAQUE, tags
 from fxkit._lowering.calls import fetch_target, operator_call
 from fxkit._objects.functions import signature_of_function
+from fxkit._objects.walk import walk
 
 Named = Iterator[tuple[str, Any]]
 
@@ -149,12 +150,15 @@ def _settings(root: nn.Module, prefix: str = "") -> Named:
 
 
 def _is_constant(value: Any) -> bool:
-    """Whether the value holds nothing that the graph supplies. Objects are looked into once."""
-    parts = tree_leaves(value)
-    for part in list(parts):
-        if not isinstance(part, type | types.ModuleType | types.FunctionType):
-            parts += tree_leaves(list(getattr(part, "__dict__", {}).values()))
-    return not any(isinstance(part, fx.Node | Tensor | nn.Module) for part in parts)
+    """Whether the value holds nothing that the graph supplies, and is complete.
+
+    An operator is given only its own layer of a cache, and has placeholders for the others.
+    """
+
+    def is_supplied(part: object) -> bool:
+        return issubclass(type(part), fx.Node | Tensor | nn.Module | Placeholder)
+
+    return not any(map(is_supplied, walk(value, into=lambda part: not is_supplied(part))))
 
 
 def _with_plain_containers(value: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import fx
 from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops import Operator, operator_of
+from fxkit._compat.aot import make_fx
 from fxkit._compat.dispatch import schema_of
 from fxkit._compat.modules import is_plain_call
 from fxkit._graph.interpreter import Interpreter
@@ -48,7 +49,12 @@ def operator_call(node: fx.Node) -> OperatorCall | None:
         if found := operator_of(candidate):
             args = list(node.args[position:])
             by_keyword = schema_of(found.op).arguments[len(args) :]
-            args += [node.kwargs.get(argument.name) for argument in by_keyword]
+            if make_fx.is_functionalizing(node):
+                args += [
+                    make_fx.functionalized_argument(node, argument.name) for argument in by_keyword
+                ]
+            else:
+                args += [node.kwargs.get(argument.name) for argument in by_keyword]
             return OperatorCall(found, found.packing.unpack(args))
     return None
 

@@ -14,7 +14,7 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, fx
@@ -29,8 +29,8 @@ from fxkit._errors import FxkitError, LoweringError, user_line
 from fxkit._graph.module import copy_graphs, graph_modules
 from fxkit._lowering.aot import AotGraphs
 from fxkit._lowering.bodies import Untraceable, aten_body, inline, python_body, why_untraceable
-from fxkit._lowering.bodies.aten import Chosen
-from fxkit._lowering.bodies.examples import example_args
+from fxkit._lowering.bodies.aten import Chosen, body_arguments
+from fxkit._lowering.bodies.examples import example_args, example_of
 from fxkit._lowering.bodies.python import traced_residual
 from fxkit._lowering.bodies.selection import as_selectors, selects
 from fxkit._lowering.calls import OperatorCall, fetch_target, operator_call
@@ -38,7 +38,7 @@ from fxkit._objects.thread import thread_state
 from fxkit._tracers import trace
 from fxkit._tracers.example.inputs import Varying
 
-Graphs = TypeVar("Graphs", fx.GraphModule, ExportedProgram, AotGraphs)
+Graphs = TypeVar("Graphs", bound=fx.GraphModule | ExportedProgram | AotGraphs)
 
 
 def dissolve(module_or_program: Graphs, boxes: Any = None) -> Graphs:
@@ -65,19 +65,24 @@ def dissolve(module_or_program: Graphs, boxes: Any = None) -> Graphs:
         for node in _nodes(whole):
             if (box := box_of(node)) and chosen(box):
                 _check(node, box, isinstance(module_or_program, ExportedProgram))
-        if isinstance(module_or_program, ExportedProgram):
-            return _dissolve_program(module_or_program, chosen)
-        if isinstance(module_or_program, AotGraphs):
-            return _dissolve_step(module_or_program, chosen)
-        return _dissolve_module(module_or_program, chosen)
+        return cast("Graphs", _dissolved(module_or_program, chosen))
     except Untraceable as error:
         problem = f"cannot be dissolved: {error.reason}. Name the other boxes in boxes= to keep it."
         raise error.box.error(problem, error.__cause__) from error.__cause__
 
 
+def _dissolved(graphs: fx.GraphModule | ExportedProgram | AotGraphs, chosen: Chosen) -> object:
+    if isinstance(graphs, ExportedProgram):
+        return _dissolve_program(graphs, chosen)
+    if isinstance(graphs, AotGraphs):
+        return _dissolve_step(graphs, chosen)
+    return _dissolve_module(graphs, chosen)
+
+
 def _module_with_all_boxes(graphs: object) -> fx.GraphModule:
     if isinstance(graphs, ExportedProgram):
-        return graphs.graph_module
+        module: fx.GraphModule = graphs.graph_module
+        return module
     if isinstance(graphs, AotGraphs):
         return graphs.joint
     if isinstance(graphs, fx.GraphModule):
@@ -108,7 +113,8 @@ def _chooser(boxes: object, present: list[Any]) -> Chosen:
 
 def _is_below_autograd(node: fx.Node, call: OperatorCall) -> bool:
     """Whether the node comes from AOTAutograd, so that its gradient is a node of its own."""
-    return call.operator.gradient is not None or "partitioner_tag" in node.meta
+    is_from_aot = "partitioner_tag" in node.meta or make_fx.is_functionalizing(node)
+    return is_from_aot or call.operator.gradient is not None
 
 
 def _check(node: fx.Node, box: Definition, is_program: bool) -> None:
@@ -181,9 +187,8 @@ def _inline_below_autograd(node: fx.Node, call: OperatorCall, chosen: Chosen) ->
     """Inline the ATen body, and note its values in the fake mode of the graph that it is now in."""
     body = aten_body(node, chosen)
     examples: Any = example_args(node, call)
-    pairs = zip(call.args, examples, strict=True)
-    values = {arg: example for arg, example in pairs if isinstance(arg, fx.Node)}
-    added = inline(node, body, call.args)
+    values = {given: example_of(given) for given in node.all_input_nodes}
+    added = inline(node, body, body_arguments(node, call))
     mode = make_fx.fake_mode_of(examples)
     if mode is None:
         return

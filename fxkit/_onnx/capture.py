@@ -28,20 +28,20 @@ from fxkit._compat import dynamo
 from fxkit._compat.export.onnx import note_fixed_floats, subclasses_of, tensor_tables
 from fxkit._compat.patching import Patches
 from fxkit._compat.tracing import is_known_to_hold
-from fxkit._errors import TraceError, is_user_file, user_line
+from fxkit._errors import is_user_file, user_line
 from fxkit._graph.module import copy_graphs, graph_modules
 from fxkit._graph.runtime import apply_function
 from fxkit._graph.tags import OPAQUE, annotating, tags
 from fxkit._lowering.calls import fetch_target
 from fxkit._lowering.lower import lower
-from fxkit._objects.dry_run import DryRun, dry_run
+from fxkit._objects.dry_run import dry_run
 from fxkit._objects.places import Place
 from fxkit._objects.python_state import PythonState
-from fxkit._objects.state_changes import Verdict
 from fxkit._objects.thread import this_thread, thread_state
 from fxkit._onnx.examples import ExampleResults
 from fxkit._onnx.legacy import SymbolicCall, tensors_in
-from fxkit._onnx.symbolics import Fragment, build_fragment, fragment_of, stand_in
+from fxkit._onnx.state import ChangeLog, Example, are_caches, refuse_if_it_matters
+from fxkit._onnx.symbolics import Fragment, build_fragment, stand_in
 
 #: The key, in ``node.meta["custom"]``, of the line that called a box.
 LINE = "fxkit.line"
@@ -98,20 +98,23 @@ class Capture:
 
     def __init__(
         self,
-        roots: Sequence[Any],
+        example: Example,
         opset: int,
         domains: Mapping[str, int],
         examples: ExampleResults,
         omit: Omit,
+        *,
+        can_run: bool,
     ) -> None:
-        """``roots`` are the model and its arguments."""
-        self._roots, self._opset, self._domains = roots, opset, domains
+        """``example`` is the model with its arguments. ``can_run`` says that those are real."""
+        self._example, self._opset, self._domains = example, opset, domains
+        self._can_run, self._draws_from_python = can_run, False
         self._examples, self._omit = examples, omit
         #: The graph knows a fragment by its number, which lasts as long as the fragment does.
         self._fragments: list[Fragment] = []
         #: What symbolics have done to Python state. They are meant to run now, so it stays done.
         self._left_by_symbolics: list[Place] = []
-        modules = roots[0].modules() if isinstance(roots[0], nn.Module) else ()
+        modules = example[0].modules() if isinstance(example[0], nn.Module) else ()
         self._real_tensors = [
             (module, index, name, value)
             for module in modules
@@ -126,48 +129,42 @@ class Capture:
         The example is run only if there is a symbolic, and then before the export starts again:
         in its midst, the model's tensors are swapped for fake ones.
         """
+        log = ChangeLog()
         with _symbolic_functions_as_boxes():
-            try:
-                return self._export_in_dry_run(export)
-            except _NeedsExample:
-                self._examples.record()
-                return self._export_in_dry_run(export)
+            with log.watching(self._example[0]):
+                try:
+                    program = self._export_in_dry_run(export)
+                except _NeedsExample:
+                    self._examples.record()
+                    program = self._export_in_dry_run(export)
+            self._judge_state(log, program, functools.partial(self._export_in_dry_run, export))
+        return program
 
     def _export_in_dry_run(self, export: Callable[[], ExportedProgram]) -> ExportedProgram:
-        with dry_run(*self._roots, on_fakes=True) as run, self._as_tracer():
+        with dry_run(*self._example, on_fakes=True) as run, self._as_tracer():
             program = export()
-            self._check_state(run, program, export)
+            self._draws_from_python = run.draws.from_python
+            if run.draws.from_torch:  # An operator on fake tensors draws nothing.
+                self._omit("the seeding of PyTorch's generator", "")
         for place in self._left_by_symbolics:
             place.restore()
         return program
 
-    def _check_state(
-        self, run: DryRun, program: ExportedProgram, export: Callable[[], ExportedProgram]
+    def _judge_state(
+        self, log: ChangeLog, program: ExportedProgram, export: Callable[[], ExportedProgram]
     ) -> None:
-        """Refuse a change of Python state after which the model computes something else.
-
-        A second export, from the changed state, tells. If its graph is the same, as after writing
-        to a log, the change is only left out.
-        """
-        # Export marks the dynamic sizes of the example in attributes of its tensors.
-        not_the_models = {id(vars(tensor)) for tensor in tensors_in(self._roots)}
-        not_the_models |= {place.key for place in self._left_by_symbolics}
-        changes = [c for c in run.changes() if not (c.place.key in not_the_models or c.adds_a_hook)]
-        # The next export would find a fake tensor in such a cache, and could not be compared.
-        fills_a_cache = any(c.may_be_a_cache and PythonState(c.new).tensors for c in changes)
-        if fills_a_cache:
-            changes = [change for change in changes if not change.may_be_a_cache]
-        suspects = [change.name for change in changes if change.verdict is Verdict.REFUSE]
-        if run.draws.from_python:
+        """Refuse, warn of or accept what the model has done to Python state; see ``state.py``."""
+        by_symbolics = {place.key for place in self._left_by_symbolics}
+        changes = [change for change in log.in_model if change.place.key not in by_symbolics]
+        if changes and self._can_run and are_caches(changes, self._example):
+            changes = []
+        suspects = [change.name for change in changes]
+        if self._draws_from_python:
             suspects.append("Python's or NumPy's generator")
-        if suspects and not fills_a_cache and _text_of(export()) != _text_of(program):
-            raise TraceError(
-                f"The model changes {suspects[0]}, and then computes something else, which its "
-                "ONNX file would not. Pass such state in as a tensor, and return its new value."
-            )
-        for change in changes:
-            if not change.may_be_a_cache or type(change.new) in (int, float):
-                self._omit(f"the update of {change.name}", "")
+        if suspects and self._can_run:
+            refuse_if_it_matters(suspects[0], self._example, program, export)
+        for change in *changes, *log.in_arguments:
+            self._omit(f"the update of {change.name}", "")
 
     @contextlib.contextmanager
     def _as_tracer(self) -> Iterator[None]:
@@ -239,14 +236,6 @@ class Capture:
             for module, index, name, value in self._real_tensors:
                 patches.set_item(tensor_tables(module)[index], name, value)
             yield
-
-
-def _text_of(program: ExportedProgram) -> list[str]:
-    """The calls of a program, and the values of its small constants, to compare it with another."""
-    nodes = [node for owner in graph_modules(program.graph_module) for node in owner.graph.nodes]
-    # The first argument of a stand-in is a serial number.
-    calls = [(n.target, n.args[1:] if fragment_of(n) else n.args, n.kwargs) for n in nodes]
-    return [*map(repr, calls), *map(repr, program.constants.values())]
 
 
 @contextlib.contextmanager

@@ -77,8 +77,11 @@ class Conversion:
     def _convert(
         self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]
     ) -> ONNXProgram:
-        roots = model, args, kwargs
-        capture = Capture(roots, self._opset, self._domains, self._examples, self._omit)
+        example = model, args, kwargs
+        can_run = self._is_example_real and not isinstance(model, BodyModule)
+        capture = Capture(
+            example, self._opset, self._domains, self._examples, self._omit, can_run=can_run
+        )
         sites: list[CallSite] = []
         place_sites = functools.partial(self._place_sites, capture, sites)
         if not kwargs and args and isinstance(args[-1], dict):

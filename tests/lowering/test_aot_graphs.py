@@ -314,3 +314,20 @@ def test_the_patches_of_recurrent_layers_are_reached_in_the_capturing_thread_alo
 def test_bad_arguments_of_aot_graphs_are_explained(options, message):
     with pytest.raises(fxkit.FxkitError, match=message):
         fxkit.aot_graphs(nn.Linear(2, 1), (torch.ones(2),), **options)
+
+
+def test_a_box_inside_a_branch_trains_and_dissolves():
+    double_sine = fxkit.wrap(lambda x: x.sin() * 2)
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x)
+            return torch.cond(x.sum() > 0, lambda h: double_sine(h), torch.cos, (hidden,)).sum()
+
+    model, x = Model(2, 2), torch.ones(2)
+    graphs = fxkit.aot_graphs(model, (x,))
+    for given, function in (x, double_sine), (-x, torch.cos):
+        loss = function(nn.Linear.forward(model, given)).sum()
+        expected = torch.autograd.grad(loss, model.weight)[0]
+        for step in graphs.step, fxkit.dissolve(graphs).step:
+            assert_close(step(given)[1]["weight"], expected)

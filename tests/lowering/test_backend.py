@@ -1,5 +1,6 @@
 """``fxkit.backend``: passes see boxes, the compiler does not, and no result changes."""
 
+import copy
 import operator
 
 import pytest
@@ -64,6 +65,31 @@ class StraightThrough(torch.autograd.Function):
         return grad
 
 
+class Swapped(torch.autograd.Function):
+    """Its backward calls the operators of the true one, but on other values."""
+
+    @staticmethod
+    def forward(ctx, first, second):
+        ctx.save_for_backward(first, second)
+        return first * second
+
+    @staticmethod
+    def backward(ctx, grad):
+        first, second = ctx.saved_tensors
+        return grad * first, grad * second
+
+
+def seeded(x):
+    torch.manual_seed(3)
+    return x * torch.rand_like(x)
+
+
+def forked(x):
+    with torch.random.fork_rng(devices=[]):
+        noise = torch.rand_like(x)
+    return x * noise * torch.rand_like(x)
+
+
 def hooked(x):
     y = x * 2
     y.register_hook(lambda grad: grad * 5)
@@ -84,6 +110,9 @@ def in_bfloat16(x):
 inner = fxkit.wrap(lambda x: x.tanh() * 2)
 BODIES = {
     "function": (lambda x: StraightThrough.apply(x * 3), "other operators"),
+    "same_operators": (lambda x: Swapped.apply(x.sin(), x * 2), "other operators"),
+    "seed": (seeded, "generator"),
+    "fork": (forked, "generator"),
     "hook": (hooked, "other operators"),
     "checkpoint": (lambda x: checkpoint(torch.exp, x, use_reentrant=False), "other operators"),
     "branch": (lambda x: x.cos() if x.sum() > 0 else x.sin(), "real values"),
@@ -154,6 +183,22 @@ def test_an_opened_body_follows_the_python_state_that_it_reads():
     assert len(seen) == 2 and "changes between calls" in backend.kept["opening::live"]
 
 
+SCALE = 1.0
+
+
+class Scaled(nn.Module):
+    def forward(self, x):
+        return x * SCALE
+
+
+def test_an_opened_module_follows_a_global_that_its_child_reads(monkeypatch):
+    model, x = Calls(fxkit.wrap(nn.Sequential(Scaled()))), torch.ones(2)
+    step, _, _ = opened(model)
+    for scale in 1.0, 2.0:
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        assert_close(step(x), x * scale)
+
+
 def test_boxes_are_opened_in_their_modes_in_subgraphs_and_across_breaks():
     box = fxkit.wrap(lambda x: without_grad(x @ x).to(x.dtype) * (2 + torch.is_grad_enabled()))
 
@@ -188,6 +233,52 @@ def test_a_pass_may_change_dtypes_and_call_boxes():
     x = torch.randn(3)
     assert_close(step(x), keeps_dtype(x.double()) * x)
     assert not backend.kept and not custom_ops(seen[0])
+
+
+def test_a_pass_may_return_a_graph():
+    def negated(module):
+        graph = copy.deepcopy(module.graph)
+        graph.find_nodes(op="call_method", target="sin")[0].target = "neg"
+        return graph
+
+    step, _, _ = opened(lambda x: x.sin(), negated)
+    assert_close(step(torch.ones(2)), -torch.ones(2))
+
+
+class Layer:
+    rows = None
+
+
+class Cache:
+    def __init__(self):
+        self.layers = [Layer(), Layer()]
+
+
+@fxkit.wrap
+def attend(x, cache, index, scale=0.5):
+    layer = cache.layers[index]
+    layer.rows = x if layer.rows is None else torch.cat([layer.rows, x])
+    return (x @ layer.rows.T * scale).softmax(-1) @ layer.rows
+
+
+def test_a_box_with_a_cache_has_attributes_and_is_opened():
+    def model(x, cache):
+        return attend(attend(x, cache, 0), cache, 1)
+
+    def decode(function):
+        cache, x = Cache(), torch.arange(12.0).view(3, 1, 4).sin().requires_grad_()
+        results = [function(row, cache) for row in x]
+        return results, cache.layers[1].rows, torch.autograd.grad(results[-1].sum(), x)
+
+    found = []
+
+    def read(module):
+        found.extend(map(fxkit.attributes, filter(fxkit.box_of, module.graph.nodes)))
+
+    step, backend, seen = opened(model, read)
+    assert_close(decode(step), decode(model))
+    assert found[:2] == [{"index": 0, "scale": 0.5}, {"index": 1, "scale": 0.5}]
+    assert not backend.kept and not any(map(custom_ops, seen))
 
 
 def test_a_compiler_without_aotautograd_gets_the_bodys_operators():

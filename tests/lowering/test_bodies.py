@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from common import Calls
-from graphs import custom_ops, ops
+from graphs import aot_backend, custom_ops, ops
 from torch import fx, nn
 from torch.testing import assert_close
 
@@ -203,3 +203,38 @@ def test_a_backward_is_never_run_again_on_an_argument_that_has_changed():
     graphs = fxkit.aot_graphs(model, (x,))
     with pytest.raises(fxkit.LoweringError, match="changed in place"):
         fxkit.dissolve(graphs)
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[1:], lambda x: x.t()])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_operator_that_writes_in_place_has_a_body_and_dissolves(view, dynamic):
+    @fxkit.wrap
+    def store(cache, row, scale=2):
+        cache[0] = row[: cache.shape[1]]
+        return row * scale
+
+    def model(cache, row):
+        return store(view(cache), row) + 1
+
+    seen = []
+    step = torch.compile(model, backend=aot_backend(seen.append), dynamic=dynamic)
+    step(torch.zeros(3, 4), torch.ones(5))
+    (node,) = filter(fxkit.box_of, seen[0].graph.nodes)
+    assert fxkit.attributes(node) == {"scale": 2}
+
+    class WithBodies(fx.Interpreter):
+        def run_node(self, node):
+            if not fxkit.box_of(node):
+                return super().run_node(node)
+            args, kwargs = self.fetch_args_kwargs_from_env(node)
+            return fxkit.body(node)(*args, **kwargs)
+
+    def results(function):
+        values = {2: torch.arange(12.0).view(3, 4), 1: -torch.arange(5.0)}
+        inputs = [node.meta["val"] for node in seen[0].graph.find_nodes(op="placeholder")]
+        return function(*(values[v.ndim] if torch.is_tensor(v) else int(v) for v in inputs)), values
+
+    plain = fxkit.dissolve(seen[0])
+    assert not custom_ops(plain) and not any(map(fxkit.box_of, plain.graph.nodes))
+    assert_close(results(plain), results(seen[0]))
+    assert_close(results(WithBodies(seen[0]).run), results(seen[0]))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2_dense
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves
@@ -57,6 +58,30 @@ def trace_on_fakes(
 def is_mutating(node: fx.Node) -> bool:
     """Whether the node calls an operator whose schema has it write to an argument."""
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def is_functionalizing(node: fx.Node) -> bool:
+    """Whether it is AOTAutograd's wrapper of an operator that writes. Its result has the copies."""
+    return node.target is torch.ops.higher_order.auto_functionalized_v2
+
+
+def functionalized_argument(node: fx.Node, name: str) -> Any:
+    """An argument of the operator in such a wrapper. For one that is written to, its base."""
+    bases: Any = node.kwargs["_all_bases"]
+    index = node.kwargs.get(f"_{name}_base_index")
+    return node.kwargs.get(name) if index is None else bases[index]
+
+
+def call_functionalized(op: OpOverload, **kwargs: Any) -> Any:
+    """Do what such a wrapper does: copy the bases, and call the operator on views of the copies."""
+    bases = [None if base is None else base.clone() for base in kwargs.pop("_all_bases")]
+    # Its own copies are made with `as_strided`, which would fix where in its memory a base begins.
+    return auto_functionalized_v2_dense(op, (), _all_bases=bases, **kwargs)
+
+
+def addresses_memory(node: fx.Node) -> bool:
+    """Whether such a wrapper finds a view by its place in memory, and not in its base."""
+    return any(name.endswith("_storage_offset") for name in node.kwargs)
 
 
 def fake_mode_of(values: Any) -> FakeTensorMode | None:

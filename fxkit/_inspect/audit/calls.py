@@ -22,7 +22,7 @@ from fxkit._objects.thread import thread_state
 
 @dataclass
 class FirstCall:
-    """A box, with the arguments of its first call."""
+    """A box, with the arguments of its first call if it has a backward to check."""
 
     box: Box[..., Any]
     args: tuple[Any, ...]
@@ -60,7 +60,10 @@ class BoxWatcher(torch.overrides.TorchFunctionMode):
         self, box: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]
     ) -> Any:
         if box.name not in self.called:
-            args, kwargs = tree_map_only(Tensor, copy_of, (args, kwargs))
+            is_checked = box.backward is not None
+            args, kwargs = (
+                tree_map_only(Tensor, copy_of, (args, kwargs)) if is_checked else ((), {})
+            )
             is_for_fx_only = any(box is self.for_fx_only[target] for target in self.for_fx_only)
             self.called[box.name] = FirstCall(box, args, kwargs, is_for_fx_only)
         with thread_state(tracer=None):  # A box inside a box is part of it.

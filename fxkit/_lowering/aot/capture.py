@@ -1,7 +1,7 @@
 """``fxkit.aot_graphs``: trace a model's training step into one joint graph, and split that.
 
-The model runs once, on fake tensors. Whatever it does then besides calling operators, such as
-printing or counting, would be missing from every step, and is refused.
+The model runs only here, on fake tensors. Whatever it does then besides calling operators, such as
+printing or counting, would be missing from every step, and ``effects.py`` refuses it.
 """
 
 from __future__ import annotations
@@ -23,12 +23,10 @@ from fxkit._lowering.aot.calling import (
     state_of,
     traits_of,
 )
+from fxkit._lowering.aot.effects import FIX, StepEffects
 from fxkit._lowering.aot.functional import FunctionalModel, move_lines_to_stack_traces
 from fxkit._lowering.aot.graphs import AotGraphs
 from fxkit._lowering.aot.split import split
-from fxkit._objects.dry_run import dry_run
-
-_FIX = "make that code a box, with fxkit.wrap or a Registry, or pass fxkit.trace(model, args)."
 
 
 def aot_graphs(
@@ -74,7 +72,8 @@ def aot_graphs(
     module = nn.Module() if owner is None else owner
     state = state_of(module)
     given = flatten_inputs(model, args, kwargs)
-    function = FunctionalModel(model, module, given.tree, loss_index)
+    effects = StepEffects(model, args, kwargs)
+    function = FunctionalModel(model, module, given.tree, loss_index, effects)
     forward = model.forward if isinstance(model, nn.Module) else model
     with _explaining_dynamic_shapes():
         mode, fake_args, fake_kwargs = aot.fake_inputs(forward, args, kwargs, dynamic_shapes)
@@ -83,9 +82,10 @@ def aot_graphs(
         inputs = flatten_inputs(model, fake_args, fake_kwargs).tensors
         inputs = [_dense_fake(mode, tensor) for tensor in inputs]
         fakes = [*(_fake(mode, tensor) for tensor in state.values()), *inputs]
-        with _refusing_effects(model, args, kwargs):
+        with effects.watching():  # For backward. Each run of forward has a watch of its own.
             joint = aot.joint_graph(function, mode, fakes, dict(decompositions or {}) or None)
 
+    effects.refuse_changes()
     _refuse_frozen_state(joint.module, state)
     if not joint.gradients and owner is None:
         raise FxkitError(
@@ -166,27 +166,5 @@ def _explaining_failure() -> Iterator[None]:
         reason = str(error).strip().partition("\n")[0]
         raise TraceError(
             f"AOTAutograd cannot trace the model: {type(error).__name__}: {reason}\n"
-            f"{user_line(error)}\nIf that code needs real values, {_FIX}"
+            f"{user_line(error)}\nIf that code needs real values, {FIX}"
         ) from error
-
-
-@contextlib.contextmanager
-def _refusing_effects(*roots: object) -> Iterator[None]:
-    """Undo what the block does to Python's state, and refuse what a step would have to repeat."""
-    with dry_run(*roots, on_fakes=True) as run:
-        yield
-        if run.printed:
-            line = run.printed.strip().partition("\n")[0]
-            raise TraceError(
-                f"The model prints {line!r}, which its graphs would not. To keep that, {_FIX}"
-            )
-        if run.draws.from_python:
-            raise TraceError(
-                f"The model draws from Python's or NumPy's generator. To keep that, {_FIX}"
-            )
-        for change in run.changes():
-            raise TraceError(
-                f"The model changes {change.name}, which its graphs would not. Keep such state in "
-                "a buffer, or in a box with effects=True. If it is a cache, fill it with an eager "
-                "call first."
-            )

@@ -19,6 +19,7 @@ from torch import Tensor, fx, nn
 
 from fxkit._boxes.ops.flatten.tree import (
     SINGLE,
+    Flattened,
     Tree,
     UnflattenContext,
     Unsupported,
@@ -27,8 +28,10 @@ from fxkit._boxes.ops.flatten.tree import (
 from fxkit._compat.dispatch import tree_leaves, tree_map_only
 from fxkit._compat.modules import BUFFERS, PARAMETERS
 from fxkit._compat.patching import Patches
+from fxkit._compat.watching import skip_frames_under_dynamo
 from fxkit._errors import FxkitError, TraceError, format_line, is_user_file, user_line
 from fxkit._lowering.aot.calling import state_of
+from fxkit._lowering.aot.effects import StepEffects
 from fxkit._lowering.calls import call_node_by_node
 
 #: The descriptor of ``tensor.data``, whose ``__get__`` and ``__set__`` reach function modes.
@@ -41,7 +44,12 @@ class FunctionalModel:
     """Calls the model with traced tensors in place of its own. A call fills in the attributes."""
 
     def __init__(
-        self, model: Callable[..., Any], module: nn.Module, inputs: Tree, loss_index: int
+        self,
+        model: Callable[..., Any],
+        module: nn.Module,
+        inputs: Tree,
+        loss_index: int,
+        effects: StepEffects,
     ) -> None:
         self._model, self._state = model, state_of(module)
         #: Each entry of a module's dicts of parameters and buffers. Tied weights have several.
@@ -52,7 +60,7 @@ class FunctionalModel:
             for name, tensor in table.items()
             if tensor is not None
         ]
-        self._inputs, self._loss_index = inputs, loss_index
+        self._inputs, self._loss_index, self._effects = inputs, loss_index, effects
         #: The structure of the model's result, and the position of the loss among its leaves.
         self.result: Tree = SINGLE
         self.loss = 0
@@ -64,18 +72,13 @@ class FunctionalModel:
         traced = dict(zip(map(id, self._state.values()), old_state, strict=True))
         args, kwargs = self._inputs.build(UnflattenContext(inputs))
         # `torch.func.functional_call` fails to put back a module that has two names.
-        with Patches() as patches:
+        with self._effects.watching(args, kwargs), Patches() as patches:
             for table, name, tensor in self._slots:
                 patches.set_item(table, name, traced[id(tensor)])
             with _TracingMode(traced, sys._getframe()):
                 result = call_node_by_node(self._model, args, kwargs)
             new_values = self._reassigned(traced)
-        try:
-            self.result, leaves = flatten_result(result, takes_objects=False)
-        except Unsupported as error:
-            raise TraceError(
-                f"The model returns {error}. Return tensors, or pytrees of them."
-            ) from None
+            self.result, leaves = _flattened(result)
         self.loss = self._find_loss(leaves)
         outputs = [*leaves, *new_values]
         return tuple(
@@ -123,6 +126,15 @@ class FunctionalModel:
         )
 
 
+def _flattened(result: Any) -> Flattened:
+    try:
+        return flatten_result(result)
+    except Unsupported as error:
+        raise TraceError(
+            f"The model returns {error}. Return tensors, or containers and plain objects of them."
+        ) from None
+
+
 def _without_gradient(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
@@ -141,6 +153,8 @@ class _TracingMode(torch.overrides.TorchFunctionMode):
         self._aliases: list[tuple[Tensor, Tensor]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # As it is for the branches of `torch.cond`.
+            return func(*args, **(kwargs or {}))
         if any(id(leaf) in self._traced for leaf in tree_leaves((args, kwargs))):
             args, kwargs = tree_map_only(
                 Tensor, lambda tensor: self._traced.get(id(tensor), tensor), (args, kwargs)
@@ -173,6 +187,9 @@ class _TracingMode(torch.overrides.TorchFunctionMode):
                 lines.append(f"{format_line(frame, lineno)}\n")
         of_node = fx.traceback.get_current_meta().get("stack_trace") or ""
         return f"{of_node}{''.join(reversed(lines))}"
+
+
+skip_frames_under_dynamo(_TracingMode.__torch_function__)
 
 
 def move_lines_to_stack_traces(joint: fx.GraphModule) -> None:

@@ -38,9 +38,7 @@ class Backend:
         """Compile one of Dynamo's graphs. ``options`` are those of ``torch.compile``."""
         calls_from_dynamo = calls_in(module)
         for run_pass in self._passes:
-            result = run_pass(module)
-            result = getattr(result, "graph_module", result)  # PyTorch's passes give a PassResult.
-            module = result if isinstance(result, fx.GraphModule) else module
+            module = _after(run_pass, module)
 
         opener = Opener(self._why_kept, calls_from_dynamo)
         with training_recurrent_layers():
@@ -69,6 +67,17 @@ class Backend:
             return True
 
         backends.recompile_unless(holds, f"the Python state that box {name} can read")
+
+
+def _after(run_pass: Pass, module: fx.GraphModule) -> fx.GraphModule:
+    """The module that a pass has edited or made. Any other result, such as a count, is ignored."""
+    result = run_pass(module)
+    result = getattr(result, "graph_module", result)  # PyTorch's passes give a PassResult.
+    if isinstance(result, fx.Graph) and result is not module.graph:
+        return fx.GraphModule(module, result)
+    module = result if isinstance(result, fx.GraphModule) else module
+    module.recompile()  # The next pass may run it.
+    return module
 
 
 def backend(

@@ -182,7 +182,8 @@ class Opener:
         operands = list(filled_in(call.operands, values))
         if reason := why_untraceable(call.operator, operands):
             raise MustStay(reason)
-        body, roots = python_body(call.operator), [box.body, call.operator.arguments(operands)]
+        body = python_body(call.operator)
+        roots = [box.body, *call.operator.plan.signature.form.shared_objects()]
         traced = trace_above_autograd(
             lambda *inputs: body(*filled_in(call.args, inputs)), values, mode, roots
         )

@@ -3,7 +3,7 @@
 Such a trace holds operators only, so it misses whatever else the body tells autograd: the backward
 of an ``autograd.Function``, a hook, a checkpoint. Instead of looking for each of those, both the
 body and its trace are run on fake tensors, forward and backward. The trace is used only if the two
-runs call the same operators::
+runs call the same operators on the same values::
 
     body:   round, mul | mul              # a straight-through estimator
     trace:  round, mul | mul, zeros_like  # differs, so the box stays
@@ -19,10 +19,18 @@ import torch
 from torch import Tensor, fx
 
 from fxkit._compat.aot import make_fx
-from fxkit._compat.dispatch import FakeTensorMode, tree_leaves, tree_map_only
+from fxkit._compat.dispatch import (
+    FakeTensorMode,
+    outside_capture,
+    storage_id,
+    tree_leaves,
+    tree_map_only,
+)
 from fxkit._compat.watching import OperatorWatcher
 from fxkit._lowering.calls import fetch_target
+from fxkit._objects.draws import Draws
 from fxkit._objects.dry_run import dry_run
+from fxkit._objects.isolation import TorchGenerators
 
 aten = torch.ops.aten
 #: Operators that compute nothing, and that autograd and tracers add as they see fit.
@@ -82,8 +90,8 @@ def trace_above_autograd(
             _refuse_data_dependence(module, inputs)
             _write_out_constants(module)
             with make_fx.running_on_fakes(mode):
-                expected = _operators_called(function, fresh_inputs())
-                found = _operators_called(_NotingValues(module).run, fresh_inputs())
+                expected = _Computation(function, fresh_inputs(), run.draws).steps
+                found = _Computation(_NotingValues(module).run, fresh_inputs(), run.draws).steps
             has_effects = run.changes() or run.printed or run.draws.from_python
     except MustStay:
         raise
@@ -137,25 +145,57 @@ def _write_out_constants(module: fx.GraphModule) -> None:
         graph.erase_node(node)
 
 
-def _operators_called(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
-    """Each operator of a forward and a backward run, with its arguments that are plain numbers."""
-    called: list[Any] = []
+class _Computation:
+    """The operators of one forward and backward run, with the way of each tensor between them."""
 
-    def note(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Any], draws: Draws) -> None:
+        self.steps: list[Any] = []
+        #: A tensor is known by its memory, since autograd makes aliases of those that it saves.
+        #: Each storage has its number and a tensor that keeps it from being reused.
+        self._storages: dict[int, tuple[int, Tensor]] = {}
+        self._draws = draws
+        self._move_generator()
+        self._note("inputs", inputs)
+        sources = list(map(torch.autograd.graph.get_gradient_edge, _differentiable(inputs)))
+        with OperatorWatcher(self._call).in_this_thread():
+            self._note("results", returned := function(*inputs))
+            # An input may have been written to, which makes it a result too.
+            results = _differentiable([returned, inputs])
+            if results and sources:
+                grads = [torch.empty_like(result) for result in results]
+                found = torch.autograd.grad(results, sources, grads, allow_unused=True)
+                self._note("gradients", found)
+        self._check_generator()
+
+    def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
         if operator not in _BOOKKEEPING and getattr(operator, "namespace", "") != "prim":
-            plain = [v for v in tree_leaves((args, kwargs)) if type(v) in (int, float, bool)]
-            called.append((operator, repr(plain)))
-        return operator(*args, **kwargs)
+            self._note(operator, (args, kwargs, result))
+        if torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()):
+            self._check_generator()
+            self._move_generator()
+        return result
 
-    def differentiable(values: Any) -> list[Tensor]:
-        return [v for v in tree_leaves(values) if isinstance(v, Tensor) and v.requires_grad]
+    def _note(self, what: object, values: Any) -> None:
+        self.steps.append((what, [self._describe(leaf) for leaf in tree_leaves(values)]))
 
-    sources = [torch.autograd.graph.get_gradient_edge(value) for value in differentiable(inputs)]
-    with OperatorWatcher(note).in_this_thread():
-        # An input may have been written to, which makes it a result too.
-        results = differentiable([function(*inputs), inputs])
-        if results and sources:
-            grads = [torch.empty_like(result) for result in results]
-            found = torch.autograd.grad(results, sources, grads, allow_unused=True)
-            called.append([grad is None for grad in found])
-    return called
+    def _describe(self, value: Any) -> object:
+        if not isinstance(value, Tensor):
+            return repr(value) if type(value) in (int, float, bool, type(None)) else type(value)
+        number, _ = self._storages.setdefault(storage_id(value), (len(self._storages), value))
+        is_strided = value.layout is torch.strided
+        return number, repr(value.shape), is_strided and repr(value.storage_offset())
+
+    def _move_generator(self) -> None:
+        """Draw for a fake operator, so that code which seeds or rewinds the generator shows."""
+        with outside_capture():
+            self._draws.run_operator(lambda: torch.rand((), device="cpu"))
+            self._generator = TorchGenerators(())
+
+    def _check_generator(self) -> None:
+        if self._generator.moved():
+            raise MustStay("its body sets the state of a generator, as a seed or a checkpoint does")
+
+
+def _differentiable(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.requires_grad]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,13 +12,15 @@ from torch import fx
 
 from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops import Definition
+from fxkit._boxes.ops.infer.metadata import layout_of
+from fxkit._compat import shapes
 from fxkit._compat.aot import make_fx
 from fxkit._compat.aot.recurrent import training_recurrent_layers
-from fxkit._compat.dispatch import outside_capture, schema_of
+from fxkit._compat.dispatch import outside_capture, schema_of, tree_leaves
 from fxkit._errors import FxkitError, LoweringError
 from fxkit._graph.module import GraphModule
 from fxkit._graph.tags import OPAQUE, tags
-from fxkit._lowering.bodies.examples import SymbolicInputs, example_args
+from fxkit._lowering.bodies.examples import SymbolicInputs, example_args, example_of
 from fxkit._lowering.bodies.inlining import inline
 from fxkit._lowering.bodies.python import python_body, traced_residual, why_untraceable
 from fxkit._lowering.calls import OPERAND_SKETCHES, OperatorCall, operator_call
@@ -67,14 +70,20 @@ def body(node: fx.Node) -> fx.GraphModule:
             "Test with fxkit.box_of(node) first."
         )
     try:
-        return _taking_the_nodes_arguments(aten_body(node, lambda box: True), call)
+        module = aten_body(node, lambda box: True)
     except Untraceable as error:
         problem = f"has no body to give: {error.reason}. Implement its operator instead."
         raise error.box.error(problem, error.__cause__) from error.__cause__
+    return _taking_the_nodes_arguments(module, node, call)
+
+
+def body_arguments(node: fx.Node, call: OperatorCall) -> Sequence[Any]:
+    """What each placeholder of a node's ``aten_body`` stands for."""
+    return node.all_input_nodes if make_fx.is_functionalizing(node) else call.args
 
 
 def aten_body(node: fx.Node, chosen: Chosen) -> fx.GraphModule:
-    """The body of an operator's node, with a placeholder for each of its unpacked arguments.
+    """The body of an operator's node, with a placeholder for each of its ``body_arguments``.
 
     Raises:
         Untraceable: There is no such graph.
@@ -87,7 +96,7 @@ def aten_body(node: fx.Node, chosen: Chosen) -> fx.GraphModule:
         raise Untraceable(box, reason)
     if examples is None:
         raise Untraceable(box, "the shapes of its operands are unknown. Lower with an example")
-    if node.target is not call.operator.op:
+    if node.target is not call.operator.op and not make_fx.is_functionalizing(node):
         raise Untraceable(box, f"its operator is inside {node.target}")
 
     inputs = SymbolicInputs(takes_any_input=bool(node.meta.get(OPERAND_SKETCHES)))
@@ -104,14 +113,14 @@ def aten_body(node: fx.Node, chosen: Chosen) -> fx.GraphModule:
             training_recurrent_layers(),
             torch.no_grad(),
         ):
-            module = _traced(call, examples, inputs)
+            module = _traced(node, call, examples, inputs)
     except Exception as error:
         summary = str(error).strip().partition("\n")[0]
         raise Untraceable(box, f"tracing it fails ({type(error).__name__}: {summary})") from error
 
     for inner in list(module.graph.nodes):
         if (inner_call := operator_call(inner)) and chosen(inner_call.operator.box):
-            inline(inner, aten_body(inner, chosen), inner_call.args)
+            inline(inner, aten_body(inner, chosen), body_arguments(inner, inner_call))
     if node.meta.get(OPERAND_SKETCHES):
         _accept_any_strides(module.graph)
     inputs.add_checks(module.graph, box.name)
@@ -130,16 +139,25 @@ def _why_no_second_run(call: OperatorCall) -> str | None:
     return "its arguments are changed in place after the call, so its backward cannot run it again"
 
 
-def _traced(call: OperatorCall, examples: Sequence[Any], inputs: SymbolicInputs) -> fx.GraphModule:
+def _traced(
+    node: fx.Node, call: OperatorCall, examples: Sequence[Any], inputs: SymbolicInputs
+) -> fx.GraphModule:
+    function, arguments = python_body(call.operator), body_arguments(node, call)
+    if make_fx.is_functionalizing(node):
+        function = functools.partial(_call_functionalized, node)
+        examples = list(map(example_of, arguments))
+        bases = fx.map_arg(node.kwargs["_all_bases"], example_of)
+        if make_fx.addresses_memory(node) and not all(map(_fills_its_memory, tree_leaves(bases))):
+            raise NotImplementedError("it writes to a view of a tensor that is a slice itself")
     args = [
         inputs.input_for(position, example) if isinstance(arg, fx.Node) else arg
-        for position, (arg, example) in enumerate(zip(call.args, examples, strict=True))
+        for position, (arg, example) in enumerate(zip(arguments, examples, strict=True))
     ]
     with make_fx.running_on_fakes(inputs.mode):
         if (residual := traced_residual(call.operator, args)) is not None:
             args[0] = residual
 
-    module = make_fx.trace_on_fakes(python_body(call.operator), args, inputs.mode)
+    module = make_fx.trace_on_fakes(function, args, inputs.mode)
     for detach in module.graph.find_nodes(op="call_function", target=aten.detach.default):
         detach.replace_all_uses_with(detach.all_input_nodes[0])  # Autograd has run.
         module.graph.erase_node(detach)
@@ -161,23 +179,62 @@ def _accept_any_strides(graph: fx.Graph) -> None:
             node.target = aten.reshape.default
 
 
-def _taking_the_nodes_arguments(module: fx.GraphModule, call: OperatorCall) -> fx.GraphModule:
-    """The same graph behind the operator's schema: with its names, and its lists of operands."""
+def _fills_its_memory(tensor: torch.Tensor) -> bool:
+    return layout_of(tensor)[1] and shapes.hint(tensor.storage_offset()) == 0
+
+
+def _call_functionalized(node: fx.Node, *inputs: Any) -> Any:
+    """Do what the wrapper of a mutable operator does, given the values of its input nodes."""
+    values = dict(zip(node.all_input_nodes, inputs, strict=True))
+    kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
+    op: Any = node.args[0]
+    return make_fx.call_functionalized(op, **kwargs)
+
+
+def _taking_the_nodes_arguments(
+    module: fx.GraphModule, node: fx.Node, call: OperatorCall
+) -> fx.GraphModule:
+    """The same graph behind the node's own parameters: with their names, and their lists."""
     graph = fx.Graph()
-    placeholders = []
-    for argument in schema_of(call.operator.op).arguments:
-        if not argument.kwarg_only:  # The one keyword only tells overloads apart.
-            placeholder = graph.placeholder(argument.name)
-            placeholder.target = placeholder.name  # The graph has made it a legal name.
-            placeholders.append(placeholder)
-    packing = call.operator.packing
-    args: list[Any] = list(placeholders)
-    for position, members in enumerate(packing.lists.values(), len(args) - len(packing.lists)):
-        items = range(len(members))
-        args[position] = [graph.call_function(operator.getitem, (args[position], i)) for i in items]
-    inner = module.graph.find_nodes(op="placeholder")
-    copies = dict(zip(inner, packing.unpack(args), strict=True))
+    if make_fx.is_functionalizing(node):
+        supplied = _wrappers_parameters(graph, node)
+    else:
+        supplied = _operators_parameters(graph, call)
+    copies = dict(zip(module.graph.find_nodes(op="placeholder"), supplied, strict=True))
     for original, copy in copies.items():
         copy.meta = dict(original.meta)
     graph.output(graph.graph_copy(module.graph, copies))
     return GraphModule(module, graph, "Body")
+
+
+def _operators_parameters(graph: fx.Graph, call: OperatorCall) -> list[fx.Node]:
+    """Add a placeholder for each argument of the schema, and return a node for each operand."""
+    args: list[Any] = []
+    for argument in schema_of(call.operator.op).arguments:
+        if not argument.kwarg_only:  # The one keyword only tells overloads apart.
+            placeholder = graph.placeholder(argument.name)
+            placeholder.target = placeholder.name  # The graph has made it a legal name.
+            args.append(placeholder)
+    packing = call.operator.packing
+    for position, members in enumerate(packing.lists.values(), len(args) - len(packing.lists)):
+        items = range(len(members))
+        args[position] = [graph.call_function(operator.getitem, (args[position], i)) for i in items]
+    return list(packing.unpack(args))
+
+
+def _wrappers_parameters(graph: fx.Graph, node: fx.Node) -> list[fx.Node]:
+    """Add a placeholder for the operator and each keyword, and return a node for each input."""
+    graph.placeholder("_operator")
+    placeholders = {name: graph.placeholder(name) for name in node.kwargs}
+    supplied: dict[fx.Node, fx.Node] = {}
+
+    def pair(given: Any, source: fx.Node) -> None:
+        if isinstance(given, fx.Node):
+            supplied.setdefault(given, source)
+        for index, item in enumerate(given if isinstance(given, list | tuple) else ()):
+            if isinstance(item, fx.Node):
+                pair(item, graph.call_function(operator.getitem, (source, index)))
+
+    for name, given in node.kwargs.items():
+        pair(given, placeholders[name])
+    return [supplied[given] for given in node.all_input_nodes]

@@ -47,11 +47,12 @@ def example_args(node: fx.Node, call: OperatorCall) -> list[Any] | None:
             for arg, example in zip(call.args, sketched, strict=True)
         ]
     if all(arg.op == "get_attr" or has_noted_value(arg) for arg in node.all_input_nodes):
-        return list(fx.map_arg(call.args, _value_of))
+        return list(fx.map_arg(call.args, example_of))
     return None
 
 
-def _value_of(node: fx.Node) -> Any:
+def example_of(node: fx.Node) -> Any:
+    """The value that is noted on a node, or the attribute that it reads."""
     return noted_value(node) if has_noted_value(node) else fetch_target(node)
 
 
