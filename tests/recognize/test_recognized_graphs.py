@@ -112,6 +112,37 @@ def test_an_exported_program_with_dynamic_sizes(decomposed, tmp_path):
     assert_close(fxkit.load(tmp_path / "block.pt2").module()(other), model(other))
 
 
+def test_a_box_that_is_not_kept_is_opened_again():
+    model, x, seen = Block(), torch.randn(3, 5, 8), []
+    backend = fxkit.backend(
+        lambda graph: fxkit.recognize(graph, BOXES), keep=swiglu, compiler=aot_backend(seen.append)
+    )
+    assert_close(gradient(torch.compile(model, backend=backend), x), gradient(model, x))
+    assert custom_ops(seen[0]) == ["swiglu"]
+
+
+def test_the_module_of_a_program_with_writes_and_two_outputs():
+    class Counting(Norm):
+        def __init__(self):
+            super().__init__(8)
+            self.register_buffer("last", torch.zeros(4, 8))
+
+        def forward(self, x, skip):
+            x = x + skip
+            self.last.copy_(result := super().forward(x).detach())
+            return result, x
+
+    model, args = Counting(), (torch.randn(4, 8), torch.randn(4, 8))
+    program = export(Counting().requires_grad_(False), args)
+    model.load_state_dict(program.state_dict)
+    for graph in program, program.run_decompositions(), program.module():
+        result = fxkit.recognize(graph, add_rms_norm)
+        result = result if isinstance(result, fx.GraphModule) else result.module()
+        assert names_of_boxes(result) == ["add_rms_norm"]
+        result.last.zero_()
+        assert_close([*result(*args), result.last], [*model(*args), model.last])
+
+
 def test_a_large_model_on_the_meta_device():
     with torch.device("meta"):
         model, x = Block(4096).bfloat16(), torch.empty(2, 4096, 4096, dtype=torch.bfloat16)

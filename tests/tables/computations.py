@@ -73,6 +73,22 @@ def squared_relu(x):
     return x.relu().square()
 
 
+@fxkit.wrap(name="sought::rope_complex")
+def rope_complex(x, turns):
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * turns).flatten(-2).type_as(x)
+
+
+@fxkit.wrap(name="sought::shrink")
+def shrink(x, bound: float):
+    return torch.where(x.abs() > bound, x, 0.0)
+
+
+@fxkit.wrap(name="sought::lookup")
+def lookup(ids, table):
+    return table[ids]
+
+
 @fxkit.wrap(name="sought::mlp")
 def mlp(x, up, up_bias, down, down_bias):
     return F.linear(F.gelu(F.linear(x, up, up_bias)), down, down_bias)
@@ -123,6 +139,14 @@ def angles(batch, length):
     return torch.randn(batch, 3, length, 8), torch.randn(length, 8), torch.randn(length, 8)
 
 
+def complex_angles(batch, length):
+    return torch.randn(batch, length, 8), torch.randn(length, 4, dtype=torch.complex64)
+
+
+def tokens(batch, length):
+    return torch.randint(6, (batch, length)), torch.randn(6, 8)
+
+
 def scores_and_mask(batch, length):
     return torch.randn(batch, length, 8), torch.rand(batch, length, 8) > 0.5
 
@@ -161,6 +185,11 @@ def rotated_by_slices(x, cos, sin):
 def rotated_pairs(x, cos, sin):
     even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
     return sin * torch.stack([odd * -1, even], dim=-1).reshape(x.shape) + cos * x
+
+
+def turned_by_hand(x, turns):
+    even, odd, cos, sin = x[..., ::2], x[..., 1::2], turns.real, turns.imag
+    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2)
 
 
 class Spelling(NamedTuple):
@@ -285,6 +314,11 @@ SPELLINGS = {
         lambda s, mask: torch.where(mask, torch.finfo(torch.float32).min, s.tanh()),
         {},
     ),
+    "rope on complex numbers": Spelling(rope_complex, complex_angles, turned_by_hand, {}),
+    "a branch": Spelling(
+        shrink, single, lambda x: x.masked_fill(x.abs() <= 0.3, 0), {"bound": 0.3}
+    ),
+    "an embedding": Spelling(lookup, tokens, lambda ids, table: F.embedding(ids, table), {}),
     "a clamp": Spelling(squared_relu, single, lambda x: x.clamp(min=0) ** 2, {}),
     "five tensors": Spelling(mlp, layers, lambda x, a, b, c, d: F.gelu(x @ a.T + b) @ c.T + d, {}),
 }
@@ -371,7 +405,7 @@ MUTANTS = {
         attention,
         heads_and_mask,
         lambda q, k, v, mask: (q @ k.mT).masked_fill(~mask, -1e30).softmax(-1) @ v,
-        "a mask that is all False",
+        "a mask of all False",
     ),
     "the other GELU": Spelling(geglu, pair, lambda a, b: F.gelu(a, approximate="tanh") * b, VALUES),
     "the other rope": Spelling(rope, angles, rotated_pairs, VALUES),
@@ -380,6 +414,12 @@ MUTANTS = {
         scores_and_mask,
         lambda s, mask: torch.where(mask, torch.finfo(torch.float32).min, s.tanh() + 0.001),
         VALUES,
+    ),
+    "another side of a tie": Spelling(
+        shrink, single, lambda x: x.masked_fill(x.abs() < 0.3, 0), "at the bound"
+    ),
+    "a row without a gradient": Spelling(
+        lookup, tokens, lambda ids, table: F.embedding(ids, table, padding_idx=5), "embedding"
     ),
     "a second clamp": Spelling(squared_relu, single, lambda x: x.clamp(0, 1e9) ** 2, "clamp"),
 }

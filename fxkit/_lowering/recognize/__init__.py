@@ -27,7 +27,7 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, overload
 
 import torch
 from torch import fx
@@ -52,10 +52,16 @@ from fxkit._lowering.recognize.trials import Trials
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.thread import thread_state
 
-Graphs = TypeVar("Graphs", fx.GraphModule, ExportedProgram)
+Boxes: TypeAlias = "Box[..., Any] | Iterable[Box[..., Any]]"
 
 
-def recognize(module: Graphs, boxes: Box[..., Any] | Iterable[Box[..., Any]]) -> Graphs:
+@overload
+def recognize(module: ExportedProgram, boxes: Boxes) -> ExportedProgram: ...
+@overload
+def recognize(module: fx.GraphModule, boxes: Boxes) -> fx.GraphModule: ...
+def recognize(
+    module: fx.GraphModule | ExportedProgram, boxes: Boxes
+) -> fx.GraphModule | ExportedProgram:
     """A copy in which each region that computes what a box's body computes is a call of that box.
 
     A region matches if it has the body's values and gradients on random tensors of several scales,
@@ -88,9 +94,9 @@ def recognize(module: Graphs, boxes: Box[..., Any] | Iterable[Box[..., Any]]) ->
     return _recognize(module, patterns)
 
 
-def _checked_boxes(boxes: object) -> list[Box[..., Any]]:
+def _checked_boxes(boxes: Any) -> list[Box[..., Any]]:
     is_several = isinstance(boxes, Iterable) and not isinstance(boxes, str | torch.nn.Module)
-    found = list(boxes) if is_several else [boxes]  # type: ignore[call-overload]
+    found = list(boxes) if is_several else [boxes]
     for box in found:
         if not isinstance(box, Box) or box.is_module:
             raise FxkitError(

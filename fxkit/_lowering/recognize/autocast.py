@@ -39,7 +39,8 @@ def autocast_of_nodes(module: fx.GraphModule) -> dict[fx.Node, Autocast]:
 
 def _entered(outer: Autocast, settings: Sequence[Any]) -> Autocast:
     """The state inside ``torch.autocast(*settings)``. A setting that a node gives counts as on."""
-    device, dtype, enabled = (*settings[:3], *(None, None, True)[len(settings) :])
+    defaults: list[Any] = [None, None, True]
+    device, dtype, enabled = [*settings, *defaults[len(settings) :]][:3]
     if not isinstance(device, str):
         return outer
     dtypes = dict(outer)

@@ -125,7 +125,7 @@ class Behaviours:
             result: The node's own example.
             autocast: What the node runs under.
         """
-        places = {given: _Input(index) for index, given in enumerate(node.all_input_nodes)}
+        places: dict[fx.Node, Any] = {n: _Input(i) for i, n in enumerate(node.all_input_nodes)}
         arguments = fx.map_arg((node.args, node.kwargs), places.__getitem__)
         callee = _settings_of(fetch_target(node)) if node.op == "call_module" else node.target
         # Unlike `==`, `repr` tells 1 from 1.0.

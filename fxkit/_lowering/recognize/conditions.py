@@ -277,7 +277,11 @@ class Conditions:
         return bool(_verdict_of(lambda: self._comparison.check_all(examples)))
 
     def _agrees(self, examples: Sequence[Any], trials: Sequence[Trial] = _QUICK) -> bool | None:
-        return _verdict_of(lambda: [self._comparison.check(examples, trial) for trial in trials])
+        def check() -> None:
+            for trial in trials:
+                self._comparison.check(examples, trial)
+
+        return _verdict_of(check)
 
 
 def _verdict_of(check: Callable[[], object]) -> bool | None:

@@ -157,6 +157,8 @@ class Branch:
     outcomes: set[bool] = dataclasses.field(default_factory=set)
     #: It compares floating-point values, so it is a clamp even when it has been tested.
     is_clamp: bool = False
+    #: The number that it compares with.
+    bound: float | None = None
 
     def is_same(self, other: Branch) -> bool:
         if (self.name, len(self.operands)) != (other.name, len(other.operands)):
@@ -168,9 +170,14 @@ class Branch:
 def branches_of(name: str, named: dict[str, Any], model_dtype: torch.dtype) -> Iterator[Branch]:
     """The branches in one call of an operator that is no view, given its arguments by name."""
     target, source = named.get("dtype"), named.get("self")
-    is_cast = isinstance(target, torch.dtype) and isinstance(source, Tensor)
-    if is_cast and named["self"].is_floating_point() and _loses(model_dtype, named["dtype"]):
-        yield Branch(f"a cast to {target}", _summary(source))
+    if isinstance(target, torch.dtype) and isinstance(source, Tensor):
+        stands_for = model_dtype if source.is_floating_point() else source.dtype
+        if (
+            _loses(stands_for, target)
+            and not name.endswith("_like")
+            and not name.startswith("new_")
+        ):
+            yield Branch(f"a cast to {target}", _summary(source))
     if _is_smooth(name, named):
         return
 
@@ -186,7 +193,8 @@ def branches_of(name: str, named: dict[str, Any], model_dtype: torch.dtype) -> I
             # `x.abs() ** 2` is a way to write a square, and integers are compared to build a mask.
             is_clamp = value.is_floating_point() and name != "abs"
             label = "a clamp" if name.startswith("clamp") else f"a comparison ({name})"
-            yield Branch(label, operands, outcomes, is_clamp)
+            is_number = not isinstance(bound, Tensor) or (bound.numel() == 1 and is_clamp)
+            yield Branch(label, operands, outcomes, is_clamp, float(bound) if is_number else None)
 
 
 def _is_smooth(name: str, named: dict[str, Any]) -> bool:
@@ -197,11 +205,12 @@ def _is_smooth(name: str, named: dict[str, Any]) -> bool:
 
 def _loses(source: torch.dtype, target: torch.dtype) -> bool:
     """Whether a cast drops digits or range of ``source``. One to ``float32`` never counts."""
-    if not target.is_floating_point:
-        return not target.is_complex
-    if target in (torch.float32, torch.float64):
+    if target.is_complex or target in (source, torch.float32, torch.float64):
         return False
-    return target is not source
+    if source.is_floating_point:
+        return True
+    is_integer = not target.is_floating_point and target is not torch.bool
+    return is_integer and target.itemsize < source.itemsize
 
 
 def _outcomes(condition: Tensor) -> set[bool]:

@@ -213,8 +213,9 @@ class Pattern:
                 self.needs[index].add(name)
             for index in _changed(first.reduced, other.reduced if other else ()):
                 reduced_from[index].update([name] if is_tensor else ())
-            without = name in self._optional and self._attempt(binding | {name: None}, inputs)
-            runs += filter(None, (other, without))
+            runs += filter(None, [other])
+            if name in self._optional:
+                runs += filter(None, [self._attempt(binding | {name: None}, inputs)])
         # A parameter that has shown no effect here may have one on other values.
         max(self.needs, key=len).update(binding.keys() - set().union(*self.needs))
 

@@ -35,7 +35,7 @@ from fxkit._lowering.calls import SKETCH, fetch_target, has_noted_value, noted_v
 from fxkit._lowering.recognize.conditions import Condition, Read
 from fxkit._lowering.recognize.hazards import waiting_for
 from fxkit._lowering.recognize.misses import line_of
-from fxkit._lowering.recognize.patterns import Leaf, filled_in
+from fxkit._lowering.recognize.patterns import filled_in
 from fxkit._lowering.recognize.search import Match
 from fxkit._lowering.recognize.steps import Steps
 
@@ -161,7 +161,7 @@ class Replacer:
             return call.target(*args, **kwargs)  # type: ignore[operator]
 
         geometry = [(value.shape, value.stride(), value.dtype, value.device) for value in values]
-        arguments = fx.map_arg((call.args, call.kwargs), lambda node: Leaf(nodes.index(node)))
+        arguments = fx.map_arg((call.args, call.kwargs), lambda node: f"input {nodes.index(node)}")
         key = call.target, repr((arguments, geometry)), current_autocast()
         if key not in self._traces:
             self._traces[key] = make_fx.trace_on_fakes(call_box, values, mode, pre_dispatch=True)
@@ -177,10 +177,10 @@ class Replacer:
     ) -> None:
         left, compare, right = condition
         reads = [side for side in (left, right) if isinstance(side, Read)]
-        words = _in_words(left, inputs), _SYMBOLS[compare], _in_words(right, inputs)
-        text = f"Box {match.pattern.box.name} matches only if {' '.join(words)}"
         if all(_is_fixed(read, inputs) for read in reads):
             return
+        words = _in_words(left, inputs), _SYMBOLS[compare], _in_words(right, inputs)
+        text = f"Box {match.pattern.box.name} matches only if {' '.join(words)}"
         if has_noted_value(last):
             self._check_symbols(condition, inputs, text, last)
         elif left.aspect in _INHERITED_ASPECTS and compare is operator.eq and len(reads) == 1:

@@ -177,7 +177,7 @@ class Run:
         """An argument for a run in ``float64``, in which ``torch.finfo`` gave the wrong limits."""
         if isinstance(arg, torch.dtype):
             return double_of(arg)
-        if type(arg) is not float or self._stands_for is torch.float64:
+        if type(arg) is not float or self._stands_for is None or self._stands_for is torch.float64:
             return arg
         if arg == _DOUBLE.eps:  # PyTorch computes with at least `float32` where it asks for this.
             return torch.finfo(torch.float32).eps

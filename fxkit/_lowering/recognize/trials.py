@@ -8,6 +8,7 @@ the model's own dtypes finds what only those show, such as an overflow.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -48,19 +49,27 @@ class Trial(NamedTuple):
     mask: bool | None = None
     #: The default is about the rounding of ``float32``, to which constants are often written out.
     tolerance: float = 1e-6
+    #: How a message names these inputs, if not by their scale.
+    words: str = ""
 
     def __str__(self) -> str:
-        if self.mask is not None:
-            return f"for a mask that is all {self.mask}, or for large integers"
-        if self.change is _far_below_zero:
-            return "on inputs far below zero"
-        if self.scales == (0.0,):
-            return "on zeros"
-        return "on inputs of scale " + " and ".join(f"{scale:.3g}" for scale in self.scales)
+        return self.words or "on inputs of scale " + " and ".join(
+            f"{scale:.3g}" for scale in self.scales
+        )
 
 
 def _far_below_zero(normal: Tensor) -> Tensor:
     return normal - 16
+
+
+def _to_quarters(normal: Tensor) -> Tensor:
+    return (4 * normal).round() / 4
+
+
+def _to_bounds(bounds: Sequence[float], normal: Tensor) -> Tensor:
+    """Each element becomes one of the bounds, so that ``x > 0.3`` differs from ``x >= 0.3``."""
+    choices = torch.tensor([*bounds, *(-bound for bound in bounds)], dtype=normal.dtype)
+    return choices[(1000 * normal).long() % len(choices)]
 
 
 ORDINARY = Trial((1.0,), is_strict=True)
@@ -69,17 +78,22 @@ _RANDOM = (
     ORDINARY,
     SMALL,
     Trial((1.0,), torch.abs),
-    Trial((1.0,), _far_below_zero, gradients=None),
+    Trial((1.0,), _far_below_zero, gradients=None, words="on inputs far below zero"),
     *(Trial((scale,)) for scale in (1e-8, 1e-2, 1e1, 1e2)),
     Trial((1e-3, 1e1, 1.0)),
     Trial((1e1, 1e-3, 1e-1)),
 )
 #: At ties and zeros, two spellings of one function may choose other subgradients.
 _SPECIAL = (
-    Trial((1.0,), torch.round, gradients="finite"),
-    Trial((0.0,), gradients="finite"),
+    Trial((1.0,), _to_quarters, gradients="finite", words="on inputs with ties"),
+    Trial((0.0,), gradients="finite", words="on zeros"),
 )
-_MASKED = tuple(Trial((1.0,), gradients="finite", mask=value) for value in (False, True))
+_MASKED = tuple(
+    Trial(
+        (1.0,), gradients="finite", mask=value, words=f"for a mask of all {value} or large integers"
+    )
+    for value in (False, True)
+)
 
 
 class DoesNotRun(Exception):
@@ -167,6 +181,10 @@ class Comparison:
         trials = [*_SPECIAL]
         if not all(spec.is_differentiable for spec in self.region.leaf_specs):
             trials += _MASKED
+        found = {branch.bound for run in first for branch in run.branches if branch.is_clamp}
+        if bounds := sorted(b for b in found if b is not None and math.isfinite(b)):
+            to_bounds = functools.partial(_to_bounds, bounds)
+            trials.append(Trial((1.0,), to_bounds, None, words="at the bound of a comparison"))
         trials += [Trial((scale,), gradients=None, tolerance=1e-3) for scale in _far_scales(first)]
         for trial in trials:
             try:
