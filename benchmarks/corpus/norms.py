@@ -78,7 +78,9 @@ def measure(build: Callable[[], Case]) -> tuple[str, collections.Counter[str]]:
         return "unchanged", counts
 
     def capture(case: Case) -> nn.Module:
-        return fxkit.recognize(fxkit.trace(case.model, case.first.args, case.first.kwargs), rms_norm)
+        return fxkit.recognize(
+            fxkit.trace(case.model, case.first.args, case.first.kwargs), rms_norm
+        )
 
     kind, detail = judge(build, capture)
     if kind == "guarded" and not detail.startswith("GuardError"):

@@ -38,6 +38,7 @@ from fxkit._tracers.runs.capture import Capture, Root, checked_root
 from fxkit._tracers.runs.leaf_attributes import watch_leaf_classes
 from fxkit._tracers.runs.run import MakeRun, Run
 from fxkit._tracers.runs.schedule import record_graph
+from fxkit._tracers.runs.search import Search
 from fxkit._tracers.symbolic import proxies
 from fxkit._tracers.symbolic.optional_arguments import symbolic_run_maker
 
@@ -92,6 +93,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         super().__init__(**options)
         self._capture: Capture | None = None
         self._run: Run | None = None
+        self.search = Search()
 
     def trace(self, root: nn.Module | Callable[..., Any], concrete_args: Any = None) -> fx.Graph:
         if not bytecode.is_readable():
@@ -156,8 +158,8 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         """A block that is open while the module is called."""
         return _NOTHING
 
-    def opens(self, box: Box[..., Any]) -> bool:
-        """Whether a box is to be traced through."""
+    def opens(self, box: Box[..., Any], arguments: Any) -> bool:
+        """Whether this call of a box is to be traced through."""
         return False
 
     def take_assert(
@@ -201,7 +203,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         is_open = (
             box.is_module and args[0] in run.recorder.stack.modules() and box_of(args[0]) is box
         )
-        if (is_open and args[0] is not run.capture.model) or self.opens(box):
+        if (is_open and args[0] is not run.capture.model) or self.opens(box, (args, kwargs)):
             with run.recorder.paused():
                 run.capture.functions.prepare(box.body)
             return box.body(*args, **kwargs)

@@ -10,9 +10,13 @@ from torch import fx, nn
 
 from fxkit._boxes.box import Box
 from fxkit._boxes.registry import Registry
+from fxkit._errors import FxkitError, TraceError
 from fxkit._graph.tags import OPAQUE, tags
 from fxkit._stored import stored
+from fxkit._tracers.auto_leaves.search import LeafSearch, NextRound
 from fxkit._tracers.base import BaseTracer
+from fxkit._tracers.runs.capture import Root
+from fxkit._tracers.runs.search import Search
 from fxkit._tracers.selectors import Selection, Selectors
 
 
@@ -24,6 +28,10 @@ class LeafTracer(BaseTracer):
     ``lower`` makes operators of it. A selected module inside one of PyTorch's layers opens that
     layer. Override ``is_leaf_module`` for rules that selectors cannot say.
 
+    With ``auto_leaves=True`` it also keeps whole the smallest module or function around each line
+    that would need a guard or be refused. After a trace, ``auto_leaves`` maps the name of each such
+    leaf to the reason.
+
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
         >>> graph = fxkit.LeafTracer(inline=nn.ReLU).trace(model)
@@ -32,9 +40,20 @@ class LeafTracer(BaseTracer):
     """
 
     def __init__(
-        self, *, leaves: Selectors | None = None, inline: Selectors | None = None, **options: Any
+        self,
+        *,
+        leaves: Selectors | None = None,
+        inline: Selectors | None = None,
+        auto_leaves: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(**options)
+        if not isinstance(auto_leaves, bool):
+            raise FxkitError(
+                f"auto_leaves= is True or False, not {auto_leaves!r}. Selectors go in leaves=."
+            )
+        self._finds_leaves = auto_leaves
+        self.auto_leaves: dict[str, str] | None = None
         self._leaves, self._inline = Selection(leaves, "leaves="), Selection(inline, "inline=")
         #: The ``id`` of the selected modules, and of those that must be opened to reach them.
         self._kept: set[int] = set()
@@ -51,8 +70,33 @@ class LeafTracer(BaseTracer):
                 while path := path.rpartition(".")[0]:
                     self._around_selected.add(id(named[path]))
 
+    def _trace(self, root: Root, concrete_args: Any) -> fx.Graph:
+        search = self.search = LeafSearch(self._finds_leaves, self._is_to_be_traced_through)
+        try:
+            while True:
+                try:
+                    graph = super()._trace(root, concrete_args)
+                except NextRound:
+                    pass
+                except TraceError:
+                    if not search.retreat():
+                        raise
+                else:
+                    self.auto_leaves = search.reasons() if search.is_on else None
+                    return graph
+                search.begin_round()
+        finally:
+            self.search = Search()
+
+    def _is_to_be_traced_through(self, callee: Any) -> bool:
+        if isinstance(callee, nn.Module):
+            return self._is_inlined(callee)
+        return any(callee is getattr(item, "body", item) for item in self._inline.functions)
+
     def _registry(self) -> Registry | None:
         others = super()._registry()
+        if found := self.search.registry():
+            others = found | others if others else found
         functions = [
             function for function in self._leaves.functions if not _is_recorded_anyway(function)
         ]
@@ -64,18 +108,26 @@ class LeafTracer(BaseTracer):
         return id(module) in self._inlined or isinstance(module, self._inline.classes)
 
     def _is_chosen(self, module: nn.Module) -> bool:
-        return id(module) in self._kept or isinstance(module, self._leaves.classes)
+        is_selected = id(module) in self._kept or isinstance(module, self._leaves.classes)
+        return is_selected or self.search.is_chosen(module)
 
     def keeps_whole(self, module: nn.Module) -> bool:
         return not self._is_inlined(module) and (
             self._is_chosen(module) or super().keeps_whole(module)
         )
 
-    def opens(self, box: Box[..., Any]) -> bool:
+    def opens(self, box: Box[..., Any], arguments: Any) -> bool:
         is_inlined = any(
             function is box or function is box.body for function in self._inline.functions
         )
-        return is_inlined or super().opens(box)
+        if self._run is not None and self.search.only_saves_guards(box):
+            with self._run.recorder.paused():  # A call on constants needs no guard.
+                contents, is_traced = self._run.arguments.contents, self._run.values.is_traced
+                is_inlined = not any(
+                    is_traced(part) or isinstance(part, torch.Tensor | nn.Module)
+                    for part in contents(arguments)
+                )
+        return is_inlined or super().opens(box, arguments)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if self.keeps_whole(m):
@@ -83,6 +135,21 @@ class LeafTracer(BaseTracer):
         if self._is_inlined(m) or id(m) in self._around_selected:
             return False
         return super().is_leaf_module(m, module_qualified_name)
+
+    def create_proxy(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> fx.Proxy:
+        capture, run = self._capture, self._run
+        is_opaque = kind == "call_module" or isinstance(target, Box)
+        if not (self.search.is_on and is_opaque and capture and run):
+            return super().create_proxy(kind, target, *args, **kwargs)
+        with run.recorder.paused():
+            callee = capture.names.module_at(target) if kind == "call_module" else target
+            given = run.arguments.contents((args, kwargs))
+            self.search.note_call(callee, given, capture.has_values)
+        try:
+            return super().create_proxy(kind, target, *args, **kwargs)
+        except Exception as error:
+            self.search.note_failure(callee, error)
+            raise
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
         node = super().create_node(*args, **kwargs)

@@ -41,9 +41,10 @@ def trace(
 ) -> fx.GraphModule:
     """Trace a module or a function: on the example ``args`` and ``kwargs``, or else symbolically.
 
-    ``options`` go to ``tracer``. Those of the default are ``leaves``, ``inline``, ``tags``,
-    ``wrap`` and ``max_nodes``. The result shares the root's parameters and has all of its
-    ``state_dict`` keys. The model, its inputs and the random generators stay as they were.
+    ``options`` go to ``tracer``. Those of the default are ``leaves``, ``auto_leaves``,
+    ``inline``, ``tags``, ``wrap`` and ``max_nodes``. The result shares the root's parameters and
+    has all of its ``state_dict`` keys. The model, its inputs and the random generators stay as
+    they were.
 
     Example:
         >>> def mean_row(x):
@@ -67,6 +68,8 @@ def trace(
     module: GraphModule = on_root(
         instance.root, graph, name if name.isidentifier() else "GraphModule"
     )
+    if (reasons := getattr(instance, "auto_leaves", None)) is not None:
+        module.meta["auto_leaves"] = reasons
     return module
 
 

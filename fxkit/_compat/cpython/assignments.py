@@ -11,12 +11,12 @@ from fxkit._errors import is_user_file
 
 
 @functools.lru_cache(maxsize=4096)
-def assigns_variables(code: types.CodeType) -> bool:
-    """Whether it, or code nested in it, may assign a cell or a global."""
-    if any(step.opname in ("STORE_DEREF", "STORE_GLOBAL") for step in dis.get_instructions(code)):
-        return True
+def assigned_variables(code: types.CodeType) -> frozenset[str]:
+    """The globals, and the variables of its closure, that it or code nested in it may assign."""
+    stores = ("STORE_DEREF", "STORE_GLOBAL")
+    own = frozenset(step.argval for step in dis.get_instructions(code) if step.opname in stores)
     nested = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return any(map(assigns_variables, nested))
+    return own.union(*map(assigned_variables, nested)).difference(code.co_cellvars)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -60,6 +60,16 @@ class Step(NamedTuple):
     is_jump: bool = False
 
 
+class IdentityTest:
+    """The constant through which rewritten code asks ``left is right``. See ``identity``."""
+
+    def __init__(self, answer: Callable[[Any, Any], bool]) -> None:
+        self._answer = answer
+
+    def __contains__(self, operands: tuple[Any, Any]) -> bool:
+        return self._answer(*operands)
+
+
 def is_readable() -> bool:
     """Whether this Python's bytecode is known. If not, every function seems to have no steps."""
     return sys.version_info[:2] <= NEWEST_KNOWN
@@ -93,6 +103,8 @@ def steps(code: CodeType) -> tuple[Step, ...]:
         if instruction.opname not in _PREFIXES:
             found += _spelled_alike(instruction, start, carried)
             start, carried = None, 0
+        if instruction.opname == "CONTAINS_OP" and type(found[-2].value) is IdentityTest:
+            found[-3:] = [Step("IS_OP", instruction.arg, found[-3].offset, -1)]
     return tuple(found)
 
 

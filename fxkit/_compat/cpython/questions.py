@@ -49,22 +49,22 @@ def consuming(frame: FrameType) -> Step | None:
     return None if index is None else steps(frame.f_code)[index]
 
 
-def is_tested_by_identity(frame: FrameType) -> bool:
-    """Whether the value goes straight into an ``is``, as in ``x.dtype is torch.half``."""
-    step = consuming(frame)
-    return step is not None and step.name == "IS_OP"
-
-
-def singletons_tested(frame: FrameType) -> set[Singleton]:
-    """The constants that the value is tested against with ``is``, at once or through a variable."""
-    listing, index = steps(frame.f_code), _consumer_index(frame)
-    if index is None:
-        return set()
-    if listing[index].name == "STORE_LOCAL":
-        return compared_with_singletons(frame.f_code).get(listing[index].value, set())
-    if listing[index].name == "IS_OP" and _is_singleton(listing[index - 1]):
-        return {listing[index - 1].value}
-    return set()
+def raises_otherwise(frame: FrameType, outcome: bool) -> bool:
+    """Whether the other outcome of a truth test leads straight to a ``raise``."""
+    code, listing = frame.f_code, steps(frame.f_code)
+    if not listing:
+        return False
+    index = bytecode.index_at(code, frame.f_lasti)
+    if listing[index].name == "COMPARE_OP":
+        index += 1
+    jump = listing[index]
+    if jump.name not in ("POP_JUMP_IF_TRUE", "POP_JUMP_IF_FALSE"):
+        return False
+    has_jumped = outcome == (jump.name == "POP_JUMP_IF_TRUE")
+    for step in listing[index + 1 if has_jumped else bytecode.index_at(code, jump.value) :]:
+        if step.is_jump or step.name.startswith(("RETURN", "RAISE")):
+            return step.name.startswith("RAISE")
+    return False
 
 
 def expects_unhashable(frame: FrameType) -> bool:
@@ -137,6 +137,11 @@ def loop_line(frame: FrameType, earlier: int) -> int | None:
     return min(lines, default=None)
 
 
+def passes_on_or_raises(code: CodeType, offset: int) -> bool:
+    """Whether an instruction is a call with stars, as in ``f(*args)``, or a ``raise``."""
+    return dis.opname[code.co_code[offset]] in ("CALL_FUNCTION_EX", "RAISE_VARARGS")
+
+
 # A function as a whole.
 
 
@@ -177,6 +182,21 @@ def may_compare_objects(code: CodeType) -> bool:
             if root.name in ("LOAD_LOCAL", "BINARY_SUBSCR"):
                 return True
     return not bytecode.is_readable()
+
+
+@per_code
+def may_return_none(code: CodeType) -> bool:
+    """Whether it says ``return None``, or can come to its end."""
+    return any(
+        (load.name, load.value, end.name) == ("LOAD_CONST", None, "RETURN_VALUE")
+        for load, end in itertools.pairwise(steps(code))
+    )
+
+
+@per_code
+def has_patterns(code: CodeType) -> bool:
+    """Whether it has a ``match`` statement that asks for a class, which no object is told of."""
+    return any(step.name.startswith("MATCH_") for step in steps(code)) or not bytecode.is_readable()
 
 
 @per_code

@@ -33,7 +33,7 @@ _FIX = (
 )
 
 
-def describe(value: Any, exact: bool = True, depth: int = 0) -> str:
+def describe(value: Any, exact: bool = True, depth: int = 0, opens_objects: bool = True) -> str:
     """The kind of a value: its structure and its constants, with numbers only if ``exact``."""
     if isinstance(value, Tensor):
         return "Tensor"
@@ -46,15 +46,35 @@ def describe(value: Any, exact: bool = True, depth: int = 0) -> str:
     if isinstance(value, (*LITERALS, *_NUMBERS)):
         return f"{value!r}"
     name = _name_of(type(value))
-    if not is_structure(value) or depth > _DEEPEST:
+    is_closed = depth > 0 and not (opens_objects or isinstance(value, tuple | list | dict))
+    if not is_structure(value) or is_closed or depth > _DEEPEST:
         return f"<{name}>"
-    items, depth = items_of(value), depth + 1
+    items, inner = items_of(value), (exact, depth + 1, opens_objects)
     if isinstance(items, dict):
-        parts = [f"{key!r}: {describe(item, exact, depth)}" for key, item in items.items()]
+        parts = [f"{key!r}: {describe(item, *inner)}" for key, item in items.items()]
     else:
-        parts = [describe(item, exact, depth) for item in items or ()]
-    parts += [f"{key}={describe(item, exact, depth)}" for key, item in attributes_of(value).items()]
+        parts = [describe(item, *inner) for item in items or ()]
+    parts += [f"{key}={describe(item, *inner)}" for key, item in attributes_of(value).items()]
     return f"{name}({', '.join(sorted(parts) if name == 'set' else parts)})"
+
+
+def outline_of(value: Any) -> str:
+    """Like ``describe``, but it leaves open what a ``TracedObject`` stands for.
+
+    In a tuple, that is whether an item is a tensor or ``None``, and which dtype or device it is.
+    Of an object that lies inside another, it gives only the class.
+    """
+    if type(value) is tuple:
+        return f"tuple({', '.join([_outline_of_item(item) for item in value])})"
+    return describe(value, exact=False, opens_objects=False)
+
+
+def _outline_of_item(item: Any) -> str:
+    if item is None or isinstance(item, Tensor):
+        return "Tensor or None"
+    if isinstance(item, torch.dtype | torch.device):
+        return "dtype" if isinstance(item, torch.dtype) else "device"
+    return outline_of(item) if type(item) is tuple else describe(item, False, 1, False)
 
 
 @constant_under_dynamo
@@ -75,6 +95,12 @@ def look_at(value: Any, aspect: str) -> Any:
         return describe(value)
     if aspect == "structure":
         return describe(value, exact=False)
+    if aspect == "outline":
+        return outline_of(value)
+    if aspect == "scalarness":
+        return value.ndim == 0 if isinstance(value, Tensor) else isinstance(value, _NUMBERS)
+    if aspect == "class":
+        return _name_of(type(value))
     if aspect == "presence":
         return value is not None
     if aspect == "len":
@@ -125,18 +151,29 @@ def guard(
     where: str,
     modes: Entered | None = None,
     fix: str = _FIX,
+    leaf: str = "",
 ) -> None:
-    """Raise ``GuardError`` unless that aspect of the value is what the example had."""
+    """Raise ``GuardError`` unless that aspect of the value is what the example had.
+
+    ``leaf`` names the call that ``auto_leaves`` would keep whole in order to avoid this guard.
+    """
     if isinstance(value, fx.Proxy):
-        options = {} if fix == _FIX else {"fix": fix}
+        options = ({} if fix == _FIX else {"fix": fix}) | ({"leaf": leaf} if leaf else {})
         value.tracer.create_proxy("call_function", guard, (value, aspect, expected, where), options)
     elif _is_captured(ok := holds(value, aspect, expected)):
-        _check_later(ok, f"{_summary(aspect, expected)}.\n  {where}\n{fix}", False, modes)
+        message = f"{_summary(aspect, expected)}.\n  {where}\n{with_auto_leaves(fix, leaf)}"
+        _check_later(ok, message, False, modes)
     elif not ok:
         leave_all(modes)
         found = not expected if aspect == "bool" else look_at(value, aspect)
         found = "this one" if aspect == "identity" else found
-        raise GuardError(f"{_summary(aspect, expected)} and is now {found}.\n  {where}\n{fix}")
+        what = f"{_summary(aspect, expected)} and is now {found}."
+        raise GuardError(f"{what}\n  {where}\n{with_auto_leaves(fix, leaf)}")
+
+
+def with_auto_leaves(fix: str, leaf: str) -> str:
+    """Some advice, extended by ``auto_leaves`` if there is a call that it would keep whole."""
+    return f"{fix} Or trace with auto_leaves=True, which keeps `{leaf}` whole." if leaf else fix
 
 
 @stored("check_assert")
@@ -152,10 +189,14 @@ def check_assert(condition: Any, message: str, *values: Any, modes: Entered | No
         raise AssertionError(fill(message, values))
 
 
+def subject_of(aspect: str) -> str:
+    """An aspect in the words of a message."""
+    return _ASPECTS.get(aspect, f"the {aspect}")
+
+
 def _summary(aspect: str, expected: Any) -> str:
-    subject = _ASPECTS.get(aspect, f"the {aspect}")
     was = "another object" if aspect == "identity" else expected
-    return f"This input takes a path that was not traced: {subject} was {was}"
+    return f"This input takes a path that was not traced: {subject_of(aspect)} was {was}"
 
 
 def _is_captured(ok: Any) -> bool:

@@ -6,6 +6,7 @@ The stand-ins of ``call_sites`` end up here. The run is not paused, so a tensor'
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from fxkit._compat.tracing import without_torch_function
 from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.example.values.numbers import TRACED, TracedFloat, TracedInt
+from fxkit._tracers.example.values.objects import Source, TracedObject, read, value_of
 from fxkit._tracers.recording.interception.call_sites import CLOCKS
 from fxkit._tracers.recording.node_meta import leaves_of
 from fxkit._tracers.recording.recorder import GraphRecorder
@@ -41,6 +43,10 @@ def call_builtin(
         return _cond(*args, **kwargs)
     if kwargs or not args:
         return NotImplemented
+    if function is type and type(args[0]) is TracedObject:
+        return args[0].__class__
+    if function in (torch.finfo, torch.iinfo) and type(args[0]) is TracedObject:
+        return _limits(recorder, values, function, args[0])
     if function is type and type(args[0]) in TRACED:
         arithmetic.fix_type(args[0])
         return args[0].__class__
@@ -64,6 +70,29 @@ def call_builtin(
     return NotImplemented
 
 
+def _limits(recorder: GraphRecorder, values: ExampleValues, function: Any, dtype: Any) -> Any:
+    """``torch.finfo(x.dtype)``, whose ``min`` and ``eps`` follow the dtype."""
+    with recorder.paused():
+        node = recorder.helper(function, values.node_of(dtype))
+        on_read = functools.partial(read, dtype)
+        return values.stand_in_for(
+            _Limits(recorder, values, function(value_of(dtype)), node, on_read)
+        )
+
+
+class _Limits(Source):
+    def __init__(self, recorder: GraphRecorder, values: ExampleValues, *args: Any) -> None:
+        super().__init__(recorder, *args)
+        self._values = values
+
+    def attribute(self, name: str) -> Any:
+        if type(number := getattr(self.value, name)) not in (int, float):
+            return super().attribute(name)
+        node = self.recorder.helper(getattr, self.node, name)
+        self._values.note_value(node, number)
+        return self._values.arithmetic.number(number, node)
+
+
 def _convert(values: ExampleValues, function: Any, value: Any) -> Any:
     number = value.item() if isinstance(value, Tensor) else value
     if type(number) not in (TracedInt, TracedFloat):
@@ -85,7 +114,7 @@ def _guard_class(recorder: GraphRecorder, values: ExampleValues, value: Any, cla
         node = values.tensors.nodes.get(value)
         for kind in filter(_is_users_subclass, leaves_of(classes)) if node else ():
             asked = recorder.helper(isinstance, node, recorder.constant(kind).node)
-            recorder.guard(asked, "bool", isinstance(value, kind))
+            recorder.guard(asked, "bool", isinstance(value, kind), stays=True)
 
 
 def _is_users_subclass(kind: Any) -> bool:

@@ -24,11 +24,15 @@ from fxkit._compat.watching import OperatorWatcher, may_draw, written_tensors
 from fxkit._graph import runtime
 from fxkit._graph.runtime.guards import describe
 from fxkit._objects.structure import LITERALS, is_structure
+from fxkit._tracers.example.leaf_results import LeafResults
 from fxkit._tracers.example.results import Results
 from fxkit._tracers.example.values.facts import DATA, NO_INPUTS, STATE, Facts, meta_for
 from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.example.values.numbers import plain
+from fxkit._tracers.example.values.objects import value_of
 from fxkit._tracers.recording.arguments import Arguments
+from fxkit._tracers.recording.call_stack import Scope
+from fxkit._tracers.recording.interception.listener import active
 from fxkit._tracers.recording.node_meta import EFFECT, HELPER, leaves_of
 from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.recording.torch_calls import SEEDING, is_own_generator, name_of, writes_in_place
@@ -104,12 +108,13 @@ class Calls:
         self._capture, self._recorder, self._values = capture, recorder, values
         self._arguments, self._results, self._facts = arguments, results, values.facts
         self._assignments, self._leaf_state = assignments, leaf_state
+        self.leaf_results = LeafResults(capture.search, recorder, values, arguments, results)
         #: Whether a tensor that outlives the call was written to.
         self.has_written_state = False
         #: The state in which the latest draw left each of the model's generators, by its ``id``.
         self.generators: dict[int, Tensor] = {}
-        #: The line of the first such draw.
-        self.first_draw = ""
+        #: The line and the calls of the first such draw.
+        self.first_draw: tuple[str, list[Scope]] | None = None
 
     # PyTorch's functions and methods.
 
@@ -167,7 +172,7 @@ class Calls:
             raise self._recorder.refuse(SEEDING)
         result = callee(*args, **kwargs)
         self.generators[id(generator)] = generator.get_state()
-        self.first_draw = self.first_draw or self._recorder.where()
+        self.first_draw = self.first_draw or (self._recorder.where(), self._recorder.stack.scopes())
         return result
 
     def _guard_result(self, node: fx.Node, name: str, args: Any, result: Any) -> None:
@@ -194,17 +199,17 @@ class Calls:
     # Leaves and boxes.
 
     def opaque_call(
-        self, call: NodeCall, compute: Callable[..., Any] | None
+        self, call: NodeCall, compute: Callable[..., Any] | None, follows: bool
     ) -> tuple[fx.Node, Any]:
         """Like ``torch_call``, for a call of which only the arguments and the result can be seen.
 
-        ``compute`` stands in for the node's target, if it is given.
+        ``compute`` stands in for the node's target, if it is given. ``follows`` is as for
+        ``LeafResults.bind``.
         """
         nodes, args, kwargs, given = self._pass_arguments(call)
         objects = [Tracked(value, None) for value in given if is_structure(value)]
         versions = _versions(given)
         only_tensors = all(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
-        sketch = None if only_tensors else sketch_arguments(args, kwargs, plain)
         module = self._capture.names.module_at(call.target) if call.op == "call_module" else None
         is_stock = module is not None and _is_stock(module)
         if not is_stock:
@@ -214,10 +219,11 @@ class Calls:
         is_plain = is_stock and module not in self._assignments.owners
         callee = module if module is not None else compute or call.callee()
         operators = _Operators()
-        with self._watching(nodes, operators):
+        with self._values.without_stand_ins(given), self._watching(nodes, operators):
+            sketch = None if only_tensors else sketch_arguments(args, kwargs, plain)
             result = self._evaluate(callee, args, kwargs, is_plain)
         if self._leaf_state:
-            self._leaf_state.note_changes(places)
+            self._leaf_state.note_changes(callee, places)
         node = self._add_node(call, nodes, result)
         if sketch is not None:
             node.meta[ARGUMENTS] = sketch
@@ -232,13 +238,14 @@ class Calls:
             self._note_write(node, list(map(self._values.node_of, written)), facts.own)
         if not is_stock:
             facts.rank_from = None
-            if not isinstance(result, Tensor):
-                self._recorder.guard(node, "structure", describe(result, exact=False))
         self._results.rebind_changed(call.target, objects)
         is_dirty = call.target is runtime.apply_function and any(
             result is tensor for tensor in written
         )
-        return node, self._results.bind(result, node, result if is_dirty else None)
+        if is_stock or is_dirty:
+            return node, self._results.bind(result, node, result if is_dirty else None)
+        is_leaf = module is not None or isinstance(callee, Box)
+        return node, self.leaf_results.bind(callee, result, node, follows and is_leaf)
 
     def _pass_arguments(self, call: NodeCall) -> tuple[Any, Any, Any, list[Any]]:
         """The node's arguments, the callee's ``args`` and ``kwargs``, and all that is in those."""
@@ -248,19 +255,39 @@ class Calls:
         with self._arguments.by_reference(may_change=call.target in self._capture.lessons.changers):
             nodes = self._arguments.of_call(call.args, call.kwargs)
         args, kwargs = plain(call.args), plain(call.kwargs)
-        return nodes, args, kwargs, list(self._arguments.contents((*args, *kwargs.values())))
+        return nodes, args, kwargs, self._known_contents((*args, *kwargs.values()))
+
+    def _known_contents(self, values: tuple[Any, ...]) -> list[Any]:
+        """What is in some arguments, but for the parts of a passed object that have no nodes."""
+        tracked, passed = self._arguments.tracked, self._results.passed
+        found, closed = [], passed.keys() - tracked.keys()
+        for part in self._arguments.contents(values, closed):
+            behind = value_of(part)
+            if id(behind) in closed:
+                found += [item for item in self._arguments.contents(behind) if id(item) in tracked]
+            elif id(behind) in passed and behind is not part:
+                found += self._arguments.contents(behind)
+            else:
+                found.append(behind)
+        return found
 
     def _evaluate(self, callee: Any, args: Any, kwargs: Any, is_plain: bool) -> Any:
         """Run a leaf or a box. Unless it ``is_plain``, it may meet traced sizes or keep tensors."""
-        recorder = self._recorder
+        recorder, was_on_meta = self._recorder, active.is_leaf_on_meta
         try:
             if is_plain:
                 return callee(*args, **kwargs)
+            given = leaves_of((args, kwargs))
+            active.is_leaf_on_meta = any(isinstance(arg, Tensor) and arg.is_meta for arg in given)
             with recorder.observers.function_mode, recorder.stack.inside(None, sys._getframe()):
                 return (callee.run if isinstance(callee, Box) else callee)(*args, **kwargs)
-        except (RuntimeError, IndexError, ValueError) as error:
-            recorder.note_failure(error)
+        except Exception as error:
+            recorder.raised_in_leaf = error
+            if isinstance(error, RuntimeError | IndexError | ValueError):
+                recorder.note_failure(error)
             raise
+        finally:
+            active.is_leaf_on_meta = was_on_meta
 
     # Both.
 

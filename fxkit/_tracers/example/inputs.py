@@ -22,14 +22,16 @@ from fxkit._errors import is_installed
 from fxkit._graph import runtime
 from fxkit._graph.runtime.objects import build
 from fxkit._objects.structure import is_structure
+from fxkit._tracers.example.module_arguments import ModuleArgument
+from fxkit._tracers.example.passed_arguments import PassedArguments
 from fxkit._tracers.example.results import Results, is_constant
 from fxkit._tracers.example.values.facts import DATA, Facts, Memory, meta_for
 from fxkit._tracers.example.values.lookup import ExampleValues
-from fxkit._tracers.example.values.tensors import alias
+from fxkit._tracers.example.values.tensors import alias, copy_of_input
 from fxkit._tracers.recording.arguments import Arguments
 from fxkit._tracers.recording.errors import StartAgain, brief
 from fxkit._tracers.recording.recorder import GraphRecorder
-from fxkit._tracers.recording.signature import Signature, Slot
+from fxkit._tracers.recording.signature import OMITTED, Signature, Slot
 from fxkit._tracers.recording.tracked import Tracked
 from fxkit._tracers.runs.capture import Capture
 
@@ -63,6 +65,8 @@ class Inputs:
     ) -> None:
         self._lessons, self._recorder, self._values = capture.lessons, recorder, values
         self._arguments, self._results = arguments, results
+        self._modules = capture.names.modules
+        self.passed = PassedArguments(capture.lessons, recorder, values, arguments, results)
         self._definition = brief(capture.first_line).partition(": ")[0]
         #: Each tensor of the example with the model's copy, and each copy's node by its ``id``.
         self._tensors: list[tuple[Tensor, Tensor]] = []
@@ -73,9 +77,18 @@ class Inputs:
         #: The ``id`` of those originals that the example has in several places.
         self._repeated: set[int] = set()
 
-    def add(self, signature: Signature, example: Example) -> tuple[list[Any], dict[str, Any]]:
-        """Add the placeholders and their guards, and return the model's args and kwargs."""
+    def add(
+        self, signature: Signature, example: Example, follows: bool
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Add the placeholders and their guards, and return the model's args and kwargs.
+
+        If the run ``follows`` passed values, some arguments may get by with fewer guards.
+        """
         given = signature.bind(*example)
+        if follows and not signature.is_decorated:  # A decorator could tell that they are given.
+            omitted = (slot for slot in signature.slots if slot.name not in given)
+            given |= {slot.name: None for slot in omitted if slot.is_optional}
+        originals = dict(given)
         nodes = [self._placeholder(slot, given) for slot in signature.slots]
         for slot, node in zip(signature.slots, nodes, strict=True):
             self._values.facts[node] = Facts(DATA, memory=Memory(outlives_call=True))
@@ -83,11 +96,20 @@ class Inputs:
                 given[slot.name] = self._values.arithmetic.number(number.value, node)
                 continue
             where = f"argument `{slot.target}` in {self._definition}"
-            self._recorder.add(runtime.guard, node, *slot.kind_guard(given), where)
-            if slot.name in given:
-                given[slot.name] = self._copy(given[slot.name], node)
-                if slot.is_variadic:  # The caller never sees what the model does to `**kwargs`.
-                    self._arguments.tracked.pop(id(given[slot.name]), None)
+            may_pass, value = follows and not slot.is_variadic, given.get(slot.name)
+            others = [other for name, other in originals.items() if name != slot.name]
+            if may_pass and self.passed.can_pass(node, value, others):
+                self._recorder.add(runtime.guard, node, "class", type(value).__name__, where)
+                given[slot.name] = self.passed.add_object(node, value)
+                continue
+            guard = self._recorder.add(runtime.guard, node, *slot.kind_guard(given), where)
+            if slot.name not in given:
+                continue
+            value = given[slot.name] = self._copy(value, node)
+            if slot.is_variadic:  # The caller never sees what the model does to `**kwargs`.
+                self._arguments.tracked.pop(id(value), None)
+            elif may_pass and isinstance(value, Tensor | None) and slot.default_args != (OMITTED,):
+                given[slot.name] = self.passed.add_optional(node, value, guard)
         return signature.call(given, len(example.args))
 
     def _placeholder(self, slot: Slot, given: dict[str, Any]) -> fx.Node:
@@ -133,12 +155,7 @@ class Inputs:
             recorder.guard(is_same, "bool", original is tensor)
             if original is tensor:
                 return earlier
-        copy = tensor.data if type(tensor) in (Tensor, nn.Parameter) else tensor.detach()
-        if tensor.requires_grad:
-            copy.requires_grad_()
-            with torch.enable_grad():
-                copy = copy if tensor.is_leaf else copy.clone()
-        vars(copy).update(vars(tensor))
+        copy = copy_of_input(tensor)
         self._tensors.append((tensor, copy))
         self._tensor_nodes[id(copy)] = values.tensors.nodes[copy] = node
         values.facts[node] = Facts(DATA, frozenset([node]), Memory(outlives_call=True))
@@ -157,8 +174,11 @@ class Inputs:
         return self._results.bind(value, read)
 
     def _pass_as_it_is(self, value: Any, node: fx.Node) -> Any:
-        """An object that cannot be copied must be the same one on each call."""
+        """Most objects that cannot be copied must be the same one on each call."""
         recorder = self._recorder
+        if isinstance(value, nn.Module) and value not in self._modules:
+            source = ModuleArgument(recorder, self._values, self._results, value, node)
+            return self._values.stand_in_for(source)
         if isinstance(value, torch.Generator):
             self._arguments.tracked[id(value)] = Tracked(value, node)
         elif type(value).__module__ == "numpy" and value.shape:
@@ -210,13 +230,13 @@ class Inputs:
         if not (self._lessons.shares_inputs or self._repeated.isdisjoint(changed.values())):
             self._lessons.shares_inputs = True
             raise StartAgain
-        for kind in dict.fromkeys(
-            type(tracked.value) for _, tracked in copies if tracked.node in changed
-        ):
-            alike = [tracked.node for _, tracked in copies if type(tracked.value) is kind]
+        opened = self.passed.opened()
+        kinds = {tracked.node: type(tracked.value) for _, tracked in copies} | opened
+        for kind in dict.fromkeys(kinds[node] for node in (*changed, *opened)):
+            alike = [node for node in kinds if kinds[node] is kind]
             if len(alike) > 1:
-                written = [node for node in alike if node in changed]
-                others = [node for node in alike if node not in changed]
+                written = [node for node in alike if node in changed or node in opened]
+                others = [node for node in alike if node not in written]
                 self._recorder.add(
                     runtime.guard, (written, others), "distinctness", True, self._definition
                 )

@@ -4,6 +4,9 @@ In ``torch.zeros(n, device=x.device)``, Python gets a real ``torch.device``, whi
 So reading it adds a guard. But if the bytecode hands it straight to a call, and that very call then
 arrives with that very object, nothing else can have seen it. The guard is then taken back, and the
 call gets the node ``x.device``.
+
+With ``auto_leaves``, where each guard costs a leaf, Python gets a stand-in. That also follows
+``dtype = x.dtype`` into a later ``y.to(dtype)``.
 """
 
 from __future__ import annotations
@@ -16,7 +19,8 @@ import torch
 from torch import fx
 
 from fxkit._compat.cpython import bytecode, questions
-from fxkit._tracers.example.values.facts import STATE, Facts, FactsByNode, meta_for
+from fxkit._tracers.example.values.facts import STATE, Facts, meta_for
+from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.recording.recorder import GraphRecorder
 
 #: How many reads can be on their way into calls at once.
@@ -35,8 +39,10 @@ class _Pending(NamedTuple):
 class TensorOptions:
     """One run's reads of dtypes and devices."""
 
-    def __init__(self, recorder: GraphRecorder, facts: FactsByNode) -> None:
-        self._recorder, self._facts = recorder, facts
+    def __init__(self, recorder: GraphRecorder, values: ExampleValues) -> None:
+        self._recorder, self._values, self._facts = recorder, values, values.facts
+        #: Whether the model gets the result of ``follow``, and not the value itself.
+        self.are_followed = False
         self._pending: list[_Pending] = []
         self._nodes: dict[tuple[fx.Node, str], fx.Node] = recorder.new_cache()
 
@@ -48,6 +54,11 @@ class TensorOptions:
         step, consumer = bytecode.current(caller), questions.consuming(caller)
         if is_first_read and step and step.value == name and consumer and consumer.name == "CALL":
             self._pending.append(_Pending(caller, consumer, value, guard))
+
+    def follow(self, tensor: fx.Node, name: str, value: Any) -> Any:
+        """A ``TracedObject`` for a dtype or a device. It is guarded if Python looks at it."""
+        guard = functools.partial(self._recorder.guard, tensor, name, value)
+        return self._values.traced_object(value, self.proxy_for(tensor, name, value).node, guard)
 
     def with_nodes(self, caller: FrameType, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """The arguments of a call, with a proxy for each value that has come straight to it."""

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fxkit._compat.cpython import questions
+from fxkit._errors import is_user_file
 from fxkit._graph import runtime
 from fxkit._tracers.example.options import TensorOptions
 from fxkit._tracers.example.values.lookup import ExampleValues
@@ -133,10 +134,12 @@ class Reading:
 
     def _option(self, read: Read) -> Any:
         value = read.value()
-        if self._values.varies(read.tensor):
-            self._options.note_read(
-                self._values.node_of(read.tensor), read.name, value, read.caller
-            )
+        if not self._values.varies(read.tensor):
+            return value
+        node = self._values.node_of(read.tensor)
+        if self._options.are_followed and is_user_file(read.caller.f_code.co_filename):
+            return self._options.follow(node, read.name, value)
+        self._options.note_read(node, read.name, value, read.caller)
         return value
 
     def _requires_grad(self, read: Read) -> Any:

@@ -17,13 +17,14 @@ from torch import Tensor, fx, nn
 from torch.utils.hooks import BackwardHook
 
 from fxkit._compat.cpython import questions
+from fxkit._compat.cpython.identity import has_unreported_tests
 from fxkit._graph.runtime.guards import describe
 from fxkit._graph.runtime.objects import build, refill
 from fxkit._objects.structure import LITERALS, attributes_of, is_numpy_item, is_structure, items_of
 from fxkit._tracers.example.values.facts import DATA, Facts, meta_for
 from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.example.values.numbers import TRACED
-from fxkit._tracers.example.values.tensors import alias
+from fxkit._tracers.example.values.objects import TracedObject
 from fxkit._tracers.recording.errors import StartAgain
 from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.recording.tracked import Tracked
@@ -51,6 +52,8 @@ class Results:
             values,
             tracked,
         )
+        #: The stand-in for each argument that the model has only as one, by that argument's ``id``.
+        self.passed: dict[int, Any] = {}
 
     def read_part(self, getter: Any, parent: fx.Node, key: Any, value: Any) -> fx.Node:
         """A node for an item or an attribute of another node's value."""
@@ -92,6 +95,8 @@ class Results:
         keeps its identity, where one that stands alone is copied.
         """
         values = self._values
+        if id(value) in self.passed or type(value) is TracedObject:
+            return self.passed.get(id(value), value)
         if isinstance(value, Tensor):
             return self._bind_tensor(value, node, written)
         if type(value) in TRACED:
@@ -110,9 +115,13 @@ class Results:
         if isinstance(value, tuple) or (type(value) in (list, dict) and not in_object):
             visit = functools.partial(self.bind, in_object=in_object)
             return build(type(value), *self.map_parts(value, node, visit, _needs_node))
+        self.open(value, node)
+        return value
+
+    def open(self, value: Any, node: fx.Node) -> None:
+        """Give nodes to the parts of a list, a dict or an object, and track it from now on."""
         self._tracked[id(value)] = Tracked(value, node)  # It may contain itself.
         self._bind_in_place(value, node, _needs_node)
-        return value
 
     def _bind_in_place(self, value: Any, node: fx.Node, is_wanted: Callable[[Any], bool]) -> None:
         visit = functools.partial(self.bind, in_object=True)
@@ -122,14 +131,15 @@ class Results:
     def _bind_tensor(self, tensor: Tensor, node: fx.Node, written: Any) -> Tensor:
         """A call may return its argument on the example only, as dropout does in ``eval()``.
 
-        So the result gets an object of its own, unless the model is about to ask with ``is``.
+        So the result gets an object of its own. An ``is`` in the model's code still gets the answer
+        of eager mode, but PyTorch's layers ask unseen, so for them the result stays the argument.
         """
         tensors = self._values.tensors
         if tensor is not written and tensors.is_known(tensor):
             if self._is_compared_by_identity(tensor):
                 self._recorder.guard(node, "identity", tensors.node_of(tensor))
                 return tensor
-            tensor = alias(tensor)
+            tensor = tensors.alias(tensor)
         tensors.bind(tensor, node)
         return tensor
 
@@ -137,6 +147,7 @@ class Results:
         return any(
             frame.f_locals.get(name) is tensor
             for frame in self._recorder.stack.frames()
+            if has_unreported_tests(frame.f_code)
             for name in questions.compared_by_identity(frame.f_code)
         )
 
@@ -183,7 +194,8 @@ class Results:
             return type(part) in (int, float) or (_needs_node(part) and id(part) not in unchanged)
 
         self._values.facts[node] = Facts(DATA, None)
-        self._recorder.guard(node, "structure", describe(old.value, exact=False), once=False)
+        structure = describe(old.value, exact=False)
+        self._recorder.guard(node, "structure", structure, once=False, stays=True)
         self._bind_in_place(old.value, node, is_wanted)
 
 

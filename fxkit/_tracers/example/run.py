@@ -16,8 +16,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from fxkit._compat.autograd_functions import call_forward
+from fxkit._compat.cpython import questions
+from fxkit._compat.cpython.identity import has_unreported_tests
+from fxkit._compat.cpython.monitoring import UNKNOWN
 from fxkit._compat.tracing import without_torch_function
 from fxkit._graph import runtime
+from fxkit._objects.structure import is_structure
 from fxkit._tracers.example.builtins import call_builtin
 from fxkit._tracers.example.calls import Calls, NodeCall
 from fxkit._tracers.example.inputs import Example, Inputs
@@ -28,7 +32,10 @@ from fxkit._tracers.example.results import Results
 from fxkit._tracers.example.values.facts import DATA, EARLIER_DATA, STATE, Facts
 from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.example.values.numbers import TRACED, plain
-from fxkit._tracers.recording.errors import KEEP_WHOLE
+from fxkit._tracers.example.values.objects import TracedObject, read, value_of
+from fxkit._tracers.recording.call_stack import Scope
+from fxkit._tracers.recording.errors import KEEP_WHOLE, StartAgain
+from fxkit._tracers.recording.interception.call_sites import TYPE_QUESTIONS
 from fxkit._tracers.recording.node_meta import leaves_of
 from fxkit._tracers.recording.signature import Signature
 from fxkit._tracers.recording.torch_calls import split_call
@@ -36,9 +43,12 @@ from fxkit._tracers.runs.attributes import Attribute
 from fxkit._tracers.runs.capture import Capture
 from fxkit._tracers.runs.modes import Mode
 from fxkit._tracers.runs.run import Run
+from fxkit._tracers.runs.search import Following
 
 #: These reach ``__torch_function__``, but compute nothing that a graph needs.
 _NOT_RECORDED = ("device", "_parse_to", "__dir__")
+#: An ``is`` between two of these is by far the commonest, and needs no guard.
+_PLAIN = frozenset({type(None), bool, int, float, str, tuple, list, dict, type})
 
 
 class ExampleCall(NamedTuple):
@@ -66,7 +76,7 @@ class ExampleRun(Run):
         recorder.on_node += [self._note_stack_trace, NodeLimit(recorder, call.max_nodes)]
         self._results = Results(capture, recorder, values, arguments.tracked)
         self._inputs = Inputs(capture, recorder, values, arguments, self._results)
-        self._options = TensorOptions(recorder, values.facts)
+        self._options = TensorOptions(recorder, values)
         self._reading = Reading(recorder, self.text, values, self._options, capture.asked)
         leaf_state = self.leaf_state if self.is_checking_leaf_state else None
         self._calls: Calls = Calls(
@@ -77,6 +87,8 @@ class ExampleRun(Run):
         #: The target of the call that is on its way to ``create_proxy`` and is not to be looked
         #: into, and what computes it if not the target itself.
         self._opaque: tuple[Any, Callable[..., Any] | None] = None, None
+        #: Whether code has run that can tell a ``TracedObject`` from its value unseen.
+        self._has_missed_a_test = False
 
     def make_values(self) -> ExampleValues:
         previous = self.previous
@@ -86,13 +98,33 @@ class ExampleRun(Run):
         return ExampleValues(self.capture, self.recorder, self.text, previous.values, stored)
 
     def call_model(self) -> None:
+        self._options.are_followed = self.following is Following.ALL
         with self.recorder.paused():
-            args, kwargs = self._inputs.add(self._call.signature, self._call.example)
+            follows = self.following >= Following.PASSED_VALUES
+            args, kwargs = self._inputs.add(self._call.signature, self._call.example, follows)
         result = self.call_root(args, kwargs)
         with self.recorder.paused():
             self._inputs.guard_changed()
         self.add_output(result)
-        self._options.forget()
+        with self.recorder.paused():
+            self._inputs.passed.finish()
+
+    def execute(self) -> None:
+        try:
+            super().execute()
+        finally:
+            self._options.forget()
+            self.values.release_objects()
+        if self._has_missed_a_test and self.following and not self.recorder.obstacles.found:
+            self.capture.search.follow_less()
+
+    def has_traced_objects(self) -> bool:
+        return self.values.has_stand_ins
+
+    def on_failure(self) -> None:
+        if self._inputs.passed.give_up_those_read():
+            raise StartAgain from None
+        self.capture.search.may_follow_less = self.has_traced_objects()
 
     def _note_stack_trace(self, node: fx.Node) -> None:
         if "stack_trace" not in node.meta and (trace := self.recorder.stack.stack_trace()):
@@ -100,6 +132,45 @@ class ExampleRun(Run):
 
     def on_function_start(self, frame: FrameType) -> None:
         self.must_start_again |= self._inputs.guard_comparisons(frame)
+        if self.following:
+            code = frame.f_code
+            self._has_missed_a_test |= has_unreported_tests(code) or questions.has_patterns(code)
+
+    # What kind of value something is.
+
+    def is_same(self, left: Any, right: Any) -> bool:
+        if type(left) in _PLAIN and type(right) in _PLAIN:
+            return left is right
+        first, second = value_of(left), value_of(right)
+        if left is right or not self.recorder.observers.is_recording():
+            return first is second
+        with self.recorder.paused():
+            if issubclass(type(left), Tensor) and issubclass(type(right), Tensor):
+                return self._are_the_same_tensor(left, right)
+            for value, other in (left, second), (right, first):
+                self._look_at(value)
+                if type(value) is TracedObject and type(value_of(value)) is type(other):
+                    read(value)
+        return first is second
+
+    def _are_the_same_tensor(self, first: Tensor, second: Tensor) -> bool:
+        tensors = self.values.tensors
+        answer = tensors.are_the_same(first, second)
+        if first in tensors.nodes and second in tensors.nodes:
+            same = self.recorder.helper(operator.is_, tensors.nodes[first], tensors.nodes[second])
+            self.recorder.guard(same, "bool", answer, stays=not answer)
+        return answer
+
+    def _look_at(self, value: Any) -> None:
+        """Python learns whether a value is a tensor, ``None`` or something else."""
+        if type(value) is TracedObject:
+            if value_of(value) is None:
+                read(value)
+        elif type(value) in TRACED:
+            self.values.arithmetic.rule_out_tensor(value)
+        elif issubclass(type(value), Tensor) and (node := self.values.tensors.nodes.get(value)):
+            self._inputs.passed.look_at(node)
+            self._calls.leaf_results.look_at(node)
 
     # Calls that become nodes.
 
@@ -107,7 +178,11 @@ class ExampleRun(Run):
         op, target, name, node_args = split_call(func, args, caller)
         if name in self._reading.handlers and args and isinstance(args[0], Tensor):
             return self._reading.read(Read(name, func, args, kwargs, caller))
-        if name in _NOT_RECORDED or name.startswith("_record_function"):
+        is_recorded = name not in _NOT_RECORDED and not name.startswith("_record_function")
+        for value in (*args, *kwargs.values()) if self.values.sources else ():
+            if not is_recorded or is_structure(value_of(value)):  # The call needs the parts' nodes.
+                read(value)
+        if not is_recorded:
             return func(*plain(args), **plain(kwargs))
         node_args, kwargs = self._options.with_nodes(caller, node_args, kwargs)
         try:
@@ -148,7 +223,7 @@ class ExampleRun(Run):
         (opaque_target, compute), self._opaque = self._opaque, (None, None)
         with self.recorder.paused():
             if op == "call_module" or opaque_target is target:
-                node, value = self._calls.opaque_call(call, compute)
+                node, value = self._calls.opaque_call(call, compute, bool(self.following))
             elif op in ("call_function", "call_method"):
                 node, value = self._calls.torch_call(call)
             else:
@@ -168,10 +243,15 @@ class ExampleRun(Run):
     # Calls that do not.
 
     def call_builtin(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if function in TYPE_QUESTIONS and args:
+            with self.recorder.paused():
+                self._look_at(args[0])
         result = call_builtin(self.recorder, self.values, function, args, kwargs)
         return super().call_builtin(function, args, kwargs) if result is NotImplemented else result
 
     def hides_its_type(self, question: Any, value: Any) -> bool:
+        self._has_missed_a_test |= value is UNKNOWN or type(value) is TracedObject
+        self._look_at(value)
         return question is type and type(value) in TRACED
 
     def on_unrecorded_function(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -227,7 +307,7 @@ class ExampleRun(Run):
     def equivalents(self, settled: Collection[Attribute]) -> dict[fx.Node, fx.Node | None]:
         return self.values.tensors.unchanged | self.values.leftovers.equivalents(settled)
 
-    def unexplained_line(self) -> str:
+    def unexplained_line(self) -> tuple[str, list[Scope]] | None:
         return self.values.tensors.unexplained_line or self._calls.first_draw
 
     def may_part_next_time(self) -> bool:

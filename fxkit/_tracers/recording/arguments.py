@@ -15,7 +15,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any, Protocol
 
@@ -64,8 +64,8 @@ class Values(Protocol):
     def fixed_key(self, key: Any) -> Any:
         """A key of a dict with traced numbers replaced by plain ones, under guards."""
 
-    def note_value(self, node: fx.Node, value: Any) -> None:
-        """Say in a node's ``meta`` what its value is on the example."""
+    def note_value(self, node: fx.Node, value: Any, contents: Iterable[Any] = ()) -> None:
+        """Say in a node's ``meta`` what its value, which has these contents, is on the example."""
 
 
 class Arguments:
@@ -83,13 +83,16 @@ class Arguments:
 
     # Looking into values.
 
-    def contents(self, value: Any) -> Iterator[Any]:
-        """The value and everything in it that a graph could build. Modules are not entered."""
+    def contents(self, value: Any, closed: Container[int] = ()) -> Iterator[Any]:
+        """The value and everything in it that a graph could build.
+
+        Modules are not entered, nor are the objects whose ``id`` is in ``closed``.
+        """
 
         def is_open(part: Any) -> bool:
-            return not self.values.is_traced(part) and (
-                type(part) in _REBUILT or is_structure(part)
-            )
+            if self.values.is_traced(part) or id(part) in closed:
+                return False
+            return type(part) in _REBUILT or is_structure(part)
 
         return walk(value, opaque=True, into=is_open)
 
@@ -144,11 +147,11 @@ class Arguments:
         if kind is tuple:
             return tuple([convert(item) for item in value])
         if isinstance(value, Tensor) or self.values.is_traced(value):
+            if self.tracked and id(behind := self.values.plain(value)) in self.tracked:
+                self._write_back_inside(behind)  # It is a stand-in for that object.
             return self.values.node_of(value)
         if id(value) in self.tracked and (self._wants_references or kind not in (list, dict)):
-            for part in list(self.contents(value)):
-                if id(part) in self.tracked:
-                    self._write_back(part)
+            self._write_back_inside(value)
             return self.tracked[id(value)].node
         if self._tracks_containers and kind in (list, dict):
             return self._convert_object(value)
@@ -262,7 +265,7 @@ class Arguments:
                 parts = self._parts(items, attributes)
             node = recorder.helper(runtime.build, self._constant(kind), *parts)
         self._being_built.remove(id(value))
-        self.values.note_value(node, value)
+        self.values.note_value(node, value, self.contents(value))
         self.tracked[id(value)] = Tracked(value, node)
         return node
 
@@ -298,6 +301,11 @@ class Arguments:
         """Replay on the graph's objects all that traced code has done to the tracked ones."""
         for tracked in list(self.tracked.values()):
             self._write_back(tracked.value)
+
+    def _write_back_inside(self, value: Any) -> None:
+        for part in list(self.contents(value)):
+            if id(part) in self.tracked:
+                self._write_back(part)
 
     def _write_back(self, value: Any) -> None:
         tracked = self.tracked[id(value)]

@@ -85,11 +85,11 @@ class CallStack:
     def scopes(self, innermost: FrameType | None = None) -> list[Scope]:
         """The calls in progress, innermost first."""
         frames = self._inner_frames(innermost or sys._getframe(1))
-        found: list[Scope] = [frame.f_code for frame in frames]
+        found = list(map(scope_of, frames))
         for level in reversed(self._levels):
             if level.module is not None:
                 found.append(level.module)
-            found += [frame.f_code for frame in level.frames]
+            found += map(scope_of, level.frames)
         return found
 
     def is_in_override(self) -> bool:
@@ -116,6 +116,14 @@ class CallStack:
     def _extended_trace(self, frames: list[FrameType]) -> str:
         lines = [f"{line_of(frame)}\n" for frame in reversed(frames)]
         return self._levels[-1].stack_trace + "".join(lines)
+
+
+def scope_of(frame: FrameType) -> Scope:
+    """The call that a frame belongs to. A module's own ``__call__`` stands for the module."""
+    code = frame.f_code
+    is_call = code.co_name == "__call__" and code.co_argcount
+    first = frame.f_locals.get(code.co_varnames[0]) if is_call else None
+    return first if issubclass(type(first), nn.Module) else code  # type: ignore[return-value]
 
 
 def line_of(frame: FrameType) -> str:

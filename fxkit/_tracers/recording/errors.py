@@ -1,16 +1,27 @@
-"""How a run of the model ends early, and the advice that refusals give."""
+"""How a run of the model ends early, what refusals advise, and the leaves that would help."""
 
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import re
-import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import fx
 
 from fxkit import _errors
-from fxkit._errors import TraceError, user_line
+from fxkit._compat.cpython import questions
+from fxkit._errors import TraceError, is_user_file, user_line
+from fxkit._graph.runtime.guards import with_auto_leaves
+from fxkit._tracers.recording.call_stack import Scope
 
 _PACKAGE = os.path.dirname(_errors.__file__) + os.sep
+#: The files whose code takes the place of Python's own operations.
+_STAND_INS = tuple(
+    f"{os.sep}{name}.py" for name in ("numbers", "arithmetic", "objects", "builtins", "proxies")
+)
 
 KEEP_WHOLE = "Keep that code as one node: pass its function in wrap= or its module in leaves=."
 NEEDS_EXAMPLE = (
@@ -32,6 +43,52 @@ def refusal(what: str, where: str, fix: str = KEEP_WHOLE) -> TraceError:
     return TraceError("\n".join(part for part in (what, where, fix) if part))
 
 
+class Leaf(NamedTuple):
+    """A call that could be kept whole: of one module, or of the functions that share some code."""
+
+    name: str
+    targets: tuple[Any, ...]
+
+
+class Obstacle(NamedTuple):
+    """A guard or a refusal, and the leaf that would avoid it."""
+
+    leaf: Leaf
+    reason: str
+    #: ``None`` for a refusal.
+    guard: fx.Node | None
+
+
+class Obstacles:
+    """The obstacles of one run. They are kept only for ``auto_leaves``, and else give advice."""
+
+    def __init__(self, leaf_for: Callable[[Sequence[Scope]], Leaf | None], are_kept: bool) -> None:
+        self.leaf_for, self._are_kept = leaf_for, are_kept
+        #: If there is one in the end, the run's graph is not used.
+        self.found: list[Obstacle] = []
+        #: The calls in which the run has gone on after a refusal, so that they may act strangely.
+        self.disturbed: list[Scope] = []
+
+    def note(self, leaf: Leaf, what: str, where: str, guard: fx.Node | None = None) -> None:
+        """Keep an obstacle. ``where`` is its line, as a traceback shows it."""
+        if self._are_kept and not any(map(self._is_disturbed, leaf.targets)):
+            self.found.append(Obstacle(leaf, f"{what}\n  {brief(where)}", guard))
+
+    def _is_disturbed(self, target: Any) -> bool:
+        scope = getattr(inspect.unwrap(target), "__code__", target)
+        return any(scope is other for other in self.disturbed)
+
+    def drop(self, guard: fx.Node) -> None:
+        """A guard has turned out to be needless, or to be no reason for a leaf."""
+        self.found[:] = [obstacle for obstacle in self.found if obstacle.guard is not guard]
+
+    def refusal(self, what: str, where: str, fix: str, scopes: Sequence[Scope]) -> TraceError:
+        """Keep the obstacle for a refusal inside these calls, and return its error."""
+        if leaf := self.leaf_for(scopes):
+            self.note(leaf, what, where)
+        return refusal(what, where, with_auto_leaves(fix, leaf.name if leaf else ""))
+
+
 @functools.lru_cache(maxsize=1024)
 def brief(where: str) -> str:
     """A line of a traceback as ``file.py:12: source``, which keeps generated code readable."""
@@ -39,23 +96,30 @@ def brief(where: str) -> str:
     return f"{os.path.basename(found[1])}:{found[2]}: {found[3].strip()}" if found else where
 
 
-def explain_failure(error: Exception, advice: str) -> TraceError:
-    """The refusal for an exception that has come out of the model's call."""
+def explain_failure(error: Exception, advice: str) -> tuple[str, str, str]:
+    """The parts of the refusal for an exception that has come out of the model's call."""
     summary = f"{type(error).__name__} while it was traced: {error}"
     if _is_fxkits_fault(error):
         what = f"fxkit itself failed, and not the model, with a {summary}"
-        return refusal(what, user_line(error), f"Please report this. Meanwhile: {KEEP_WHOLE}")
-    return refusal(f"The model raised {summary}", user_line(error), advice)
+        return what, user_line(error), f"Please report this. Meanwhile: {KEEP_WHOLE}"
+    return f"The model raised {summary}", user_line(error), advice
 
 
 def _is_fxkits_fault(error: Exception) -> bool:
-    """Whether a look-up failed in fxkit's own code.
+    """Whether the traceback ends in the tracer's own work, and not in something done for the model.
 
-    An operation that fxkit runs for the model fails in a frame of fxkit's too, but with other
-    kinds of error, or through a ``raise`` statement that imitates Python's.
+    PyTorch's frames do not count. fxkit works for the model where it passes a call on with
+    ``f(*args)``, where it raises as Python would, and in the files of its stand-ins.
     """
-    if not isinstance(error, KeyError | AttributeError | NameError):
-        return False
-    innermost = traceback.extract_tb(error.__traceback__)[-1]
-    is_on_purpose = (innermost.line or "").startswith("raise ")
-    return innermost.filename.startswith(_PACKAGE) and not is_on_purpose
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    for entry in reversed(entries):
+        code = entry.tb_frame.f_code
+        if is_user_file(code.co_filename):
+            return False
+        if code.co_filename.startswith(_PACKAGE):
+            is_stand_in = code.co_filename.endswith(_STAND_INS)
+            return not (is_stand_in or questions.passes_on_or_raises(code, entry.tb_lasti))
+    return False

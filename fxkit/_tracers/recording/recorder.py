@@ -7,6 +7,7 @@ hands it to ``GraphRecorder.annotate``, which notes the tags and contexts that a
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -14,9 +15,10 @@ from torch import fx
 
 from fxkit._errors import TraceError
 from fxkit._graph import runtime
+from fxkit._graph.runtime.guards import subject_of
 from fxkit._tracers.recording.call_stack import CallStack, line_of
 from fxkit._tracers.recording.contexts import Contexts
-from fxkit._tracers.recording.errors import KEEP_WHOLE, brief, refusal
+from fxkit._tracers.recording.errors import KEEP_WHOLE, Obstacles, brief, refusal
 from fxkit._tracers.recording.names import Names
 from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER
 from fxkit._tracers.recording.observers import Observers
@@ -31,11 +33,17 @@ class GraphRecorder:
     """The graph of one run, and the place in the model that its next node belongs to."""
 
     def __init__(
-        self, tracer: fx.Tracer, names: Names, observers: Observers, stack: CallStack, home: str
+        self,
+        tracer: fx.Tracer,
+        names: Names,
+        observers: Observers,
+        stack: CallStack,
+        obstacles: Obstacles,
+        home: str,
     ) -> None:
         """``home`` is the line that errors name when no frame of the model is running."""
         self.tracer, self.names, self.observers, self.stack = tracer, names, observers, stack
-        self.paused = observers.paused
+        self.obstacles, self.paused = obstacles, observers.paused
         self.graph = fx.Graph(tracer_cls=type(tracer))
         self.contexts = Contexts()
         #: The nodes that change something which outlives the call.
@@ -44,9 +52,12 @@ class GraphRecorder:
         self.on_node: list[Callable[[fx.Node], None]] = []
         #: While a ``GraphModule`` is traced through, its node that is being run.
         self.source: fx.Node | None = None
-        #: The first refusal, and the first failure of an operation. The model may catch either.
+        #: The first refusal. The model may catch it.
         self.refused: TraceError | None = None
-        self.failure: TraceError | None = None
+        #: Gives the refusal for the first failure of an operation, in case the model catches that.
+        self.failure: Callable[[], TraceError] | None = None
+        #: The latest exception that a leaf or a box has raised.
+        self.raised_in_leaf: Exception | None = None
         self._home = home
         self._annotation: dict[str, Any] = {}
         self._coming: tuple[Any, dict[str, Any]] = None, {}
@@ -167,16 +178,35 @@ class GraphRecorder:
     # Guards.
 
     def guard(
-        self, node: fx.Node, aspect: str, expected: Any, *, once: bool = True, **options: Any
+        self,
+        node: fx.Node,
+        aspect: str,
+        expected: Any,
+        *,
+        once: bool = True,
+        stays: bool = False,
+        **options: Any,
     ) -> fx.Node:
         """Check on each call that an aspect of a node's value is as expected.
 
         ``runtime.guards.look_at`` lists the aspects. A value that may change needs ``once=False``.
+        A guard that ``stays`` is no reason for an automatic leaf.
         """
-        if not once or (node, aspect) not in self._guards:
-            guard = self.add(runtime.guard, node, aspect, expected, brief(self.where()), **options)
-            self._guards[node, aspect] = guard
-        return self._guards[node, aspect]
+        if once and self.is_guarded(node, aspect):
+            return self._guards[node, aspect]
+        with self.paused():
+            where, leaf = (
+                self.where(),
+                None if stays else self.obstacles.leaf_for(self.stack.scopes()),
+            )
+            options |= {"leaf": leaf.name} if leaf else {}
+            guard = self.add(runtime.guard, node, aspect, expected, brief(where), **options)
+            if leaf:
+                self.obstacles.note(
+                    leaf, f"It needs a guard on {subject_of(aspect)}.", where, guard
+                )
+        self._guards[node, aspect] = guard
+        return guard
 
     def guard_distinct(self, nodes: list[fx.Node]) -> None:
         """Check on each call that no two of these values are the same object."""
@@ -187,8 +217,8 @@ class GraphRecorder:
             )
 
     def is_guarded(self, node: fx.Node, aspect: str) -> bool:
-        """Whether an earlier node checks this."""
-        return (node, aspect) in self._guards
+        """Whether an earlier node checks this. After an obstacle, that node may be about to go."""
+        return (node, aspect) in self._guards and not self.obstacles.found
 
     def count_as_guarded(self, node: fx.Node, aspect: str) -> None:
         """Say that something other than a guard checks this, such as an ``assert``."""
@@ -196,7 +226,8 @@ class GraphRecorder:
 
     def retract(self, guard: fx.Node) -> None:
         """Remove a guard that has turned out to be needless."""
-        del self._guards[guard.args[0], guard.args[1]]
+        self._guards.pop((guard.args[0], guard.args[1]), None)
+        self.obstacles.drop(guard)
         self.graph.erase_node(guard)
 
     # Refusals.
@@ -210,12 +241,16 @@ class GraphRecorder:
 
     def refuse(self, what: str, fix: str = KEEP_WHOLE, where: str = "") -> TraceError:
         """The error to raise. The run fails with it even if the model catches it."""
-        error = refusal(what, where or self.where(), fix)
-        if self.refused is None and not self.observers.monitor.is_debugger_running():
-            self.refused = error
+        if self.observers.monitor.is_debugger_running():
+            return refusal(what, where or self.where(), fix)
+        with self.paused():
+            error = self.obstacles.refusal(what, where or self.where(), fix, self.stack.scopes())
+        self.refused = self.refused or error
         return error
 
     def note_failure(self, error: Exception) -> None:
         """An operation has failed. If the model catches that, it has learnt something unguarded."""
         what = f"The model catches a {type(error).__name__} here, and no guard can test for that."
-        self.failure = self.failure or refusal(what, self.where())
+        self.failure = self.failure or functools.partial(
+            self.obstacles.refusal, what, self.where(), KEEP_WHOLE, self.stack.scopes()
+        )

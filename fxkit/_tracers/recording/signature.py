@@ -47,6 +47,11 @@ class Slot(NamedTuple):
         return self.target.startswith("*")
 
     @property
+    def is_optional(self) -> bool:
+        """Whether passing ``None`` by its name is the same as leaving it out."""
+        return self.default is None and self.kind is not Parameter.POSITIONAL_ONLY
+
+    @property
     def default_args(self) -> tuple[Any, ...]:
         """The ``args`` of its placeholder."""
         if self.default is Parameter.empty:
@@ -84,6 +89,7 @@ class Signature:
             Slot(parameter.name, parameter.kind, parameter.default, parameter.annotation)
             for parameter in self._signature.parameters.values()
         ]
+        self.is_decorated = hasattr(function, "__wrapped__")
         self.return_annotation = self._signature.return_annotation
         self.keywords = list(dict.fromkeys(keywords))
         self._extra = [

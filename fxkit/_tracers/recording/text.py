@@ -96,6 +96,6 @@ class Text(io.StringIO):
 
 
 def _place_of(frame: FrameType) -> Hashable:
-    """An instruction, by a key that stays the same when its function's code is rewritten."""
+    """An instruction, by a key that is the same for each copy of its function's code."""
     code = frame.f_code
     return code.co_filename, code.co_firstlineno, code.co_name, frame.f_lasti

@@ -28,6 +28,8 @@ class Culprit(NamedTuple):
 
     line: str
     scopes: list[Scope]
+    #: What the user calls the thing that it changes.
+    name: str = ""
 
 
 class _Found(BaseException):
@@ -46,24 +48,31 @@ def is_changed_by_traced_code(run: Run, has_changed: HasChanged) -> bool:
     return any(changes_before_pauses)
 
 
-def find_line(run: Run, has_changed: HasChanged) -> Culprit:
-    """Execute a run up to the first line of traced code that makes a change."""
+def find_lines(run: Run, has_changed: HasChanged, name: Callable[[], str]) -> list[Culprit]:
+    """Execute a run up to the first line of traced code that makes a change.
+
+    ``name()`` says what has changed. For ``auto_leaves`` the run goes on, and finds all such lines.
+    """
     recorder, observers = run.recorder, run.recorder.observers
     latest, is_found = Culprit(run.capture.first_line, []), False
+    found: list[Culprit] = []
 
     def look() -> None:
         nonlocal is_found
         is_found = is_found or has_changed()
 
     def on_line(frame: FrameType, event: str, _: Any) -> Any:
-        nonlocal latest
+        nonlocal latest, is_found
         if this_thread.tracer is not recorder.tracer or not recorder.stack.is_model_frame(frame):
             return None
         if event != "call":
             with recorder.paused():  # This calls `look`.
                 pass
             if is_found:
-                raise _Found
+                found.append(latest._replace(name=name()))
+                is_found = False
+                if not run.capture.search.is_on:
+                    raise _Found
             if event == "return" and frame.f_back and recorder.stack.is_model_frame(frame.f_back):
                 frame = frame.f_back
             latest = Culprit(format_line(frame, frame.f_lineno), recorder.stack.scopes(frame))
@@ -78,4 +87,4 @@ def find_line(run: Run, has_changed: HasChanged) -> Culprit:
         pass
     finally:
         sys.settrace(debugger)
-    return latest
+    return found or [latest._replace(name=name())]

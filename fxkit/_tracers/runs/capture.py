@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import fx, nn
 
 from fxkit._compat import tracing
@@ -22,13 +23,15 @@ from fxkit._tracers.assembly.editor import GraphEditor
 from fxkit._tracers.recording.interception import call_sites, patches
 from fxkit._tracers.recording.interception.functions import ModelFunctions
 from fxkit._tracers.recording.names import Names
-from fxkit._tracers.runs.modes import AskedFlags, TrainingFlags
+from fxkit._tracers.runs.modes import AskedFlags, Mode, TrainingFlags
+from fxkit._tracers.runs.search import Search
 
 
 class Policy(Protocol):
     """What runs ask of the tracer beyond FX's own methods. ``BaseTracer`` documents them."""
 
     overrides: Collection[int]
+    search: Search
 
     def keeps_whole(self, module: nn.Module) -> bool: ...
 
@@ -67,6 +70,10 @@ class Lessons:
     compares_inputs: bool = False
     #: Whether it changes an object that the example has in several places.
     shares_inputs: bool = False
+    #: The arguments that the model reads, and that so get no ``TracedObject``.
+    plain_arguments: set[str] = field(default_factory=set)
+    #: For each argument that may need no guard on its kind, whether some run needs one.
+    guarded_arguments: dict[str, bool] = field(default_factory=dict)
 
 
 class Capture:
@@ -81,6 +88,9 @@ class Capture:
         self.names, self.dry_run = names, dry_run
         #: Whether there is an example, so that real values flow.
         self.has_values = has_values
+        self.search = self.policy.search
+        #: The mode that the model is in.
+        self.given_mode = Mode(None, torch.is_grad_enabled())
         self.first_line = _first_line(self.function)
         self.editor = GraphEditor(tracer, names)
         self.lessons, self.asked = Lessons(), AskedFlags()

@@ -19,18 +19,16 @@ from fxkit._graph import runtime
 from fxkit._objects.python_state import PythonState
 from fxkit._objects.state_changes import Verdict, changes_in
 from fxkit._tracers.recording.errors import StartAgain
-from fxkit._tracers.recording.recorder import GraphRecorder
+from fxkit._tracers.recording.interception.listener import Listener
 from fxkit._tracers.runs.capture import Capture
-
-#: Records a call that is not looked into, from the op, the target, args and kwargs of its node.
-CallOpaque = Callable[[str, Any, Any, Any], Any]
 
 
 class Hooks:
     """Runs the hooks of one run's modules."""
 
-    def __init__(self, capture: Capture, recorder: GraphRecorder, call_opaque: CallOpaque) -> None:
-        self._capture, self._recorder, self._call_opaque = capture, recorder, call_opaque
+    def __init__(self, capture: Capture, listener: Listener) -> None:
+        self._capture, self._recorder = capture, listener.recorder
+        self._call_opaque, self._is_same = listener.call_opaque, listener.is_same
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Trace ``forward`` and the hooks around it."""
@@ -93,6 +91,7 @@ class Hooks:
             outside = PythonState(hook, into=is_outside)
         try:
             result = hook(module, *args)
+            result = None if self._is_same(result, None) else result
         except Exception as error:
             if capture.has_values and not isinstance(error, TraceError):
                 raise

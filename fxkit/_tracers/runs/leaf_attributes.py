@@ -80,7 +80,8 @@ class LeafAttributes:
         capture.read_leaves.add(module)
         node = recorder.attribute(capture.names.member(module, name), is_shared=False)
         if type(value) not in (int, float, torch.Size):
-            recorder.guard(node, "structure", describe(value, exact=False), fix=_FIX)
+            structure, stays = describe(value, exact=False), isinstance(value, Tensor)
+            recorder.guard(node, "structure", structure, stays=stays, fix=_FIX)
         return value if value is None or isinstance(value, Tensor) else self._bind(value, node)
 
     def _can_be_read(self, value: Any) -> bool:

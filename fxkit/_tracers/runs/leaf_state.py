@@ -15,13 +15,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from fxkit._boxes.box import Box
-from fxkit._compat.cpython.assignments import assigns_variables
+from fxkit._compat.cpython.assignments import assigned_variables
 from fxkit._compat.modules import BUFFERS, CALL_HOOKS, CHILDREN, PARAMETERS
 from fxkit._compat.patching import Patches
 from fxkit._compat.tracing import is_script_module
@@ -57,6 +57,14 @@ class _Reachable(NamedTuple):
     attribute_dicts: set[int]
     functions: list[FunctionType]
 
+    def codes(self) -> list[CodeType]:
+        """Constructors are left out: what only they name is a setting that no call reads."""
+        return [function.__code__ for function in self.functions if function.__name__ != "__init__"]
+
+    def names(self, key: Any) -> bool:
+        """Whether the code spells out a name."""
+        return any(key in mentioned_names(code) for code in self.codes())
+
 
 class _Addition(NamedTuple):
     """A change that is allowed if it lasts, and the line of the call that could read it."""
@@ -80,6 +88,8 @@ class LeafStateCheck:
         #: What leaves and boxes themselves have left in places, by the keys of those.
         self._left: dict[Any, Any] = dict(previous._left) if previous else {}
         self._stored_before = set(previous._assignments.stores) if previous else set()
+        #: For each leaf and box, the variables, keys and attributes outside it that it has changed.
+        self.changed_names: dict[Any, set[str]] = {}
         self._additions: list[_Addition] = []
         self._behind_code: dict[Any, _Reachable] = {}
 
@@ -143,13 +153,14 @@ class LeafStateCheck:
                 for change in self._changes(place):
                     self._judge(change, reachable)
             elif owner := members[id(place.holder)]:
-                self._check_attributes(owner, place)
+                self._check_attributes(owner, place, reachable)
         return reachable.places
 
-    def note_changes(self, places: list[Place]) -> None:
+    def note_changes(self, callee: Any, places: list[Place]) -> None:
         """The call has been made. What it has changed, it changes when the graph runs too."""
-        changed = {place.key: place.read() for place in places if place.has_changed()}
-        if changed:
+        places = [place for place in places if place.has_changed()]
+        if changed := {place.key: place.read() for place in places}:
+            self.changed_names.setdefault(callee, set()).update(_changed_names(callee, places))
             self._left |= changed
             self._additions = [item for item in self._additions if item.place.key not in changed]
 
@@ -166,21 +177,26 @@ class LeafStateCheck:
     def _judge(self, change: Change, reachable: _Reachable) -> None:
         """Refuse an overwritten value. A new entry is taken for a cache that the callee fills."""
         place, key = change.place, change.key
-        # What only a constructor names is a setting that this call does not read.
-        codes = [f.__code__ for f in reachable.functions if f.__name__ != "__init__"]
-        is_named = isinstance(place, Cell) or any(key in mentioned_names(code) for code in codes)
+        is_named = isinstance(place, Cell) or reachable.names(key)
         if not is_named and (
             id(place.holder) in reachable.attribute_dicts or type(place) is Namespace
         ):
             return
         # The callee may set a variable too, as when a helper warns only once.
-        is_its_own = isinstance(place, Variable | Cell) and any(map(assigns_variables, codes))
+        is_its_own = isinstance(place, Variable | Cell) and any(
+            place.name in assigned_variables(code) for code in reachable.codes()
+        )
         if is_named and not is_its_own and not change.may_be_a_cache and change.new is not ABSENT:
             raise self._recorder.refuse(_message(key), _FIX)
         self._additions.append(_Addition(place.as_it_is_now(), key, self._recorder.where()))
 
-    def _check_attributes(self, module: nn.Module, place: Place) -> None:
-        """Assignments to attributes are replayed, but not those of children, nor deletions."""
+    def _check_attributes(self, module: nn.Module, place: Place, reachable: _Reachable) -> None:
+        """Assignments to a leaf's attributes are replayed, but not its children, nor deletions."""
+        capture = self._capture
+        if module in capture.names.modules and not capture.is_in_leaf(module):
+            for change in self._changes(place):  # It is an argument of the call.
+                if not self._is_replayed(module, change.key) and reachable.names(change.key):
+                    raise self._recorder.refuse(_message(change.key), _FIX)
         if place.holder is module._modules:
             names = [change.key for change in self._changes(place)]
         elif module in self._assignments.owners:
@@ -251,6 +267,16 @@ class LeafStateCheck:
             found.attribute_dicts.update(behind.attribute_dicts)
             found.functions.extend(behind.functions)
         return found, members
+
+
+def _changed_names(callee: Any, places: list[Place]) -> Iterator[str]:
+    inside = callee.modules() if isinstance(callee, nn.Module) else ()
+    own = {id(holder) for module in inside for holder in (vars(module), vars(module)[BUFFERS])}
+    for place in (place for place in places if id(place.holder) not in own):
+        for change in changes_in(place):
+            name = place.name if isinstance(place, Variable | Cell) else change.key
+            if type(name) is str and change.verdict is not Verdict.IGNORE:
+                yield name
 
 
 def _collect(walk: list[Visit]) -> _Reachable:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
@@ -18,13 +19,14 @@ from torch import fx, nn
 
 from fxkit._boxes.marks import box_of
 from fxkit._compat.cpython.monitoring import CallMonitor
-from fxkit._errors import FxkitError
+from fxkit._errors import FxkitError, TraceError
 from fxkit._objects.thread import thread_state
 from fxkit._tracers.recording.arguments import Arguments, Values
-from fxkit._tracers.recording.call_stack import CallStack
-from fxkit._tracers.recording.errors import StartAgain, explain_failure
+from fxkit._tracers.recording.call_stack import CallStack, Scope, scope_of
+from fxkit._tracers.recording.errors import Obstacles, StartAgain, explain_failure
 from fxkit._tracers.recording.interception import call_sites
 from fxkit._tracers.recording.interception.listener import active
+from fxkit._tracers.recording.node_meta import HELPER
 from fxkit._tracers.recording.observers import Observers
 from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.recording.text import Text
@@ -52,8 +54,12 @@ class Run(abc.ABC):
         monitor = CallMonitor(self._on_start, self._on_direct_call, call_sites.CRITICAL)
         observers = Observers(capture.tracer, self, monitor)
         stack = CallStack(capture.policy.overrides)
+        leaf_for = functools.partial(
+            capture.search.leaf_for, capture, is_other_mode=mode != capture.given_mode
+        )
+        obstacles = Obstacles(leaf_for, are_kept=capture.search.is_on)
         recorder = GraphRecorder(
-            capture.tracer, capture.names, observers, stack, capture.first_line
+            capture.tracer, capture.names, observers, stack, obstacles, capture.first_line
         )
         self.recorder, self.graph = recorder, recorder.graph
         self.text = Text(recorder, capture.lessons.unprinted_text)
@@ -64,7 +70,7 @@ class Run(abc.ABC):
             capture, recorder, self.assignments, previous.leaf_state if previous else None
         )
         self.retracer = Retracer(capture, self, self.arguments, self.read_option)
-        self._hooks = Hooks(capture, recorder, self.call_opaque)
+        self._hooks = Hooks(capture, self)
         self._leaf_attributes = leaf_attributes.LeafAttributes(
             capture, recorder, self.arguments, self.bind_live_value
         )
@@ -76,7 +82,11 @@ class Run(abc.ABC):
         self.is_checking_leaf_state = mode.train is None or not capture.flags.train_does_more
         #: Set by a callback that has learnt a lesson, and may not raise ``StartAgain`` itself.
         self.must_start_again = False
+        #: Which values the model gets as a ``TracedObject``.
+        self.following = capture.search.following
         self._mode_guards: set[Any] = set()
+        #: The latest exception that has left a module, and the calls in which it was raised.
+        self._raised: tuple[Exception, list[Scope]] | None = None
 
     # What each kind of run does in its own way.
 
@@ -111,8 +121,18 @@ class Run(abc.ABC):
         """Run or refuse an operator that no Python function accounts for."""
 
     @abc.abstractmethod
-    def on_function_start(self, frame: FrameType) -> None:
-        """Guard what a function of the model's can learn about its arguments with ``is``."""
+    def is_same(self, left: Any, right: Any) -> bool:
+        """Stands for ``left is right``, also inside a leaf. In traced code it may add a guard."""
+
+    def on_function_start(self, frame: FrameType) -> None:  # noqa: B027
+        """One of the model's functions starts."""
+
+    def has_traced_objects(self) -> bool:
+        """Whether the model was given a ``TracedObject`` that ``following`` could have left out."""
+        return False
+
+    def on_failure(self) -> None:  # noqa: B027
+        """The model has raised. Start again if the run's own stand-ins may be the cause."""
 
     def on_unrecorded_function(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Make a call that is not the traced code's."""
@@ -144,9 +164,9 @@ class Run(abc.ABC):
         """Nodes that have the value of an earlier one, of this run or the previous, or of none."""
         return {}
 
-    def unexplained_line(self) -> str:
+    def unexplained_line(self) -> tuple[str, list[Scope]] | None:
         """The line that uses something which only a second run can show to be constant."""
-        return ""
+        return None
 
     def may_part_next_time(self) -> bool:
         """Whether it branched on a buffer and wrote to one, as with a first-call flag."""
@@ -163,10 +183,34 @@ class Run(abc.ABC):
             raise
         except Exception as error:
             self._start_again_if_needed(check_text=True)
-            raise self.recorder.refused or explain_failure(error, self.advice) from error
+            if self.recorder.refused:
+                raise self.recorder.refused from error
+            self.on_failure()
+            raise self._refusal_for(error) from error
+        finally:
+            self._raised = None
         self._start_again_if_needed(check_text=True)
-        if caught := self.recorder.refused or self.recorder.failure:  # The model went on after it.
-            raise caught
+        if self.recorder.refused:  # The model went on after it.
+            raise self.recorder.refused
+        if self.recorder.failure:
+            raise self.recorder.failure()
+
+    def _refusal_for(self, error: Exception) -> TraceError:
+        what, where, fix = explain_failure(error, self.advice)
+        return self.recorder.obstacles.refusal(what, where, fix, self._scopes_of(error))
+
+    def _scopes_of(self, error: Exception, module: nn.Module | None = None) -> list[Scope]:
+        """The calls in which an exception was raised that has just left ``module``, or the model.
+
+        There are none if a leaf has raised it, since a larger leaf would raise it too.
+        """
+        if self._raised is None or self._raised[0] is not error:
+            stack = self.recorder.stack
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
+            scopes = [scope_of(frame) for frame in frames if stack.is_model_frame(frame)]
+            scopes += [] if module is None else [module, *stack.scopes()]
+            self._raised = error, [] if error is self.recorder.raised_in_leaf else scopes
+        return self._raised[1]
 
     def _call_and_observe(self) -> None:
         capture, mode, outer = self.capture, self.mode, (active.listener, active.flags)
@@ -231,7 +275,42 @@ class Run(abc.ABC):
             if is_altered:
                 with self.leaf_state.with_listening_hooks(module):
                     return self.result_of(capture.tracer.call_module(module, forward, args, kwargs))
-            return self.result_of(capture.tracer.call_module(module, forward, args, kwargs))
+            try:
+                return self.result_of(capture.tracer.call_module(module, forward, args, kwargs))
+            except Exception as error:
+                scopes = self._scopes_of(error, module)
+                if is_foreign or not capture.search.is_on or self.is_leaf(module):
+                    raise
+                return self._go_on_after(error, scopes, module, args, kwargs)
+
+    def _go_on_after(
+        self, error: Exception, scopes: list[Scope], module: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        """Call a module as a leaf after it has failed, so that this run finds the other leaves too.
+
+        The run's graph is not used, so it does no harm that a part of the module runs twice.
+        """
+        recorder, obstacles = self.recorder, self.recorder.obstacles
+        with recorder.paused():
+            is_refusal = isinstance(error, FxkitError) and bool(obstacles.found)
+            if not (is_refusal or obstacles.leaf_for(scopes)):
+                raise error
+            if not is_refusal:
+                self.on_failure()
+            found, disturbed = len(obstacles.found), recorder.stack.scopes()
+        try:
+            result = self.call_opaque(
+                "call_module", self.capture.names.modules[module], args, kwargs
+            )
+        except Exception:
+            raise error from None  # It is the model's own, which may catch it.
+        finally:
+            del obstacles.found[found:]
+        with recorder.paused():
+            if not is_refusal:
+                self._refusal_for(error)
+            obstacles.disturbed += disturbed
+        return result
 
     def _trace_through(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if module not in self.capture.opened:
@@ -281,11 +360,24 @@ class Run(abc.ABC):
             self._guard_mode(function, args, kwargs, answer)
         return answer
 
+    def excuse_condition(self) -> None:
+        """The model checks the latest condition with ``torch._assert``, so that needs no leaf."""
+        if found := self.recorder.obstacles.found:
+            later = (node for node in reversed(self.graph.nodes) if HELPER not in node.meta)
+            if (
+                (guard := found[-1].guard) is next(later, None)
+                and guard
+                and guard.args[1] == "bool"
+            ):
+                self.recorder.obstacles.drop(guard)
+
     def _guard_mode(self, question: Any, args: Any, kwargs: Any, answer: Any) -> None:
         contexts = self.recorder.contexts
         if question is torch.is_autocast_enabled and contexts.fixes("autocast"):
             return
-        if (key := (question, args, contexts.current)) not in self._mode_guards:
+        args = self.values.fixed_key(tuple(args))
+        key = question, args, contexts.current
+        if key not in self._mode_guards or self.recorder.obstacles.found:
             self._mode_guards.add(key)
             node = self.recorder.helper(question, *args, **kwargs)
             aspect = "bool" if type(answer) is bool else "value"

@@ -8,6 +8,7 @@ runs  when
 1     always
 +1    if that changed Python state, or wrote to a buffer and branched on one
 +1    if the second changed state again, or if Python's generator moved: was it a leaf that did?
++1    if the model was given a ``TracedObject``, which only ``auto_leaves`` does: did that matter?
 ====  ===========================================================================================
 
 Two paths of which one sets what the other does not cost three more, to see that they do not affect
@@ -31,12 +32,13 @@ from fxkit._objects.places import Place
 from fxkit._objects.state_changes import Change
 from fxkit._tracers.assembly.examples import merge_examples
 from fxkit._tracers.assembly.modes import ModeFlag, ModeGraph, merge_modes
-from fxkit._tracers.recording.errors import KEEP_WHOLE, StartAgain, refusal
+from fxkit._tracers.recording.errors import KEEP_WHOLE, StartAgain
 from fxkit._tracers.recording.node_meta import drop_unused_helpers
 from fxkit._tracers.runs import blame, second_run
 from fxkit._tracers.runs.capture import Capture
 from fxkit._tracers.runs.modes import AskedFlags, Mode
 from fxkit._tracers.runs.run import MakeRun, Run
+from fxkit._tracers.runs.search import Following
 from fxkit._tracers.runs.second_run import DrawWatch, PlaceWatch, Settings
 
 _WARM_UP = (
@@ -60,10 +62,16 @@ def record_graph(capture: Capture, examples: Callable[[], Sequence[MakeRun]]) ->
             return _Attempt(capture, examples()).record()
 
 
-def record_alone(capture: Capture, make_run: MakeRun) -> fx.Graph:
-    """The graph of one run in the present mode, which is only to be looked at."""
+def record_alone(capture: Capture, make_run: MakeRun, *, is_trial: bool) -> fx.Graph:
+    """The graph of one run in the present mode, which is only to be looked at.
+
+    A trial is a call that the user has not asked for, so it needs no leaves.
+    """
     with _undoing(capture):
-        return _executed(make_run(Mode(None, torch.is_grad_enabled()), None)).graph
+        run = make_run(capture.given_mode, None)
+        if is_trial:
+            run.execute()
+        return run.graph if is_trial else _executed(run).graph
 
 
 class _Attempt:
@@ -72,7 +80,7 @@ class _Attempt:
     def __init__(self, capture: Capture, examples: Sequence[MakeRun]) -> None:
         capture.asked = AskedFlags()
         self._capture, self._examples = capture, examples
-        self._given = Mode(None, torch.is_grad_enabled())
+        self._given = capture.given_mode
         self._paths: list[_Path] = []
         self._runs: list[Run] = []
         #: For each mode its graph, or the error that it failed with.
@@ -136,6 +144,8 @@ class _Attempt:
                 self._check_second_call(make_run, first, changes)
             elif first.may_part_next_time():
                 runs.append(_executed(make_run(mode, None)))
+        if first.has_traced_objects():
+            _check_traced_objects(make_run, first)
         if has_drawn:
             self._check_draws(make_run, mode)
         self._paths.append(_Path(make_run, mode, Settings(first, changes)))
@@ -157,7 +167,10 @@ class _Attempt:
                 raise self._refusal(last, watch, what, KEEP_WHOLE)
         if not is_same and not changes:
             what = "The model uses a tensor that is made anew where no tracer can follow."
-            raise refusal(what, first.unexplained_line())
+            line, scopes = first.unexplained_line() or ("", [])
+            error = first.recorder.obstacles.refusal(what, line, KEEP_WHOLE, scopes)
+            _report_obstacles(first)
+            raise error
         if not is_same:
             self._capture.dry_run.undo()
             watch = PlaceWatch([change.place for change in changes])
@@ -175,8 +188,13 @@ class _Attempt:
 
     def _refusal(self, run: Run, watch: PlaceWatch | DrawWatch, what: str, fix: str) -> TraceError:
         """Execute a run to find the line of a change, whose name fills the braces in ``what``."""
-        culprit = blame.find_line(run, watch)
-        return refusal(what.format(getattr(watch, "name", "")), culprit.line, fix)
+        obstacles = run.recorder.obstacles
+        errors = [
+            obstacles.refusal(what.format(culprit.name), culprit.line, fix, culprit.scopes)
+            for culprit in blame.find_lines(run, watch, lambda: getattr(watch, "name", ""))
+        ]
+        _report_obstacles(run)
+        return errors[0]
 
     # Between paths.
 
@@ -231,8 +249,30 @@ class _Attempt:
 
 
 def _executed(run: Run) -> Run:
-    run.execute()
+    try:
+        run.execute()
+    except TraceError:
+        _report_obstacles(run)
+        raise
+    _report_obstacles(run)
     return run
+
+
+def _report_obstacles(run: Run) -> None:
+    """With ``auto_leaves``, end the trace if the run has shown that it needs other leaves."""
+    capture = run.capture
+    capture.search.after_run(capture, run.recorder.obstacles.found, run.leaf_state.changed_names)
+
+
+def _check_traced_objects(make_run: MakeRun, run: Run) -> None:
+    """Run the model on plain values too, in case unseen code has told the two apart."""
+    plain = make_run(run.mode, None)
+    plain.following = Following.NOTHING
+    with _undoing(run.capture), contextlib.suppress(TraceError):
+        plain.execute()
+        if second_run.make_the_same_calls(run, plain):
+            return
+    run.capture.search.follow_less()
 
 
 @contextlib.contextmanager

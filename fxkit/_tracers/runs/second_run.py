@@ -25,7 +25,7 @@ from fxkit._objects.places import Entries, Items, Place
 from fxkit._objects.python_state import PythonState
 from fxkit._objects.state_changes import ABSENT, Change, Verdict, changes_in
 from fxkit._objects.structure import LITERALS
-from fxkit._tracers.recording.node_meta import CONTEXTS, arguments_key, constant_key
+from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER, arguments_key, constant_key
 from fxkit._tracers.runs.attributes import Attribute
 from fxkit._tracers.runs.run import Run
 
@@ -103,6 +103,37 @@ def _number_nodes(run: Run, settled: Collection[Attribute], numbers: dict[Any, i
     dropped = {node for key in settled for node in run.assignments.stores.get(key, ())}
     results: list[fx.Node] = [*run.effects(), run.graph.output_node()]
     return [numbers[node] for node in results if node not in dropped]
+
+
+def make_the_same_calls(first: Run, second: Run) -> bool:
+    """Whether two runs compute the same tensors by the same calls, and return the same.
+
+    An argument may be a node in one and a constant in the other.
+    """
+
+    def calls_of(run: Run) -> list[fx.Node]:
+        nodes = (node for node in run.graph.nodes if HELPER not in node.meta)
+        return [node for node in nodes if "tensor_meta" in node.meta or node.op == "output"]
+
+    def agree(left: Any, right: Any) -> bool:
+        if isinstance(left, fx.Node) and isinstance(right, fx.Node):
+            return left not in twins or twins[left] is right or right not in twins.values()
+        if isinstance(left, fx.Node) or isinstance(right, fx.Node):
+            return True
+        if type(left) is type(right) and isinstance(left, tuple | list | dict):
+            parts = (
+                list(side.values() if isinstance(side, dict) else side) for side in (left, right)
+            )
+            return len(left) == len(right) and all(map(agree, *parts))
+        return isinstance(left, slice) or constant_key(left) == constant_key(right)
+
+    ours, theirs = calls_of(first), calls_of(second)
+    twins = dict(zip(ours, theirs, strict=False))
+    return len(ours) == len(theirs) and all(
+        (left.target, left.meta.get("tensor_meta")) == (right.target, right.meta.get("tensor_meta"))
+        and agree((left.args, left.kwargs), (right.args, right.kwargs))
+        for left, right in twins.items()
+    )
 
 
 def drop_cache_stores(first: Run, second: Run) -> None:

@@ -15,7 +15,7 @@ constant is cloned unless it is only ever an operand of Python's arithmetic, whi
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -95,7 +95,7 @@ class SymbolicValues:
     def fixed_key(self, key: Any) -> Any:
         return key
 
-    def note_value(self, node: fx.Node, value: Any) -> None:
+    def note_value(self, node: fx.Node, value: Any, contents: Iterable[Any] = ()) -> None:
         """There is no example to note."""
 
     # Tensors made from constants.

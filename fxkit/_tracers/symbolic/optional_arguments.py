@@ -44,9 +44,8 @@ def symbolic_run_maker(capture: Capture, concrete_args: Any) -> MakeRun:
         return functools.partial(SymbolicRun, capture, call._replace(optional=()))
 
     def graph_without(name: str | None) -> fx.Graph:
-        return record_alone(
-            capture, functools.partial(SymbolicRun, capture, call._replace(absent=name))
-        )
+        make_run = functools.partial(SymbolicRun, capture, call._replace(absent=name))
+        return record_alone(capture, make_run, is_trial=name is not None)
 
     def matters(name: str) -> bool:
         try:

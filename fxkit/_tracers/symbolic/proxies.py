@@ -1,6 +1,6 @@
 """Proxies that record, guard or refuse what FX's own get wrong without a word.
 
-FX's proxy is never ``None``, hashes by identity, formats as ``Proxy(x)``, and turns ``a += b`` into
+FX's proxy hashes by identity, formats as ``Proxy(x)``, and turns ``a += b`` into
 ``a = a + b``. Each of those can give a graph that differs from eager.
 """
 
@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterable
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
@@ -18,12 +17,9 @@ from fxkit._compat.cpython import questions
 from fxkit._graph import runtime
 from fxkit._tracers.recording.errors import NEEDS_EXAMPLE
 from fxkit._tracers.recording.interception.listener import recording
-from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.recording.torch_calls import AUGMENTED
 
 _SETTABLE = ("data", "grad", "requires_grad")
-#: A test of one of these with ``is`` may come out either way, so no guard would be of use.
-_BRANCHED_ON = ("dtype", "device", "layout", "grad", "grad_fn")
 
 
 class Proxy(fx.Proxy):
@@ -35,13 +31,11 @@ class Proxy(fx.Proxy):
             if listener:
                 raise listener.recorder.refuse("NumPy cannot take a traced value.")
             raise AttributeError(name)
-        attribute, caller = Attribute(self, name), sys._getframe(1)
-        if listener and listener.recorder.stack.is_model_frame(caller):
-            if _is_branched_on(name, caller):
-                what = f"The model branches on a tensor's {name}."
-                raise listener.recorder.refuse(what, NEEDS_EXAMPLE)
-            guard_singletons(listener.recorder, attribute, questions.singletons_tested(caller))
-        return attribute
+        caller = sys._getframe(1)
+        if name == "shape" and listener and questions.matches_sequences(caller.f_code):
+            what = "The model branches on a tensor's shape."  # `match` does not ask the proxy.
+            raise listener.recorder.refuse(what, NEEDS_EXAMPLE)
+        return Attribute(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTABLE:
@@ -52,10 +46,6 @@ class Proxy(fx.Proxy):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return fx.Proxy.__torch_function__(func, types, args, kwargs)
-
-    def __getitem__(self, index: Any) -> fx.Proxy:
-        item = self.tracer.create_proxy("call_function", operator.getitem, (self, index), {})
-        return _guarded_if_tested(item, sys._getframe(1))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self.tracer.create_proxy("call_function", operator.setitem, (self, index, value), {})
@@ -107,37 +97,6 @@ class Proxy(fx.Proxy):
 
 class Attribute(Proxy, fx.proxy.Attribute):
     """``x.name``. It gets a node only if it is used, since it is mostly a method to be called."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> fx.Proxy:
-        return _guarded_if_tested(super().__call__(*args, **kwargs), sys._getframe(1))
-
-
-def _is_branched_on(name: str, frame: FrameType) -> bool:
-    """``is`` and ``match`` decide without asking the proxy."""
-    if name == "shape":
-        return questions.matches_sequences(frame.f_code)
-    return name in _BRANCHED_ON and questions.is_tested_by_identity(frame)
-
-
-def _guarded_if_tested(proxy: fx.Proxy, caller: FrameType) -> fx.Proxy:
-    listener = recording()
-    if listener and listener.recorder.stack.is_model_frame(caller):
-        guard_singletons(listener.recorder, proxy, questions.singletons_tested(caller))
-    return proxy
-
-
-def guard_singletons(
-    recorder: GraphRecorder, proxy: fx.Proxy, tested: Iterable[questions.Singleton]
-) -> None:
-    """A proxy ``is`` neither ``None``, ``True`` nor ``False``. Guard that of its value too."""
-    for constant in sorted(tested, key=repr):
-        fix = f"The model tests whether this value is {constant}. {NEEDS_EXAMPLE}"
-        if constant is None:
-            recorder.guard(proxy.node, "presence", True, fix=fix)
-        else:
-            recorder.guard(
-                recorder.helper(operator.is_, proxy.node, constant), "bool", False, fix=fix
-            )
 
 
 def _augmented(target: Callable[..., Any]) -> Callable[[Proxy, Any], fx.Proxy]:

@@ -20,6 +20,7 @@ from fxkit._compat.watching import OperatorWatcher, may_draw
 from fxkit._errors import is_user_file
 from fxkit._graph import runtime
 from fxkit._objects.places import Pickled
+from fxkit._objects.structure import LITERALS
 from fxkit._tracers.recording.errors import NEEDS_EXAMPLE
 from fxkit._tracers.recording.interception import call_sites
 from fxkit._tracers.recording.node_meta import EFFECT, leaves_of
@@ -35,8 +36,9 @@ from fxkit._tracers.runs.capture import Capture
 from fxkit._tracers.runs.modes import Mode
 from fxkit._tracers.runs.run import Run
 from fxkit._tracers.symbolic.constants import SymbolicValues
-from fxkit._tracers.symbolic.proxies import guard_singletons
 
+#: A test of one of these with ``is`` may come out either way, so no guard would be of use.
+_BRANCHED_ON = ("dtype", "device", "layout", "grad", "grad_fn")
 _RANKS = ("dim", "ndim", "ndimension")
 _SIZES = frozenset({*_RANKS, "shape", "size", "numel", "nelement", "__len__"})
 #: What can be asked of a real tensor without fixing its values.
@@ -168,29 +170,36 @@ class SymbolicRun(Run):
             self.recorder.guard(proxy.node, "presence", True, fix=fix)
         return None if name == self._call.absent else proxy
 
-    def on_function_start(self, frame: FrameType) -> None:
-        """Guard the outcome of ``mask is None`` and ``query is key``, where those are inputs."""
-        tested = questions.compared_with_singletons(frame.f_code)
-        compared = questions.compared_by_identity(frame.f_code)
-        if not (tested or compared):
+    def is_same(self, left: Any, right: Any) -> bool:
+        """A proxy is no other object. Guard that its value is not either, where it could be."""
+        if left is not right and self.recorder.observers.is_recording():
+            for proxy, other in (left, right), (right, left):
+                if issubclass(type(proxy), fx.Proxy):
+                    self._guard_that_it_is_not(proxy, other)
+        return left is right
+
+    def _guard_that_it_is_not(self, proxy: fx.Proxy, other: Any) -> None:
+        recorder = self.recorder
+        if isinstance(proxy, fx.proxy.Attribute) and proxy.attr in _BRANCHED_ON:
+            raise recorder.refuse(f"The model branches on a tensor's {proxy.attr}.", NEEDS_EXAMPLE)
+        node = proxy.node
+        is_optional = node.op == "placeholder" and node.target in self._call.optional
+        if node.graph is not recorder.graph or not (_may_be_anything(node) or type(other) is bool):
             return
-        proxies = {
-            name: value
-            for name, value in frame.f_locals.items()
-            if isinstance(value, fx.Proxy) and (name in tested or name in compared)
-        }
-        inputs = {}
-        for name, proxy in proxies.items():
-            node = proxy.node
-            if node.graph is not self.recorder.graph or not _may_be_anything(node):
-                continue
-            is_optional = node.op == "placeholder" and node.target in self._call.optional
-            constants = tested.get(name, set()) - ({None} if is_optional else set())
-            guard_singletons(self.recorder, proxy, constants)
-            if name in compared and node.op == "placeholder" and not is_optional:
-                inputs[node] = None
-        if len(inputs) > 1:
-            self.recorder.guard_distinct(list(inputs))
+        if isinstance(other, fx.Proxy):
+            if node.op == other.node.op == "placeholder" and not is_optional:
+                recorder.guard_distinct(sorted([node, other.node]))
+            return
+        fix = f"The model tests whether this value is {other!r}. {NEEDS_EXAMPLE}"
+        stays = not self.capture.search.may_give_none(self._callee_of(node.op, node.target))
+        if other is None and not is_optional:
+            recorder.guard(node, "presence", True, stays=stays, fix=fix)
+        elif other is not None and (isinstance(other, LITERALS) or node.target is runtime.choose):
+            same = recorder.helper(operator.is_, node, self.capture.tracer.create_arg(other))
+            recorder.guard(same, "bool", False, stays=node.op == "placeholder", fix=fix)
+
+    def _callee_of(self, op: str, target: Any) -> Any:
+        return self.capture.names.module_at(target) if op == "call_module" else target
 
     # Calls that become nodes.
 
@@ -221,9 +230,6 @@ class SymbolicRun(Run):
                     recorder.guard(
                         tracked.node, "len", len(container), once=False, fix=NEEDS_EXAMPLE
                     )
-            may_be_none = _runs_users_code(callee) and recorder.source is None
-            if may_be_none and (frame := recorder.stack.innermost()):
-                guard_singletons(recorder, proxy, questions.singletons_tested(frame))
             return proxy
 
     def on_read_member(self, name: str, value: Any) -> Any:
@@ -263,7 +269,7 @@ class SymbolicRun(Run):
             return True
         answer = issubclass(Tensor, about) if question is isinstance else hasattr(Tensor, about)
         asked = self.call_opaque("call_function", question, (proxy, about), {})
-        self.recorder.guard(asked.node, "bool", answer, fix=NEEDS_EXAMPLE)
+        self.recorder.guard(asked.node, "bool", answer, stays=True, fix=NEEDS_EXAMPLE)
         return answer
 
     def hides_its_type(self, question: Any, value: Any) -> bool:
@@ -370,7 +376,8 @@ def _runs_users_code(callee: Any) -> bool:
 def _may_be_anything(node: fx.Node) -> bool:
     """Whether it is an input, a part of something, or the result of an opaque call."""
     if node.op == "call_function":
-        return node.target in (getattr, operator.getitem) or _runs_users_code(node.target)
+        parts = getattr, operator.getitem, runtime.choose
+        return node.target in parts or _runs_users_code(node.target)
     if node.op == "call_method":
         return not hasattr(Tensor, str(node.target))
     if node.op == "call_module":

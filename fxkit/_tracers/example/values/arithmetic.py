@@ -70,6 +70,8 @@ class Arithmetic:
         self._sizes: set[fx.Node] = set()
         #: Further numbers that are ints for every input, or floats for every input.
         self._typed: set[fx.Node] = set()
+        #: The numbers that come from a leaf which may return a tensor with one value instead.
+        self.may_be_tensors: set[fx.Node] = set()
 
     def release(self) -> None:
         """The trace is over. Traced numbers in the model's caches must keep nothing alive."""
@@ -231,11 +233,19 @@ class Arithmetic:
         if type(value) is not bool:
             if self._gives_one_type(function, nodes, plain(operands)):
                 self._typed.add(node)
+            elif not self.may_be_tensors.isdisjoint(nodes):
+                self.may_be_tensors.add(node)
             return self.number(value, node)
         is_equal = function is (operator.eq if value else operator.ne)
+        self._decisions.decide(node, value)
         if is_equal and len(nodes) == 1 and nodes[0] in args:
-            self._fixed.add(nodes[0])
-        return self._decisions.decide(node, value)
+            self._note_fixed(nodes[0])
+        return value
+
+    def _note_fixed(self, node: fx.Node) -> None:
+        """After an obstacle, the guard may be on its way out, and the next use needs its own."""
+        if not self._recorder.obstacles.found:
+            self._fixed.add(node)
 
     def _is_certain(self, function: Any, left: Any, right: Any) -> bool:
         """Whether a comparison comes out the same for every size, as ``n >= 0`` does."""
@@ -270,6 +280,12 @@ class Arithmetic:
             self._typed.add(node := self.node_of(traced))
             self._recorder.guard(node, "structure", describe(traced.value, exact=False))
 
+    def rule_out_tensor(self, traced: Traced) -> None:
+        """Python does something with a number that it would do otherwise with a tensor."""
+        source = self._sources[traced.serial] if traced.owner is self else None
+        if isinstance(source, fx.Node) and source in self.may_be_tensors:
+            self._recorder.guard(source, "structure", describe(traced.value, exact=False))
+
     # Leaving the graph.
 
     def truth(self, number: Traced) -> bool:
@@ -285,8 +301,8 @@ class Arithmetic:
             return torch.Size([self.fix(item) for item in self.sizes_in(traced)])
         node = self.node_of(traced)
         if isinstance(node, fx.Node) and node not in self._fixed:
-            self._fixed.add(node)
             self._recorder.guard(node, "value", traced.value)
+            self._note_fixed(node)
             self._leftovers.note_fixed(node)
         return traced.value
 

@@ -11,6 +11,7 @@ from types import FrameType
 
 from torch import fx
 
+from fxkit._compat.cpython import questions
 from fxkit._tracers.example.values.facts import NO_INPUTS, FactsByNode
 from fxkit._tracers.recording.recorder import GraphRecorder
 
@@ -35,7 +36,9 @@ class Decisions:
             if self._is_taken_as_assert(node, outcome):
                 recorder.count_as_guarded(node, "bool")
             else:
-                recorder.guard(node, "bool", outcome, once=not is_tensor)
+                frame = recorder.stack.innermost()
+                only_checks = frame is not None and questions.raises_otherwise(frame, outcome)
+                recorder.guard(node, "bool", outcome, once=not is_tensor, stays=only_checks)
         return outcome
 
     def _is_taken_as_assert(self, node: fx.Node, outcome: bool) -> bool:
@@ -70,7 +73,7 @@ class Decisions:
             guarded = next(iter(sources)) if sources and len(sources) == 1 else node
             meta = guarded.meta.get("tensor_meta")
             rank = len(meta.shape) if meta else self.lengths[guarded]
-            self._recorder.guard(guarded, aspect if guarded is node else "ndim", rank)
+            self._recorder.guard(guarded, aspect if guarded is node else "ndim", rank, stays=True)
             self._known_ranks.add(guarded)
         self._facts[node].rank_from = NO_INPUTS
 

@@ -22,6 +22,7 @@ from torch import fx
 
 from fxkit._compat.cpython import questions
 from fxkit._compat.tracing import constant_sym_node
+from fxkit._tracers.example.values.objects import TracedObject, value_of
 from fxkit._tracers.recording.interception.listener import recording
 from fxkit._tracers.recording.torch_calls import BINARY_OPERATORS, COMPARISONS
 
@@ -39,6 +40,8 @@ class NumberRecorder(Protocol):
 
     def fix_for_numpy(self, traced: Traced) -> Any: ...
 
+    def rule_out_tensor(self, traced: Traced) -> None: ...
+
     def text(self, traced: Traced, field: str) -> str: ...
 
     def sizes_in(self, shape: TracedSize) -> tuple[Any, ...]: ...
@@ -53,10 +56,12 @@ def _current() -> NumberRecorder | None:
 
 
 def plain(value: Any) -> Any:
-    """The value without traced numbers. A container that holds none is returned itself."""
+    """The value without traced numbers and objects. A container that holds none is given back."""
     kind = type(value)
     if kind in TRACED:
         return value.value
+    if kind is TracedObject:
+        return value_of(value)
     if kind in (tuple, list, torch.Size):
         if _SIMPLE.issuperset(map(type, value)):
             return value
@@ -234,6 +239,13 @@ def _operator(function: Callable[..., Any], *, is_reflected: bool = False) -> Ca
     return method
 
 
+def _augmented(number: Number, other: Any) -> Any:
+    """``n += 1`` goes on as ``n = n + 1``, but would write to a tensor."""
+    if arithmetic := _current():
+        arithmetic.rule_out_tensor(number)
+    return NotImplemented
+
+
 def _shape_comparison(function: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: TracedSize, other: Any) -> Any:
         return _apply(function, (self, other)) if isinstance(other, tuple) else NotImplemented
@@ -251,6 +263,7 @@ def _add_methods() -> None:
             function, short = getattr(operator, name), name.rstrip("_")
             setattr(Number, f"__{short}__", _operator(function))
             setattr(Number, f"__r{short}__", _operator(function, is_reflected=True))
+            setattr(Number, f"__i{short}__", _augmented)
     for name in (*COMPARISONS, "neg", "pos", "abs", "invert"):
         setattr(Number, f"__{name}__", _operator(getattr(operator, name)))
     for rounding in (round, math.floor, math.ceil, math.trunc):

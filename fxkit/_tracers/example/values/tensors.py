@@ -17,6 +17,7 @@ from fxkit._compat.dispatch import storage_id
 from fxkit._compat.tracing import is_functorch_wrapper
 from fxkit._tracers.example.values.facts import DATA, STATE, Facts, FactsByNode, Memory, meta_for
 from fxkit._tracers.example.values.leftovers import Leftovers, leftover
+from fxkit._tracers.recording.call_stack import Scope
 from fxkit._tracers.recording.names import value_of
 from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.runs.attributes import Attribute
@@ -29,6 +30,17 @@ def alias(tensor: Tensor) -> Tensor:
         return tensor.clone()
     with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
         return tensor.view_as(tensor)
+
+
+def copy_of_input(tensor: Tensor) -> Tensor:
+    """Another object for a tensor of the example, with its memory but a gradient of its own."""
+    copy = tensor.data if type(tensor) in (Tensor, nn.Parameter) else tensor.detach()
+    if tensor.requires_grad:
+        copy.requires_grad_()
+        with torch.enable_grad():
+            copy = copy if tensor.is_leaf else copy.clone()
+    vars(copy).update(vars(tensor))
+    return copy
 
 
 class Tensors:
@@ -51,12 +63,14 @@ class Tensors:
         self.constants = WeakIdKeyDictionary()
         #: Those made inside a leaf or a box.
         self.made_in_leaves = WeakIdKeyDictionary()
+        #: For each ``alias``, a token that it shares with the tensor which it is in eager mode.
+        self._identities = WeakIdKeyDictionary()
         #: Whether the latest tensor that C++ wrapped anew is an alias, and not detached.
         self.wraps_attached = False
         #: Calls that returned their argument, as a cast does that has nothing to do.
         self.unchanged: dict[fx.Node, fx.Node | None] = {}
-        #: The line that uses a tensor of unknown origin. A second run must find it again.
-        self.unexplained_line = ""
+        #: The line and the calls that use a tensor of unknown origin. A second run must find it.
+        self.unexplained_line: tuple[str, list[Scope]] | None = None
         #: The ``Memory`` of those that outlive the call.
         self._state = WeakIdKeyDictionary()
         #: These are kept alive a little longer, so that ``nn.Parameter(x + 1)`` can be traced back.
@@ -66,6 +80,16 @@ class Tensors:
         """Say that a node has this value."""
         self.nodes[tensor] = node
         self._latest.append(tensor)
+
+    def alias(self, tensor: Tensor) -> Tensor:
+        """Another object for a tensor, of which ``are_the_same`` knows that it is none."""
+        other = alias(tensor)
+        self._identities[other] = self._identities.setdefault(tensor, object())
+        return other
+
+    def are_the_same(self, first: Tensor, second: Tensor) -> bool:
+        """Whether they are one object in eager mode."""
+        return self._identities.get(first, first) is self._identities.get(second, second)
 
     def is_traced(self, tensor: Tensor) -> bool:
         """Whether a node of this run or of the previous one computes it."""
@@ -164,7 +188,7 @@ class Tensors:
                         "The model makes a view of a tensor where no tracer can follow."
                     )
                 return self._rewrapped(tensor, self.node_of(other))
-        self.unexplained_line = self.unexplained_line or recorder.where()
+        self.unexplained_line = self.unexplained_line or (recorder.where(), recorder.stack.scopes())
         self._capture.dry_run.watch(tensor)
         return self._from_state(tensor, recorder.names.constant(tensor))
 

@@ -3,7 +3,8 @@
 ``len(x)`` and ``math.sqrt(n)`` would give plain numbers, which fixes a size. ``isinstance`` would
 answer for a proxy, and ``torch.is_grad_enabled()`` for the mode of the trace. So the model's code
 is rewritten to call a stand-in (see ``_compat.cpython.rewriting``), which asks the run. In other
-threads and after the trace, a stand-in just calls the original.
+threads and after the trace, a stand-in just calls the original. The operator ``is`` gets a
+stand-in in the same way.
 """
 
 from __future__ import annotations
@@ -18,9 +19,11 @@ from typing import Any
 
 import torch
 
+from fxkit._compat.cpython.bytecode import IdentityTest
+from fxkit._compat.cpython.identity import with_identity_test
 from fxkit._compat.cpython.rewriting import with_stand_ins
 from fxkit._compat.tracing import torch_assert
-from fxkit._tracers.recording.interception.listener import recording
+from fxkit._tracers.recording.interception.listener import active, recording
 
 CLOCKS = (time.time, time.perf_counter, time.monotonic, time.time_ns, time.perf_counter_ns)
 #: They ask about a mode of the caller's. The graph is traced in one, and guards it.
@@ -52,8 +55,9 @@ def _stand_in(function: Callable[..., Any]) -> Callable[..., Any]:
 @functools.wraps(torch_assert)
 def _assert(condition: Any, message: Any) -> Any:
     """The message only matters on failure, so the values in it need no guards."""
-    if isinstance(message, str) and (listener := recording()):
-        message = listener.text.marks.unmark(message)
+    if listener := recording():
+        listener.excuse_condition()
+        message = listener.text.marks.unmark(message) if isinstance(message, str) else message
     return torch_assert(condition, message)
 
 
@@ -70,9 +74,18 @@ _STAND_INS: dict[int, Callable[..., Any]] = {
     id(function): _stand_in(function)
     for function in (
         *(len, int, float, min, max, print, next, torch.is_grad_enabled, torch.cond),
+        *(torch.finfo, torch.iinfo),
         *(*_MATH, *CLOCKS, *MODE_QUESTIONS, *TYPE_QUESTIONS),
     )
 } | {id(torch_assert): _assert, id(warnings.warn): _warn}
+
+
+def _is_same(left: Any, right: Any) -> bool:
+    listener = active.listener
+    return left is right if listener is None else listener.is_same(left, right)
+
+
+_IDENTITY_TEST = IdentityTest(_is_same)
 
 
 def has_stand_in(value: object) -> bool:
@@ -82,4 +95,4 @@ def has_stand_in(value: object) -> bool:
 
 def rewritten(code: CodeType, scope: dict[str, Any]) -> CodeType:
     """The code with stand-ins, or the very same if it needs none."""
-    return with_stand_ins(code, scope, _STAND_INS)
+    return with_identity_test(with_stand_ins(code, scope, _STAND_INS), _IDENTITY_TEST)

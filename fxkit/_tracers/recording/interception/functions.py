@@ -38,6 +38,7 @@ class ModelFunctions:
         #: The code that has started, by its ``id``, and the code that is defined inside that.
         self._started: dict[int, CodeType] = {}
         self._nested: set[int] = set()
+        self._sharing: dict[int, tuple[CodeType, list[FunctionType]]] = {}
         self._missed: list[CodeType] = []
         self._tried: set[tuple[str, int, str]] = set()
         #: The code of the functions that the dry run watches, and how many of them are in there.
@@ -67,6 +68,24 @@ class ModelFunctions:
     def function_of(self, code: CodeType) -> FunctionType | None:
         """A function that has this code, if one is known."""
         return self._prepared.get(id(code))
+
+    def lasting_functions(self, code: CodeType) -> list[FunctionType]:
+        """The functions that have this code, unless the model defines them anew on each call."""
+        if id(code) in self._nested:
+            return []
+        known, has_closure = self.function_of(code), set(code.co_freevars) - {"__class__"}
+        if known is not None and (not has_closure or hasattr(known, "__wrapped__")):
+            return [known]
+        if id(code) not in self._sharing:
+            reachable = (*self._dry_run.python.functions, *_once_missed)
+            found = list({function: None for function in reachable if function.__code__ is code})
+            self._sharing[id(code)] = code, found or ([known] if known else functions_with([code]))
+        return self._sharing[id(code)][1]
+
+    def mentioned_names(self) -> set[str]:
+        """All that the functions which have been traced through could read by its name."""
+        codes = self._started.values()
+        return {name for code in codes for name in (*mentioned_names(code), *code.co_freevars)}
 
     def on_start(self, frame: FrameType) -> bool:
         """A function of the user's starts. Returns whether its code does for the first time."""

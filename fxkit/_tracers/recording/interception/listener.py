@@ -32,6 +32,10 @@ class Listener(Protocol):
         self, function: Any, forward: Callable[..., Any], context: Any, args: Any, kwargs: Any
     ) -> Any: ...
 
+    def is_same(self, left: Any, right: Any) -> bool: ...
+
+    def excuse_condition(self) -> None: ...
+
     def is_leaf(self, module: nn.Module) -> bool: ...
 
     def on_assign(self, module: nn.Module, name: str, value: Any) -> None: ...
@@ -51,6 +55,8 @@ class _Active(threading.local):
     #: The training flags that this thread sees, in place of those that other threads see. A module
     #: whose entry is ``None`` has its own flag, but an assignment goes into the entry.
     flags: dict[nn.Module, bool | None] = {}
+    #: Whether a leaf or a box is running on tensors that have no values.
+    is_leaf_on_meta = False
 
 
 active = _Active()

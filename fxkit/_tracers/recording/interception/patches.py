@@ -66,7 +66,7 @@ def _install(patches: Patches) -> None:
     intercept(patches, ThreadPoolExecutor, "submit", refusing("work in another thread"))
     intercept(patches, random, "_urandom", refusing("the system's random numbers"))
     for question in (torch.compiler.is_compiling, torch.compiler.is_exporting):
-        _swap_code(patches, question, _claim_to_compile)
+        _swap_code(patches, question, _claim_to_compile, _recording_or_without_values)
     seeding = torch.manual_seed, torch.seed, torch.initial_seed, torch.set_rng_state
     for function in (*seeding, torch.set_default_dtype):
         _swap_code(patches, inspect.unwrap(function), refusing(f"torch.{function.__name__}()"))
@@ -203,7 +203,17 @@ def _claim_to_compile(listener: Listener, original: Callable[[], bool]) -> bool:
     return listener.values.are_real or original()
 
 
-def _swap_code(patches: Patches, function: Any, handler: Handler) -> None:
+def _recording_or_without_values() -> Listener | None:
+    """A leaf on the meta device cannot take those shortcuts either."""
+    return active.listener if active.is_leaf_on_meta else recording()
+
+
+def _swap_code(
+    patches: Patches,
+    function: Any,
+    handler: Handler,
+    find_listener: Callable[[], Listener | None] = recording,
+) -> None:
     """Like ``intercept``, but it reaches imported aliases, and Dynamo still knows the function.
 
     The new code is that of ``template``, with the wrapper in place of one of its constants.
@@ -211,7 +221,7 @@ def _swap_code(patches: Patches, function: Any, handler: Handler) -> None:
     original = rebound(function, {})
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        listener = recording()
+        listener = find_listener()
         if listener is None:
             return original(*args, **kwargs)
         return handler(listener, original, *args, **kwargs)
@@ -272,6 +282,7 @@ def _patch_messages(patches: Patches) -> None:
         return report(listener, original, *args, **kwargs)
 
     def check(listener: Listener, original: Any, kind: Any, condition: Any, message: Any) -> Any:
+        listener.excuse_condition()
         if callable(message) and not listener.text.marks.all_printed():
             with listener.recorder.paused():
                 listener.text.marks.unmark(str(message()))
