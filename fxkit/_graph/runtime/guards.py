@@ -173,7 +173,7 @@ def guard(
 
 def with_auto_leaves(fix: str, leaf: str) -> str:
     """Some advice, extended by ``auto_leaves`` if there is a call that it would keep whole."""
-    return f"{fix} Or trace with auto_leaves=True, which keeps `{leaf}` whole." if leaf else fix
+    return f"{fix} Or trace with auto_leaves=True, which can keep `{leaf}` whole." if leaf else fix
 
 
 @stored("check_assert")

@@ -53,12 +53,19 @@ class Join:
     """Turns the first graph into the joined one."""
 
     def __init__(
-        self, editor: GraphEditor, condition: fx.Node, twins: dict[fx.Node, fx.Node]
+        self,
+        editor: GraphEditor,
+        condition: fx.Node,
+        twins: dict[fx.Node, fx.Node],
+        *,
+        may_choose: bool,
     ) -> None:
-        """``twins`` maps the nodes that the second graph already shares to those of the first."""
+        """``twins`` maps the nodes that the second graph already shares to those of the first.
+
+        ``choose`` cannot take a tensor under a compiler, so only a plain flag ``may_choose``.
+        """
         self._editor, self._condition, self._twins = editor, condition, twins
-        #: A guard's condition may be a tensor, which `choose` cannot take under a compiler.
-        self._may_choose = condition.target is not runtime.holds
+        self._may_choose = may_choose
         self._forks: list[_Fork] = []
         #: For a node in a fork, the fork's index. For a shared node, how many forks precede it.
         self._fork_of: dict[fx.Node, int] = {}
@@ -73,7 +80,8 @@ class Join:
         for left, right in pairs:
             sides = first[done[0] : left], second[done[1] : right]
             computes = any(node.op != "get_attr" for side in sides for node in side)
-            if computes or not (self._may_choose or self._forks):
+            has_sides = any(sides) and not self._may_choose
+            if computes or has_sides or not (self._may_choose or self._forks):
                 self._fork(*sides, first[left])
             else:
                 self._read_both(*sides, first[left])
@@ -130,9 +138,10 @@ class Join:
         last = max((self._fork_of.get(node, -1) for node in nodes), default=-1)
         if not self._may_choose:
             last = len(self._forks) - 1
-        if last >= 0 and all(
-            self._forks_before.get(self._twins.get(node, node), 0) <= last for node in nodes
-        ):
+            # Two values that one fork has made come out of that fork.
+            inside = {self._fork_of[node] for node in nodes if node in self._fork_of}
+            last = inside.pop() if len(inside) == 1 and self._precede(nodes, min(inside)) else last
+        if last >= 0 and self._precede(nodes, last):
             return self._result(self._forks[last], first, second)
         if first is True and second is False and self._may_choose:
             return self._condition
@@ -142,6 +151,10 @@ class Join:
             with self._editor.inserting_before(user, user.meta.get(CONTEXTS, ())) as add:
                 self._chosen[key] = _describe(first, add(runtime.choose, self._condition, *values))
         return self._chosen[key]
+
+    def _precede(self, nodes: list[fx.Node], fork: int) -> bool:
+        """Whether the shared ones among these nodes come before a fork."""
+        return all(self._forks_before.get(self._twins.get(node, node), 0) <= fork for node in nodes)
 
     def _result(self, fork: _Fork, first: Any, second: Any) -> fx.Node:
         """Have a fork's two subgraphs return these values, and give the node that reads them."""

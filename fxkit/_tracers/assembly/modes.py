@@ -89,7 +89,8 @@ def merge_modes(
         first = first[first.index(conditions[-1]) + 1 :]
         second = [node for node in other.nodes if node.op != "placeholder"]
         inputs = dict(zip(other.nodes, graph.find_nodes(op="placeholder"), strict=False))
-        Join(editor, condition, inputs)(first, second, pair_throughout(first, second))
+        join = Join(editor, condition, inputs, may_choose=True)
+        join(first, second, pair_throughout(first, second))
     return graph
 
 

@@ -7,6 +7,7 @@ so that editing the result leaves the model alone.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection
 from typing import Any
 
@@ -16,6 +17,7 @@ from fxkit._compat.modules import plain_tensors
 from fxkit._compat.tracing import CALL_HOOKS, MEMBERS, STATE_HOOKS, STATE_METHODS
 from fxkit._graph import runtime
 from fxkit._graph.module import ROOT, Subgraph, copy_attributes, subgraph_of
+from fxkit._graph.outline import copy_value_meta
 from fxkit._tracers.assembly.contexts import add_context_nodes
 from fxkit._tracers.assembly.editor import GraphEditor
 from fxkit._tracers.assembly.spelling import respell_keywords, respell_members
@@ -65,6 +67,8 @@ def assemble(
 
 def _finish(editor: GraphEditor, graph: fx.Graph, has_values: bool) -> None:
     has_contexts = False
+    if has_values:
+        _read_sizes_directly(editor, drop_unused_helpers(list(graph.nodes)))
     for node in drop_unused_helpers(list(graph.nodes)):
         contexts = node.meta.get(CONTEXTS, ())
         has_contexts = has_contexts or bool(contexts)
@@ -77,6 +81,18 @@ def _finish(editor: GraphEditor, graph: fx.Graph, has_values: bool) -> None:
     if has_contexts:
         add_context_nodes(editor, graph)
     respell_keywords(editor, graph)
+
+
+def _read_sizes_directly(editor: GraphEditor, nodes: list[fx.Node]) -> None:
+    """Write ``x.size(0)`` for ``x.shape[0]``, where nothing needs the whole shape."""
+    for shape in nodes:
+        if shape.target is getattr and shape.args[1] == "shape" and HELPER in shape.meta:
+            items = list(shape.users)
+            if all(item.target is operator.getitem and type(item.args[1]) is int for item in items):
+                for item in items:
+                    size = editor.add_method_call(shape, "size", shape.args[0], item.args[1])
+                    item.replace_all_uses_with(copy_value_meta(item, size))
+                    item.graph.erase_node(item)
 
 
 def _keep_left_operand(node: fx.Node, has_values: bool) -> None:

@@ -6,11 +6,13 @@ the arguments. Any pairing gives a correct graph, and a good pairing gives a sma
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import fx
 
+from fxkit._boxes.box import Box
 from fxkit._boxes.sketch import ARGUMENTS
 from fxkit._graph.tags import tags
 from fxkit._tracers.recording.node_meta import CONTEXTS, arguments_key, constant_key, leaves_of
@@ -59,9 +61,11 @@ def _loose_key(node: fx.Node, *, is_strict: bool) -> Hashable:
     )
 
 
-def pair_throughout(first: Sequence[fx.Node], second: Sequence[fx.Node]) -> Pairs:
+def pair_throughout(
+    first: Sequence[fx.Node], second: Sequence[fx.Node], *, is_strict: bool = False
+) -> Pairs:
     """After each difference, go on at the nearest two nodes that are alike."""
-    keys = [[_loose_key(node, is_strict=False) for node in nodes[:-1]] for nodes in (first, second)]
+    keys = [[_loose_key(n, is_strict=is_strict) for n in nodes[:-1]] for nodes in (first, second)]
     pairs: Pairs = []
     left = right = 0
     while found := _nearest(keys[0], keys[1], left, right):
@@ -118,6 +122,32 @@ def pair_ends(first: Sequence[fx.Node], second: Sequence[fx.Node]) -> Pairs:
             unshared = [*left, *right]
         count = min([count, *unshared])
     return [(len(first) - back, len(second) - back) for back in range(count, 0, -1)]
+
+
+def pair_layers(first: Sequence[fx.Node], second: Sequence[fx.Node]) -> Pairs:
+    """Pair the runs of common nodes that hold a layer, and the outputs.
+
+    Sharing any other run would only cut the graph into more forks.
+    """
+    *pairs, outputs = pair_throughout(first, second, is_strict=True)
+    kept: Pairs = []
+    for _, group in itertools.groupby(enumerate(pairs), _distance_from_start):
+        run = [pair for _, pair in group]
+        ends_the_graph = run[-1] == (outputs[0] - 1, outputs[1] - 1)
+        kept += run if ends_the_graph or count_layers(first, run) else []
+    return [*kept, outputs]
+
+
+def _distance_from_start(numbered: tuple[int, tuple[int, int]]) -> tuple[int, int]:
+    """It stays the same for as long as both graphs go on in step."""
+    index, (left, right) = numbered
+    return left - index, right - index
+
+
+def count_layers(first: Sequence[fx.Node], pairs: Pairs) -> int:
+    """How many calls of modules and boxes these pairs share."""
+    nodes = (first[left] for left, _ in pairs)
+    return sum(node.op == "call_module" or isinstance(node.target, Box) for node in nodes)
 
 
 def _used(node: fx.Node) -> list[Any]:

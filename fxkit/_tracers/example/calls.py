@@ -141,6 +141,7 @@ class Calls:
         self._note_unannounced_writes(call, operators.written, facts.own)
         if call.target is runtime.store:
             self._recorder.clear_caches()  # `x.data = y` may change the shape.
+            self._values.arithmetic.origins.replaced.update(node.all_input_nodes[:1])
 
         written = None
         if is_write := call.target is runtime.store or writes_in_place(call.target, kwargs):
@@ -242,6 +243,8 @@ class Calls:
         is_dirty = call.target is runtime.apply_function and any(
             result is tensor for tensor in written
         )
+        if is_stock:
+            self._values.arithmetic.origins.layers[node] = type(callee)
         if is_stock or is_dirty:
             return node, self._results.bind(result, node, result if is_dirty else None)
         is_leaf = module is not None or isinstance(callee, Box)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch import fx
+from torch import fx, nn
 
 from fxkit import _errors
 from fxkit._compat.cpython import questions
@@ -49,6 +49,12 @@ class Leaf(NamedTuple):
     name: str
     targets: tuple[Any, ...]
 
+    @property
+    def label(self) -> str:
+        """What messages call it. Layers of one class share it, so that their guards are equal."""
+        is_module = isinstance(self.targets[0], nn.Module)
+        return type(self.targets[0]).__name__ if is_module else self.name
+
 
 class Obstacle(NamedTuple):
     """A guard or a refusal, and the leaf that would avoid it."""
@@ -86,7 +92,7 @@ class Obstacles:
         """Keep the obstacle for a refusal inside these calls, and return its error."""
         if leaf := self.leaf_for(scopes):
             self.note(leaf, what, where)
-        return refusal(what, where, with_auto_leaves(fix, leaf.name if leaf else ""))
+        return refusal(what, where, with_auto_leaves(fix, leaf.label if leaf else ""))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -199,7 +199,7 @@ class GraphRecorder:
                 self.where(),
                 None if stays else self.obstacles.leaf_for(self.stack.scopes()),
             )
-            options |= {"leaf": leaf.name} if leaf else {}
+            options |= {"leaf": leaf.label} if leaf else {}
             guard = self.add(runtime.guard, node, aspect, expected, brief(where), **options)
             if leaf:
                 self.obstacles.note(

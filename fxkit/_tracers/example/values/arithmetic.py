@@ -1,7 +1,8 @@
 """Record what Python computes from sizes and numbers, and guard what it decides by them.
 
 Equal computations share a node, and so a guard. Once a guard has fixed a number, as in ``n == 3``,
-what is computed from it alone is a constant, and needs neither.
+what is computed from it alone is a constant, and needs neither. After ``n > 3``, the test
+``n != 1`` needs no guard either.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from fxkit._tracers.example.values.numbers import (
     TracedSize,
     plain,
 )
+from fxkit._tracers.example.values.size_origins import SizeOrigins
 from fxkit._tracers.recording.node_meta import arguments_key, leaves_of
 from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.recording.text import Text
@@ -43,6 +45,27 @@ class _Part(NamedTuple):
 
     shape: fx.Node
     position: int | slice
+
+
+class _Range(NamedTuple):
+    """The integers from ``low`` to ``high``, but for some."""
+
+    low: float = 0
+    high: float = math.inf
+    excluded: frozenset[int] = frozenset()
+
+    def where(self, comparison: Any, bound: int, outcome: bool) -> _Range:
+        """Those for which the comparison with ``bound`` has this outcome."""
+        below, at, above = (comparison(bound + step, bound) == outcome for step in (-1, 0, 1))
+        return _Range(
+            self.low if below else max(self.low, bound),
+            self.high if above else min(self.high, bound),
+            self.excluded if at else self.excluded | {bound},
+        )
+
+    def is_empty(self) -> bool:
+        left_out = sum(self.low <= number <= self.high for number in self.excluded)
+        return self.high - self.low + 1 <= left_out
 
 
 class Arithmetic:
@@ -70,6 +93,11 @@ class Arithmetic:
         self._sizes: set[fx.Node] = set()
         #: Further numbers that are ints for every input, or floats for every input.
         self._typed: set[fx.Node] = set()
+        #: For a size that guards have compared with numbers, the values that it can still have.
+        self._ranges: dict[fx.Node, _Range] = {}
+        self.origins = SizeOrigins(
+            facts, decisions.knows_rank, self._sizes.__contains__, recorder.new_cache()
+        )
         #: The numbers that come from a leaf which may return a tensor with one value instead.
         self.may_be_tensors: set[fx.Node] = set()
 
@@ -104,7 +132,9 @@ class Arithmetic:
         if is_shape:
             key: Hashable = "shape", tensor
         elif target == "size" and len(args) == 1 and type(args[0]) is int:
-            key = "part", tensor, repr(args[0])  # The same as for `tensor.shape[i]`.
+            key = "size", self.origins.origin(tensor, args[0])  # As for `tensor.shape[i]`.
+            if type(key[1]) is int:
+                return value
         else:
             key = target, tensor, args
         if key not in self._computed:
@@ -113,9 +143,14 @@ class Arithmetic:
             facts.own = (known.own & ~DATA) | (SIZES if known.own & DATA else 0)
             if is_shape:
                 facts.rank_from = known.rank_from
-            self._sizes.add(node)
+            self._note_size(node, key)
         node = self._computed[key]
         return self.shape(value, node) if is_shape else self.number(value, node)
+
+    def _note_size(self, node: fx.Node, key: Any) -> None:
+        self._sizes.add(node)
+        if key[0] == "size" and len(key) == 2:
+            self.origins.note_size(node, key[1])
 
     def read_clock(self, clock: Callable[[], Any]) -> Any:
         """The time, which the graph reads anew on each call."""
@@ -141,10 +176,15 @@ class Arithmetic:
         if not isinstance(source, _Part):
             return source
         is_of_tensor = source.shape.target in (getattr, "size")
-        key = "part", source.shape.args[0] if is_of_tensor else source.shape, repr(source.position)
+        subject: Any = source.shape.args[0] if is_of_tensor else source.shape
+        key: Any = "part", subject, repr(source.position)
+        if is_of_tensor and type(source.position) is int:
+            key = "size", self.origins.origin(subject, source.position)
+            if type(key[1]) is int:
+                return traced.value
         if key not in self._computed:
             node = self._computed[key] = self._add(operator.getitem, tuple(source), traced.value)
-            self._sizes.add(node)
+            self._note_size(node, key)
             if isinstance(source.position, slice):
                 self._facts[node].rank_from = self._facts[source.shape].rank_from
         return self._computed[key]
@@ -238,6 +278,13 @@ class Arithmetic:
             return self.number(value, node)
         is_equal = function is (operator.eq if value else operator.ne)
         self._decisions.decide(node, value)
+        if (
+            is_comparison
+            and not recorder.obstacles.found
+            and (test := self._size_test(function, *args))
+        ):
+            size, comparison, bound = test
+            self._ranges[size] = self._ranges.get(size, _Range()).where(comparison, bound, value)
         if is_equal and len(nodes) == 1 and nodes[0] in args:
             self._note_fixed(nodes[0])
         return value
@@ -248,14 +295,22 @@ class Arithmetic:
             self._fixed.add(node)
 
     def _is_certain(self, function: Any, left: Any, right: Any) -> bool:
-        """Whether a comparison comes out the same for every size, as ``n >= 0`` does."""
+        """Whether a comparison comes out the same for every size that the guards so far allow."""
         if left is right and left in self._sizes:
             return True
-        for size, bound, is_left in (left, right, True), (right, left, False):
-            if isinstance(size, fx.Node) and size in self._sizes and isinstance(bound, int | float):
-                pairs = [(end, bound) if is_left else (bound, end) for end in (0, math.inf)]
-                return bound <= 0 and function(*pairs[0]) == function(*pairs[1])
-        return False
+        if (test := self._size_test(function, left, right)) is None:
+            return False
+        size, comparison, bound = test
+        known = self._ranges.get(size, _Range())
+        return any(known.where(comparison, bound, outcome).is_empty() for outcome in (True, False))
+
+    def _size_test(self, function: Any, left: Any, right: Any) -> tuple[fx.Node, Any, int] | None:
+        """The size, the comparison and the integer, in this order, if those are compared."""
+        if isinstance(left, fx.Node) and left in self._sizes and type(right) is int:
+            return left, function, right
+        if isinstance(right, fx.Node) and right in self._sizes and type(left) is int:
+            return right, lambda size, bound: function(bound, size), left
+        return None
 
     # Types.
 
