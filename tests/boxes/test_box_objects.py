@@ -164,6 +164,7 @@ def fill(x, notes, log):
     notes["peak"] = x.max()
     del notes["old"]
     log.append(x.sin())
+    notes["dtype"] = x.dtype
     return x + len(log)
 
 

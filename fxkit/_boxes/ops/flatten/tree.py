@@ -300,7 +300,8 @@ def child_names(value: Any) -> list[str] | None:
             return None
         names.append(found[0])
         del attributes[found[0]]
-    return names if all(map(is_immutable, attributes.values())) else None
+    is_whole = all(type(held) in ATOMS or is_immutable(held) for held in attributes.values())
+    return names if is_whole else None
 
 
 def _registered_leaves(value: Any) -> list[Any]:
@@ -374,7 +375,7 @@ class Flattener:
 
     def other(self, value: Any, path: Path, where: str) -> Tree:
         """The tree of a value that is neither a leaf nor a container."""
-        if is_immutable(value):
+        if type(value) in ATOMS or is_immutable(value):
             return Constant(value)
         # Of an object that comes twice, or that holds itself, the caller would get two copies.
         is_repeated = any(value is other for other in self.plain_objects)

@@ -15,7 +15,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -41,6 +40,7 @@ from fxkit._boxes.ops.infer.metadata import (
 )
 from fxkit._boxes.ops.infer.observe import Run, observe
 from fxkit._compat import dispatch, shapes
+from fxkit._compat.cpython.monitoring import CallMonitor
 from fxkit._errors import FxkitError, LoweringError
 from fxkit._objects.equality import same_values
 from fxkit._objects.functions import returns_a_value
@@ -109,22 +109,19 @@ def infer_metadata(
 def code_that_runs(
     signature: Signature, operands: Sequence[Any], needs: Needs, autocast: Autocast
 ) -> set[types.CodeType] | None:
-    """The code of every Python function that the body calls for operands like these.
+    """The code of each of the user's functions that the body calls for operands like these.
 
     A body that runs on fake tensors takes one path whatever their values, so one run shows all of
-    it. For any other the answer is ``None``, as it is while a profiler has the hook on calls.
+    it. For any other the answer is ``None``.
     """
     box = signature.box
-    if box.effects or box.kernels or sys.getprofile() is not None:
+    if box.effects or box.kernels:
         return None
     found: set[types.CodeType] = set()
 
     def run_and_note(operands: Sequence[Any]) -> Any:
-        sys.setprofile(lambda frame, event, arg: found.add(frame.f_code))
-        try:
-            return signature.run_body(operands)
-        finally:
-            sys.setprofile(None)
+        monitor = CallMonitor(lambda frame: found.add(frame.f_code), lambda *call: None, ())
+        return monitor.call(functools.partial(signature.run_body, operands))
 
     inference = _Inference(signature, Operands(operands), needs, autocast, list, ())
     with dispatch.outside_capture():

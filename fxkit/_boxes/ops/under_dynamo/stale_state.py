@@ -20,11 +20,11 @@ from fxkit._boxes.ops.flatten.replicas import READ_AFTER_CALL, LiveModule
 from fxkit._boxes.ops.flatten.signature import Form
 from fxkit._boxes.ops.flatten.tree import subtrees
 from fxkit._compat import dynamo
-from fxkit._errors import user_line
+from fxkit._errors import is_user_file, user_line
 from fxkit._objects.functions import global_names
 from fxkit._objects.walk import walk
 
-#: The code of the functions that a body has called, or ``None`` if that is not known.
+#: The code of the user's functions that a body has called, or ``None`` if that is not known.
 CodeThatRan = Collection[types.CodeType] | None
 
 
@@ -32,7 +32,9 @@ def _reachable(box: Definition, form: Form, ran: CodeThatRan = None) -> Iterator
     """All that the body can reach, or with ``ran``, all that it can reach from that code."""
 
     def is_entered(value: Any) -> bool:
-        return ran is None or type(value) is not types.FunctionType or value.__code__ in ran
+        if ran is None or type(value) is not types.FunctionType:
+            return True
+        return value.__code__ in ran or not is_user_file(value.__code__.co_filename)
 
     found = walk(box.body, *form.shared_objects(), code=True, into=is_entered)
     return filter(is_entered, found)
