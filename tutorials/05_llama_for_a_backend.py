@@ -21,7 +21,7 @@ config = LlamaConfig(
     intermediate_size=128,
     num_attention_heads=4,
     vocab_size=100,
-    use_cache=False,  # A box cannot be handed an object that it changes, such as a cache.
+    use_cache=False,  # Training needs no key-value cache.
 )
 model, ids = LlamaForCausalLM(config), torch.randint(100, (2, 12))
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from fxkit._boxes.ops import Definition
 from fxkit._stored import stored
@@ -59,6 +59,9 @@ def instance_attributes(module: nn.Module, mark: Callable[..., Any]) -> dict[str
     forward = functools.partial(_call_marked, mark, module)
     old = vars(module).get("forward")
     vars(forward)["__wrapped__"] = getattr(old, "__wrapped__", old) if old else module.forward
+    if isinstance(module, fx.GraphModule):
+        # Dynamo files its notes on a graph module under `forward.__code__`. Any key will do.
+        vars(forward)["__code__"] = _call_marked
     if old is not None and mark_on(old) is None:
         return {"forward": forward, OWN_FORWARD: old}
     return {"forward": forward}

@@ -104,8 +104,8 @@ skip_frames_under_dynamo(OperatorWatcher.__torch_dispatch__, FunctionWatcher.__t
 
 
 def is_decomposition(frame: FrameType) -> bool:
-    """Whether the frame is one of those with which PyTorch implements operators in Python."""
-    homes = "_decomp", "_inductor.decomposition", "_meta_registrations", "_prims", "_refs"
+    """Whether the frame is one in which PyTorch implements an operator, or runs Inductor's code."""
+    homes = "_decomp", "_inductor", "_meta_registrations", "_prims", "_refs"
     name = str(frame.f_globals.get("__name__"))
     return name.startswith("torch.") and name.removeprefix("torch.").startswith(homes)
 

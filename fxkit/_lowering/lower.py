@@ -27,7 +27,14 @@ from fxkit._errors import (
 from fxkit._graph.module import Subgraph, copy_graphs, graph_modules
 from fxkit._graph.runtime import pick, run_checkpointed
 from fxkit._graph.tags import OPAQUE, check_tag, tags
-from fxkit._lowering.calls import SKETCH, BoxKeepingInterpreter, fetch_target, is_selected
+from fxkit._lowering.calls import (
+    SKETCH,
+    BoxKeepingInterpreter,
+    fetch_target,
+    has_noted_value,
+    is_selected,
+    noted_value,
+)
 from fxkit._lowering.planning import Lowering, Planner, ValueOf
 from fxkit._lowering.regions import RegionMaker
 from fxkit._lowering.rewriting import Rewriter
@@ -53,7 +60,7 @@ def lower(
     is left as it was.
 
     Args:
-        module: A graph from any tracer.
+        module: A graph from any tracer, Dynamo's included.
         args: An example, needed only where tracing and annotations leave a type open.
         kwargs: The example's keyword arguments.
         tag: The default also covers ``torch.fx.wrap`` and leaves from outside ``torch.nn``.
@@ -80,6 +87,9 @@ def lower(
     owners = _graphs_to_lower(result, tag)
     nodes = [node for owner in owners for node in owner.graph.nodes]
     _check_tag_is_used(tag, nodes)
+    for node in filter(has_noted_value, nodes):  # The graph is from Dynamo or from export.
+        if SKETCH not in node.meta:
+            node.meta[SKETCH] = sketch(noted_value(node))
     if regions:
         unsketched = {n for n in nodes if n.op != "get_attr" and SKETCH not in n.meta}
         if example is not None and unsketched:

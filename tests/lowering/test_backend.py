@@ -235,6 +235,60 @@ def test_a_pass_may_change_dtypes_and_call_boxes():
     assert not backend.kept and not custom_ops(seen[0])
 
 
+def test_the_graph_that_a_pass_has_seen_keeps_its_boxes():
+    graphs = []
+    step, _, seen = opened(lambda x: inner(x), graphs.append)
+    step(torch.ones(2))
+    assert custom_ops(graphs[0]) and not custom_ops(seen[0])
+
+
+def test_parameters_stay_static_inputs_after_a_pass_has_made_a_new_module():
+    static = []
+
+    def note(graph):
+        static.append(torch._guards.TracingContext.get().fw_metadata.static_input_indices)
+
+    def rebuild(module):
+        return fx.GraphModule(module, copy.deepcopy(module.graph))
+
+    model = nn.Sequential(nn.Linear(2, 2), Calls(inner))
+    for backend in aot_backend(note), fxkit.backend(rebuild, compiler=aot_backend(note)):
+        torch.compile(model, backend=backend)(torch.ones(2))
+    assert static[0] and static[0] == static[1]
+
+
+def test_a_pass_may_lower_a_region_and_sizes_stay_dynamic():
+    def model(x):
+        with fxkit.tag_scope("scaled"):
+            hidden = x.sin() / x.shape[0]
+        return hidden.cumsum(0)
+
+    def fuse(module):
+        return fxkit.lower(module, tag="scaled", regions=True)
+
+    step, _, seen = opened(model, fuse, keep="fxkit_regions::scaled", dynamic=True)
+    for x in torch.randn(4, 3), torch.randn(5, 3):
+        assert_close(gradient(step, x), gradient(model, x))
+    assert list(map(custom_ops, seen)) == [["scaled"], ["scaled_backward"]]
+
+
+def test_a_boxed_graph_module_is_opened():
+    graph = fxkit.wrap(fx.symbolic_trace(nn.Sequential(nn.Linear(3, 3), nn.Tanh())))
+    in_pass, x = [], torch.randn(2, 3)
+    step, backend, _ = opened(Calls(graph), in_pass.append)
+    assert_close(gradient(step, x), gradient(graph, x))
+    assert len(custom_ops(in_pass[0])) == 1 and not backend.kept
+
+
+def test_a_pass_must_keep_the_inputs():
+    def add_input(module):
+        with module.graph.inserting_before():
+            module.graph.placeholder("extra")
+
+    with pytest.raises(Exception, match="adds or removes an input"):
+        opened(lambda x: x + 1, add_input)[0](torch.ones(2))
+
+
 def test_a_pass_may_return_a_graph():
     def negated(module):
         graph = copy.deepcopy(module.graph)

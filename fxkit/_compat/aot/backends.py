@@ -24,6 +24,29 @@ def lookup_backend(name: str) -> Backend | None:
     return backend
 
 
+class DynamoNotes:
+    """What Dynamo has noted on its graph for AOTAutograd, and a copy of the graph would lack.
+
+    The source of each input is among it. Without those, AOTAutograd adds no guards of its own, and
+    CUDA graphs copy the parameters on each call.
+    """
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        names = "_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"
+        self._attributes = {name: vars(module)[name] for name in names if name in vars(module)}
+        self._meta = dict(module.meta)
+        self._inputs = module.graph.find_nodes(op="placeholder")
+
+    def give_to(self, module: fx.GraphModule) -> None:
+        """Put the notes on a graph that takes the same inputs."""
+        vars(module).update(self._attributes)
+        module.meta = self._meta | module.meta
+        inputs = module.graph.find_nodes(op="placeholder")
+        for node, original in zip(inputs, self._inputs, strict=True):
+            node.meta = original.meta | node.meta
+            vars(node)["_dynamo_source"] = getattr(original, "_dynamo_source", None)
+
+
 def recompile_unless(holds: Callable[[], bool], description: str) -> None:
     """Add a guard to the frame that Dynamo is compiling, from inside its backend.
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops import Definition
 from fxkit._compat.aot import backends
 from fxkit._compat.aot.recurrent import training_recurrent_layers
@@ -36,11 +37,18 @@ class Backend:
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
         """Compile one of Dynamo's graphs. ``options`` are those of ``torch.compile``."""
-        calls_from_dynamo = calls_in(module)
+        calls_from_dynamo, notes = calls_in(module), backends.DynamoNotes(module)
         for run_pass in self._passes:
             module = _after(run_pass, module)
 
-        opener = Opener(self._why_kept, calls_from_dynamo)
+        # A pass may keep the graph that it has seen, so boxes are opened in a copy.
+        copies: dict[fx.Node, fx.Node] = {}
+        edited, module = calls_in(module), _copied(module, copies)
+        notes.give_to(module)
+        changed = [
+            copy for n, copy in copies.items() if calls_from_dynamo.get(n) != edited.get(n, ())
+        ]
+        opener = Opener(self._why_kept, changed)
         with training_recurrent_layers():
             opener.open_boxes(module)
             self.kept.update(opener.kept)
@@ -71,13 +79,33 @@ class Backend:
 
 def _after(run_pass: Pass, module: fx.GraphModule) -> fx.GraphModule:
     """The module that a pass has edited or made. Any other result, such as a count, is ignored."""
+    count = len(module.graph.find_nodes(op="placeholder"))
     result = run_pass(module)
     result = getattr(result, "graph_module", result)  # PyTorch's passes give a PassResult.
     if isinstance(result, fx.Graph) and result is not module.graph:
-        return fx.GraphModule(module, result)
+        result = fx.GraphModule(module, result)
     module = result if isinstance(result, fx.GraphModule) else module
+    if len(module.graph.find_nodes(op="placeholder")) != count:
+        raise FxkitError(
+            f"The pass {run_pass!r} adds or removes an input of the graph, which Dynamo calls with "
+            "the inputs that it had. Leave the placeholders as they are, used or not."
+        )
     module.recompile()  # The next pass may run it.
     return module
+
+
+def _copied(module: fx.GraphModule, copies: dict[fx.Node, fx.Node]) -> fx.GraphModule:
+    """A copy of a module and its subgraphs, in PyTorch's own class. It fills in ``copies``."""
+    graph, own = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in module.graph.nodes:
+        own[node] = graph.node_copy(node, own.__getitem__)
+    copies |= own
+    result = fx.GraphModule(module, graph)
+    result.meta = dict(module.meta)
+    for name, child in list(result.named_children()):
+        if isinstance(child, fx.GraphModule) and box_of(child) is None:
+            setattr(result, name, _copied(child, copies))
+    return result
 
 
 def backend(

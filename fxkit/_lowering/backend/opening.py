@@ -8,7 +8,7 @@ from running the nodes that switch them as the walk goes by.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -45,16 +45,18 @@ def _call_of(node: fx.Node) -> tuple[Any, ...]:
 class Opener:
     """Opens the boxes of one graph and its subgraphs."""
 
-    def __init__(self, why_kept: Callable[[Definition], str | None], before_passes: Calls) -> None:
-        """``why_kept`` gives the backend's own reasons to keep a box."""
-        self._why_kept, self._before_passes = why_kept, before_passes
+    def __init__(
+        self, why_kept: Callable[[Definition], str | None], changed: Iterable[fx.Node]
+    ) -> None:
+        """``why_kept`` gives the backend's reasons to keep a box. Passes have ``changed`` nodes."""
+        self._why_kept = why_kept
         #: The reason for each box that stays, by name.
         self.kept: dict[str, str] = {}
         #: For each opened kind of call: the box's name, and whether its Python state has changed.
         self.state_checks: list[tuple[str, Callable[[], bool]]] = []
         self._values: dict[fx.Node, Any] = {}
         #: The nodes whose noted values cannot be trusted.
-        self._stale: set[fx.Node] = set()
+        self._stale = {node for node in changed if node.op.startswith("call_")}
         self._bodies: dict[Hashable, fx.GraphModule | MustStay] = {}
         self._walked: set[fx.Graph] = set()
         self._mode: FakeTensorMode | None = None
@@ -63,11 +65,6 @@ class Opener:
         """Edit the module in place, and recompile it."""
         calls = calls_in(module)
         self._mode = make_fx.fake_mode_of([noted_value(n) for n in calls if has_noted_value(n)])
-        self._stale = {
-            node
-            for node, call in calls.items()
-            if node.op.startswith("call_") and self._before_passes.get(node) != call
-        }
         if any(map(box_of, calls)):
             with make_fx.modes_restored():
                 self._walk(module)
