@@ -26,6 +26,8 @@ OpOverloadPacket = torch._ops.OpOverloadPacket
 HigherOrderOperator = torch._ops.HigherOrderOperator
 force_recompile = _LazyGraphModule.force_recompile
 is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+#: Whether autograd knows a tensor as a view, and so passes its gradient on to the base.
+is_view = torch.Tensor._is_view
 without_torch_function = torch._C.DisableTorchFunction
 
 #: ``torch.jit.ScriptFunction``, or ``None`` where this torch lacks it.

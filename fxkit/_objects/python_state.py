@@ -100,6 +100,10 @@ class PythonState:
             return self._by_key[place.key].saved
         return type(place.saved)() if place.key in self._empty else None
 
+    def object_of(self, place: Place) -> Any:
+        """The object in which the walk found a place, such as the owner of a ``__dict__``."""
+        return self._visit_of[place.key].value if place.key in self._visit_of else None
+
     def again(self) -> PythonState:
         """The state as it is now, from the same roots."""
         later = PythonState(into=self._into)

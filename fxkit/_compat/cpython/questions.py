@@ -49,6 +49,12 @@ def consuming(frame: FrameType) -> Step | None:
     return None if index is None else steps(frame.f_code)[index]
 
 
+def is_unpacked(frame: FrameType) -> bool:
+    """Whether the value goes straight into a fixed number of variables, as in ``q, k = f(x)``."""
+    listing, index = steps(frame.f_code), bytecode.index_at(frame.f_code, frame.f_lasti)
+    return any(step.name == "UNPACK_SEQUENCE" for step in listing[index : index + 2])
+
+
 def raises_otherwise(frame: FrameType, outcome: bool) -> bool:
     """Whether the other outcome of a truth test leads straight to a ``raise``."""
     code, listing = frame.f_code, steps(frame.f_code)
@@ -138,8 +144,11 @@ def loop_line(frame: FrameType, earlier: int) -> int | None:
 
 
 def passes_on_or_raises(code: CodeType, offset: int) -> bool:
-    """Whether an instruction is a call with stars, as in ``f(*args)``, or a ``raise``."""
-    return dis.opname[code.co_code[offset]] in ("CALL_FUNCTION_EX", "RAISE_VARARGS")
+    """Whether an instruction is a call of the form ``f(*args, **kwargs)``, or a ``raise``."""
+    listing, index = steps(code), bytecode.index_at(code, offset)
+    if not listing or listing[index].name.startswith("RAISE"):
+        return True
+    return listing[index].name == "CALL" and listing[index - 1].name == "DICT_MERGE"
 
 
 # A function as a whole.
@@ -190,6 +199,23 @@ def may_return_none(code: CodeType) -> bool:
     return any(
         (load.name, load.value, end.name) == ("LOAD_CONST", None, "RETURN_VALUE")
         for load, end in itertools.pairwise(steps(code))
+    )
+
+
+@per_code
+def returns_fixed_length(code: CodeType) -> bool:
+    """Whether each ``return`` spells out its items, as ``return out, weights`` does."""
+    pairs = itertools.pairwise(steps(code))
+    last_steps = [step.name for step, end in pairs if end.name == "RETURN_VALUE"]
+    return all(name in ("BUILD_TUPLE", "BUILD_LIST") for name in last_steps)
+
+
+@per_code
+def has_loop(code: CodeType) -> bool:
+    """Whether it has a ``for``, a ``while`` or a comprehension."""
+    return any(
+        step.name == "GET_ITER" or (step.is_jump and step.value < step.offset)
+        for step in steps(code)
     )
 
 

@@ -17,9 +17,10 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
-from torch import nn
+from torch import is_tensor, nn
 
 from fxkit._boxes.box import Box
 from fxkit._boxes.registry import Registry
@@ -96,7 +97,9 @@ class LeafSearch(Search):
 
     def note_call(self, callee: Any, arguments: Iterable[Any], has_values: bool) -> None:
         if (leaf := self._leaf_behind(callee)) in self._chosen:
-            assigned = names_assigned_by(leaf, arguments, has_values)
+            assigned = names_assigned_by(
+                callee.body if isinstance(callee, Box) else leaf, arguments, has_values
+            )
             self._called.setdefault(leaf, set()).update(assigned)
 
     def note_failure(self, callee: Any, error: Exception) -> None:
@@ -128,16 +131,18 @@ class LeafSearch(Search):
         return leaf in self._unfit or (leaf in self._chosen and self._chosen[leaf].is_required)
 
     def may_give_none(self, callee: Any, gives_none: bool = False) -> bool:
-        leaf = self._leaf_behind(callee) or callee
         if gives_none:
-            self._gave_none.add(leaf)
-        function = leaf.forward if isinstance(leaf, nn.Module) else leaf
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        return leaf in self._gave_none or (code is not None and questions.may_return_none(code))
+            self._gave_none.add(callee)
+        code = _code_of(callee)
+        return callee in self._gave_none or (code is not None and questions.may_return_none(code))
 
-    def fixed_numbers(self, callee: Any) -> set[int]:
-        choice = self._chosen.get(self._leaf_behind(callee))
-        return choice.fixed_numbers if choice else set()
+    def may_vary_in_length(self, callee: Any, result: Sequence[Any]) -> bool:
+        choice, code = self._chosen.get(self._leaf_behind(callee)), _code_of(callee)
+        if code is None or questions.returns_fixed_length(code):
+            return False
+        if type(result) is list and (questions.has_loop(code) or not any(map(is_tensor, result))):
+            return True
+        return choice is not None and len(result) in choice.fixed_numbers
 
     def after_run(
         self, capture: Capture, obstacles: Sequence[Obstacle], changed: dict[Any, set[str]]
@@ -198,3 +203,10 @@ class LeafSearch(Search):
         latest = max(rounds.values(), default=0)
         self._rule_out({leaf for leaf in rounds if rounds[leaf] == latest})
         return bool(rounds)
+
+
+def _code_of(callee: Any) -> CodeType | None:
+    """The code behind a module, a box or any other target of a node."""
+    if isinstance(callee, nn.Module | Box):
+        callee = callee.body if isinstance(callee, Box) else callee.forward
+    return getattr(inspect.unwrap(callee), "__code__", None)

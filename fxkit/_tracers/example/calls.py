@@ -18,6 +18,7 @@ from torch import Tensor, fx, nn
 
 from fxkit._boxes.box import Box
 from fxkit._boxes.sketch import ARGUMENTS, sketch_arguments
+from fxkit._compat.cpython import questions
 from fxkit._compat.dispatch import storage_id, version
 from fxkit._compat.tracing import without_torch_function
 from fxkit._compat.watching import OperatorWatcher, may_draw, written_tensors
@@ -195,7 +196,10 @@ class Calls:
         elif name == "tolist":
             guard("structure", describe(result, exact=False))
         elif isinstance(result, list | tuple) and _has_variable_length(name, args, result):
-            guard("len", len(result))
+            frame = self._recorder.stack.innermost()
+            is_expected = frame is not None and questions.is_unpacked(frame)
+            is_asked_for = name == "chunk" and len(node.all_input_nodes) == 1
+            guard("len", len(result), stays=is_expected or is_asked_for)
 
     # Leaves and boxes.
 

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxkit._compat.cpython import questions
 from fxkit._graph.runtime.guards import describe, outline_of
 from fxkit._objects.structure import LITERALS, is_structure
 from fxkit._tracers.example.results import Results
@@ -51,8 +52,7 @@ class LeafResults:
     def bind(self, callee: Any, result: Any, node: fx.Node, follows: bool) -> Any:
         """What the model is to see. ``follows`` gives stand-ins for None, dtypes and devices."""
         if isinstance(result, Tensor):
-            self._unguarded[node] = callee
-            return self._results.bind(result, node)
+            return self._follow(callee, result, node)
         stays = not self._varies(callee, result)
         if not follows or self._hides_objects(result):
             self._recorder.guard(node, "structure", describe(result, exact=False), stays=stays)
@@ -69,6 +69,9 @@ class LeafResults:
     def _follow(self, callee: Any, value: Any, node: fx.Node) -> Any:
         if isinstance(value, Tensor):
             self._unguarded[node] = callee
+            frame = self._recorder.stack.innermost()
+            if frame is not None and questions.has_patterns(frame.f_code):
+                self.look_at(node)
         elif _can_be_followed(value):
             self._search.may_give_none(callee, value is None)
             guard = functools.partial(self._recorder.guard, node, "structure", describe(value))
@@ -97,11 +100,9 @@ class LeafResults:
 
     def _varies(self, callee: Any, value: Any) -> bool:
         """Whether there is a sign that its structure is another for other inputs."""
-        if type(value) is list:
-            return True
-        if type(value) is tuple:
-            is_uniform = len(set(map(type, value))) == 1
-            is_counted = is_uniform and len(value) in self._search.fixed_numbers(callee)
+        if type(value) in (tuple, list):
+            is_uniform = len(set(map(type, value))) < 2
+            is_counted = is_uniform and self._search.may_vary_in_length(callee, value)
             return is_counted or any(self._varies(callee, item) for item in value)
         if isinstance(value, LITERALS):
             return type(value) not in (int, float) and not _can_be_followed(value)

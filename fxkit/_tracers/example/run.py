@@ -132,9 +132,10 @@ class ExampleRun(Run):
 
     def on_function_start(self, frame: FrameType) -> None:
         self.must_start_again |= self._inputs.guard_comparisons(frame)
-        if self.following:
-            code = frame.f_code
-            self._has_missed_a_test |= has_unreported_tests(code) or questions.has_patterns(code)
+        if has_unreported_tests(frame.f_code) or questions.has_patterns(frame.f_code):
+            self._has_missed_a_test = True
+            for value in self.arguments.contents(list(frame.f_locals.values())):
+                self._look_at(value)
 
     # What kind of value something is.
 
@@ -272,7 +273,6 @@ class ExampleRun(Run):
                         tensors.constants[value] = True
                 return result
             if name in ("detach", "alias"):  # `Variable(x)` and `torch.Tensor(x)`.
-                tensors.wraps_attached = name == "alias"
                 return operator(*args, **kwargs)
         raise self.recorder.refuse(
             f"The model runs {operator} from C++, where no tracer can follow."

@@ -19,8 +19,9 @@ from fxkit._tracers.recording.call_stack import Scope
 
 _PACKAGE = os.path.dirname(_errors.__file__) + os.sep
 #: The files whose code takes the place of Python's own operations.
-_STAND_INS = tuple(
-    f"{os.sep}{name}.py" for name in ("numbers", "arithmetic", "objects", "builtins", "proxies")
+_STAND_INS = (
+    *("numbers.py", "arithmetic.py", "objects.py", "builtins.py", "proxies.py"),
+    *("patches.py", "call_sites.py", "retracing.py"),
 )
 
 KEEP_WHOLE = "Keep that code as one node: pass its function in wrap= or its module in leaves=."
@@ -115,7 +116,7 @@ def _is_fxkits_fault(error: Exception) -> bool:
     """Whether the traceback ends in the tracer's own work, and not in something done for the model.
 
     PyTorch's frames do not count. fxkit works for the model where it passes a call on with
-    ``f(*args)``, where it raises as Python would, and in the files of its stand-ins.
+    ``f(*args, **kwargs)``, where it raises as Python would, and in the files of its stand-ins.
     """
     entries, entry = [], error.__traceback__
     while entry is not None:
@@ -126,6 +127,6 @@ def _is_fxkits_fault(error: Exception) -> bool:
         if is_user_file(code.co_filename):
             return False
         if code.co_filename.startswith(_PACKAGE):
-            is_stand_in = code.co_filename.endswith(_STAND_INS)
+            is_stand_in = os.path.basename(code.co_filename) in _STAND_INS
             return not (is_stand_in or questions.passes_on_or_raises(code, entry.tb_lasti))
     return False

@@ -71,6 +71,15 @@ class Assignments:
             if self._arguments.holds_traced(value):
                 self._store(module, name, value)
 
+    def store_reset_objects(self) -> None:
+        """At the end of the run, leave in each such object what the model has left there."""
+        recorder = self._recorder
+        for owner, names in self._capture.lessons.reset_objects.values():
+            state = {name: vars(owner)[name] for name in names if name in vars(owner)}
+            with self._arguments.by_reference(may_change=True):
+                nodes = {name: recorder.tracer.create_arg(value) for name, value in state.items()}
+            recorder.effect(runtime.refill, recorder.constant(owner).node, None, nodes, [])
+
     def put_tensors_back(self) -> None:
         """Undo the assignments of proxies, which a second run could not compute with."""
         for (module, name), tensor in self._replaced_tensors.items():

@@ -70,6 +70,8 @@ class Lessons:
     compares_inputs: bool = False
     #: Whether it changes an object that the example has in several places.
     shares_inputs: bool = False
+    #: The plain objects that each call sets up anew, by ``id``, with the attributes it assigns.
+    reset_objects: dict[int, tuple[Any, list[str]]] = field(default_factory=dict)
     #: The arguments that the model reads, and that so get no ``TracedObject``.
     plain_arguments: set[str] = field(default_factory=set)
     #: For each argument that may need no guard on its kind, whether some run needs one.

@@ -250,6 +250,7 @@ class Run(abc.ABC):
         tracer = self.capture.tracer
         with self.recorder.paused():
             self.assignments.store_filled_containers()
+            self.assignments.store_reset_objects()
             self.leaf_state.check_that_additions_stay()
             self.arguments.write_back_all()
             with self.arguments.by_reference():

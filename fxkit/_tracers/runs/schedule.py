@@ -157,6 +157,11 @@ class _Attempt:
         ongoing = second_run.ongoing_places(second, between)
         is_same = second_run.compute_the_same(first, second)
 
+        lessons = self._capture.lessons
+        found = second_run.reset_objects(second, ongoing, changes) if is_same else {}
+        if new := found.keys() - lessons.reset_objects.keys():
+            lessons.reset_objects |= {key: found[key] for key in new}
+            raise StartAgain
         if ongoing:
             third = make_run(mode, second)
             watch = PlaceWatch(ongoing, functools.partial(second_run.is_ongoing, third))

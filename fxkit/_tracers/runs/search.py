@@ -65,9 +65,9 @@ class Search:
         """Whether there is a sign that a leaf or a box returns ``None`` for some inputs."""
         return False
 
-    def fixed_numbers(self, callee: Any) -> set[int]:
-        """The lengths and sizes that guards fixed inside a leaf, when it was traced through."""
-        return set()
+    def may_vary_in_length(self, callee: Any, result: Sequence[Any]) -> bool:
+        """Whether there is a sign that a tuple or a list of its has another length for some."""
+        return False
 
     def after_run(
         self, capture: Any, obstacles: Sequence[Obstacle], changed: dict[Any, set[str]]

@@ -5,6 +5,7 @@
     if self.table is None: self.table = torch.arange(4)   # A second run computes the same: fine.
     self.calls += 1                                       # It changes again: refused.
     if self.first is None: self.first = x.mean()          # It computes otherwise: refused.
+    self.scheduler.previous = x                           # It is set before it is read: replayed.
 
 ``_objects.state_changes`` says what has changed. A change that it does not ignore is accepted only
 if a second run changes nothing that the graph does not, and computes the same. Then the first
@@ -24,7 +25,7 @@ from fxkit._objects.isolation import RandomState
 from fxkit._objects.places import Entries, Items, Place
 from fxkit._objects.python_state import PythonState
 from fxkit._objects.state_changes import ABSENT, Change, Verdict, changes_in
-from fxkit._objects.structure import LITERALS
+from fxkit._objects.structure import LITERALS, is_structure
 from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER, arguments_key, constant_key
 from fxkit._tracers.runs.attributes import Attribute
 from fxkit._tracers.runs.run import Run
@@ -32,7 +33,28 @@ from fxkit._tracers.runs.run import Run
 
 def is_replayed(run: Run, change: Change) -> bool:
     """Whether the run's graph makes this change too."""
+    for owner, names in run.capture.lessons.reset_objects.values():
+        if change.place.holder is vars(owner):
+            return change.key in names and change.new is not ABSENT
     return change.is_attribute and (change.place.owner, change.key) in run.assignments.stores
+
+
+def reset_objects(
+    run: Run, ongoing: list[Place], changes: list[Change]
+) -> dict[int, tuple[Any, list[str]]]:
+    """The plain objects in whose attributes each call leaves tensors, as a sampler's scheduler.
+
+    If a second call computes the same, it has set them up anew, and the graph can do so too.
+    """
+    found = {}
+    for place in ongoing:
+        owner = run.capture.dry_run.python.object_of(place)
+        if is_structure(owner) and getattr(owner, "__dict__", None) is place.holder:
+            again = changes_in(place)
+            both = [*(change for change in changes if change.place.holder is place.holder), *again]
+            if any(run.arguments.holds_traced(change.new) for change in again):
+                found[id(owner)] = owner, list(dict.fromkeys(change.key for change in both))
+    return found
 
 
 def is_ongoing(run: Run, change: Change) -> bool:

@@ -290,7 +290,7 @@ class SymbolicRun(Run):
 
         call = split_call(func, args, caller)
         if call.name in _METADATA:
-            self._guard_metadata(call.name, args[0] if args else None, caller)
+            self._guard_metadata(call.name, args[0] if args else None)
             return func(*args, **kwargs)
         if any(isinstance(value, Tensor) and self.values.is_live(value) for value in leaves):
             return self._call_on_live_tensor(func, call, kwargs)
@@ -326,12 +326,12 @@ class SymbolicRun(Run):
         result.node.meta[EFFECT] = True
         return first  # So `self.count += 1` leaves a tensor in the model.
 
-    def _guard_metadata(self, name: str, tensor: Any, caller: FrameType) -> None:
+    def _guard_metadata(self, name: str, tensor: Any) -> None:
         """The dtype of the model's state changes with ``to()``, and a buffer may be replaced."""
         member = self.capture.names.tensors.get(id(tensor))
         if member is None:
             return
-        if name == "dtype" and getattr(questions.consuming(caller), "name", "CALL") == "CALL":
+        if name == "dtype":
             aspect, expected = "dtype", tensor.dtype
         elif name in _SIZES and self.assignments.varies(*member):
             aspect, expected = (

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxkit._compat.dispatch import storage_id
-from fxkit._compat.tracing import is_functorch_wrapper
+from fxkit._compat.tracing import is_functorch_wrapper, is_view
 from fxkit._tracers.example.values.facts import DATA, STATE, Facts, FactsByNode, Memory, meta_for
 from fxkit._tracers.example.values.leftovers import Leftovers, leftover
 from fxkit._tracers.recording.call_stack import Scope
@@ -65,8 +65,6 @@ class Tensors:
         self.made_in_leaves = WeakIdKeyDictionary()
         #: For each ``alias``, a token that it shares with the tensor which it is in eager mode.
         self._identities = WeakIdKeyDictionary()
-        #: Whether the latest tensor that C++ wrapped anew is an alias, and not detached.
-        self.wraps_attached = False
         #: Calls that returned their argument, as a cast does that has nothing to do.
         self.unchanged: dict[fx.Node, fx.Node | None] = {}
         #: The line and the calls that use a tensor of unknown origin. A second run must find it.
@@ -198,9 +196,12 @@ class Tensors:
             self._recorder,
             Tensor if isinstance(tensor, nn.Parameter) else type(tensor),
         )
-        is_attached = tensor.grad_fn is not None or (
-            self.wraps_attached and not tensor.requires_grad
-        )
+        if tensor.is_inference() and not isinstance(tensor, nn.Parameter):
+            what = (
+                "Under inference_mode, no tracer can tell whether this tensor passes gradients on."
+            )
+            raise recorder.refuse(what, "Trace under torch.no_grad() instead.")
+        is_attached = tensor.grad_fn is not None or is_view(tensor)
         node = source if is_attached else recorder.helper("detach", source)
         node = recorder.helper("as_subclass", node, recorder.constant(kind).node)
         if tensor.requires_grad and not is_attached:
