@@ -345,13 +345,18 @@ def _needs_example(node: fx.Node, what: str) -> LoweringError:
     )
 
 
+def last_line_of(node: fx.Node) -> str:
+    """The innermost entry of a node's stack trace, or ``""`` if it has none."""
+    return "\n".join((node.stack_trace or "").rstrip().splitlines()[-2:])
+
+
 @contextlib.contextmanager
 def _naming(node: fx.Node) -> Iterator[None]:
     """Name the node, and the line that made it, in an error."""
     try:
         yield
     except LoweringError as error:
-        line = "\n".join((node.stack_trace or "").rstrip().splitlines()[-2:])
+        line = last_line_of(node)
         source = f", from\n{line}" if line else "."
         error.args = (f"{error}\nThis is the node {node.name}{source}",)
         raise

@@ -39,8 +39,9 @@ from fxkit._graph.outline import VALUE_KEYS, copy_value_meta
 from fxkit._graph.runtime import guard
 from fxkit._graph.runtime.objects import refill
 from fxkit._lowering.calls import OPERAND_SKETCHES
-from fxkit._lowering.planning import Lowering
+from fxkit._lowering.planning import Lowering, last_line_of
 from fxkit._lowering.staleness import Reference, StalenessCheck
+from fxkit._tracers.recording.errors import brief
 
 #: One step of a path: ``getattr`` or ``operator.getitem``, and its key.
 Step = tuple[Any, Any]
@@ -119,7 +120,7 @@ class Rewriter:
             for given, structure in assumed.items():
                 # The operator takes one form of a container, and has its constants built in.
                 if given not in self._replaced:
-                    where = node.stack_trace or f"  node {node.name}"
+                    where = brief(last_line_of(node) or f"node {node.name}")
                     self._graph.call_function(guard, (given, "structure", structure, where))
             operands = [
                 self._operand(value, path, plan.signature.box)
