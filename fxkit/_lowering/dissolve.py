@@ -241,7 +241,9 @@ def _as_example(values: list[Any]) -> tuple[Any, ...]:
             list(map(shapes.estimate, part)) for part in (value.shape, value.stride())
         )
         with mode:
-            return torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
+            fake = torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
+            # A body may ask, as before it registers a hook. A leaf could not be written to.
+            return fake.requires_grad_().clone() if value.requires_grad else fake
 
     return tuple(map(example, values))
 

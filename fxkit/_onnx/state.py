@@ -25,6 +25,7 @@ from fxkit._errors import TraceError
 from fxkit._graph.module import graph_modules
 from fxkit._lowering.aot.effects import fills_only_caches
 from fxkit._objects.dry_run import dry_run
+from fxkit._objects.equality import same_values
 from fxkit._objects.python_state import PythonState
 from fxkit._objects.state_changes import Change, Verdict, changes_in
 from fxkit._onnx.symbolics import fragment_of
@@ -99,7 +100,7 @@ def refuse_if_it_matters(
         with torch.no_grad():
             model(*args, **kwargs)
         arguments.restore()
-        is_same = _text_of(export()) == _text_of(program)
+        is_same = _compute_the_same(export(), program)
     if not is_same:
         raise TraceError(
             f"The model changes {what}, and then computes something else, which its ONNX file "
@@ -108,12 +109,20 @@ def refuse_if_it_matters(
         )
 
 
-def _text_of(program: ExportedProgram) -> list[str]:
-    """The calls of a program and the values of its constants, to compare it with another."""
+def _compute_the_same(first: ExportedProgram, second: ExportedProgram) -> bool:
+    if _calls_of(first) != _calls_of(second):
+        return False
+    return all(map(same_values, _constants_of(first), _constants_of(second)))
+
+
+def _calls_of(program: ExportedProgram) -> list[str]:
     nodes = [node for owner in graph_modules(program.graph_module) for node in owner.graph.nodes]
     # The first argument of a stand-in is a serial number.
-    calls = [(n.target, n.args[1:] if fragment_of(n) else n.args, n.kwargs) for n in nodes]
-    used = {node.name for node in nodes if node.users}
+    return [repr((n.target, n.args[1:] if fragment_of(n) else n.args, n.kwargs)) for n in nodes]
+
+
+def _constants_of(program: ExportedProgram) -> list[Tensor]:
+    """The plain tensors that the graph reads. An attribute that is only assigned is not one."""
     names = program.graph_signature.inputs_to_lifted_tensor_constants
-    constants: list[Tensor] = [program.constants[names[name]] for name in names if name in used]
-    return [*map(repr, calls), *map(repr, constants)]
+    used = [node.name for node in program.graph.find_nodes(op="placeholder") if node.users]
+    return [program.constants[names[name]] for name in used if name in names]
