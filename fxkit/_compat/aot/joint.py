@@ -54,7 +54,8 @@ def fake_inputs(
     args, kwargs = tree_map_only(
         Tensor, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), (args, kwargs)
     )
-    mode, args, kwargs, *_ = make_fake_inputs(holder, args, kwargs, dynamic_shapes)
+    made: Any = make_fake_inputs(holder, args, kwargs, dynamic_shapes)
+    mode, args, kwargs, *_ = made
     return mode, args, kwargs
 
 

@@ -110,7 +110,7 @@ class Opener:
             return fetch_target(node)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
         if node.target in make_fx.MODE_SWITCHES:
-            return node.target(*args, **kwargs)  # type: ignore[operator]
+            return node.target(*args, **kwargs)
         if node in self._stale and node.op != "placeholder":
             return self._computed(node, args, kwargs)
         return noted_value(node) if has_noted_value(node) else _UNKNOWN
@@ -155,8 +155,8 @@ class Opener:
         if key not in self._bodies:
             try:
                 self._bodies[key] = self._trace(node, box, values, self._mode)
-            except MustStay as reason:
-                self._bodies[key] = reason
+            except MustStay as refusal:
+                self._bodies[key] = refusal
         body = self._bodies[key]
         if isinstance(body, MustStay):
             raise body

@@ -50,7 +50,7 @@ def fresh_like(tensor: Tensor) -> Tensor:
         return fresh
     with torch.enable_grad():
         fresh = fresh.requires_grad_()
-        return fresh if tensor.is_leaf else _NoLeaf.apply(fresh)  # type: ignore[no-untyped-call]
+        return fresh if tensor.is_leaf else _NoLeaf.apply(fresh)
 
 
 class _NoLeaf(torch.autograd.Function):

@@ -124,7 +124,7 @@ class SymbolicInputs:
         message = f"The body of {box_name} was traced for other sizes, modes or numbers."
         with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
             for position, (dtype, device) in self._dtypes.items():
-                expected = {"dtype": dtype, "device": device}
+                expected: dict[str, Any] = {"dtype": dtype, "device": device}
                 graph.call_function(
                     make_fx.assert_tensor_metadata, (placeholders[position],), expected
                 )
