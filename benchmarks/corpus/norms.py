@@ -43,9 +43,11 @@ rms_norm = fxkit.wrap(lambda x, weight, eps=1e-6: body(x, weight, eps), name="co
 
 
 def count_calls(case: Case) -> int:
+    """A norm that is built around another does not count."""
     calls: list[nn.Module] = []
     for module in case.model.modules():
-        if "RMSNorm" in type(module).__name__:
+        is_norm = ["RMSNorm" in type(part).__name__ for part in module.modules()]
+        if is_norm[0] and not any(is_norm[1:]):
             module.register_forward_hook(lambda module, *_: calls.append(module))
     case.model(*case.first.args, **case.first.kwargs)
     return len(calls)

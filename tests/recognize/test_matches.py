@@ -153,6 +153,15 @@ def test_results_side_by_side_are_paired_within_each_layer():
     assert names_of_boxes(recognized(model, args, rope_both)) == ["rope_both"] * 3
 
 
+def test_a_result_is_found_that_needs_fewer_tensors_than_the_body_can_run_on():
+    @fxkit.wrap(name="sought::add_stock_norm")
+    def add_stock_norm(x, skip, weight, eps: float):
+        return x + skip, F.rms_norm(x + skip, x.shape[-1:], weight, eps)
+
+    args = torch.randn(4, 8), torch.randn(4, 8), torch.randn(8)
+    assert names_of_boxes(recognized(two_blocks, args, add_stock_norm)) == ["add_stock_norm"] * 2
+
+
 def test_an_optional_weight_is_taken_in_where_there_is_one():
     @fxkit.wrap(name="sought::maybe_weighted")
     def maybe_weighted(x, weight: Tensor | None = None, *, eps: float = 1e-6):

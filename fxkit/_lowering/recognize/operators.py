@@ -126,9 +126,12 @@ def traits_of_spellings(names: Sequence[str], mixed_sums: int) -> tuple[Traits, 
     # Attention selects only when it is given a mask of `bool`.
     selecting = {_ATTENTION, "_safe_softmax", "tril", "triu", *_CONDITIONS, *_BOUNDS}
     can_select = not selecting.isdisjoint(names)
-    most = UNLIMITED._replace(
+    most = Traits(
         products=own.products + mixed_sums,
-        periodic=sys.maxsize if own.periodic else 0,
+        # One operator, such as a layer norm, can be spelled with several.
+        reductions=3 * own.reductions + 2,
+        periodic=3 * own.periodic,
+        transcendental=3 * own.transcendental + 4,
         selections=sys.maxsize if can_select else 0,
     )
     return least, most

@@ -160,11 +160,13 @@ class Pattern:
     ) -> Binding | None:
         """A binding of all parameters with which one result has this shape, if there is any.
 
-        Tensors that the result does not need are given one of the others, so that the body runs.
+        Tensors that the result does not need get one of the others, or ``None``, so that it runs.
         """
         missing = [name for name in self.tensors if name not in binding]
-        for index in range(len(specs) if missing else 1):
-            whole = self._stand_ins | dict.fromkeys(missing, Leaf(index)) | binding
+        fillings: list[Binding] = [dict.fromkeys(missing, Leaf(i)) for i in range(len(specs))]
+        fillings += [f | dict.fromkeys(self._optional.intersection(missing)) for f in fillings]
+        for filling in fillings if missing else [{}]:
+            whole = self._stand_ins | filling | binding
             shapes = self._result_shapes(whole, specs)
             if shapes and len(shapes) == len(self.needs) and shapes[result] == shape:
                 return whole

@@ -203,8 +203,8 @@ class Search:
         for cut in self._cuts(graph, root, self.main):
             if around and len(cut.members) > len(around) + _MOST_GROWTH:
                 return
-            if around < cut.members and self.pattern.least.is_within(cut.traits):
-                for bound in self._bound(graph, root, cut, self.main, {}):
+            if around < cut.members and self._may_fit(graph.steps, root, cut):
+                for bound in self._bound(Region(graph.steps, cut, [root]), self.main, {}):
                     yield from self._with_other_results(graph, cut, {self.main: root}, bound)
 
     def _fuller(self, graph: SearchedGraph, candidate: Candidate) -> Iterator[Candidate]:
@@ -238,27 +238,24 @@ class Search:
             yield Candidate(region, _with_leaves(bound, region))
             return
         result = max(missing, key=lambda index: len(needs[index] & bound.keys()))
-        given = {name: value for name, value in bound.items() if name in needs[result]}
-        leaves = [value for value in given.values() if isinstance(value, fx.Node)]
+        leaves = [
+            v for name, v in bound.items() if name in needs[result] and isinstance(v, fx.Node)
+        ]
         is_found = False
         for root in _nearby(graph.steps, main, cut, leaves):
             for part in self._cuts(graph, root, result) if root not in results.values() else ():
                 joined = Cut(cut.leaves | part.leaves, cut.members | part.members, cut.traits)
                 if part.leaves.issuperset(leaves) and joined.leaves.isdisjoint(joined.members):
-                    for more in self._bound(graph, root, part, result, given):
+                    # The body needs the tensors of the other results too, to run at all.
+                    for more in self._bound(Region(graph.steps, joined, [root]), result, bound):
                         is_found, known = True, results | {result: root}
                         yield from self._with_other_results(graph, joined, known, bound | more)
         if not is_found and self.turned_down is None:
             reason = f"nothing near it computes the body's result {result}"
             self.turned_down = Region(graph.steps, cut, [main]), reason
 
-    def _bound(
-        self, graph: SearchedGraph, root: fx.Node, cut: Cut, result: int, given: Binding
-    ) -> Iterator[Binding]:
-        """The bindings, to nodes, with which the cut passes the glance for one result."""
-        if not self._may_fit(graph.steps, root, cut, result):
-            return
-        region = Region(graph.steps, cut, [root])
+    def _bound(self, region: Region, result: int, given: Binding) -> Iterator[Binding]:
+        """The bindings, to nodes, with which the region passes the glance for one result."""
         given = _with_leaves(given, region)
         key = region.key, result, repr(given)
         # Each binding is glanced at once, and only when those before it have been turned down.
@@ -267,17 +264,19 @@ class Search:
         for binding in bindings:
             yield filled_in(binding, region.inputs)
 
-    def _may_fit(self, steps: Steps, root: fx.Node, cut: Cut, result: int) -> bool:
-        """Whether the body gives the root's shape for some order of the leaves."""
+    def _may_fit(self, steps: Steps, root: fx.Node, cut: Cut) -> bool:
+        """Whether the cut has the body's traits, and the body gives the root's shape for it."""
         pattern, shape = self.pattern, steps.examples[root].shape
+        if not pattern.least.is_within(cut.traits):
+            return False
         specs = sorted((steps.examples[leaf] for leaf in cut.leaves), key=lambda spec: spec.shape)
         if not pattern.may_give(steps.examples[root], any(s.is_differentiable for s in specs)):
             return False
         if int in pattern.constants.values():  # The shape may depend on the region's integers.
             return True
-        key = result, shape, *specs
+        key = shape, *specs
         if key not in self._fits:
-            fitting = self._shaped(result, specs, shape, {}, lambda _: [False, True])
+            fitting = self._shaped(self.main, specs, shape, {}, lambda _: [False, True])
             self._fits[key] = next(fitting, None) is not None
         return self._fits[key]
 
@@ -311,7 +310,7 @@ class Search:
             return
         examples = trial_examples(region)
         if count_elements(examples) > MOST_ELEMENTS:
-            self.nearest[region.key] = Candidate(region, shaped[0]), None
+            self.nearest.setdefault(region.key, (Candidate(region, shaped[0]), None))
             return
         expected = self.trials.glance(region, examples)
         if expected is None:
