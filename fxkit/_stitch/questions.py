@@ -13,8 +13,11 @@ that the model works on the example, so that a later error is known to come from
 from __future__ import annotations
 
 import collections
+import contextlib
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -25,11 +28,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxkit._compat.cpython import questions as bytecode_questions
 from fxkit._compat.cpython.monitoring import CallMonitor
+from fxkit._compat.patching import Patches
 from fxkit._compat.stitching.graphs import SET_GRAD_ENABLED
 from fxkit._compat.watching import FunctionWatcher, OperatorWatcher
-from fxkit._errors import is_installed, is_user_file
+from fxkit._errors import TraceError, is_installed, is_user_file
 from fxkit._objects.thread import thread_state
 from fxkit._stitch.example import Example
+from fxkit._stitch.recording.flat_graph import refusal
 from fxkit._stitch.recording.numbers import leaves
 from fxkit._stitch.recording.printing import redirected_output
 from fxkit._tracers.recording.torch_calls import split_call
@@ -82,8 +87,9 @@ class Questions:
 def questions_of(example: Example) -> Questions:
     """Call the model, and undo that. An error of the model's own is raised as it is."""
     listener = _Listener(example)
-    monitor = CallMonitor(listener.on_start, listener.on_setting, set(map(id, _SETTINGS)))
+    monitor = CallMonitor(listener.on_start, listener.on_builtin, {*map(id, _SETTINGS), id(next)})
     with (
+        _watching_handed_work(listener),
         redirected_output(lambda stream, text: None),
         thread_state(tracer=listener),
         FunctionWatcher(listener.on_function).in_this_thread(),
@@ -91,6 +97,8 @@ def questions_of(example: Example) -> Questions:
     ):
         monitor.call(example.call_eagerly)
     example.run.undo()
+    if listener.refusal is not None:
+        raise listener.refusal
     return listener.questions
 
 
@@ -100,20 +108,22 @@ class _Listener:
     def __init__(self, example: Example) -> None:
         self.questions, self._run = Questions(), example.run
         #: A box runs its Python again in each call of the module, and gets its own answers then.
-        self._is_in_box = False
+        self.is_in_box = False
+        #: It is kept for later, since the model might catch it, or a callback may not raise it.
+        self.refusal: TraceError | None = None
 
     def call_box(self, box: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What a box calls in place of its body while this is the thread's tracer."""
-        self._is_in_box = True
+        self.is_in_box = True
         try:
             with thread_state(tracer=None):
                 return box(*args, **kwargs)
         finally:
-            self._is_in_box = False
+            self.is_in_box = False
 
     def on_start(self, frame: FrameType) -> None:
         code = frame.f_code
-        if self._is_in_box:
+        if self.is_in_box:
             return
         # Libraries use `is` for much else, so there only a comparison of two variables counts.
         if is_installed(code.co_filename):
@@ -121,9 +131,13 @@ class _Listener:
         else:
             self.questions.compares_objects |= bytecode_questions.may_compare_objects(code)
 
-    def on_setting(self, function: Callable[[], Any], _: Any) -> None:
-        if not self._is_in_box:
+    def on_builtin(self, function: Callable[..., Any], first_argument: Any) -> None:
+        if self.is_in_box:
+            return
+        if function is not next:
             self.questions.settings.add(function)
+        elif first_argument in self._run:  # No dry run can see how far an iterator has got.
+            self.refusal = self.refusal or refusal("the model advances an iterator that it keeps.")
 
     def on_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._note_used((args, kwargs))
@@ -131,7 +145,7 @@ class _Listener:
 
     def on_function(self, function: Any, args: tuple[Any, ...]) -> None:
         self._note_used(args)
-        if self._is_in_box:
+        if self.is_in_box:
             return
         if function is SET_GRAD_ENABLED and args[0] and not _is_leaving_a_block():
             # A graph of Dynamo's spells `with enable_grad()` like the end of `with no_grad()`.
@@ -154,6 +168,40 @@ class _Listener:
     def _note_used(self, arguments: Any) -> None:
         for tensor in filter(torch.is_tensor, leaves(arguments)):
             self.questions.used_tensors[tensor] = True
+
+
+@contextlib.contextmanager
+def _watching_handed_work(listener: _Listener) -> Iterator[None]:
+    """Refuse a thread or a pool that computes for the model. One that shows progress is fine."""
+    thread, start, submit = threading.get_ident(), threading.Thread.start, ThreadPoolExecutor.submit
+
+    def watched(work: Callable[..., Any]) -> Callable[..., Any]:
+        if threading.get_ident() != thread or listener.is_in_box:
+            return work
+        error = refusal("the model has another thread compute, where no graph can follow.")
+
+        def note_call(function: Any, args: Any) -> None:
+            listener.refusal = listener.refusal or error
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with FunctionWatcher(note_call).in_this_thread():
+                return work(*args, **kwargs)
+
+        return run
+
+    def start_watched(new: threading.Thread) -> None:
+        # A pool's thread outlives the call, and each of its jobs is watched by itself.
+        if threading.get_ident() == thread and is_user_file(sys._getframe(1).f_code.co_filename):
+            vars(new)["run"] = watched(new.run)
+        start(new)
+
+    def submit_watched(pool: Any, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return submit(pool, watched(work), *args, **kwargs)
+
+    with Patches() as patches:
+        patches.set(threading.Thread, "start", start_watched)
+        patches.set(ThreadPoolExecutor, "submit", submit_watched)
+        yield
 
 
 def _caller() -> FrameType:

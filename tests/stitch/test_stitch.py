@@ -139,7 +139,7 @@ def test_a_modules_backward_hook_is_refused():
 
 def test_state_that_no_recording_sees_is_found_by_the_check():
     calls = iter(range(1, 99))
-    count = breaks.eagerly(lambda: next(calls))
+    count = breaks.eagerly(lambda: calls.__next__())
     with pytest.raises(fxkit.TraceError, match="differs from the model"):
         fxkit.stitch(lambda x: x * count(), (torch.ones(2),))
 

@@ -5,6 +5,7 @@ import gc
 import pickle
 import queue
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -156,15 +157,32 @@ def test_sizes_that_cannot_be_dynamic_are_fixed_with_a_warning():
         module(X[:2])
 
 
-def in_another_thread(x):
+def in_a_pool(x):
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(torch.sin, x).result() + x
+        return pool.submit(lambda: x.sum().item()).result() + x
+
+
+def in_a_thread(x):
+    found = []
+    thread = threading.Thread(target=lambda: found.append(x.sum().item()))
+    thread.start()
+    thread.join()
+    return x + found[0]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="Python does not report the iterator.")
+def test_an_iterator_that_outlives_the_call_is_refused():
+    scales = iter([1] * 8 + [2])
+    with pytest.raises(fxkit.TraceError, match="iterator"):
+        stitched(lambda x: x * next(scales), X)
+    assert_close(stitched(lambda x: x * next(iter([2])), X)(X), X * 2)
 
 
 @pytest.mark.parametrize(
     ("model", "args", "message"),
     [
-        (in_another_thread, (X,), "another thread"),
+        (in_a_pool, (X,), "another thread"),
+        (in_a_thread, (X,), "another thread"),
         (lambda x: lambda: x, (X,), "hands out a function"),
         (lambda x, table: x * table[0], (X, np.ones(2)), "NumPy"),
     ],
