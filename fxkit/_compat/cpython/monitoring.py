@@ -56,7 +56,7 @@ class CallMonitor:
                 self.start()
                 if self.is_debugger_running():  # The trace itself was typed at a prompt.
                     with _without_debugger():
-                        return sys.call_tracing(function, ())  # type: ignore[no-any-return]
+                        return sys.call_tracing(function, ())
                 return function()
         finally:
             self.stop()

@@ -25,6 +25,7 @@ from fxkit._tracers.recording.node_meta import (
     arguments_key,
     constant_key,
     leaves_of,
+    type_key,
 )
 
 
@@ -148,7 +149,7 @@ def _differ_in_numbers(first: fx.Node, second: fx.Node) -> bool:
         return arguments_key((node.args, node.kwargs), lambda used: used.name, of_constant)
 
     def of_constant(value: Any) -> Hashable:
-        return type(value) if type(value) is float else constant_key(value)
+        return type_key(value) if type(value) is float else constant_key(value)
 
     return call_key(first) == call_key(second) and key(first) == key(second)
 

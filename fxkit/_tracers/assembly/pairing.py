@@ -15,7 +15,13 @@ from torch import fx
 from fxkit._boxes.box import Box
 from fxkit._boxes.sketch import ARGUMENTS
 from fxkit._graph.tags import tags
-from fxkit._tracers.recording.node_meta import CONTEXTS, arguments_key, constant_key, leaves_of
+from fxkit._tracers.recording.node_meta import (
+    CONTEXTS,
+    arguments_key,
+    constant_key,
+    leaves_of,
+    type_key,
+)
 
 #: Positions in two lists of nodes, in ascending order. The last pair is that of the outputs.
 Pairs = list[tuple[int, int]]
@@ -50,7 +56,9 @@ def _loose_key(node: fx.Node, *, is_strict: bool) -> Hashable:
 
     def of_constant(value: Any) -> Hashable:
         return (
-            constant_key(value) if is_strict or not isinstance(value, int | float) else type(value)
+            constant_key(value)
+            if is_strict or not isinstance(value, int | float)
+            else type_key(value)
         )
 
     module_path = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
@@ -155,4 +163,4 @@ def _used(node: fx.Node) -> list[Any]:
 
 
 def _layout(output: fx.Node) -> Hashable:
-    return arguments_key(output.args, type, type)
+    return arguments_key(output.args, type_key, type_key)

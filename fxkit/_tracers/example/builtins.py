@@ -94,7 +94,7 @@ class _Limits(Source):
 
 
 def _convert(values: ExampleValues, function: Any, value: Any) -> Any:
-    number = value.item() if isinstance(value, Tensor) else value
+    number: Any = value.item() if isinstance(value, Tensor) else value
     if type(number) not in (TracedInt, TracedFloat):
         return function(number)
     conversion = _CONVERSIONS[function]

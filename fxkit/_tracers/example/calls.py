@@ -247,8 +247,8 @@ class Calls:
         is_dirty = call.target is runtime.apply_function and any(
             result is tensor for tensor in written
         )
-        if is_stock:
-            self._values.arithmetic.origins.layers[node] = type(callee)
+        if is_stock and module is not None:
+            self._values.arithmetic.origins.layers[node] = type(module)
         if is_stock or is_dirty:
             return node, self._results.bind(result, node, result if is_dirty else None)
         is_leaf = module is not None or isinstance(callee, Box)

@@ -147,7 +147,7 @@ class _Object(Source):
         everything = self._arguments.contents(self.value)
         return [part for part in everything if issubclass(type(part), Tensor)]
 
-    def _state(self) -> Any:
+    def _state(self) -> tuple[str, list[tuple[int, int]]]:
         tensors = [(id(tensor), version(tensor)) for tensor in self._tensors_inside()]
         return describe(self.value), tensors
 
@@ -163,7 +163,7 @@ class _Object(Source):
             self._results.open(self.value, self.node)
 
     def _is_plain_attribute(self, name: str) -> bool:
-        kind = type(self.value)
+        kind: Any = type(self.value)
         has_own_access = kind.__setattr__ is not object.__setattr__ or hasattr(kind, "__getattr__")
         return not (self._is_open or has_own_access) and name in attributes_of(self.value)
 

@@ -118,9 +118,7 @@ class Reading:
         if read.name == "shape":
             return values.arithmetic.of_tensor(node, getattr, ("shape",), value)
         method = "size" if read.name == "size" else "numel"
-        return values.arithmetic.of_tensor(
-            node, method, self._recorder.tracer.create_arg(rest), value
-        )
+        return values.arithmetic.of_tensor(node, method, self._recorder.convert(rest), value)
 
     def _rank(self, read: Read) -> Any:
         self._values.decisions.fix_rank(self._values.node_of(read.tensor))
@@ -206,7 +204,7 @@ class Reading:
     def _register_hook(self, read: Read) -> Any:
         if not read.tensor.requires_grad:
             return read.value()  # It raises.
-        args = self._recorder.tracer.create_arg((*read.args, *read.kwargs.values()))
+        args = self._recorder.convert((*read.args, *read.kwargs.values()))
         self._recorder.effect(runtime.register_hook, *args)
         return _HookHandle()
 

@@ -15,7 +15,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any, Protocol
 
@@ -77,7 +77,7 @@ class Arguments:
         #: The objects that have a node, by their ``id``.
         self.tracked: dict[int, Tracked] = {}
         self._recorder, self._before = recorder, before
-        self._create_arg = recorder.tracer.create_arg
+        self._create_arg: Callable[[Any], Any] = recorder.tracer.create_arg
         self._wants_references = self._tracks_containers = False
         self._being_built: set[int] = set()
 

@@ -44,7 +44,13 @@ def leaves_of(value: Any) -> list[Any]:
 
 def constant_key(value: Any) -> Hashable:
     """A key that tells ``1`` from ``1.0`` and ``True``, and finds NaN equal to itself."""
-    return type(value), repr(value)
+    key: tuple[Any, str] = type(value), repr(value)
+    return key
+
+
+def type_key(value: Any) -> Hashable:
+    """A key that is the same for all values of one type."""
+    return id(type(value))
 
 
 def arguments_key(

@@ -56,6 +56,10 @@ class Observers:
         ):
             self.monitor.call(function)
 
+    def is_on(self) -> bool:
+        """Whether this thread is in the run, and the run is not paused."""
+        return this_thread.tracer is self.tracer
+
     def is_recording(self) -> bool:
         """Whether the calling code is traced code: not paused, and not typed into a debugger."""
         return this_thread.tracer is self.tracer and not self.monitor.is_debugger_running()

@@ -93,6 +93,10 @@ class GraphRecorder:
             self._attributes[target] = node
         return self._attributes[target]
 
+    def convert(self, value: Any) -> Any:
+        """The value as an argument of a node. A tuple stays a tuple, and a dict a dict."""
+        return self.tracer.create_arg(value)
+
     def proxy_of(self, node: fx.Node, value: Any) -> fx.Proxy:
         """An argument for ``create_proxy`` that is ``node`` in the graph and ``value`` now."""
         proxy = self.tracer.proxy(node)

@@ -182,7 +182,7 @@ class KeywordCodeGen(fx.graph.CodeGen):
             free_vars = positional + star + keyword_only + double_star
         return super().gen_fn_def(free_vars, maybe_return_annotation, expanded_def=expanded_def)
 
-    def process_inputs(self, *args: Any) -> Any:
+    def process_inputs(self, *args: Any) -> Any:  # type: ignore[override]
         """Export hands the interpreter the keyword arguments by position, in the caller's order."""
         given: dict[str, Any] = {}
         if torch.compiler.is_exporting() and len(args) == self.positional + len(self.keywords):

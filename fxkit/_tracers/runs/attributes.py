@@ -77,7 +77,7 @@ class Assignments:
         for owner, names in self._capture.lessons.reset_objects.values():
             state = {name: vars(owner)[name] for name in names if name in vars(owner)}
             with self._arguments.by_reference(may_change=True):
-                nodes = {name: recorder.tracer.create_arg(value) for name, value in state.items()}
+                nodes = {name: recorder.convert(value) for name, value in state.items()}
             recorder.effect(runtime.refill, recorder.constant(owner).node, None, nodes, [])
 
     def put_tensors_back(self) -> None:
@@ -88,6 +88,6 @@ class Assignments:
     def _store(self, module: nn.Module, name: str, value: Any) -> None:
         recorder = self._recorder
         owner = recorder.attribute(recorder.names.target_of(module))
-        node = recorder.effect(runtime.store, owner, name, recorder.tracer.create_arg(value))
+        node = recorder.effect(runtime.store, owner, name, recorder.convert(value))
         self.stores.setdefault((module, name), []).append(node)
         self.owners.add(module)

@@ -15,7 +15,6 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from fxkit._errors import format_line
-from fxkit._objects.thread import this_thread
 from fxkit._tracers.recording.call_stack import Scope
 from fxkit._tracers.runs.run import Run
 
@@ -63,7 +62,7 @@ def find_lines(run: Run, has_changed: HasChanged, name: Callable[[], str]) -> li
 
     def on_line(frame: FrameType, event: str, _: Any) -> Any:
         nonlocal latest, is_found
-        if this_thread.tracer is not recorder.tracer or not recorder.stack.is_model_frame(frame):
+        if not observers.is_on() or not recorder.stack.is_model_frame(frame):
             return None
         if event != "call":
             with recorder.paused():  # This calls `look`.

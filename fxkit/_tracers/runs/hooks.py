@@ -66,7 +66,7 @@ class Hooks:
 
     def _call_hook(self, hook: Any, module: nn.Module, args: tuple[Any, ...]) -> Any:
         capture, recorder = self._capture, self._recorder
-        key: Hashable = getattr(getattr(hook, "func", hook), "__code__", type(hook))
+        key: Any = getattr(getattr(hook, "func", hook), "__code__", type(hook))
         if key not in capture.lessons.opaque_hooks:
             return self._trace_hook(key, hook, module, args)
         # Hooks often look their module up in a dict, so they get the model's own and no copy.

@@ -101,4 +101,4 @@ class TrainingFlags:
         if not isinstance(flag, nn.Module):
             return mode.grad
         changed = {} if mode.train is None else self._after_train[mode.train]
-        return changed.get(flag, vars(flag)["training"])  # type: ignore[no-any-return]
+        return changed.get(flag, vars(flag)["training"])

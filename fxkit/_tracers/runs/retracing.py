@@ -155,7 +155,7 @@ class Retracer:
                 check(*arguments.values.plain(args), **kwargs)
             if is_traced:
                 with arguments.by_reference():
-                    recorder.add(check, *recorder.tracer.create_arg(args), **kwargs)
+                    recorder.add(check, *recorder.convert(args), **kwargs)
 
     def _pick(self, condition: Any, first: Subgraph, second: Subgraph, *operands: Any) -> Any:
         if not isinstance(condition, fx.Proxy):

@@ -66,7 +66,7 @@ class Run(abc.ABC):
         self.values = self.make_values()
         self.arguments = Arguments(recorder, self.values, capture.dry_run.python)
         self.assignments = Assignments(capture, recorder, self.arguments)
-        self.leaf_state = LeafStateCheck(
+        self.leaf_state: LeafStateCheck = LeafStateCheck(
             capture, recorder, self.assignments, previous.leaf_state if previous else None
         )
         self.retracer = Retracer(capture, self, self.arguments, self.read_option)

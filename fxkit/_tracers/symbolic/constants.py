@@ -41,7 +41,7 @@ class _View(NamedTuple):
     call: Call
     kwargs: Mapping[str, Any]
     #: Its position, if the call returned several.
-    index: int | None
+    position: int | None
     base: Tensor
     base_layout: tuple[Any, ...]
 
@@ -142,11 +142,11 @@ class SymbolicValues:
     def _enter_view(self, view: _View) -> fx.Node:
         if _layout(view.base) != view.base_layout:
             raise self._unknown_view()
-        args, kwargs = self._recorder.tracer.create_arg((view.call.args, dict(view.kwargs)))
+        args, kwargs = self._recorder.convert((view.call.args, dict(view.kwargs)))
         node = self._recorder.helper(view.call.target, *args, **kwargs)
-        if view.index is None:
+        if view.position is None:
             return node
-        return self._recorder.helper(operator.getitem, node, view.index)
+        return self._recorder.helper(operator.getitem, node, view.position)
 
     def _unknown_view(self) -> Exception:
         what = "The model has a view of a constant tensor that a graph cannot take again."

@@ -257,7 +257,7 @@ class Arithmetic:
                 recorder.note_failure(error)
                 raise
             value = value.item() if is_numpy_item(value) else value
-            args = recorder.tracer.create_arg(operands)
+            args = recorder.convert(operands)
 
         nodes = [leaf for leaf in leaves_of(args) if isinstance(leaf, fx.Node)]
         is_comparison = function in _COMPARISONS

@@ -99,7 +99,7 @@ class ExampleValues:
     def node_of(self, value: Any) -> Any:
         if type(value) is TracedObject:
             source = source_of(value)
-            return source.node if source.is_live else self._recorder.tracer.create_arg(source.value)
+            return source.node if source.is_live else self._recorder.convert(source.value)
         if isinstance(value, Tensor):
             return self.tensors.node_of(value)
         return value.node if isinstance(value, fx.Proxy) else self.arithmetic.node_of(value)

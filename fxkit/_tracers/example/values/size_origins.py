@@ -14,7 +14,6 @@ costs a node and nothing else.
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -35,7 +34,7 @@ _LAYERS_THAT_KEEP_THE_SHAPE = (
     *(nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
 )
 #: Where ATen has another name than Python's operator.
-_ATEN_NAMES = {operator.truediv: "div"}
+_ATEN_NAMES = {"truediv": "div"}
 
 
 class SizeOrigins:
@@ -75,7 +74,8 @@ class SizeOrigins:
         return len(meta.shape) if meta and self._has_fixed_rank(tensor) else None
 
     def _from_call(self, node: fx.Node, dim: int, rank: int | None, depth: int) -> Hashable:
-        name, (first, *rest) = name_of(node.target), node.args or (None,)
+        args: tuple[Any, ...] = node.args or (None,)
+        name, (first, *rest) = name_of(node.target), args
         if node in self.replaced:
             return None
         if rank is not None and self._facts[node].has_fixed_shape:
@@ -91,7 +91,7 @@ class SizeOrigins:
             return None
         if name in _KEEP_THE_SHAPE:
             return self.origin(first, dim, depth)
-        if _is_pointwise(_ATEN_NAMES.get(node.target, name)):
+        if _is_pointwise(_ATEN_NAMES.get(name, name)):
             return self._broadcast(node, dim, rank, depth)
         if rank is None or node.kwargs:
             return None

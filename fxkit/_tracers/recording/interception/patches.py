@@ -142,7 +142,7 @@ def patch_own_call(kind: type[nn.Module]) -> None:
             return listener.call_module(module, args, kwargs)
         return original(module, *args, **kwargs)
 
-    _late.once((kind, "__call__"), lambda patches: intercept(patches, kind, "__call__", call))
+    _late.once((id(kind), "__call__"), lambda patches: intercept(patches, kind, "__call__", call))
 
 
 def patch_attribute_reads(kind: type) -> None:
