@@ -10,10 +10,13 @@ A ``Place`` keeps a shallow copy of what it held when it was made::
 
 from __future__ import annotations
 
+import array
 import collections
+import contextvars
 import copy
 import functools
 import inspect
+import operator
 import pickle
 import random
 import sys
@@ -26,11 +29,12 @@ import torch
 from torch import Tensor, nn
 
 from fxkit._errors import FxkitError
-from fxkit._objects.equality import identical
+from fxkit._objects.equality import identical, is_same
 from fxkit._objects.structure import attributes_of, builtin_base, stored_items
 
-_NAMESPACES = ("SimpleNamespace", "Namespace", "UserDict", "UserList")
+_NAMESPACES = ("SimpleNamespace", "Namespace", "UserDict", "UserList", "_local")
 _LEFT_ALONE = ("torch", "fxkit", "numpy", "logging", "threading", "queue", "_io", "enum")
+_SEQUENCE_ITERATORS = {type(iter(items)) for items in ([], (), range(0))}
 _ABSENT: Any = object()
 
 _DYNAMOS_GLOBALS = "__compiled_fn", "__resume_at"
@@ -184,7 +188,7 @@ class Slots(Entries):
 class Cell(Entries):
     """A variable of a closure. Its one key is the empty string."""
 
-    def __init__(self, cell: types.CellType, name: str = "") -> None:
+    def __init__(self, cell: Any, name: str = "") -> None:
         self.name = name
         super().__init__(cell)
 
@@ -204,6 +208,20 @@ class Cell(Entries):
             del self.holder.cell_contents
 
 
+class ContextValue(Cell):
+    """A ``ContextVar``. Python cannot take the value from one that had neither it nor a default."""
+
+    def read(self) -> dict[Any, Any]:
+        try:
+            return {"": self.holder.get()}
+        except LookupError:
+            return {}
+
+    def write(self, saved: dict[Any, Any]) -> None:
+        if saved:
+            self.holder.set(saved[""])
+
+
 class Items(Place):
     """A list, a set or a deque."""
 
@@ -219,6 +237,35 @@ class Items(Place):
 
     def has_changed(self) -> bool:
         return not identical(self.holder, self.saved)
+
+
+class Bytes(Place):
+    """An ``array.array``."""
+
+    def read(self) -> bytes:
+        return bytes(self.holder)
+
+    def write(self, saved: bytes) -> None:
+        self.holder[:] = array.array(self.holder.typecode, saved)
+
+
+class Position(Place):
+    """How far an iterator has come. Only one over a list or a tuple can be put back."""
+
+    def read(self) -> list[Any]:
+        if not isinstance(self.holder, types.GeneratorType):
+            _, _, *index = self.holder.__reduce__()
+            return [operator.length_hint(self.holder), index[0] if index else None]
+        frame = self.holder.gi_frame
+        return [] if frame is None else [frame.f_lasti, *frame.f_locals.values()]
+
+    def has_changed(self) -> bool:
+        return not is_same(self.read(), self.saved)
+
+    def write(self, saved: list[Any]) -> None:
+        index = None if isinstance(self.holder, types.GeneratorType) else saved[-1]
+        if index is not None:
+            self.holder.__setstate__(index)
 
 
 class Array(Place):
@@ -290,6 +337,12 @@ def places_in(value: Any) -> list[Place]:
         places.append(Entries(value))
     elif issubclass(kind, list | set | collections.deque | bytearray):
         places.append(Items(value))
+    elif kind is contextvars.ContextVar:
+        return [ContextValue(value, value.name)]
+    elif kind is array.array:
+        return [Bytes(value)]
+    elif kind in _SEQUENCE_ITERATORS or (kind is types.GeneratorType and not value.gi_running):
+        return [Position(value)]
     elif is_pickled(value):
         return [Array(value) if kind.__name__ == "ndarray" else Pickled(value)]
     if has_visible_attributes(kind):

@@ -34,6 +34,7 @@ from fxkit._objects.places import (
     Entries,
     Namespace,
     Place,
+    Position,
     Variable,
     has_visible_attributes,
     places_in,
@@ -124,9 +125,12 @@ def _parts(value: Any, code: bool, opaque: bool) -> tuple[list[Place], list[Chil
     places, fixed = places_in(value), _fixed_children(value)
     if code and isinstance(value, fx.GraphModule):
         fixed += [(None, node.target) for node in value.graph.nodes if node.op == "call_function"]
+    if code and kind is weakref.ref:
+        fixed.append((None, value()))
     if code and kind.__module__ != "builtins":
         fixed.append((kind.__name__, kind))
-    if opaque and not (places or fixed or issubclass(kind, Tensor)) and not _is_fxkits(kind):
+    is_known = fixed or issubclass(kind, Tensor) or any(type(p) is not Position for p in places)
+    if opaque and not is_known and not _is_fxkits(kind):
         fixed = [(None, held) for held in _referents(value)]
     return places, fixed
 

@@ -1,12 +1,15 @@
 """A dry run undoes all that its own thread did, and nothing else."""
 
+import array
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import random
 import sys
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -52,7 +55,14 @@ with_attribute.calls = 0
 TABLE, SLOTTED, COUNTER = {"a": [functools.partial(count)]}, Slotted(), Counter()
 SETTINGS = types.ModuleType("settings")
 SETTINGS.step, ARRAY, LARGE = 0, np.zeros(3), np.zeros(2**20)
+PACKED, LOCAL, ROWS = array.array("i", [0]), threading.local(), iter([1, 2])
+CURRENT, PARENT = contextvars.ContextVar("current", default=0), weakref.ref(COUNTER)
 CHANGES = {
+    "PACKED": lambda: PACKED.append(1),
+    "LOCAL.calls": lambda: setattr(LOCAL, "calls", 1),
+    "ROWS": lambda: next(ROWS),
+    "current": lambda: CURRENT.set(1),
+    "PARENT.calls": lambda: setattr(PARENT(), "calls", 1),
     "STEP": lambda: TABLE["a"][0](),
     "Counter.calls": lambda: getattr(COUNTER, "bu" + "mp")(),
     "SLOTTED.calls": lambda: setattr(SLOTTED, "calls", 1),
@@ -73,6 +83,15 @@ def test_a_change_is_named_and_undone_however_it_is_reached(name):
             (name, Verdict.REFUSE)
         ]
     assert not run.changes()
+
+
+def test_a_generator_that_has_moved_on_is_reported():
+    steps = (step for step in range(9))
+    next(steps)
+    with dry_run(steps) as run:
+        assert not run.changes()
+        next(steps)
+        assert [change.verdict for change in run.changes()] == [Verdict.REFUSE]
 
 
 def test_verdicts_on_the_attributes_of_a_module():
