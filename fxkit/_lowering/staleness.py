@@ -14,6 +14,8 @@ operators.
 
 from __future__ import annotations
 
+import functools
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +27,8 @@ from fxkit._boxes.ops.flatten.settings import Settings
 from fxkit._boxes.ops.flatten.state import CallFlattener
 from fxkit._boxes.ops.flatten.tree import Path, Tree
 from fxkit._errors import GuardError
+from fxkit._objects.functions import mentioned_names
+from fxkit._objects.walk import walk
 from fxkit._stored import stored
 
 
@@ -71,7 +75,8 @@ class StalenessCheck:
     def watch_settings(self, owner: nn.Module | Definition) -> None:
         """Remember the settings of a leaf, or those of the objects that a box's body holds."""
         if id(owner) not in self._settings:
-            self._settings[id(owner)] = owner, Settings(owner, _WithoutHooks)
+            new_flattener = functools.partial(_SettingsFlattener, {})
+            self._settings[id(owner)] = owner, Settings(owner, new_flattener)
 
     def watch_reference(self, reference: Reference) -> None:
         self._references.append(reference)
@@ -118,11 +123,40 @@ def _guard_under_dynamo(context: Any) -> None:
     frame.guard(source, StalenessCheck.holds, "the state that a lowered module has built in")
 
 
-class _WithoutHooks(CallFlattener):
-    """Libraries add hooks that only look on, and do so whenever the model first runs eagerly."""
+class _SettingsFlattener(CallFlattener):
+    """Leaves out what libraries add to a module for their own use, as FSDP does when it shards.
 
-    def __init__(self) -> None:
+    That is hooks, and new attributes that neither the module's class nor its code mentions.
+    """
+
+    def __init__(self, first_names: dict[type, set[str]]) -> None:
+        """``first_names`` has the attributes that modules had at first. Its first user fills it."""
         super().__init__(follow_modes=True)
+        self._first_names, self._is_first = first_names, not first_names
+        #: The outermost module, whose code may read the attributes of all the others.
+        self._leaf: nn.Module | None = None
 
     def module(self, module: nn.Module, path: Path, where: str, *, called: bool = True) -> Tree:
+        self._leaf = module if self._leaf is None else self._leaf
         return super().module(module, path, where, called=False)
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        found, kind = super().attributes(value), type(value)
+        if not isinstance(value, nn.Module):
+            return found
+        if self._is_first:
+            self._first_names.setdefault(kind, set()).update(found)
+        added = found.keys() - self._first_names.get(kind, found.keys())
+        unread = {name for name in added if not hasattr(kind, name)}
+        if unread:
+            unread -= _names_in_code(self._leaf, value)
+        return {name: held for name, held in found.items() if name not in unread}
+
+
+def _names_in_code(*roots: nn.Module | None) -> set[str]:
+    """The names and strings in the methods of these modules and their children, and in callees."""
+    kinds = {type(module) for root in roots if root is not None for module in root.modules()}
+    bases = {base for kind in kinds for base in kind.__mro__}.difference(nn.Module.__mro__)
+    methods = [member for base in bases for member in vars(base).values()]
+    functions = (found for found in walk(*methods, code=True) if type(found) is types.FunctionType)
+    return {name for function in functions for name in mentioned_names(function.__code__)}

@@ -453,6 +453,24 @@ def test_a_switch_that_is_flipped_after_lowering_is_reported(run):
     assert_close(function(x), model(x))
 
 
+class Muted(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * self.volume()
+
+    def volume(self):
+        return getattr(self, "gain", 1)
+
+
+def test_a_new_attribute_is_reported_only_if_the_leaf_may_read_it():
+    model, x = nn.Sequential(Muted(4, 4)), torch.randn(2, 4)
+    module = fxkit.lower(fxkit.trace(model, (x,), leaves=Muted))
+    model[0].is_managed_by_a_tool = True
+    assert_close(module(x), model(x))
+    model[0].gain = 2
+    with pytest.raises(fxkit.GuardError, match="gain"):
+        module(x)
+
+
 @dataclasses.dataclass
 class Options:
     scales: dict

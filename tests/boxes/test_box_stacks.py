@@ -232,6 +232,18 @@ def test_a_body_that_compiles_without_a_box(body):
         assert_close(gradient(step, x), gradient(body, x))
 
 
+@pytest.mark.parametrize("has_own_backward", [False, True])
+def test_transforms_of_a_box_inside_compiled_code(has_own_backward):
+    box, x = fxkit.wrap(lambda x: x.sin().sum()), torch.randn(3, 2)
+    if has_own_backward:
+        box.register_backward(lambda grad, x: grad * x.cos() * 2)
+
+    def slopes(x):
+        return torch.vmap(torch.func.grad(lambda x: box(x)))(x)
+
+    assert_close(compiled(slopes)(x), x.cos() * (1 + has_own_backward))
+
+
 class Turned(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import no_python_dispatcher
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import (
     _disable_current_modes,
@@ -54,10 +55,11 @@ _quiet_fakes = SharedPatches(
 
 @contextlib.contextmanager
 def outside_capture() -> Iterator[None]:
-    """Run as a new thread would: no modes, no autocast, no hooks on saved tensors."""
+    """Run as a new thread would: no modes or transforms, no autocast, no hooks on saved tensors."""
     included = _C.DispatchKeySet(_Key.BackendSelect) | _C.DispatchKeySet(_Key.ADInplaceOrView)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_disable_current_modes())
+        stack.enter_context(temporarily_clear_interpreter_stack())
         stack.enter_context(_function_modes_popped())
         stack.enter_context(no_python_dispatcher())
         stack.enter_context(torch.inference_mode(False))
