@@ -17,6 +17,7 @@ from torch import Tensor, fx
 from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops import Definition
+from fxkit._boxes.ops.infer.inference import needs_of
 from fxkit._boxes.ops.infer.metadata import current_autocast
 from fxkit._compat.aot import make_fx
 from fxkit._compat.dispatch import FakeTensorMode, tree_leaves, tree_map_only
@@ -177,7 +178,8 @@ class Opener:
             return trace_above_autograd(call_box, values, mode, [box])
 
         operands = list(filled_in(call.operands, values))
-        if reason := why_untraceable(call.operator, operands):
+        needs = needs_of(call.operator.plan.signature, operands)
+        if reason := why_untraceable(call.operator, operands, needs, current_autocast()):
             raise MustStay(reason)
         body = python_body(call.operator)
         roots = [box.body, *call.operator.plan.signature.form.shared_objects()]

@@ -73,9 +73,10 @@ class SymbolicInputs:
 
     def input_for(self, position: int, example: Any) -> Any:
         """The value to trace with, for the argument at ``position`` that a node supplies."""
-        if isinstance(example, Tensor):
-            return self._tensor(position, example)
-        return self._number(example, lambda inputs: inputs[position])
+        with make_fx.ignoring_new_symbols(self.mode):  # No node of the trace computes an input.
+            if isinstance(example, Tensor):
+                return self._tensor(position, example)
+            return self._number(example, lambda inputs: inputs[position])
 
     def _tensor(self, position: int, example: Tensor) -> Tensor:
         def reader(op: Any, dim: int) -> Read:

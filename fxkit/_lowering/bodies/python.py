@@ -21,7 +21,7 @@ from torch import Tensor
 
 from fxkit._boxes.ops import Operator, define
 from fxkit._boxes.ops.infer.inference import infer_metadata
-from fxkit._boxes.ops.infer.metadata import Purity
+from fxkit._boxes.ops.infer.metadata import Autocast, Needs, Purity
 from fxkit._boxes.ops.plan import GradientPlan, as_list, as_returned
 from fxkit._boxes.ops.run.differentiation import differentiate
 from fxkit._lowering.bodies.residual import ReadingDraws, ResidualReader, SavingDraws, pack
@@ -38,15 +38,18 @@ def python_body(operator: Operator) -> Callable[..., Any]:
     return functools.partial(_training_forward, operator.gradient)
 
 
-def why_untraceable(operator: Operator, operands: Sequence[Any] | None) -> str | None:
+def why_untraceable(
+    operator: Operator, operands: Sequence[Any] | None, needs: Needs = None, autocast: Autocast = ()
+) -> str | None:
     """The reason why no graph can stand for an operator, or ``None``.
 
-    ``operands`` are fake values for those of its forward call, if any are known.
+    ``operands`` are fake values for those of its forward call, if any are known. With the
+    ``needs`` and the ``autocast`` of that call, nothing has to be inferred a second time.
     """
     plan, purity = operator.plan, operator.plan.purity
     if plan.is_composite and operands is not None:
         # A composite operator serves many kinds of call, so its plan does not say.
-        purity = infer_metadata(plan.signature, operands, None, ()).metadata.purity
+        purity = infer_metadata(plan.signature, operands, needs, autocast).metadata.purity
     if operator.box.effects or purity is Purity.EFFECTS:
         return "it has effects, which a trace of its body would not repeat"
     gradient = operator.gradient
