@@ -21,6 +21,7 @@ import pickle
 import random
 import sys
 import types
+import warnings
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -266,6 +267,12 @@ class Position(Place):
         index = None if isinstance(self.holder, types.GeneratorType) else saved[-1]
         if index is not None:
             self.holder.__setstate__(index)
+        elif not self.is_library:
+            warnings.warn(
+                f"fxkit ran the code that takes items from `{self.label}`, and cannot put them "
+                "back. Keep that code in a box with effects=True, which never runs at capture.",
+                stacklevel=1,
+            )
 
 
 class Array(Place):

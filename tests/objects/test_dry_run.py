@@ -88,7 +88,7 @@ def test_a_change_is_named_and_undone_however_it_is_reached(name):
 def test_a_generator_that_has_moved_on_is_reported():
     steps = (step for step in range(9))
     next(steps)
-    with dry_run(steps) as run:
+    with pytest.warns(UserWarning, match="cannot put them back"), dry_run(steps) as run:
         assert not run.changes()
         next(steps)
         assert [change.verdict for change in run.changes()] == [Verdict.REFUSE]
