@@ -11,6 +11,7 @@ from computations import (
     SPELLINGS,
     add_rms_norm,
     calls_of_boxes,
+    layer_norm,
     mean_square,
     names_of_boxes,
     rms_norm,
@@ -104,7 +105,15 @@ def test_stock_layers_are_looked_through_and_keep_their_parameters():
     assert_same(result, model, (x,))
 
 
-def test_a_layer_with_a_hook_and_a_leaf_are_kept_whole():
+def test_a_stock_layer_with_layers_inside_is_searched_once_it_is_inlined():
+    model, x = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8, 0.0)), torch.randn(4, 2, 8)
+    assert_missed(model, (x,), layer_norm, "inside TransformerEncoderLayer.*inline=")
+    result = fxkit.recognize(fxkit.trace(model, (x,), inline=type(model[0])), layer_norm)
+    assert names_of_boxes(result) == ["layer_norm"] * 2
+    assert_same(result, model, (x,))
+
+
+def test_a_layer_with_a_hook_is_kept_whole():
     model = nn.Sequential(nn.RMSNorm(8))
     traced = fxkit.trace(model, (torch.randn(4, 8),))
     model[0].register_forward_hook(lambda module, args, result: None)

@@ -4,18 +4,14 @@ Nothing here knows a spelling. Regions of the graph and the box's body are both 
 tensors, and a region that gives the same values and gradients becomes a call of the box:
 
 ==============  ==================================================================================
-``examples``    what each node's value was like
-``operators``   which of ATen's operators are smooth, and the clamps that values cannot show
-``runs``        one watched call on made-up tensors
-``autocast``    the nodes that run under it
-``behaviours``  what one node's call does
-``steps``       the nodes that a region may hold
-``regions``     the regions that a few tensors determine
+``running``     watched calls on made-up tensors
+``graph``       the regions of a graph
 ``trials``      the comparison of a region with a box
-``patterns``    the parameters of a box, and the ways to bind them
 ``conditions``  the sizes, ranks and dtypes for which a match holds
-``hazards``     what the rest of the graph could notice of a replacement
-``search``      all of these in turn, once for each kind of region
+``patterns``    the parameters of a box, and what its body does
+``bindings``    the tensors and constants with which a box looks like a region
+``verdicts``    all the trials and conditions of one binding
+``search``      all of these in turn, for each node
 ``misses``      the warning for a box that matches nowhere
 ``replacing``   the new nodes
 ==============  ==================================================================================
@@ -41,14 +37,15 @@ from fxkit._compat.dispatch import outside_capture, tree_leaves
 from fxkit._errors import FxkitError, LoweringError
 from fxkit._graph.module import copy_graphs, graph_modules
 from fxkit._lowering.calls import SKETCH, has_noted_value, noted_value
-from fxkit._lowering.recognize.autocast import autocast_of_nodes
-from fxkit._lowering.recognize.behaviours import Behaviours
+from fxkit._lowering.recognize.graph.behaviours import Behaviours
+from fxkit._lowering.recognize.graph.steps import Steps
 from fxkit._lowering.recognize.misses import explain_miss
 from fxkit._lowering.recognize.patterns import Pattern
 from fxkit._lowering.recognize.replacing import Replacer
-from fxkit._lowering.recognize.search import Freedom, Match, Search, SearchedGraph
-from fxkit._lowering.recognize.steps import Steps
+from fxkit._lowering.recognize.running.autocast import autocast_of_nodes
+from fxkit._lowering.recognize.search import Match, Search, SearchedGraph
 from fxkit._lowering.recognize.trials import Trials
+from fxkit._lowering.recognize.verdicts import Freedom
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.thread import thread_state
 

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxkit._lowering.recognize.examples import TensorSpec, blanks, count_elements
-from fxkit._lowering.recognize.regions import Region
-from fxkit._lowering.recognize.runs import Run
+from fxkit._lowering.recognize.graph.regions import Region
+from fxkit._lowering.recognize.running.examples import TensorSpec, blanks, count_elements
+from fxkit._lowering.recognize.running.runs import Run
 from fxkit._lowering.recognize.trials import ORDINARY, SMALL, Comparison, Differs, DoesNotRun, Trial
 
 #: Inputs with more elements than this are shrunk for the trials, where the region allows it.

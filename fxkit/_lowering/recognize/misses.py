@@ -6,11 +6,14 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from torch import fx
 
+from fxkit._boxes.marks import box_of
 from fxkit._errors import is_user_file
+from fxkit._lowering.calls import fetch_target
+from fxkit._lowering.recognize.bindings import Nearest
 from fxkit._lowering.recognize.conditions import trial_examples
-from fxkit._lowering.recognize.operators import notable
-from fxkit._lowering.recognize.regions import Region, cuts_of
-from fxkit._lowering.recognize.search import Candidate, Search, SearchedGraph
+from fxkit._lowering.recognize.graph.regions import Region, cuts_of
+from fxkit._lowering.recognize.running.operators import notable
+from fxkit._lowering.recognize.search import Search, SearchedGraph
 from fxkit._lowering.recognize.trials import Comparison, Differs, why_body_fails
 
 
@@ -21,8 +24,9 @@ def explain_miss(search: Search, graphs: Sequence[SearchedGraph]) -> str:
     if not pattern.needs and pattern.failure is not None:
         return f"{start}: on all the tensors that were tried, {why_body_fails(pattern.failure)}."
     closest = _taken_earlier(search, graphs) or search.turned_down or _closest(search, graphs)
+    hints = _layers_kept_whole(graphs)
     if closest is None:
-        return f"{start}, which has no call that can be looked through."
+        return "\n".join([f"{start}, which has no call that can be looked through.", *hints])
     region, reason = closest
     last = max(region.results)
     lines = [
@@ -36,7 +40,20 @@ def explain_miss(search: Search, graphs: Sequence[SearchedGraph]) -> str:
             ", ".join(c) or "none" for c in (in_region - in_body, in_body - in_region)
         )
         lines.append(f"Operators that only it has: {extra}. That only the body has: {lacking}.")
-    return "\n".join(lines)
+    return "\n".join([*lines, *hints])
+
+
+def _layers_kept_whole(graphs: Sequence[SearchedGraph]) -> list[str]:
+    """A line on the leaves that have layers inside, if there are any."""
+    nodes = (node for graph in graphs for node in graph.steps.position if node.op == "call_module")
+    leaves = (fetch_target(node) for node in nodes if not box_of(node))
+    names = {
+        type(leaf).__name__
+        for leaf in leaves
+        if any(True for _ in leaf.children()) and not isinstance(leaf, fx.GraphModule)
+    }
+    listed = ", ".join(sorted(names))
+    return [f"Nothing inside {listed} is searched, unless you trace with inline=."] if names else []
 
 
 def line_of(node: fx.Node) -> str:
@@ -65,21 +82,21 @@ def _closest(search: Search, graphs: Sequence[SearchedGraph]) -> tuple[Region, s
     if not alike:
         return None
     for region in alike:
-        search.glance_at(region)
+        next(search.binder.bindings(region, pattern.main, {}), None)  # It fills in `nearest`.
 
     def likeness(region: Region) -> float:
         return _likeness(region.names, pattern.names)
 
-    def score(entry: tuple[Candidate, float | None]) -> float:
-        candidate, distance = entry
+    def score(entry: Nearest) -> float:
+        region, _, distance = entry
         # Unrelated values are at a distance of about 0.7.
-        return likeness(candidate.region) + (0 if distance is None else max(0, 1 - 2 * distance))
+        return likeness(region) + (0 if distance is None else max(0, 1 - 2 * distance))
 
-    nearest = max(search.nearest.values(), key=score, default=None)
+    nearest = max(search.binder.nearest.values(), key=score, default=None)
     region = max(alike, key=likeness)
     # A region that could be run says more than one that only has some of the body's operators.
     if nearest is not None and (likeness(region) < 0.75 or score(nearest) >= likeness(region)):
-        return nearest[0].region, _how_it_differs(search, *nearest)
+        return nearest.region, _how_it_differs(search, nearest)
     shapes = ", ".join(str(list(spec.shape)) for spec in region.leaf_specs)
     result = list(region.result_specs[0].shape)
     if len(region.leaf_specs) > len(pattern.tensors):
@@ -87,11 +104,11 @@ def _closest(search: Search, graphs: Sequence[SearchedGraph]) -> tuple[Region, s
     return region, f"the body does not compute its result {result} from its tensors {shapes}"
 
 
-def _how_it_differs(search: Search, candidate: Candidate, distance: float | None) -> str:
-    if distance is None:
+def _how_it_differs(search: Search, nearest: Nearest) -> str:
+    if nearest.distance is None:
         return "its tensors are too large to try, and it spells out their sizes"
-    region, box = candidate.region, search.pattern.bound(candidate.binding)
-    comparison = Comparison(search.trials, region, lambda *inputs: (box(*inputs)[search.main],))
+    region, box, main = nearest.region, search.pattern.bound(nearest.binding), search.pattern.main
+    comparison = Comparison(search.trials, region, lambda *inputs: (box(*inputs)[main],))
     try:
         comparison.check_all(trial_examples(region))
     except Differs as reason:

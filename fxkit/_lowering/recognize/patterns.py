@@ -16,11 +16,11 @@ from torch import Tensor
 
 from fxkit._boxes.box import Box
 from fxkit._errors import FxkitError
-from fxkit._lowering.recognize.behaviours import integers_in_code
-from fxkit._lowering.recognize.examples import TRIAL_DEVICE, TensorSpec, blanks
-from fxkit._lowering.recognize.operators import UNLIMITED, Traits, traits_of_spellings
-from fxkit._lowering.recognize.regions import Region
-from fxkit._lowering.recognize.runs import Run
+from fxkit._lowering.recognize.graph.behaviours import integers_in_code
+from fxkit._lowering.recognize.graph.regions import Region
+from fxkit._lowering.recognize.running.examples import TRIAL_DEVICE, TensorSpec, blanks
+from fxkit._lowering.recognize.running.operators import UNLIMITED, Traits, traits_of_spellings
+from fxkit._lowering.recognize.running.runs import Run
 from fxkit._lowering.recognize.trials import ORDINARY, Function, Trials
 from fxkit._objects.equality import same_values
 from fxkit._objects.functions import signature_of_function
@@ -55,6 +55,7 @@ class Pattern:
         tensors: The parameters that are bound to a region's tensors.
         constants: The other parameters that are bound, with their types.
         needs: For each result, the parameters that it depends on. Empty until the body has run.
+        main: The result that needs the most parameters, from which a search starts.
         names: The ATen operators that the body calls.
         least: The traits that a region must have at least.
         most: The traits that it may have at most.
@@ -71,6 +72,7 @@ class Pattern:
         self._optional = {name for name, p in self._parameters.items() if _may_be_none(p)}
         self._check_size()
         self.needs: list[set[str]] = []
+        self.main = 0
         self.names: list[str] = []
         self.least, self.most = Traits(), UNLIMITED
         self.failure: Exception | None = None
@@ -218,8 +220,9 @@ class Pattern:
             runs += filter(None, [other])
             if name in self._optional:
                 runs += filter(None, [self._attempt(binding | {name: None}, inputs)])
+        self.main = self.needs.index(max(self.needs, key=len))
         # A parameter that has shown no effect here may have one on other values.
-        max(self.needs, key=len).update(binding.keys() - set().union(*self.needs))
+        self.needs[self.main].update(binding.keys() - set().union(*self.needs))
 
         self.names, self._numbers = first.names, first.numbers
         self._learn_traits(runs, mixed_sums=sum(len(sources) > 1 for sources in reduced_from))

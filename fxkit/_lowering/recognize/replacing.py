@@ -33,11 +33,11 @@ from fxkit._graph.tags import tags
 from fxkit._lowering.bodies import inline
 from fxkit._lowering.calls import SKETCH, fetch_target, has_noted_value, noted_value
 from fxkit._lowering.recognize.conditions import Condition, Read
-from fxkit._lowering.recognize.hazards import waiting_for
+from fxkit._lowering.recognize.graph.hazards import waiting_for
+from fxkit._lowering.recognize.graph.steps import Steps
 from fxkit._lowering.recognize.misses import line_of
 from fxkit._lowering.recognize.patterns import filled_in
 from fxkit._lowering.recognize.search import Match
-from fxkit._lowering.recognize.steps import Steps
 
 aten = torch.ops.aten
 _SYMBOLS = {operator.eq: "==", operator.ne: "!=", operator.le: "<="}

@@ -22,8 +22,8 @@ from fxkit._graph.module import copy_modules
 from fxkit._graph.runtime import augmented
 from fxkit._lowering.bodies import python_body, why_untraceable
 from fxkit._lowering.calls import fetch_target, home_of, operator_call
-from fxkit._lowering.recognize.autocast import on_trial_device
-from fxkit._lowering.recognize.examples import (
+from fxkit._lowering.recognize.running.autocast import on_trial_device
+from fxkit._lowering.recognize.running.examples import (
     TRIAL_DEVICE,
     TensorSpec,
     blanks,
@@ -32,8 +32,8 @@ from fxkit._lowering.recognize.examples import (
     is_large,
     specs_in,
 )
-from fxkit._lowering.recognize.operators import Traits, is_arithmetic, traits_of
-from fxkit._lowering.recognize.runs import Run
+from fxkit._lowering.recognize.running.operators import Traits, is_arithmetic, traits_of
+from fxkit._lowering.recognize.running.runs import Run
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.functions import surroundings
 from fxkit._objects.python_state import PythonState

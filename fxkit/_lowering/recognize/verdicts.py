@@ -1,0 +1,88 @@
+"""Decide whether a bound box can stand for a region, and on which conditions."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fxkit._boxes.ops.infer.metadata import autocasting
+from fxkit._compat import shapes
+from fxkit._lowering.recognize.conditions import Condition, Conditions, trial_examples
+from fxkit._lowering.recognize.graph.regions import Region
+from fxkit._lowering.recognize.patterns import Binding, Pattern
+from fxkit._lowering.recognize.running.examples import describe
+from fxkit._lowering.recognize.running.runs import Run
+from fxkit._lowering.recognize.trials import (
+    ORDINARY,
+    Comparison,
+    Differs,
+    Function,
+    Trials,
+    why_body_fails,
+)
+
+
+class Freedom(enum.Enum):
+    """How a graph's inputs may differ from its example."""
+
+    NONE = enum.auto()
+    #: As in a compiler's graph with symbolic sizes, which checks ranks and dtypes itself.
+    NUMBERS = enum.auto()
+    ANY = enum.auto()
+
+
+class Verdict(NamedTuple):
+    """What the trials have found out about a match."""
+
+    conditions: list[Condition]
+    #: For each result, whether the box lays it out in memory as the region does.
+    keeps_layout: list[bool]
+
+
+def verdict_on(
+    region: Region, pattern: Pattern, binding: Binding, freedom: Freedom, trials: Trials
+) -> Verdict:
+    """Run all the trials.
+
+    Raises:
+        Differs: The region is no match.
+    """
+    box, examples = pattern.bound(binding), trial_examples(region)
+    comparison = Comparison(trials, region, box)
+    comparison.check_all(examples)
+    if region.autocast:
+        _check_dtypes_under_autocast(region, box)
+    keeps_layout = _keeps_layout(region, box, trials.inputs(examples, ORDINARY))
+
+    probes = Conditions(comparison, examples)
+    found = probes.on_sizes(pattern.limits, only_shrunk=freedom is Freedom.NONE)
+    if freedom is not Freedom.NONE:
+        found += probes.on_other_values()
+    if freedom is Freedom.ANY:
+        # A result is laid out again by a permutation, which suits only one rank.
+        ranks = probes.on_ranks() if all(keeps_layout) else probes.fixed_ranks()
+        found = [*ranks, *probes.on_dtypes(), *found]
+    return Verdict(found, keeps_layout)
+
+
+def _keeps_layout(region: Region, box: Function, inputs: Sequence[Any]) -> list[bool]:
+    ours, theirs = (Run(side, inputs, stands_for=torch.float32).result for side in (region, box))
+    return [
+        describe(actual).order in (noted.order, describe(expected).order)
+        for noted, expected, actual in zip(region.result_specs, ours, theirs, strict=True)
+    ]
+
+
+def _check_dtypes_under_autocast(region: Region, box: Function) -> None:
+    """Each type of device has its own rules, and the trials have only seen those of theirs."""
+    with shapes.Sandbox().entered(), autocasting(region.autocast):
+        try:
+            results = box(*(spec.empty(spec.device) for spec in region.leaf_specs))
+        except Exception as error:
+            raise Differs(f"under autocast, {why_body_fails(error)}") from None
+    for spec, result in zip(region.result_specs, results, strict=True):
+        if spec.dtype != result.dtype:
+            raise Differs(f"under autocast it gives {spec.dtype}, and the body {result.dtype}")
