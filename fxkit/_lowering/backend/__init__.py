@@ -14,6 +14,7 @@ from fxkit._compat.aot.recurrent import training_recurrent_layers
 from fxkit._compat.dispatch import salt_compile_caches
 from fxkit._errors import FxkitError
 from fxkit._lowering.backend.opening import Opener, calls_in
+from fxkit._lowering.backend.state import StateOfBodies
 from fxkit._lowering.bodies.selection import as_selectors, selects
 
 #: Edits a graph module, or returns another.
@@ -37,26 +38,29 @@ class Backend:
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
         """Compile one of Dynamo's graphs. ``options`` are those of ``torch.compile``."""
-        calls_from_dynamo, notes = calls_in(module), backends.DynamoNotes(module)
-        for run_pass in self._passes:
-            module = _after(run_pass, module)
-
-        # A pass may keep the graph that it has seen, so boxes are opened in a copy.
-        copies: dict[fx.Node, fx.Node] = {}
-        edited, module = calls_in(module), _copied(module, copies)
-        notes.give_to(module)
-        changed = [
-            copy for n, copy in copies.items() if calls_from_dynamo.get(n) != edited.get(n, ())
-        ]
+        module, changed = self._run_passes(module)
         opener = Opener(self._why_kept, changed)
         with training_recurrent_layers():
             opener.open_boxes(module)
             self.kept.update(opener.kept)
-            for name, has_changed in opener.state_checks:
-                self._guard(name, has_changed)
+            if opener.state:
+                self._guard(opener.state)
             # PyTorch's caches must not mix this up with a graph of the unmended decompositions.
             salt_compile_caches("fxkit recurrent dropout", "kept")
             return backends.with_options(self._compiler, **options)(module, inputs)
+
+    def _run_passes(self, module: fx.GraphModule) -> tuple[fx.GraphModule, list[fx.Node]]:
+        """A copy of what the passes leave, and the nodes of that copy which they have changed.
+
+        Boxes are opened in the copy, since a pass may keep the graph that it has seen.
+        """
+        before, notes = calls_in(module), backends.DynamoNotes(module)
+        for run_pass in self._passes:
+            module = _after(run_pass, module)
+        unchanged = {node for node, call in calls_in(module).items() if before.get(node) == call}
+        copies: dict[fx.Node, fx.Node] = {}
+        notes.give_to(module := _copied(module, copies))
+        return module, [copy for node, copy in copies.items() if node not in unchanged]
 
     def _why_kept(self, box: Definition) -> str | None:
         if any(selects(selector, box) for selector in self._keep):
@@ -65,16 +69,15 @@ class Backend:
             return "it can read Python state that changes between calls"
         return None
 
-    def _guard(self, name: str, has_changed: Callable[[], bool]) -> None:
-        """Compile again, with the box kept, once the Python state in its opened body is stale."""
+    def _guard(self, state: StateOfBodies) -> None:
+        """Compile again once an opened body is stale, and keep its box from then on."""
 
         def holds() -> bool:
-            if has_changed():
-                self._changeable.add(name)
-                return False
-            return True
+            stale = state.stale_boxes()
+            self._changeable.update(stale)
+            return not stale
 
-        backends.recompile_unless(holds, f"the Python state that box {name} can read")
+        backends.recompile_unless(holds, "the Python state that opened boxes can read")
 
 
 def _after(run_pass: Pass, module: fx.GraphModule) -> fx.GraphModule:

@@ -22,11 +22,11 @@ from fxkit._boxes.ops.infer.metadata import current_autocast
 from fxkit._compat.aot import make_fx
 from fxkit._compat.dispatch import FakeTensorMode, tree_leaves, tree_map_only
 from fxkit._graph.module import graph_modules
+from fxkit._lowering.backend.state import StateOfBodies
 from fxkit._lowering.backend.tracing import MustStay, fresh_like, trace_above_autograd
 from fxkit._lowering.bodies import inline, python_body, why_untraceable
 from fxkit._lowering.calls import fetch_target, has_noted_value, noted_value, operator_call
 from fxkit._objects.dry_run import dry_run
-from fxkit._objects.python_state import PythonState
 
 #: The target and the arguments of each node.
 Calls = dict[fx.Node, tuple[Any, ...]]
@@ -53,8 +53,7 @@ class Opener:
         self._why_kept = why_kept
         #: The reason for each box that stays, by name.
         self.kept: dict[str, str] = {}
-        #: For each opened kind of call: the box's name, and whether its Python state has changed.
-        self.state_checks: list[tuple[str, Callable[[], bool]]] = []
+        self.state = StateOfBodies()
         self._values: dict[fx.Node, Any] = {}
         #: The nodes whose noted values cannot be trusted.
         self._stale = {node for node in changed if node.op.startswith("call_")}
@@ -186,8 +185,7 @@ class Opener:
         traced = trace_above_autograd(
             lambda *inputs: body(*filled_in(call.args, inputs)), values, mode, roots
         )
-        state = PythonState(*roots)
-        self.state_checks.append((box.name, lambda: bool(state.changed_places())))
+        self.state.add(box.name, roots)
         return traced
 
 
