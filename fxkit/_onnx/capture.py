@@ -184,6 +184,8 @@ class Capture:
                 patches.set(kind, "__format__", _formatting_without_digits(kind.__format__))
             for number in torch.SymBool, torch.SymInt:
                 patches.set(number, "__bool__", self._noting_branches(number.__bool__))
+            for method in "__repr__", "__format__":
+                patches.set(torch.SymInt, method, self._noting_text(getattr(torch.SymInt, method)))
             note_fixed_floats(patches, note_float)
             with thread_state(tracer=self, printed=_NotingPrints(self._omit)):
                 yield
@@ -197,6 +199,16 @@ class Capture:
             return original(condition)
 
         return truth
+
+    def _noting_text(self, original: Callable[..., str]) -> Callable[..., str]:
+        """Text that is made of a dynamic size reads ``s0``, so nothing may be computed from it."""
+
+        def text(size: Any, *spec: str) -> str:
+            if this_thread.tracer is self and is_user_file(sys._getframe(1).f_code.co_filename):
+                self._omit("the digits of a dynamic size", user_line())
+            return original(size, *spec)
+
+        return text
 
     def _note_if_open(self, condition: Any) -> None:
         """Note a condition on sizes that is true for some inputs and false for others."""

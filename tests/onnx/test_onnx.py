@@ -383,6 +383,13 @@ def test_a_forward_with_a_symbolic_sees_only_the_real_example(path):
     assert_matches(path, lambda x: -4 * x, x=torch.randn(2))
 
 
+def test_text_that_is_made_of_a_dynamic_size_is_warned_of():
+    with pytest.warns(UserWarning, match="digits of a dynamic size"):
+        fxkit.to_onnx(
+            lambda x: x * len(str(x.shape[0])), (torch.ones(3),), dynamic_shapes=({0: "n"},)
+        )
+
+
 @pytest.mark.parametrize("is_used", [True, False])
 def test_a_counter_is_not_frozen_into_the_file(path, is_used):
     class Counting(nn.Module):
