@@ -117,6 +117,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
                 run = stack.enter_context(dry_run(on_fakes=not has_values))
                 capture = self._capture = Capture(self, root, names, run, has_values)
                 stack.enter_context(capture.cleanup)
+                capture.watch_boxes(registry or Registry())
                 watch_leaf_classes(capture)
                 if "torch._dynamo" in sys.modules and capture.has_compiled_parts():
                     stack.enter_context(patches.eager_compilers())
@@ -269,7 +270,18 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
             )
         if self._run.recorder.observers.monitor.is_debugger_running():
             return self.proxy(fx.Graph().placeholder("typed_into_a_debugger"))
-        return self._run.create_proxy(kind, target, args, kwargs, name, type_expr)
+        if not (self.search.is_on and (kind == "call_module" or isinstance(target, Box))):
+            return self._run.create_proxy(kind, target, args, kwargs, name, type_expr)
+        capture = self._run.capture
+        with self._run.recorder.paused():
+            callee = capture.names.module_at(target) if kind == "call_module" else target
+            given = self._run.arguments.contents((args, kwargs))
+            self.search.note_call(callee, given, capture.has_values)
+        try:
+            return self._run.create_proxy(kind, target, args, kwargs, name, type_expr)
+        except Exception as error:
+            self.search.note_failure(callee, error)
+            raise
 
     def create_node(
         self,

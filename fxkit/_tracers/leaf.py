@@ -136,21 +136,6 @@ class LeafTracer(BaseTracer):
             return False
         return super().is_leaf_module(m, module_qualified_name)
 
-    def create_proxy(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> fx.Proxy:
-        capture, run = self._capture, self._run
-        is_opaque = kind == "call_module" or isinstance(target, Box)
-        if not (self.search.is_on and is_opaque and capture and run):
-            return super().create_proxy(kind, target, *args, **kwargs)
-        with run.recorder.paused():
-            callee = capture.names.module_at(target) if kind == "call_module" else target
-            given = run.arguments.contents((args, kwargs))
-            self.search.note_call(callee, given, capture.has_values)
-        try:
-            return super().create_proxy(kind, target, *args, **kwargs)
-        except Exception as error:
-            self.search.note_failure(callee, error)
-            raise
-
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
         node = super().create_node(*args, **kwargs)
         if node.op == "call_module" and self._capture is not None:

@@ -40,7 +40,7 @@ class Running(nn.Module):
 
 
 def rounded(x):
-    return torch.as_tensor(x.detach().numpy().round(1))
+    return torch.from_numpy(x.detach().numpy().round(1))
 
 
 class Block(nn.Module):
@@ -247,6 +247,17 @@ def test_a_leaf_never_tells_traced_code_something_behind_the_graphs_back(args):
     assert leaves(traced) == ["0"]
 
 
+@BOTH_WAYS
+def test_the_state_of_a_function_that_becomes_a_leaf_is_put_back(args):
+    def tick():
+        tick.count += 1
+        return tick.count
+
+    tick.count = 0
+    traced = trace(lambda x: x * tick(), args)
+    assert_close([traced(X), traced(X)], [X, X * 2])
+
+
 def test_nor_through_a_dict_that_they_share():
     shared = {"is_large": None}
 
@@ -274,6 +285,28 @@ def test_traced_code_never_tells_a_method_that_is_a_leaf_something_either():
 
     model = nn.Sequential(Tells())
     agrees(trace(model, (X,)), copy.deepcopy(model))
+
+
+def test_a_module_that_exchanges_its_own_children_becomes_a_leaf():
+    class Adapts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Tanh()
+
+        def forward(self, x):
+            if len(x) < 5 and isinstance(self.inner, nn.Tanh):
+                self.inner = nn.Sigmoid()
+            return self.inner(x)
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Adapts()
+
+        def forward(self, x):
+            return self.inner(x)
+
+    agrees(trace(Model(), (X,)), Model(), OTHERS[1:])
 
 
 def test_a_module_with_its_own_call_and_a_decorated_function_become_leaves():

@@ -1,5 +1,7 @@
 """A graph traced from an example follows the training flags and the grad mode."""
 
+import functools
+
 import pytest
 import torch
 from common import Calls, calls, gradient
@@ -153,3 +155,11 @@ def test_the_dtype_of_autocast_is_guarded_once_it_is_read():
     assert traced(x).dtype is torch.bfloat16
     with torch.autocast("cpu", torch.float16), pytest.raises(fxkit.GuardError):
         traced(x)
+
+
+@pytest.mark.parametrize("args", [None, (torch.ones(2),)], ids=["symbolic", "example"])
+def test_a_question_about_the_grad_mode_behind_a_partial(args):
+    is_on = functools.partial(torch.is_grad_enabled)
+    traced = fxkit.trace(lambda x: x * (2 if is_on() else 3), args)
+    with torch.no_grad():
+        assert traced(torch.ones(2))[0] == 3

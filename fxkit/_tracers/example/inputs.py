@@ -193,16 +193,12 @@ class Inputs:
     # Which inputs are the same object.
 
     def guard_comparisons(self, frame: FrameType) -> bool:
-        """A function starts. If it may ask ``query is key`` of inputs, guard that they differ.
+        """A function starts that may ask ``query is key`` of inputs. Guard that they differ.
 
         Returns whether they are one tensor in the example, so that the trace must start again.
         """
         code = frame.f_code
-        if (
-            len(self._tensors) < 2
-            or self._lessons.compares_inputs
-            or not questions.may_compare_objects(code)
-        ):
+        if len(self._tensors) < 2 or self._lessons.compares_inputs:
             return False
         given, names = dict(frame.f_locals), questions.compared_by_identity(code)
         # Libraries use `is` for much else, so there only a comparison of two arguments counts.

@@ -131,11 +131,15 @@ class ExampleRun(Run):
             node.meta["stack_trace"] = trace
 
     def on_function_start(self, frame: FrameType) -> None:
-        self.must_start_again |= self._inputs.guard_comparisons(frame)
-        if has_unreported_tests(frame.f_code) or questions.has_patterns(frame.f_code):
+        code = frame.f_code
+        if questions.may_compare_objects(code):
+            with self.recorder.paused():
+                self.must_start_again |= self._inputs.guard_comparisons(frame)
+        if has_unreported_tests(code) or questions.has_patterns(code):
             self._has_missed_a_test = True
-            for value in self.arguments.contents(list(frame.f_locals.values())):
-                self._look_at(value)
+            with self.recorder.paused():
+                for value in self.arguments.contents(list(frame.f_locals.values())):
+                    self._look_at(value)
 
     # What kind of value something is.
 

@@ -7,8 +7,8 @@ import functools
 import os
 import sys
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -29,7 +29,8 @@ def holds_model_code(filename: str) -> bool:
     return is_user_file(filename) or (filename.startswith(_LAYERS) and filename != _MODULE_BASE)
 
 
-class _Level(NamedTuple):
+@dataclass(slots=True)
+class _Level:
     """One call of a module. The frames around it stand still until it returns."""
 
     module: nn.Module | None
@@ -46,7 +47,7 @@ class CallStack:
 
     def __init__(self, overrides: Collection[int]) -> None:
         """``overrides`` holds the ``id`` of the code of the user's overrides in the tracer."""
-        self._overrides = overrides
+        self._overrides, self.has_overrides = overrides, bool(overrides)
         self._levels = [_Level(None, None, [], "")]
 
     @contextlib.contextmanager

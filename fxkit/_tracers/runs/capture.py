@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import fx, nn
 
+from fxkit._boxes.registry import Registry
 from fxkit._compat import tracing
 from fxkit._errors import TraceError
 from fxkit._objects.dry_run import DryRun
@@ -122,6 +123,12 @@ class Capture:
                 _is_callable(module) and self.tracer.is_leaf_module(module, path)
             )
         return self._in_leaf[module]
+
+    def watch_boxes(self, registry: Registry) -> None:
+        """Have the dry run watch the functions whose code is swapped, which hides what they use."""
+        for target in (target for target in registry if isinstance(target, FunctionType)):
+            self.dry_run.watch(registry[target].body)
+            self.dry_run.watch(vars(target), target.__name__)
 
     def has_compiled_parts(self) -> bool:
         """Whether the model can reach something that ``torch.compile`` made."""

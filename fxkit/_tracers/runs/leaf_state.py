@@ -14,14 +14,14 @@ box last left in it. Assignments to a leaf's own attributes are replayed, and do
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from fxkit._boxes.box import Box
-from fxkit._compat.cpython.assignments import assigned_variables
+from fxkit._compat.cpython.assignments import assigned_variables, methods_behind
 from fxkit._compat.modules import BUFFERS, CALL_HOOKS, CHILDREN, PARAMETERS
 from fxkit._compat.patching import Patches
 from fxkit._compat.tracing import is_script_module
@@ -90,6 +90,8 @@ class LeafStateCheck:
         self._stored_before = set(previous._assignments.stores) if previous else set()
         #: For each leaf and box, the variables, keys and attributes outside it that it has changed.
         self.changed_names: dict[Any, set[str]] = {}
+        #: The ``id`` of the dicts of attributes and members in the leaf that is being called.
+        self._leafs_own: Container[int] = ()
         self._additions: list[_Addition] = []
         self._behind_code: dict[Any, _Reachable] = {}
 
@@ -148,19 +150,24 @@ class LeafStateCheck:
         if not roots:
             return []
         reachable, members = self._reachable_from(roots)
+        self._leafs_own = members.keys() if op == "call_module" else ()
         for place in reachable.places:
             if id(place.holder) not in members:
                 for change in self._changes(place):
                     self._judge(change, reachable)
             elif owner := members[id(place.holder)]:
-                self._check_attributes(owner, place, reachable)
+                self._check_attributes(owner, place)
+        if op != "call_module":
+            for module in (root for root in roots[1:] if root in self._capture.names.modules):
+                self._check_argument(roots[0], module, reachable)
         return reachable.places
 
     def note_changes(self, callee: Any, places: list[Place]) -> None:
         """The call has been made. What it has changed, it changes when the graph runs too."""
         places = [place for place in places if place.has_changed()]
         if changed := {place.key: place.read() for place in places}:
-            self.changed_names.setdefault(callee, set()).update(_changed_names(callee, places))
+            outside = (place for place in places if id(place.holder) not in self._leafs_own)
+            self.changed_names.setdefault(callee, set()).update(_changed_names(outside))
             self._left |= changed
             self._additions = [item for item in self._additions if item.place.key not in changed]
 
@@ -190,13 +197,8 @@ class LeafStateCheck:
             raise self._recorder.refuse(_message(key), _FIX)
         self._additions.append(_Addition(place.as_it_is_now(), key, self._recorder.where()))
 
-    def _check_attributes(self, module: nn.Module, place: Place, reachable: _Reachable) -> None:
+    def _check_attributes(self, module: nn.Module, place: Place) -> None:
         """Assignments to a leaf's attributes are replayed, but not its children, nor deletions."""
-        capture = self._capture
-        if module in capture.names.modules and not capture.is_in_leaf(module):
-            for change in self._changes(place):  # It is an argument of the call.
-                if not self._is_replayed(module, change.key) and reachable.names(change.key):
-                    raise self._recorder.refuse(_message(change.key), _FIX)
         if place.holder is module._modules:
             names = [change.key for change in self._changes(place)]
         elif module in self._assignments.owners:
@@ -207,6 +209,20 @@ class LeafStateCheck:
         if names:
             what = f"The model replaces or deletes `{type(module).__name__}.{names[0]}` in a leaf."
             raise self._recorder.refuse(what, "Trace through the leaf with inline=.")
+
+    def _check_argument(self, callee: Any, module: nn.Module, reachable: _Reachable) -> None:
+        """A box is handed a module that is traced through, where few assignments are replayed."""
+        behind = self._behind(callee if isinstance(callee, FunctionType | type) else type(callee))
+        names = {name for code in behind.codes() for name in mentioned_names(code)}
+        names.update(*(mentioned_names(f.__code__) for f in methods_behind(type(module), *names)))
+        children = [child for name, child in module.named_children() if name in names]
+        for part in [module, *(inner for child in children for inner in child.modules())]:
+            for change in self._changes(Entries(vars(part))):
+                is_read = change.key in names or (
+                    part is not module and reachable.names(change.key)
+                )
+                if is_read and not self._is_replayed(part, change.key):
+                    raise self._recorder.refuse(_message(change.key), _FIX)
 
     def _is_replayed(self, module: nn.Module, name: Any) -> bool:
         return (module, name) in self._assignments.stores or (module, name) in self._stored_before
@@ -259,20 +275,22 @@ class LeafStateCheck:
             found.places.extend(Entries(h) if isinstance(h, dict) else Items(h) for h in emptied)
         values = (visit.value for visit in data)
         for code in {v if isinstance(v, FunctionType | type) else type(v): None for v in values}:
-            if code not in self._behind_code:
-                walk = visits([(None, code)], {}, code=True, into=_is_no_model)
-                self._behind_code[code] = _collect(list(walk))
-            behind = self._behind_code[code]
+            behind = self._behind(code)
             found.places.extend(place.as_it_is_now() for place in behind.places)
             found.attribute_dicts.update(behind.attribute_dicts)
             found.functions.extend(behind.functions)
         return found, members
 
+    def _behind(self, code: Any) -> _Reachable:
+        """What a function or a class leads to."""
+        if code not in self._behind_code:
+            walk = visits([(None, code)], {}, code=True, into=_is_no_model)
+            self._behind_code[code] = _collect(list(walk))
+        return self._behind_code[code]
 
-def _changed_names(callee: Any, places: list[Place]) -> Iterator[str]:
-    inside = callee.modules() if isinstance(callee, nn.Module) else ()
-    own = {id(holder) for module in inside for holder in (vars(module), vars(module)[BUFFERS])}
-    for place in (place for place in places if id(place.holder) not in own):
+
+def _changed_names(places: Iterable[Place]) -> Iterator[str]:
+    for place in places:
         for change in changes_in(place):
             name = place.name if isinstance(place, Variable | Cell) else change.key
             if type(name) is str and change.verdict is not Verdict.IGNORE:

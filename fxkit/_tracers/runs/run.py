@@ -18,7 +18,7 @@ import torch
 from torch import fx, nn
 
 from fxkit._boxes.marks import box_of
-from fxkit._compat.cpython.monitoring import CallMonitor
+from fxkit._compat.cpython.monitoring import UNKNOWN, CallMonitor
 from fxkit._errors import FxkitError, TraceError
 from fxkit._objects.thread import thread_state
 from fxkit._tracers.recording.arguments import Arguments, Values
@@ -125,7 +125,7 @@ class Run(abc.ABC):
         """Stands for ``left is right``, also inside a leaf. In traced code it may add a guard."""
 
     def on_function_start(self, frame: FrameType) -> None:  # noqa: B027
-        """One of the model's functions starts."""
+        """One of the model's functions starts. The run is not paused."""
 
     def has_traced_objects(self) -> bool:
         """Whether the model was given a ``TracedObject`` that ``following`` could have left out."""
@@ -385,10 +385,13 @@ class Run(abc.ABC):
             self.recorder.guard(node, aspect, answer, fix=_SAME_MODE)
 
     def _on_start(self, frame: FrameType) -> None:
-        if self.recorder.stack.is_model_frame(frame):
+        if not self.recorder.stack.is_model_frame(frame):
+            return
+        if not self.capture.functions.has_started(frame.f_code):
             with self.recorder.paused():
-                self.capture.functions.on_start(frame)
-                self.on_function_start(frame)
+                for function in self.capture.functions.on_start(frame):
+                    self._on_direct_call(function, UNKNOWN)
+        self.on_function_start(frame)
 
     def _on_direct_call(self, function: Any, first: Any) -> None:
         """The model has called a function without its stand-in, as through a table."""

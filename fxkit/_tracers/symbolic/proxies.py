@@ -19,7 +19,14 @@ from fxkit._tracers.recording.errors import NEEDS_EXAMPLE
 from fxkit._tracers.recording.interception.listener import recording
 from fxkit._tracers.recording.torch_calls import AUGMENTED
 
-_SETTABLE = ("data", "grad", "requires_grad")
+
+def _settable(name: str) -> property:
+    """An attribute whose assignment is recorded."""
+
+    def assign(proxy: fx.Proxy, value: Any) -> None:
+        proxy.tracer.create_proxy("call_function", runtime.store, (proxy, name, value), {})
+
+    return property(lambda proxy: Attribute(proxy, name), assign)
 
 
 class Proxy(fx.Proxy):
@@ -37,11 +44,7 @@ class Proxy(fx.Proxy):
             raise listener.recorder.refuse(what, NEEDS_EXAMPLE)
         return Attribute(self, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SETTABLE:
-            self.tracer.create_proxy("call_function", runtime.store, (self, name, value), {})
-        else:
-            vars(self)[name] = value
+    data, grad, requires_grad = map(_settable, ("data", "grad", "requires_grad"))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

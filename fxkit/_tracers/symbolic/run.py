@@ -7,7 +7,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Collection
-from types import FrameType, FunctionType
+from types import BuiltinFunctionType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -36,9 +36,11 @@ from fxkit._tracers.runs.capture import Capture
 from fxkit._tracers.runs.modes import Mode
 from fxkit._tracers.runs.run import Run
 from fxkit._tracers.symbolic.constants import SymbolicValues
+from fxkit._tracers.symbolic.proxies import Proxy
 
 #: A test of one of these with ``is`` may come out either way, so no guard would be of use.
 _BRANCHED_ON = ("dtype", "device", "layout", "grad", "grad_fn")
+_PLAIN_ARGUMENTS = frozenset({Proxy, int, float, bool, str, type(None)})
 _RANKS = ("dim", "ndim", "ndimension")
 _SIZES = frozenset({*_RANKS, "shape", "size", "numel", "nelement", "__len__"})
 #: What can be asked of a real tensor without fixing its values.
@@ -213,6 +215,12 @@ class SymbolicRun(Run):
 
     def create_proxy(self, op: str, target: Any, args: Any, kwargs: Any, *naming: Any) -> fx.Proxy:
         recorder, tracer = self.recorder, self.capture.tracer
+        if op in ("call_method", "get_attr") or type(target) is BuiltinFunctionType:
+            # Most nodes are of this kind. They run none of the user's code, so they need no pause.
+            kinds = map(type, (*args, *kwargs.values()))
+            if _PLAIN_ARGUMENTS.issuperset(kinds) and not recorder.stack.has_overrides:
+                nodes = self.arguments.of_call(args, kwargs)
+                return tracer.proxy(tracer.create_node(op, target, *nodes, *naming))
         with recorder.paused():
             if self.is_checking_leaf_state:
                 self.leaf_state.check(op, target, args)
@@ -278,6 +286,9 @@ class SymbolicRun(Run):
     # PyTorch's functions.
 
     def record_function(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
+        is_torch_function = type(func) is BuiltinFunctionType and "generator" not in kwargs
+        if is_torch_function and args and type(args[0]) is Proxy:
+            return self.call_opaque("call_function", func, args, kwargs)  # As the proxy would.
         leaves = leaves_of((args, kwargs))
         if is_own_generator(generator := kwargs.get("generator")):
             place = Pickled(generator)  # Nothing draws in this run, so only seeding moves it.

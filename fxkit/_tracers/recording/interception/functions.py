@@ -39,6 +39,7 @@ class ModelFunctions:
         self._started: dict[int, CodeType] = {}
         self._nested: set[int] = set()
         self._sharing: dict[int, tuple[CodeType, list[FunctionType]]] = {}
+        self._behind_partials: dict[int, list[Any]] = {}
         self._missed: list[CodeType] = []
         self._tried: set[tuple[str, int, str]] = set()
         #: The code of the functions that the dry run watches, and how many of them are in there.
@@ -65,6 +66,10 @@ class ModelFunctions:
             for cell in function.__closure__ or ():
                 self.prepare(cell_value(cell))
 
+    def has_started(self, code: CodeType) -> bool:
+        """Whether ``on_start`` has nothing more to do or to tell for this code."""
+        return id(code) in self._started and id(code) not in self._behind_partials
+
     def function_of(self, code: CodeType) -> FunctionType | None:
         """A function that has this code, if one is known."""
         return self._prepared.get(id(code))
@@ -87,11 +92,14 @@ class ModelFunctions:
         codes = self._started.values()
         return {name for code in codes for name in (*mentioned_names(code), *code.co_freevars)}
 
-    def on_start(self, frame: FrameType) -> bool:
-        """A function of the user's starts. Returns whether its code does for the first time."""
+    def on_start(self, frame: FrameType) -> list[Any]:
+        """A function of the user's starts. Returns the built-ins behind the partials that it names.
+
+        A partial calls those from C, where no monitor sees it.
+        """
         code, scope = frame.f_code, frame.f_globals
         if id(code) in self._started:
-            return False
+            return self._behind_partials.get(id(code), [])
         self._started[id(code)] = code
         self._nested.update(map(id, nested_code(code)))
         if call_sites.rewritten(code, scope) is not code:
@@ -100,7 +108,9 @@ class ModelFunctions:
             self._watch(code, scope)
         for callee in _named_callees(frame):
             self.prepare(callee)
-        return True
+            if type(callee) is functools.partial and id(callee.func) in call_sites.CRITICAL:
+                self._behind_partials.setdefault(id(code), []).append(callee.func)
+        return self._behind_partials.get(id(code), [])
 
     def catch_up(self) -> bool:
         """Prepare the functions that ran without stand-ins, and return whether there were any."""
