@@ -97,7 +97,8 @@ def load_box_of_format_1(
 ) -> Any:
     """Like ``load_box``. Only some of these files have the rest of a description in ``origin``."""
     _require(owner)
-    _, serial, deep, later = (*origin, None, 0)[:4]
+    padded: tuple[Any, ...] = (*origin, None, 0)
+    _, serial, deep, later = padded[:4]
 
     def text_for(box: Any) -> CodeText:
         code = getattr(box.body, "__code__", text_for.__code__)

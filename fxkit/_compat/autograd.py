@@ -16,7 +16,7 @@ from torch.utils import checkpoint
 Node = Any
 
 #: Whether the backward pass under way was started with ``retain_graph=True``.
-backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def detached(tensor: Tensor, *, own_version: bool = False) -> Tensor:

@@ -204,7 +204,7 @@ class Planner:
     ) -> tuple[Signature, FlatCall]:
         """Take the node's call apart. Each operand remembers the node that it comes from."""
 
-        def traced(given: fx.Node) -> Traced:
+        def traced(given: fx.Node) -> Any:
             value = value_of(given)
             return Traced(value, given, varies=_may_vary(given, value) or type(value) is bool)
 

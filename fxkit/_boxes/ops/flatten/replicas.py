@@ -34,7 +34,7 @@ from fxkit._stored import stored
 #: Trees by name.
 Entries = tuple[tuple[str, Tree], ...]
 #: For each module of a box with effects, the attributes that compiled code reads after its call.
-READ_AFTER_CALL = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+READ_AFTER_CALL = WeakIdKeyDictionary()
 _EMPTY_CELL = types.CellType()
 
 

@@ -127,7 +127,7 @@ def define_training(gradient: GradientPlan) -> Training:
 def _picklable(operator: Operator) -> Operator:
     """Have the operator pickled as its plan, since another process has yet to define it."""
     recipe = restore, (operator.plan, operator.gradient, operator.is_backward)
-    operator.op.__reduce_ex__ = lambda protocol: recipe  # type: ignore[method-assign, misc, assignment]
+    operator.op.__reduce_ex__ = lambda protocol: recipe  # type: ignore[method-assign]
     return operator
 
 
