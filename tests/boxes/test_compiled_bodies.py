@@ -264,3 +264,15 @@ def test_a_compiled_recurrent_layer_keeps_its_dropout(kind):
         output = function(x)[0]
         results.append((output, torch.autograd.grad(output.sum(), layer.weight_ih_l0)))
     assert_close(*results)
+
+
+def test_a_nan_from_an_unused_result_that_cannot_be_mended_is_reported():
+    @fxkit.wrap(compile=True)
+    def counted(x, calls):
+        calls.add_(1)
+        return (-x).sqrt(), x.sin()
+
+    step = torch.compile(lambda *args: counted(*args)[1].sum(), backend="aot_eager")
+    loss = step(torch.ones(2, requires_grad=True), torch.zeros(1))
+    with pytest.warns(UserWarning, match="a result that nothing uses"):
+        loss.backward()

@@ -13,6 +13,7 @@ results whose gradient is undefined.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,11 @@ from fxkit._compat import autograd, dispatch
 from fxkit._objects.isolation import RandomState, drawing_again
 
 Grads = Sequence[Tensor | None]
+_CANNOT_MEND = (
+    "A box with compile=True has a gradient of NaN, which may come from a result that nothing "
+    "uses. Its arguments were written to, so it cannot run again to find out. Drop that result, or "
+    "compile=True."
+)
 
 
 class UnusedResultGuard:
@@ -58,8 +64,11 @@ class UnusedResultGuard:
         is_repeatable = dispatch.versions(self._args) == self._versions
         is_repeatable &= len(input_grads) == len(self._versions)
         mended = None
-        if has_unused and is_repeatable and any(map(_has_nan, input_grads)):
-            mended = self._differentiate_uncompiled(used, input_grads)
+        if has_unused and any(map(_has_nan, input_grads)):
+            if is_repeatable:
+                mended = self._differentiate_uncompiled(used, input_grads)
+            else:
+                warnings.warn(_CANNOT_MEND, stacklevel=1)
         if not autograd.backward_keeps_graph():
             self._args = ()
         return mended
