@@ -161,6 +161,7 @@ class Capture:
         suspects = [change.name for change in changes]
         if self._draws_from_python:
             suspects.append("Python's or NumPy's generator")
+            self._omit("a draw from Python's or NumPy's generator", "")
         if suspects and self._can_run:
             refuse_if_it_matters(suspects[0], self._example, program, export)
         for change in *changes, *log.in_arguments:

@@ -3,11 +3,14 @@
 import copy
 import operator
 
+import boxes
+import methods
 import pytest
 import torch
 import torch.nn.functional as F
 from common import Calls, gradient
 from graphs import aot_backend, custom_ops, ops
+from judge import judge
 from torch import fx, nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -44,6 +47,13 @@ def test_passes_see_boxes_and_the_compiler_gets_the_plain_model():
         assert_close(gradient(step, x), expected)
     assert in_pass == ["Norm", "Norm"] and not backend.kept
     assert [sorted(ops(graph)) for graph in seen] == [sorted(ops(graph)) for graph in plain]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", boxes.CASES)
+def test_a_box_of_the_corpus_equals_eager(name):
+    with methods.while_judged:
+        assert judge(boxes.CASES[name], methods.wrapped_backend) == ("ok", "")
 
 
 def test_sizes_stay_dynamic_and_a_branch_on_one_is_guarded():
