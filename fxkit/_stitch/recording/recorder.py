@@ -319,6 +319,9 @@ class Recorder:
 
     def on_log(self, method: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         """Log a message as the model would. The module does not, so its values need no guard."""
+        if not self.is_recording:  # Dynamo itself logs at every step.
+            method(*args, **kwargs)
+            return
         with self.paused():
             unmarked = [self.marks.unmark(arg) if type(arg) is str else plain(arg) for arg in args]
             method(*unmarked, **kwargs)
