@@ -164,13 +164,16 @@ class Planner:
         return _with_attributes(values | {given: self._fake_value(given) for given in others})
 
     def _fake_arguments(self, node: fx.Node) -> dict[fx.Node, Any]:
-        """The objects that the node is given, such as a cache, as they were at this very call."""
+        """What a node with an object, such as a cache, was given at this very call.
+
+        The sketches on its inputs would show the object as it was at first, and they may come from
+        different examples.
+        """
         values: dict[fx.Node, Any] = {}
 
         def match(given: Any, value: Any) -> None:
             if isinstance(given, fx.Node):
-                is_sketched_well = isinstance(value, Tensor | nn.Module) or number_kind(value)
-                if not is_sketched_well and _may_vary(given, value):
+                if not isinstance(value, nn.Module) and _may_vary(given, value):
                     values[given] = value
             elif isinstance(given, dict):
                 match(list(given.values()), [value[key] for key in given])

@@ -7,6 +7,7 @@ import operator
 import types
 from typing import Any
 
+from fxkit._compat.tracing import constant_under_dynamo
 from fxkit._graph.runtime.nodes import has_effect, stays_a_node
 from fxkit._objects.functions import rebound
 from fxkit._objects.structure import builtin_base
@@ -50,10 +51,15 @@ def _set_items(value: Any, items: Any) -> None:
             base.__setitem__(value, key, item)
     elif isinstance(value, set):
         set.update(value, items)
-    elif isinstance(value, collections.deque):
-        value.extend(items)
+    elif isinstance(value, collections.deque) or not _overrides_extend(type(value)):
+        value.extend(items)  # Dynamo of torch 2.13 cannot trace `list.extend`.
     else:
         list.extend(value, items)
+
+
+@constant_under_dynamo
+def _overrides_extend(kind: Any) -> bool:
+    return kind.extend is not list.extend
 
 
 @stored("rebind")
