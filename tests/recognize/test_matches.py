@@ -246,6 +246,14 @@ def test_a_tensor_inside_a_region_is_still_there_for_others():
     assert names_of_boxes(result) == ["rms_norm"]
 
 
+def test_a_region_is_no_match_if_it_would_be_needed_for_its_own_input():
+    def twice(x):  # The second root could pass for the weight of the first norm.
+        x = x * (mean_square(x) + 1e-5).rsqrt()
+        return x * (mean_square(x) + 1e-5).rsqrt()
+
+    assert_missed(twice, (torch.randn(4, 8),), rms_norm, "computed from one inside it")
+
+
 def write_between(x, y):
     x = x.sin()
     gate = F.silu(x)

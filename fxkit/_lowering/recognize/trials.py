@@ -58,9 +58,8 @@ class Trial(NamedTuple):
     words: str = ""
 
     def __str__(self) -> str:
-        return self.words or "on inputs of scale " + " and ".join(
-            f"{scale:.3g}" for scale in self.scales
-        )
+        scales = " and ".join(f"{scale:.3g}" for scale in self.scales)
+        return self.words or f"on inputs of scale {scales}"
 
 
 def _far_below_zero(normal: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ def why_not_replaceable(steps: Steps, region: Region, claimed: Container[fx.Node
         return "a call that may switch a mode stands between its results"
     return (
         _why_inside_is_needed(steps, region)
+        or _why_circular(steps, region)
         or _why_written_meanwhile(steps, region)
         or _why_draws_differ(steps, region)
         or _why_cannot_wait(steps, region, claimed)
@@ -57,6 +58,20 @@ def _why_inside_is_needed(steps: Steps, region: Region) -> str:
             source = steps[source].tensor_inputs[0]
             if source in members and not members.issuperset(steps.readers(source)):
                 return "its result is a view of a tensor that other nodes use"
+    return ""
+
+
+def _why_circular(steps: Steps, region: Region) -> str:
+    """The region would have to run before the box that replaces it."""
+    members, leaves = region.cut.members, region.cut.leaves
+    last_leaf = max(leaves)
+    seen, pending = set(members), list(members)
+    while pending:
+        readers = {node for node in steps.readers(pending.pop()) if node <= last_leaf} - seen
+        if not readers.isdisjoint(leaves):
+            return "one of its tensors is computed from one inside it"
+        pending += readers
+        seen |= readers
     return ""
 
 
