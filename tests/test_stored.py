@@ -42,12 +42,14 @@ def two_steps(model):
 
 schemas = json.loads((folder / "schemas.json").read_text())
 for name, case in every_name.CASES.items():
+    if case.since > VERSION:
+        continue
     stored, model = pickle.loads((folder / f"{name}.pickle").read_bytes()), filled(case.make())
     if name == "stitch":
         assert_close(stored.module(example()), model(example()))
         continue
     assert_close(two_steps(stored), two_steps(model), msg=lambda text: f"{name}: {text}")
-    if name in schemas and (name != "unstable" or "format_1" not in FOLDER):
+    if name in schemas and (name != "unstable" or VERSION > 1):
         operators = [node.target for node in stored.graph.nodes if fxkit.box_of(node)]
         assert [str(operator._schema) for operator in operators] == schemas[name]
 
@@ -55,6 +57,11 @@ rebind, operator, report, *rest = pickle.loads((folder / "others.pickle").read_b
 assert_close(operator(example()), example().sin().sin())
 assert report == every_name.others()[2] and rebind is every_name.others()[0]
 assert list(map(type, rest)) == list(map(type, every_name.others()[3:]))
+
+if VERSION > 1:
+    scaled, turned = pickle.loads((folder / "operators.pickle").read_bytes())
+    assert_close(scaled(example(), every_name.WEIGHT), example() * every_name.WEIGHT)
+    assert_close(turned(example()), example().cos())
 """
 
 
@@ -67,14 +74,16 @@ def run_beside_the_models(folder, code):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_pickles_with_every_stored_name_open(version, tmp_path):
     folder = STORED / f"format_{version}"
-    run_beside_the_models(tmp_path, f"FOLDER = {str(folder)!r}{OPEN_EVERY_NAME}")
+    run_beside_the_models(
+        tmp_path, f"FOLDER, VERSION = {str(folder)!r}, {version}{OPEN_EVERY_NAME}"
+    )
 
 
 def test_new_pickles_open_under_another_hash_seed_and_name_lasting_paths(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "3")
     run_beside_the_models(tmp_path, "import every_name; every_name.write('new')")
     monkeypatch.setenv("PYTHONHASHSEED", "4")
-    run_beside_the_models(tmp_path, f"FOLDER = 'new'{OPEN_EVERY_NAME}")
+    run_beside_the_models(tmp_path, f"FOLDER, VERSION = 'new', {FORMAT_VERSION}{OPEN_EVERY_NAME}")
     modules = {word for word in words_in(tmp_path / "new") if word.startswith("fxkit._")}
     assert modules <= {module for module, _ in STORED_NAMES.values()}
     written, latest = (
@@ -151,28 +160,34 @@ def test_the_fields_of_stored_classes_are_as_recorded():
         "\n".join(lines),
         """\
 Apply: kind
+AsSubclass: kind tensor
 AuditReport: rows
 AuditRow: box stage status detail
-Container: kind children where
-Dictionary: kind keys children where
-Form: args kwargs module callee kinds names is_state is_natural
+Changing: result updates
+Collection: kind items attributes index
+Container: kind children where index
+Dictionary: kind keys children where index
+Form: args kwargs module callee kinds names is_state is_natural default_device has_opened_objects
 GradientPlan: forward style outputs inputs given wants_output
 Link: producer output consumer input
 LiveModule: original parameters children
 Made: make args kwargs
 Method: name
 ObjectSketch: kind
-Output: kind order is_returned is_disguised
+Output: kind order is_returned is_disguised flag
 Piece: module compiled reason filename lineno inputs outputs
-Plan: signature result outputs written purity draws autocast is_ordered is_composite epoch
+Plan: signature result outputs written purity draws autocast is_ordered is_composite epoch mutated
 Rebound: function values
-Record: kind names children where
-Registered: kind context children where
+Record: kind names children where index
+Registered: kind context children where index
 Replica: kind parameters buffers children settings derived where
 SameModule: index
+SameObject: index
 Slot: index
 Stitched: pieces links module inputs outputs _examples _aliased_at
 TensorSketch: shape stride dtype device requires_grad
 TreeSketch: tree leaves
+Update: index items assigned deleted
+Withheld: index where
 _NodeName: name""",
     )

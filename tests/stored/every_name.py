@@ -8,6 +8,7 @@ In this folder, with the oldest supported torch, this writes the files of a new 
 import collections
 import dataclasses
 import functools
+import gc
 import json
 import pickle
 from pathlib import Path
@@ -211,6 +212,53 @@ class Plans(nn.Module):
         return reverse(self.counts(self.shared(x))).cumsum(0)
 
 
+class Turned(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        func = torch.cos if func is torch.sin else func
+        return super().__torch_function__(func, types, args, kwargs or {})
+
+
+class Rows(list):
+    pass
+
+
+@fxkit.wrap
+def remember(x, first, again, rows):
+    first.value[0].value = first.value[0].value + x
+    rows.append(x * 2)
+    return again.value[0].value * x
+
+
+@fxkit.wrap
+def turn(x):
+    return x.as_subclass(Turned)
+
+
+class Objects(nn.Module):
+    def forward(self, x):
+        cache, rows = Notes([Notes(x.cos()), Notes(x.tan())]), Rows([x])
+        y = remember(x, cache, cache, rows)
+        return torch.sin(turn(y + cache.value[0].value + rows[1])).as_subclass(torch.Tensor)
+
+
+class Regions(nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x)
+        with fxkit.tag_scope("gate"):
+            return hidden.sigmoid() * x
+
+
+@fxkit.wrap
+def total(**values):
+    return sum(values.values())
+
+
+class Keywords(nn.Module):
+    def forward(self, x):
+        return total(**{"a.b": x, "class": x.sin()})
+
+
 class Method(nn.Linear):
     """Its operator's name held an address in format 1."""
 
@@ -264,6 +312,10 @@ def lowered_plans(model):
     return fxkit.lower(without_sources(traced))
 
 
+def lowered_regions(model):
+    return fxkit.lower(without_sources(by_example(model)), tag="gate", regions=True)
+
+
 def by_stock_module(tracer, **options):
     def capture(model):
         instance = tracer(**options)
@@ -288,9 +340,10 @@ def small():
     return nn.Sequential(nn.Linear(4, 4), nn.Tanh())
 
 
-Case = collections.namedtuple("Case", "make capture")
+Case = collections.namedtuple("Case", "make capture since", defaults=[1])
 TRACERS = "LeafTracer TaggingTracer AutowrapTracer AssertTracer ExampleTracer Tracer"
-#: What is pickled is ``capture(make())``, and it computes what ``make()`` does.
+#: What is pickled is ``capture(make())``, and it computes what ``make()`` does. The files
+#: of a format have the cases that were there ``since`` it or before.
 CASES = {
     "hooks": Case(Hooked, by_example),
     "state": Case(Stateful, by_example),
@@ -302,6 +355,9 @@ CASES = {
     "marked": Case(marked, lambda model: model),
     "registered": Case(small, while_registered),
     "stitch": Case(lambda: Breaks(4, 4), stitched),
+    "objects": Case(Objects, lambda model: fxkit.lower(by_example(model), (example(),)), since=2),
+    "regions": Case(lambda: Regions(4, 4), lowered_regions, since=2),
+    "keywords": Case(Keywords, by_example, since=2),
     **{name: Case(small, by_stock_module(getattr(fxkit, name))) for name in TRACERS.split()},
 }
 
@@ -318,11 +374,30 @@ def others():
     return rebind, operator, report, fxkit.Registry(), *classes, *errors
 
 
+@fxkit.wrap
+def sine(x):
+    return torch.sin(x)
+
+
+@torch.no_grad()
+def operators_since_2():
+    """One whose box is deleted, and one that Dynamo has made for a tensor subclass."""
+    box, graphs = fxkit.wrap(functools.partial(torch.mul, other=WEIGHT), name="stored::gone"), []
+
+    def note(module, inputs):
+        graphs.append(module.graph)
+        return module
+
+    note(make_fx(lambda x: box(x))(example()), ())
+    torch.compile(lambda x: sine(x), backend=note, fullgraph=True)(example().as_subclass(Turned))
+    return [node.target for graph in graphs for node in graph.nodes if fxkit.box_of(node)]
+
+
 def write(folder):
     folder = Path(folder, "every_name")
     folder.mkdir(parents=True, exist_ok=True)
     names = {}
-    for name, (make, capture) in CASES.items():
+    for name, (make, capture, _) in CASES.items():
         stored = capture(filled(make()))
         module = getattr(stored, "module", stored)
         if isinstance(module, fx.GraphModule):
@@ -332,5 +407,8 @@ def write(folder):
         data = stored if isinstance(stored, bytes) else pickle.dumps(stored, protocol=4)
         (folder / f"{name}.pickle").write_bytes(data)
     (folder / "others.pickle").write_bytes(pickle.dumps(others(), protocol=4))
+    operators = operators_since_2()
+    gc.collect()
+    (folder / "operators.pickle").write_bytes(pickle.dumps(operators, protocol=4))
     schemas = {name: found for name, found in names.items() if found}
     (folder / "schemas.json").write_text(json.dumps(schemas, indent=1) + "\n")
