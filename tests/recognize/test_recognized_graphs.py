@@ -299,6 +299,7 @@ def test_a_dropout_that_was_off_cannot_be_switched_on(as_layer):
         result.train()(*args)
 
 
+@pytest.mark.filterwarnings("ignore:fxkit ran the code that takes items")
 def test_equal_layers_are_checked_once():
     def runs_for(depth):
         counter = iter(range(10**6))  # No dry run can wind it back.

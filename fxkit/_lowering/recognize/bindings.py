@@ -24,6 +24,9 @@ from fxkit._lowering.recognize.patterns import MOST_BINDINGS, Binding, Leaf, Pat
 from fxkit._lowering.recognize.running.examples import TensorSpec, count_elements
 from fxkit._lowering.recognize.trials import NEAR, Trials, distance
 
+#: One tensor for two parameters is unlikely, so it is tried only with this many likely constants.
+_MOST_WITH_SHARED_LEAVES = 8
+
 
 class Nearest(NamedTuple):
     """The binding with which the body's main result has come nearest to a region."""
@@ -111,10 +114,11 @@ class Binder:
             return
 
         floats = [n for n in pattern.open_constants(result, given) if pattern.constants[n] is float]
+        distinct = [binding for binding in shaped if not self._shared(binding, result)]
         bindings = (
             binding | dict(zip(floats, values, strict=True))
-            for values in _likeliest_first([choices(name) for name in floats])
-            for binding in shaped
+            for rank, values in enumerate(_likeliest_first([choices(name) for name in floats]))
+            for binding in (shaped if rank < _MOST_WITH_SHARED_LEAVES else distinct)
         )
         specs, least = tuple(examples[: len(region.leaf_specs)]), float("inf")
         for binding in itertools.islice(bindings, MOST_BINDINGS):
@@ -143,15 +147,19 @@ class Binder:
 
         ``attention(s, s, v, mask=s, scale=0)`` equals ``softmax(s) @ v``, but is not what is meant.
         """
-        needed = {name: v for name, v in binding.items() if name in self._pattern.needs[result]}
-        counts = collections.Counter(v for v in needed.values() if isinstance(v, Leaf))
         usual, another = self._glance(binding, specs), Leaf(len(specs))
-        for name, leaf in needed.items():
-            if counts[leaf] > 1:
-                changed = self._glance(binding | {name: another}, (*specs, specs[leaf.index]))
-                if usual and changed and distance(usual[result], changed[result]) < NEAR:
-                    return False
+        for name, leaf in self._shared(binding, result).items():
+            changed = self._glance(binding | {name: another}, (*specs, specs[leaf.index]))
+            if usual and changed and distance(usual[result], changed[result]) < NEAR:
+                return False
         return True
+
+    def _shared(self, binding: Binding, result: int) -> dict[str, Leaf]:
+        """The parameters of one result that have the same leaf as another."""
+        needs = self._pattern.needs[result]
+        leaves = {name: v for name, v in binding.items() if name in needs and isinstance(v, Leaf)}
+        counts = collections.Counter(leaves.values())
+        return {name: leaf for name, leaf in leaves.items() if counts[leaf] > 1}
 
 
 def with_leaves(binding: Binding, region: Region) -> Binding:
