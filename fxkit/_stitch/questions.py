@@ -136,7 +136,7 @@ class _Listener:
             return
         if function is not next:
             self.questions.settings.add(function)
-        elif first_argument in self._run:  # No dry run can see how far an iterator has got.
+        elif first_argument in self._run:  # A dry run cannot see into `itertools.cycle`.
             self.refusal = self.refusal or refusal("the model advances an iterator that it keeps.")
 
     def on_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

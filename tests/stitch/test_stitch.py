@@ -137,9 +137,15 @@ def test_a_modules_backward_hook_is_refused():
         fxkit.stitch(model, (torch.randn(8, 4),))
 
 
-def test_state_that_no_recording_sees_is_found_by_the_check():
-    calls = iter(range(1, 99))
-    count = breaks.eagerly(lambda: calls.__next__())
+def test_state_that_no_recording_sees_is_found_by_the_check(tmp_path):
+    path = str(tmp_path / "calls")
+
+    @breaks.eagerly
+    def count():
+        with open(path, "ab") as file:
+            file.write(b".")
+            return file.tell()
+
     with pytest.raises(fxkit.TraceError, match="differs from the model"):
         fxkit.stitch(lambda x: x * count(), (torch.ones(2),))
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import queue
 import sys
@@ -172,7 +173,7 @@ def in_a_thread(x):
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="Python does not report the iterator.")
 def test_an_iterator_that_outlives_the_call_is_refused():
-    scales = iter([1] * 8 + [2])
+    scales = itertools.cycle([1] * 8 + [2])
     with pytest.raises(fxkit.TraceError, match="iterator"):
         stitched(lambda x: x * next(scales), X)
     assert_close(stitched(lambda x: x * next(iter([2])), X)(X), X * 2)

@@ -71,7 +71,7 @@ def _percent(left: Any, right: Any) -> StringFormatVariable | None:
         [item.realize() for item in right.items] if isinstance(right, TupleVariable) else [right]
     )
     text, *parts = _CONVERSION.split(left.as_python_constant())
-    template, numbers, remaining = _escape(text), [], iter(values)
+    template, numbers, remaining = _escape(text), list[Any](), iter(values)
     for start in range(0, len(parts), 4):
         flags, digits, kind, text = parts[start : start + 4]
         if kind == "%":
@@ -91,6 +91,7 @@ def _percent(left: Any, right: Any) -> StringFormatVariable | None:
 
 def _field(value: Any, flags: str, digits: str, kind: str) -> str | None:
     """The field of ``str.format`` that gives the same text as one conversion, if there is one."""
+    number_type: type | None
     if isinstance(value, SymNodeVariable):
         number_type = value.python_type()
     elif isinstance(value, TensorVariable) and value.ndim == 0 and kind != "s":
