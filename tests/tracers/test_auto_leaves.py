@@ -535,7 +535,7 @@ def test_a_llama_keeps_its_layers_and_takes_any_batch_step_mask_and_dtype(cache)
     assert linear <= set(calls(traced))
     traced.bfloat16(), model.bfloat16()
     ours, theirs, mask = new_cache(), new_cache(), torch.tensor([[0, *[1] * 7], [1] * 8])
-    for length, given in (4, None), (1, mask[:, :5]), (1, mask[:, :6]):
+    for length, given in (4, mask[:, :4]), (1, mask[:, :5]), (1, mask[:, :6]):
         tokens = torch.randint(20, (2, length))
         expected = call(model, tokens, theirs, given).logits
         assert_close(call(traced, tokens, ours, given).logits, expected)

@@ -61,6 +61,12 @@ def test_a_torchscript_child_or_root(args):
             traced = fxkit.trace(model, args)
             assert_close(traced(X.repeat(2, 1)), model(X.repeat(2, 1)))
             assert list(traced.state_dict()) == list(model.state_dict())
+            traced.eval()(X)
+            assert not any(part.training for part in scripted.modules())
+        twin = copy.deepcopy(fxkit.trace(scripted, args))
+        for parameter in twin.parameters():
+            parameter.data.zero_()
+        assert not twin(X).any() and scripted(X).any()
 
 
 class Scheduler:

@@ -25,6 +25,7 @@ from fxkit._tracers.recording.interception import call_sites, patches
 from fxkit._tracers.recording.interception.functions import ModelFunctions
 from fxkit._tracers.recording.names import Names
 from fxkit._tracers.runs.modes import AskedFlags, Mode, TrainingFlags
+from fxkit._tracers.runs.script_root import plain_form_of
 from fxkit._tracers.runs.search import Search
 
 
@@ -163,6 +164,8 @@ def checked_root(root: Any, method: str) -> Root:
     if isinstance(root, type) or not callable(root):
         what = f"the class {root.__name__}" if isinstance(root, type) else repr(root)
         raise TraceError(f"Only a module or a function can be traced, and this is {what}.")
+    if tracing.is_script_module(root):
+        return Root(*plain_form_of(root), is_module_call=False)
     if isinstance(root, nn.Module):
         if isinstance(root, fx.GraphModule):
             tracing.force_recompile(root)
