@@ -151,6 +151,11 @@ put_on_function_mode = _C._push_on_torch_function_stack
 # Operators.
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which autograd knows it as a view, or else the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_mutating_operator(target: Any) -> bool:
     if isinstance(target, OpOverloadPacket):
         return any(is_mutating_operator(getattr(target, name)) for name in target.overloads())

@@ -105,7 +105,7 @@ class LeafStateCheck:
     def _member_changes(self, module: nn.Module) -> list[Change]:
         found, state = [], vars(module)
         for name in _MEMBER_DICTS:
-            if isinstance(state[name], dict) and state[name]:  # TorchScript's are no dicts.
+            if isinstance(state.get(name), dict) and state[name]:  # TorchScript's are no dicts.
                 found += self._changes(Entries(state[name]))
         return [change for change in found if not self._is_replayed(module, change.key)]
 
@@ -267,7 +267,7 @@ class LeafStateCheck:
         found, members = _collect(data), dict[int, nn.Module | None]()
         python = self._capture.dry_run.python
         for visit in data:
-            if isinstance(visit.value, nn.Module):
+            if isinstance(visit.value, nn.Module) and not is_script_module(visit.value):
                 state = vars(visit.value)
                 members |= dict.fromkeys((id(state), id(state[CHILDREN])), visit.value)
                 members |= dict.fromkeys(id(state[name]) for name in _MEMBER_DICTS)

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxkit._compat.dispatch import storage_id
-from fxkit._compat.tracing import is_functorch_wrapper, is_view
+from fxkit._compat.tracing import base_of, is_functorch_wrapper, is_view
 from fxkit._tracers.example.values.facts import DATA, STATE, Facts, FactsByNode, Memory, meta_for
 from fxkit._tracers.example.values.leftovers import Leftovers, leftover
 from fxkit._tracers.recording.call_stack import Scope
@@ -179,13 +179,16 @@ class Tensors:
         if is_functorch_wrapper(tensor):
             raise recorder.refuse("A graph cannot replay torch.vmap or a transform of torch.func.")
         storage = storage_id(tensor)
-        for other in [*self.nodes, *self.constants]:
-            if storage_id(other) == storage:
-                if not other.is_set_to(tensor):
-                    raise recorder.refuse(
-                        "The model makes a view of a tensor where no tracer can follow."
-                    )
+        sharing = [
+            other for other in (*self.nodes, *self.constants) if storage_id(other) == storage
+        ]
+        for other in sharing:
+            # A view passes gradients on, so its source is not just any tensor with its memory.
+            is_source = not is_view(tensor) or base_of(other) is base_of(tensor)
+            if is_source and other.is_set_to(tensor):
                 return self._rewrapped(tensor, self.node_of(other))
+        if sharing:
+            raise recorder.refuse("The model makes a view of a tensor where no tracer can follow.")
         self.unexplained_line = self.unexplained_line or (recorder.where(), recorder.stack.scopes())
         self._capture.dry_run.watch(tensor)
         return self._from_state(tensor, recorder.names.constant(tensor))
