@@ -88,7 +88,8 @@ def unmarked(function: Any) -> Any:
 def definition_of(module: nn.Module | type[nn.Module]) -> Definition | None:
     """The box that the ``forward`` of a module, or of a class of modules, calls in this thread."""
     if isinstance(module, type):
-        return _box_behind(mark_on(module.forward))
+        # A class of TorchScript's has no `forward` but on its instances.
+        return _box_behind(mark_on(getattr(module, "forward", None)))
     if "forward" not in vars(module):
         return definition_of(type(module))
     mark = mark_on(vars(module)["forward"])
