@@ -243,6 +243,24 @@ def test_what_holds_only_at_the_examples_sizes_is_guarded(name):
         result(*other)
 
 
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_a_size_that_the_trials_shrink_is_guarded_if_it_matters(is_fixed):
+    centre = fxkit.wrap(lambda x: x - x.mean(0), name=f"sought::centre_{is_fixed}")
+
+    def model(x):
+        return x - (x.sum(0) * 0.01 if is_fixed else x.sum(0) / x.shape[0])
+
+    x = torch.randn(100, 64)
+    result = fxkit.recognize(fxkit.trace(model, (x,)), centre)
+    assert names_of_boxes(result) == [f"centre_{is_fixed}"]
+    assert_close(result(x), model(x))
+    if not is_fixed:
+        assert_close(result(x[:4]), model(x[:4]))
+    else:
+        with pytest.raises(fxkit.GuardError, match="== 100"):
+            result(x[:4])
+
+
 def test_compilers_check_the_sizes_of_a_match_too():
     model = Calls(lambda x: norm_with(COINCIDENCES["a size"][0])(x, x[0].sin()))
     x, wider = torch.randn(3, 8), torch.randn(3, 12)

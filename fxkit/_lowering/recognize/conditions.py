@@ -91,7 +91,7 @@ def _resized(examples: Sequence[Any], reads: Sequence[Read], size: int) -> list[
     return changed
 
 
-def trial_examples(region: Region) -> list[Any]:
+def trial_examples(region: Region, comfortable: int = _COMFORTABLE) -> list[Any]:
     """The region's examples, with no size of 0, and with large sizes made small if it can."""
     examples, equal = region.examples, _by_size(region.examples)
     unused = (size for size in itertools.count(4, 2) if size not in equal)
@@ -111,7 +111,7 @@ def trial_examples(region: Region) -> list[Any]:
         leading = [read for read in equal[size] if read.dim != -1]
         is_also_last = len(leading) < len(equal[size])
         can_change = any(read.dim for read in leading) and (is_also_last or size not in spelled)
-        if can_change and count_elements(examples) > _COMFORTABLE:
+        if can_change and count_elements(examples) > comfortable:
             examples = resized(leading)
     for size, reads in sorted(_by_size(examples).items(), reverse=True):
         if size > _MODEST and size not in spelled and count_elements(examples) > _UNCOMFORTABLE:

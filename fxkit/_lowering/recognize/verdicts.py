@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,10 +20,14 @@ from fxkit._lowering.recognize.trials import (
     ORDINARY,
     Comparison,
     Differs,
+    DoesNotRun,
     Function,
     Trials,
     why_body_fails,
 )
+
+#: The trials first run on about this many elements, if the region takes so few.
+_SMALL = 2**12
 
 
 class Freedom(enum.Enum):
@@ -47,10 +52,29 @@ def verdict_on(
 ) -> Verdict:
     """Run all the trials.
 
+    Few matches depend on a batch size or a length, so most trials can run on small tensors. Where
+    that finds a difference, the usual sizes have the last word.
+
     Raises:
         Differs: The region is no match.
     """
-    box, examples = pattern.bound(binding), trial_examples(region)
+    usual, small = trial_examples(region), trial_examples(region, _SMALL)
+    if small != usual:
+        with contextlib.suppress(Differs, DoesNotRun):
+            Comparison(trials, region, pattern.bound(binding)).check(usual, ORDINARY)
+            return _verdict_at(small, region, pattern, binding, freedom, trials)
+    return _verdict_at(usual, region, pattern, binding, freedom, trials)
+
+
+def _verdict_at(
+    examples: Sequence[Any],
+    region: Region,
+    pattern: Pattern,
+    binding: Binding,
+    freedom: Freedom,
+    trials: Trials,
+) -> Verdict:
+    box = pattern.bound(binding)
     comparison = Comparison(trials, region, box)
     comparison.check_all(examples)
     if region.autocast:
