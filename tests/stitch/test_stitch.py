@@ -267,17 +267,16 @@ def test_a_logged_value_needs_no_guard(caplog):
     assert_close(module(torch.zeros(2)), torch.ones(2))
 
 
-def test_an_error_of_the_model_is_not_tried_again():
-    runs = iter(range(9))
-
+def test_an_error_of_the_model_is_not_tried_again(tmp_path):
     @breaks.eagerly
     def model(x):
-        next(runs)
+        with open(tmp_path / "runs", "a") as file:
+            file.write(".")
         raise KeyError(x.sum().item() > 0)
 
     with pytest.raises(KeyError):
         fxkit.stitch(Calls(model), (torch.ones(2),))
-    assert next(runs) == 1
+    assert (tmp_path / "runs").read_text() == "."
 
 
 def test_one_tensor_given_twice_is_guarded():
