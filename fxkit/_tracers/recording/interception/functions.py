@@ -119,7 +119,9 @@ class ModelFunctions:
         places = {
             id(code): (code.co_filename, code.co_firstlineno, code.co_name) for code in missed
         }
-        found = functions_with(code for code in missed if places[id(code)] not in self._tried)
+        new = [code for code in missed if places[id(code)] not in self._tried]
+        # One that was prepared after it had started has other code by now, so no search finds it.
+        found = [*functions_with(new), *filter(None, map(self.function_of, new))]
         self._tried.update(places.values())
         for function in found:
             self.prepare(function)
