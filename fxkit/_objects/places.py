@@ -35,7 +35,7 @@ from fxkit._objects.structure import attributes_of, builtin_base, stored_items
 
 _NAMESPACES = ("SimpleNamespace", "Namespace", "UserDict", "UserList", "_local")
 _LEFT_ALONE = ("torch", "fxkit", "numpy", "logging", "threading", "queue", "_io", "enum")
-_SEQUENCE_ITERATORS = {type(iter(items)) for items in ([], (), range(0))}
+_SEQUENCE_ITERATORS = type(iter([])), type(iter(())), type(iter(range(0)))
 _ABSENT: Any = object()
 
 _DYNAMOS_GLOBALS = "__compiled_fn", "__resume_at"
@@ -331,7 +331,7 @@ class Pickled(Place):
 
 def places_in(value: Any) -> list[Place]:
     """The mutable storage in one object that is neither a function nor a namespace."""
-    kind = type(value)
+    kind: type = type(value)
     if kind is dict or kind is collections.OrderedDict:
         return [Entries(value)]
     if issubclass(kind, nn.Module):

@@ -136,7 +136,7 @@ def _parts(value: Any, code: bool, opaque: bool) -> tuple[list[Place], list[Chil
 
 
 def _fixed_children(value: Any) -> list[Child]:
-    kind = type(value)
+    kind: type = type(value)
     if issubclass(kind, tuple | frozenset):
         return list(enumerate(value))
     for kinds, names in _HELD_BY_NAME:
