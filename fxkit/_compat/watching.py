@@ -30,10 +30,6 @@ class OperatorWatcher(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # Otherwise Dynamo gives up on each frame that it meets meanwhile.
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first call imports Dynamo.
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._call(func, args, kwargs or {})
 
@@ -100,7 +96,7 @@ def skip_frames_under_dynamo(*functions: Callable[..., Any]) -> None:
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-skip_frames_under_dynamo(OperatorWatcher.__torch_dispatch__, FunctionWatcher.__torch_function__)
+skip_frames_under_dynamo(FunctionWatcher.__torch_function__)
 
 
 def is_decomposition(frame: FrameType) -> bool:
