@@ -106,7 +106,7 @@ def test_a_write_to_more_tensors_than_a_schema_has_arguments():
 def test_sharded_boxes_and_collectives_on_two_ranks(tmp_path):
     script = """
         import copy, os, fxkit, torch, torch.distributed as dist
-        from functorch.compile import make_boxed_func
+        from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
         from torch import nn
         from torch._dynamo.backends.common import aot_autograd
         from torch.distributed.tensor import Replicate, Shard, init_device_mesh, parallel
@@ -153,8 +153,11 @@ def test_sharded_boxes_and_collectives_on_two_ranks(tmp_path):
                 return make_boxed_func(module)
 
             unboxed = step(model)
+            # The default partitioner leaves what precedes a collective in the backward graph too.
+            min_cut = min_cut_rematerialization_partition
+            backend = aot_autograd(fw_compiler=see, partition_fn=min_cut)
             with fxkit.Registry(Norm, Gated):
-                boxed = torch.compile(model, backend=aot_autograd(fw_compiler=see), fullgraph=True)
+                boxed = torch.compile(model, backend=backend, fullgraph=True)
                 step(boxed)
                 assert step(boxed) == unboxed and unboxed[0]
             for name in "Norm", "Norm_backward", "Gated", "Gated_backward":
