@@ -152,6 +152,8 @@ class Frame:
             return self._real(self._tx.output.get_submodule(variable.module_key), variable.source)
         if isinstance(variable, variables.UserFunctionVariable):
             return self._real(variable.fn, variable.source)
+        if is_users_object and dispatch.real_object(variable.value) is not variable.value:
+            return self._real(dispatch.real_object(variable.value), variable.source)  # A group.
         if is_users_object:
             self._variables[id(variable.value)] = variable.value, variable
             if type(variable.mutation_type).__name__ == "AttributeMutationNew":
