@@ -188,7 +188,9 @@ def len_in_eager_code(m, x):
 def test_each_size_is_right_or_guarded(name, capsys):
     function, rows = CASES[name]
     model = Model(function)
-    module = fxkit.stitch(model, (torch.randn(6, 4),), dynamic=True).module
+    # Boxing a recurrent layer turns this on for good, and Dynamo then unrolls the sequence.
+    with torch._dynamo.config.patch(allow_rnn=False):
+        module = fxkit.stitch(model, (torch.randn(6, 4),), dynamic=True).module
     for x in (torch.randn(count, 4) for count in ROWS):
         capsys.readouterr()
         expected, printed = model(x), capsys.readouterr().out
