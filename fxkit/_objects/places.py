@@ -34,7 +34,8 @@ from fxkit._objects.equality import identical, is_same
 from fxkit._objects.structure import attributes_of, builtin_base, stored_items
 
 _NAMESPACES = ("SimpleNamespace", "Namespace", "UserDict", "UserList", "_local")
-_LEFT_ALONE = ("torch", "fxkit", "numpy", "logging", "threading", "queue", "_io", "enum")
+_LEFT_ALONE = {"torch", "fxkit", "numpy", "logging", "threading", "queue", "_io", "enum"}
+_LEFT_ALONE |= {"_pytest", "pluggy"}  # Under pytest, each `assert` leads to the whole session.
 _SEQUENCE_ITERATORS = type(iter([])), type(iter(())), type(iter(range(0)))
 _ABSENT: Any = object()
 

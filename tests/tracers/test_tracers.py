@@ -7,6 +7,7 @@ import itertools
 import math
 import pickle
 import sys
+import time
 
 import library
 import pytest
@@ -314,3 +315,23 @@ def test_tracing_in_threads_disturbs_neither_each_other_nor_eager_code():
 
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         assert all(pool.map(work, range(60)))
+
+
+@BOTH_WAYS
+def test_a_callback_of_the_garbage_collector_is_no_part_of_the_model(args):
+    moments = []
+
+    def note(phase, info):
+        moments.append(time.perf_counter())
+
+    def model(x):
+        gc.collect(0)
+        return -x
+
+    gc.callbacks.append(note)
+    try:
+        traced = fxkit.trace(model, args)
+    finally:
+        gc.callbacks.remove(note)
+    assert_close(traced(X), -X)
+    assert set(map(type, moments)) == {float}

@@ -5,12 +5,14 @@ start. From 3.12 that is ``sys.monitoring``, which serves several tools at once.
 ``sys.setprofile``, so a profiler misses the time in which a monitor is on. Debuggers use neither.
 
 Python makes no announcements while a debugger has control, which is how ``is_debugger_running``
-tells what is typed at a prompt from what the program does.
+tells what is typed at a prompt from what the program does. What the garbage collector starts in
+between, such as a finalizer or one of ``gc.callbacks``, is not reported.
 """
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import threading
 from collections.abc import Callable, Container, Iterator
@@ -52,7 +54,7 @@ class CallMonitor:
         outer, profiler = _thread.monitor, sys.getprofile()
         try:
             with _events.held():
-                _thread.monitor = self
+                _thread.monitor, _thread.is_collecting = self, False
                 self.start()
                 if self.is_debugger_running():  # The trace itself was typed at a prompt.
                     with _without_debugger():
@@ -93,6 +95,8 @@ class CallMonitor:
 
     def report(self, callback: Callable[..., None], *arguments: Any) -> None:
         """Run a callback. Python announces nothing meanwhile, just as for a debugger."""
+        if _thread.is_collecting:
+            return
         self._is_reporting = True
         try:
             callback(*arguments)
@@ -102,6 +106,7 @@ class CallMonitor:
 
 class _Thread(threading.local):
     monitor: CallMonitor | None = None
+    is_collecting = False
 
 
 _thread = _Thread()
@@ -120,6 +125,23 @@ def _without_debugger() -> Iterator[None]:
             stack.callback(_monitoring.set_events, debugger, _monitoring.get_events(debugger))
             _monitoring.set_events(debugger, 0)
         yield
+
+
+def _before_gc_callbacks(phase: str, info: dict[str, int]) -> None:
+    _thread.is_collecting = True
+
+
+def _after_gc_callbacks(phase: str, info: dict[str, int]) -> None:
+    _thread.is_collecting = phase == "start"
+
+
+def _watch_collections(patches: Patches) -> None:
+    def remove() -> None:
+        ours = _before_gc_callbacks, _after_gc_callbacks
+        gc.callbacks[:] = [callback for callback in gc.callbacks if callback not in ours]
+
+    patches.callback(remove)
+    gc.callbacks[:] = [_before_gc_callbacks, *gc.callbacks, _after_gc_callbacks]
 
 
 # Before Python 3.12.
@@ -149,6 +171,7 @@ def _give_back(profiler: Any) -> None:
 
 
 def _install(patches: Patches) -> None:
+    _watch_collections(patches)
     if _monitoring is None:
         return
     tool = next((tool for tool in _FREE_IDS if _monitoring.get_tool(tool) is None), None)
