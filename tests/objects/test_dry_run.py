@@ -258,7 +258,10 @@ def test_an_interrupt_at_any_moment_leaves_no_patch():
         events = iter(range(moment))
 
         def interrupt(frame, event, argument):
-            if event in ("call", "line") and next(events, None) is None:
+            # On Python 3.10, an error from a tracer as a generator resumes skips its handlers.
+            # No signal can do that.
+            resumes = event == "call" and frame.f_lasti >= 0 and sys.version_info < (3, 11)
+            if event in ("call", "line") and not resumes and next(events, None) is None:
                 raise KeyboardInterrupt
             return interrupt
 
