@@ -36,7 +36,7 @@ from fxkit._objects.structure import attributes_of, builtin_base, stored_items
 _NAMESPACES = ("SimpleNamespace", "Namespace", "UserDict", "UserList", "_local")
 _LEFT_ALONE = {"torch", "fxkit", "numpy", "logging", "threading", "queue", "_io", "enum"}
 _LEFT_ALONE |= {"_pytest", "pluggy"}  # Under pytest, each `assert` leads to the whole session.
-_SEQUENCE_ITERATORS = type(iter([])), type(iter(())), type(iter(range(0)))
+_SEQUENCE_ITERATORS: tuple[type, ...] = type(iter([])), type(iter(())), type(iter(range(0)))
 _ABSENT: Any = object()
 
 _DYNAMOS_GLOBALS = "__compiled_fn", "__resume_at"
@@ -332,7 +332,7 @@ class Pickled(Place):
 
 def places_in(value: Any) -> list[Place]:
     """The mutable storage in one object that is neither a function nor a namespace."""
-    kind: type = type(value)
+    kind = type(value)
     if kind is dict or kind is collections.OrderedDict:
         return [Entries(value)]
     if issubclass(kind, nn.Module):
@@ -353,7 +353,7 @@ def places_in(value: Any) -> list[Place]:
         return [Position(value)]
     elif is_pickled(value):
         return [Array(value) if kind.__name__ == "ndarray" else Pickled(value)]
-    if has_visible_attributes(kind):
+    if has_visible_attributes(kind):  # type: ignore[arg-type]
         if hasattr(kind, "__slots__"):
             places.append(Slots(value))
         elif isinstance(getattr(value, "__dict__", None), dict):

@@ -136,13 +136,15 @@ def _parts(value: Any, code: bool, opaque: bool) -> tuple[list[Place], list[Chil
 
 
 def _fixed_children(value: Any) -> list[Child]:
-    kind: type = type(value)
+    kind = type(value)
     if issubclass(kind, tuple | frozenset):
         return list(enumerate(value))
     for kinds, names in _HELD_BY_NAME:
         if issubclass(kind, kinds):
             return [(name, getattr(value, name)) for name in names]
-    if issubclass(kind, nn.Module | Tensor) or has_visible_attributes(kind) or not callable(value):
+    if issubclass(kind, nn.Module | Tensor) or not callable(value):
+        return []
+    if has_visible_attributes(kind):  # type: ignore[arg-type]
         return []
     # Boxes, caches and most decorators show what they call in this way.
     wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
