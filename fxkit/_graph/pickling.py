@@ -33,13 +33,19 @@ def copy_node(node: fx.Node, graph: fx.Graph, args: Any, kwargs: Any) -> fx.Node
 
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:
-    """A graph with the same nodes, names and calling convention. Each ``meta`` is its own."""
+    """A graph with the same nodes, names and calling convention. Each ``meta`` is its own.
+
+    As in PyTorch's own copies, attributes that users have set on nodes are gone. The private ones
+    stay, since Dynamo's graphs need them.
+    """
     result = fx.Graph()
     result.set_codegen(copy.deepcopy(codegen_of(graph)))
     copies: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
         args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = copy_node(node, result, args, kwargs)
+        copies[node] = copied = copy_node(node, result, args, kwargs)
+        for name in [name for name in vars(copied) if not name.startswith("_")]:
+            delattr(copied, name)
     return result
 
 
