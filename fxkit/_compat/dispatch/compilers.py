@@ -43,8 +43,11 @@ def hidden_from_dynamo(function: F) -> F:
 
 
 def forget_compiled_code() -> None:
-    """Make ``torch.compile`` look at everything again. It misses some changes by itself."""
-    if "torch._dynamo" in sys.modules:
+    """Make ``torch.compile`` look at everything again. It misses some changes by itself.
+
+    Not while it compiles, as in a backend's pass: that would free the cache that it is filling.
+    """
+    if "torch._dynamo" in sys.modules and torch._guards.CompileContext.try_get() is None:
         torch._dynamo.reset_code_caches()
 
 
