@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from fxkit._compat.tracing import without_torch_function
 from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.example.values.numbers import TRACED, TracedFloat, TracedInt
-from fxkit._tracers.example.values.objects import Source, TracedObject, read, value_of
 from fxkit._tracers.recording.interception.call_sites import CLOCKS
+from fxkit._tracers.recording.interception.objects import Source, TracedObject, read, value_of
 from fxkit._tracers.recording.node_meta import leaves_of
 from fxkit._tracers.recording.recorder import GraphRecorder
 

@@ -30,10 +30,10 @@ from fxkit._tracers.example.results import Results
 from fxkit._tracers.example.values.facts import DATA, NO_INPUTS, STATE, Facts, meta_for
 from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.example.values.numbers import plain
-from fxkit._tracers.example.values.objects import value_of
 from fxkit._tracers.recording.arguments import Arguments
 from fxkit._tracers.recording.call_stack import Scope
 from fxkit._tracers.recording.interception.listener import active
+from fxkit._tracers.recording.interception.objects import value_of
 from fxkit._tracers.recording.node_meta import EFFECT, HELPER, leaves_of
 from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.recording.torch_calls import SEEDING, is_own_generator, name_of, writes_in_place

@@ -16,8 +16,8 @@ from torch import Tensor, fx, nn
 from fxkit._graph.runtime.guards import describe
 from fxkit._tracers.example.results import Results, is_constant
 from fxkit._tracers.example.values.lookup import ExampleValues
-from fxkit._tracers.example.values.objects import Source
 from fxkit._tracers.recording.interception.listener import recording
+from fxkit._tracers.recording.interception.objects import Source
 from fxkit._tracers.recording.recorder import GraphRecorder
 
 _SAME_MODULE = "The model reads more of this module than a graph can follow. Pass the same module."

@@ -33,10 +33,10 @@ from fxkit._tracers.example.results import Results
 from fxkit._tracers.example.values.facts import DATA, Facts, Memory
 from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.example.values.numbers import plain
-from fxkit._tracers.example.values.objects import Source, TracedObject
 from fxkit._tracers.example.values.tensors import copy_of_input
 from fxkit._tracers.recording.arguments import Arguments
 from fxkit._tracers.recording.errors import StartAgain
+from fxkit._tracers.recording.interception.objects import Source, TracedObject
 from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.runs.capture import Lessons
 

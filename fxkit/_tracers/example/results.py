@@ -24,8 +24,8 @@ from fxkit._objects.structure import LITERALS, attributes_of, is_numpy_item, is_
 from fxkit._tracers.example.values.facts import DATA, Facts, meta_for
 from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.example.values.numbers import TRACED
-from fxkit._tracers.example.values.objects import TracedObject
 from fxkit._tracers.recording.errors import StartAgain
+from fxkit._tracers.recording.interception.objects import TracedObject
 from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.recording.tracked import Tracked
 from fxkit._tracers.runs.capture import Capture

@@ -32,10 +32,10 @@ from fxkit._tracers.example.results import Results
 from fxkit._tracers.example.values.facts import DATA, EARLIER_DATA, STATE, Facts
 from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.example.values.numbers import TRACED, plain
-from fxkit._tracers.example.values.objects import TracedObject, read, value_of
 from fxkit._tracers.recording.call_stack import Scope
 from fxkit._tracers.recording.errors import KEEP_WHOLE, StartAgain
 from fxkit._tracers.recording.interception.call_sites import TYPE_QUESTIONS
+from fxkit._tracers.recording.interception.objects import TracedObject, read, value_of
 from fxkit._tracers.recording.node_meta import leaves_of
 from fxkit._tracers.recording.signature import Signature
 from fxkit._tracers.recording.torch_calls import split_call

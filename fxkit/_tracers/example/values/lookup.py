@@ -13,14 +13,14 @@ from fxkit._tracers.example.values.decisions import Decisions
 from fxkit._tracers.example.values.facts import DATA, FactsByNode, meta_for
 from fxkit._tracers.example.values.leftovers import Leftovers
 from fxkit._tracers.example.values.numbers import TRACED, plain
-from fxkit._tracers.example.values.objects import (
+from fxkit._tracers.example.values.tensors import Tensors
+from fxkit._tracers.recording.interception.objects import (
     Source,
     TracedObject,
     read,
     source_of,
     values_inside,
 )
-from fxkit._tracers.example.values.tensors import Tensors
 from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.recording.text import Text
 from fxkit._tracers.runs.attributes import Attribute

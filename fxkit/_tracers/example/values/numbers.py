@@ -22,8 +22,8 @@ from torch import fx
 
 from fxkit._compat.cpython import questions
 from fxkit._compat.tracing import constant_sym_node
-from fxkit._tracers.example.values.objects import TracedObject, value_of
 from fxkit._tracers.recording.interception.listener import recording
+from fxkit._tracers.recording.interception.objects import TracedObject, value_of
 from fxkit._tracers.recording.torch_calls import BINARY_OPERATORS, COMPARISONS
 
 _SIMPLE = frozenset({torch.Tensor, int, float, bool, str, type(None)})

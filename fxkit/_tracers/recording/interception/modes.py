@@ -13,6 +13,7 @@ from fxkit._compat.patching import Patches
 from fxkit._compat.tracing import INHERITS_DTYPE, autocast_settings, checkpoint_generator
 from fxkit._graph import runtime
 from fxkit._tracers.recording.interception.listener import Listener
+from fxkit._tracers.recording.interception.objects import read
 from fxkit._tracers.recording.interception.wrappers import intercept, refusing
 from fxkit._tracers.recording.node_meta import Context
 
@@ -49,7 +50,11 @@ def _leave(listener: Listener, original: Any, manager: Any, *error: Any) -> Any:
 
 
 def _make_autocast(_: Listener, original: Any, manager: Any, *args: Any, **kwargs: Any) -> None:
-    """``autocast`` looks up a missing dtype at once. The graph must look it up on each call."""
+    """``autocast`` looks up a missing dtype at once. The graph must look it up on each call.
+
+    It hands its arguments to C++ unchecked, so none of them may be a stand-in.
+    """
+    args, kwargs = tuple(map(read, args)), {name: read(value) for name, value in kwargs.items()}
     original(manager, *args, **kwargs)
     dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
     vars(manager)[INHERITS_DTYPE] = dtype is None
