@@ -163,3 +163,15 @@ def test_a_question_about_the_grad_mode_behind_a_partial(args):
     traced = fxkit.trace(lambda x: x * (2 if is_on() else 3), args)
     with torch.no_grad():
         assert traced(torch.ones(2))[0] == 3
+
+
+def test_a_question_about_autocast_through_a_local_import_is_guarded():
+    def model(x):
+        import torch as local
+
+        return x * 2 if local.is_autocast_enabled("cpu") else x * 3
+
+    traced = fxkit.trace(model, (SMALL,))
+    assert_close(traced(SMALL), model(SMALL))
+    with torch.autocast("cpu"), pytest.raises(fxkit.GuardError):
+        traced(SMALL)

@@ -398,6 +398,11 @@ class Run(abc.ABC):
         if function is torch.is_grad_enabled:
             self.capture.asked.ask_grad(self.recorder)
             return
+        if function in call_sites.MODE_QUESTIONS:
+            with self.recorder.paused():
+                for args in _arguments_of_question(function, first):
+                    self._guard_mode(function, args, {}, function(*args))
+            return
         if function is next and first not in self.capture.dry_run:
             return
         if function in call_sites.TYPE_QUESTIONS and not self.hides_its_type(function, first):
@@ -440,3 +445,14 @@ class Run(abc.ABC):
 
 #: Makes the run for one example, from the mode and the previous run.
 MakeRun = Callable[[Mode, Run | None], Run]
+
+
+def _arguments_of_question(question: Any, first: Any) -> list[tuple[str, ...]]:
+    """All that a question about a mode may have been asked with, if Python has not told us."""
+    if question is torch.is_inference_mode_enabled:
+        return [()]
+    if type(first) is str:
+        return [(first,)]
+    accelerator = torch.accelerator.current_accelerator()
+    devices = {"cpu", "cuda", accelerator.type if accelerator else "cpu"}
+    return [(device,) for device in sorted(devices)]
