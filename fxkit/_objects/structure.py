@@ -82,8 +82,8 @@ def items_of(value: Any) -> Any:
 
 def stored_items(value: dict[Any, Any]) -> dict[Any, Any]:
     """What a dict holds. The methods of a subclass may give something else, or make it anew."""
-    keys = collections.OrderedDict.keys if isinstance(value, collections.OrderedDict) else dict.keys
-    return {key: dict.__getitem__(value, key) for key in keys(value)}  # type: ignore[arg-type]
+    base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+    return dict(base.items(value))  # In one step, since another thread may be adding to it.
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
