@@ -20,7 +20,7 @@ from fxkit._boxes.ops.flatten.replicas import Body
 from fxkit._boxes.ops.flatten.settings import Settings
 from fxkit._boxes.ops.flatten.signature import FlatCall, Signature, shared_signature
 from fxkit._boxes.ops.flatten.state import CallFlattener
-from fxkit._boxes.ops.flatten.tree import SINGLE, Assemble, Path, Traced, Tree
+from fxkit._boxes.ops.flatten.tree import SINGLE, Assemble, Constant, Path, Traced, Tree
 from fxkit._boxes.ops.infer.inference import code_that_runs, infer_metadata, needs_of
 from fxkit._boxes.ops.infer.metadata import OutputMetadata, Purity, current_autocast
 from fxkit._boxes.ops.plan import entry_plan
@@ -96,8 +96,10 @@ def _add_node(frame: dynamo.Frame) -> None:
     leaves = dict(zip(plan.returned, results, strict=False))
     for index in set(range(plan.result_count)) - leaves.keys():  # A number that is known.
         leaves[index] = frame.variable_for(metadata.leaves[index].sizes[0])
+    if plan.result == Constant(None):  # Each step would check the guards on `Assemble`.
+        leaves[0] = frame.variable_for(None)
     frame.set_local("leaves", frame.tuple_of([leaves[index] for index in sorted(leaves)]))
-    if plan.result != SINGLE:
+    if plan.result not in (SINGLE, Constant(None)):
         frame.set_local("assemble", frame.variable_for(Assemble(plan.result)))
     if isinstance(plan.result, Changing):
         objects = map(frame.variable_at, flat.objects, flat.object_paths)
