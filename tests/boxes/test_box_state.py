@@ -170,6 +170,20 @@ def test_a_hook_inside_may_close_over_a_tensor():
         assert_close(function(ONE), layer(ONE))
 
 
+def scale_by_keyword(module, args, kwargs, output):
+    return output * (2 + len(kwargs))
+
+
+def test_modules_with_the_same_hooks_share_an_operator():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(1, 1)) for _ in range(2)))
+    for block in model:
+        block[0].register_forward_hook(scale_by_keyword, with_kwargs=True)
+        block[0].register_forward_hook(scale_by_keyword, with_kwargs=True, prepend=True)
+    lowered = fxkit.lower(fxkit.trace(model, (ONE,), leaves=list(model)))
+    assert len({node.target for node in lowered.graph.nodes if fxkit.box_of(node)}) == 1
+    assert_close(lowered(ONE), model(ONE))
+
+
 # The compiled code around a box.
 
 

@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import operator
 import types
@@ -255,6 +256,7 @@ class CallFlattener(Flattener):
             derived = modules.derived_attributes(state, hooks=called)
             attributes = modules.settings(state, hooks=called, without=derived)
             settings = dict(self._entries(attributes, path, getattr, where))
+            settings |= _renumbered_hooks(settings)
             if self._follow_modes:
                 mode_path = *path, (getattr, "training")
                 settings["training"] = self.operand(module.training, mode_path, f"{where}.training")
@@ -337,6 +339,19 @@ class CallFlattener(Flattener):
         is_local = "<locals>" in function.__qualname__
         kept = without_cells(function, values) if is_local else function
         return Rebound(Constant(kept), tuple(values.items()))
+
+
+def _renumbered_hooks(settings: dict[str, Tree]) -> dict[str, Tree]:
+    """The tables of hooks with the keys -1, -2 and so on, which no global hook has.
+
+    A hook's own key counts all hooks of the process, so equal modules would not share an operator.
+    """
+    numbers: dict[int, Constant] = collections.defaultdict(lambda: Constant(-1 - len(numbers)))
+    return {
+        name: dataclasses.replace(table, keys=tuple(numbers[key.value] for key in table.keys))
+        for name in modules.CALL_HOOKS
+        if isinstance(table := settings.get(name), Dictionary)
+    }
 
 
 def _can_be_copied(value: Any) -> bool:
