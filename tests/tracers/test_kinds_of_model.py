@@ -131,3 +131,16 @@ def test_a_tensor_that_is_wrapped_anew_keeps_the_gradient_that_the_example_lacke
         return wrap(x * 2) + x
 
     assert_close(gradient(fxkit.trace(model, (X,)), X), gradient(model, X))
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("is_leaf", [False, True])
+def test_the_constructor_of_a_tensor_subclass_is_refused_with_the_way_round(is_leaf):
+    def mark(x):
+        return Marked(x)
+
+    with pytest.raises(fxkit.TraceError, match="as_subclass"):
+        fxkit.trace(lambda x: mark(x), (torch.ones(2),), wrap=[mark] if is_leaf else [])

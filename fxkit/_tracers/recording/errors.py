@@ -106,6 +106,9 @@ def brief(where: str) -> str:
 def explain_failure(error: Exception, advice: str) -> tuple[str, str, str]:
     """The parts of the refusal for an exception that has come out of the model's call."""
     summary = f"{type(error).__name__} while it was traced: {error}"
+    if str(error).startswith("Creating a new Tensor subclass"):
+        what = "The model calls a subclass of Tensor on a tensor, which no dispatch mode allows."
+        return what, user_line(error), "Write x.as_subclass(Subclass) in place of Subclass(x)."
     if _is_fxkits_fault(error):
         what = f"fxkit itself failed, and not the model, with a {summary}"
         return what, user_line(error), f"Please report this. Meanwhile: {KEEP_WHOLE}"
