@@ -86,8 +86,17 @@ def _missing_body(*args: Any, **kwargs: Any) -> Any:
 
 
 def parameters_of(function: Function) -> inspect.Signature | None:
-    """A callable's own signature, or ``None`` for a built-in that has none."""
+    """A callable's own signature, or ``None`` for a built-in that has none.
+
+    A decorator that declares parameters beyond its function's, such as the old name of one, has
+    its own rules for them. It counts as taking anything, so that calls reach it as spelled.
+    """
     try:
-        return signature_of_function(function, follow_wrapped=False)
+        own = signature_of_function(function, follow_wrapped=False)
+        if hasattr(function, "__signature__") and hasattr(function, "__wrapped__"):
+            wrapped = signature_of_function(inspect.unwrap(function))
+            if own.parameters.keys() - wrapped.parameters.keys():
+                return inspect.signature(lambda *args, **kwargs: None)
     except ValueError:
         return None
+    return own
