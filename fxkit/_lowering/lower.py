@@ -100,6 +100,7 @@ def lower(
         selected = [node for node in nodes if is_selected(node, tag)]
 
     plans = _plan(result, selected, example, planner)
+    planner.python_calls.unbox()
     staleness = StalenessCheck()
     for owner in owners:
         rewriter = Rewriter(owner, staleness)

@@ -22,8 +22,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxkit._boxes.ops.flatten.changes import result_proper
 from fxkit._boxes.ops.flatten.signature import NeedsWithheldPart, Signature
-from fxkit._boxes.ops.flatten.tree import Constant, Unsupported
+from fxkit._boxes.ops.flatten.tree import Constant, Container, Tree, Unsupported, subtrees
 from fxkit._boxes.ops.infer import real_runs
 from fxkit._boxes.ops.infer.formulas import generalised
 from fxkit._boxes.ops.infer.metadata import (
@@ -194,7 +195,10 @@ class _Inference:
                 raise
             failure = error
         metadata = self._from_real_runs(failure, general=True)
-        return replace(metadata, purity=max(metadata.purity, Purity.OPAQUE), origin="learned")
+        # Only a call shows that another path has another structure, so none may be dropped.
+        is_a_check = shapes.needs_values(failure) and _tells_by_structure(metadata.result)
+        least = Purity.EFFECTS if is_a_check else Purity.OPAQUE
+        return replace(metadata, purity=max(metadata.purity, least), origin="learned")
 
     # On fake tensors.
 
@@ -395,6 +399,15 @@ class _Inference:
             return replace(leaf, view=None) if was_made_dense else leaf
 
         return metadata.with_leaves(list(map(safe, metadata.leaves, with_gradients.leaves)))
+
+
+def _tells_by_structure(result: Tree) -> bool:
+    """Whether a caller can learn from a result without using its tensors: by a ``None``, say."""
+    return any(
+        (isinstance(part, Container) and part.kind is list)
+        or any(isinstance(child, Constant) for child in getattr(part, "children", ()))
+        for part in subtrees(result_proper(result))
+    )
 
 
 def _reaching_all(metadata: OutputMetadata, needs: Needs) -> OutputMetadata:

@@ -51,8 +51,8 @@ def result_leaves(plan: Plan, result: Any) -> list[Any]:
     if not is_as_planned or any(leaves[index] != flag for index, flag in plan.flags.items()):
         raise box.error(
             f"returned a {type(result).__name__} of another structure than its operator was "
-            "defined for. Make every path return the same structure; say what that is with "
-            "register_fake, or lower again with an example of this call."
+            "defined for. Make every path return the same structure, on fake tensors too; say what "
+            "that is with register_fake, or lower with an example of this call."
         )
     return [
         _NUMBERS[kind](leaf) if type(leaf).__module__ == "numpy" else leaf

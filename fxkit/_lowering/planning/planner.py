@@ -48,8 +48,9 @@ from fxkit._compat.modules import is_plain_call
 from fxkit._errors import FxkitError, LoweringError
 from fxkit._graph.runtime.guards import describe
 from fxkit._graph.tags import OPAQUE, tags
-from fxkit._lowering.annotations import UNKNOWN, AnnotatedExamples
 from fxkit._lowering.calls import SKETCH, fetch_target, home_of, is_runtime_helper
+from fxkit._lowering.planning.annotations import UNKNOWN, AnnotatedExamples
+from fxkit._lowering.planning.python_calls import PythonCalls, differs_on_fakes
 from fxkit._stored import stored
 
 ValueOf = Callable[[fx.Node], Any]
@@ -89,6 +90,7 @@ class Planner:
         self._boxes: dict[Hashable, Box[..., Any]] = {}
         self._annotations = AnnotatedExamples()
         self._fake_mode: dispatch.FakeTensorMode | None = None
+        self.python_calls = PythonCalls()
 
     def from_values(
         self, node: fx.Node, value_of: ValueOf, *, has_shapes: bool = True
@@ -97,8 +99,10 @@ class Planner:
 
         Returns:
             A function that takes the call's result and finishes the plan. It gives ``None`` for
-            tagged arithmetic that computes no tensor.
+            tagged arithmetic that computes no tensor, and for a call that must stay Python.
         """
+        if self.python_calls.add_if_it_takes_a_result(node):
+            return lambda result: None
         is_opaque = _is_box_or_leaf(node)
         if not is_opaque and not _may_compute_tensors(node, value_of):
             return lambda result: None
@@ -113,6 +117,9 @@ class Planner:
         }
 
         def finish(result: Any) -> Lowering | None:
+            if metadata and result is not UNKNOWN and differs_on_fakes(result, metadata):
+                self.python_calls.add(node, signature.box.name, last_line_of(node))
+                return None
             with _naming(node):
                 if metadata is None:
                     plan = _plan_from_result(signature, result, node)
