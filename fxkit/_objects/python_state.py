@@ -13,14 +13,14 @@ The values of tensors are no part of it; ``dry_run`` covers both.
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from fxkit._compat.patching import PatchLog
 from fxkit._objects.functions import mentioned_names
-from fxkit._objects.places import Array, Cell, Entries, Items, Place, Variable
+from fxkit._objects.places import Array, Cell, Entries, Items, Place, Variable, is_pickled
 from fxkit._objects.walk import Visit, visits
 
 #: A larger NumPy array is copied only if some code names it.
@@ -103,6 +103,16 @@ class PythonState:
     def object_of(self, place: Place) -> Any:
         """The object in which the walk found a place, such as the owner of a ``__dict__``."""
         return self._visit_of[place.key].value if place.key in self._visit_of else None
+
+    def new_places(self, values: Iterable[object]) -> list[Place]:
+        """The places in those of ``values``, and in their parts, that have been made since."""
+
+        def is_new(value: Any) -> bool:
+            is_plain = not (issubclass(type(value), Tensor | nn.Module) or is_pickled(value))
+            return is_plain and value not in self
+
+        found = visits([(None, value) for value in values], {}, into=is_new)
+        return [place for visit in found for place in visit.places]
 
     def again(self) -> PythonState:
         """The state as it is now, from the same roots."""

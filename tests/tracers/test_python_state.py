@@ -231,6 +231,44 @@ def test_state_that_is_lent_to_a_leaf_is_refused(use, args):
     assert_close(model.leaf(SMALL), SMALL + 1)
 
 
+class Opens(nn.Module):
+    def __init__(self, board):
+        super().__init__()
+        self.board = board
+
+    def forward(self, x):
+        self.board["notes"] = {"layers": []}
+        return x + 1
+
+
+class Counts(Opens):
+    def forward(self, x):
+        return x + len(self.board["notes"]["layers"])
+
+
+@pytest.mark.parametrize(
+    ("is_tensor", "reader"), [(True, Counts), (False, Counts), (True, nn.Identity)]
+)
+def test_filling_a_list_that_a_leaf_has_made_is_refused(is_tensor, reader):
+    board = {}
+
+    def step(self, x):
+        y = self.first(x)
+        board["notes"]["layers"].append(y if is_tensor else 1)
+        return self.second(y)
+
+    model = Host(step, {"first": Opens(board), "second": reader(board)})
+    with pytest.raises(fxkit.TraceError, match=r"(?s)The model changes.*in step"):
+        fxkit.trace(model, (SMALL,), leaves=Opens)
+    assert board == {}
+
+
+def test_a_list_that_one_leaf_makes_for_another_is_no_loan():
+    board = {}
+    traced = fxkit.trace(nn.Sequential(Opens(board), Counts(board)), (SMALL,), leaves=Opens)
+    assert_close(traced(LARGE), LARGE + 1)
+
+
 @EXAMPLES
 def test_state_that_a_leaf_does_not_read_or_changes_itself_is_no_loan(args):
     def step(self, x):

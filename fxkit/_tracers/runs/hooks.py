@@ -17,17 +17,22 @@ from fxkit._compat.tracing import backward_hook_kinds, forward_hooks, has_hooks
 from fxkit._errors import TraceError
 from fxkit._graph import runtime
 from fxkit._objects.python_state import PythonState
-from fxkit._objects.state_changes import Verdict, changes_in
+from fxkit._objects.state_changes import Change, Verdict, changes_in
+from fxkit._tracers.recording.arguments import Arguments
 from fxkit._tracers.recording.errors import StartAgain
 from fxkit._tracers.recording.interception.listener import Listener
 from fxkit._tracers.runs.capture import Capture
+from fxkit._tracers.runs.leaf_state import LeafStateCheck
 
 
 class Hooks:
     """Runs the hooks of one run's modules."""
 
-    def __init__(self, capture: Capture, listener: Listener) -> None:
+    def __init__(
+        self, capture: Capture, listener: Listener, arguments: Arguments, leaf_state: LeafStateCheck
+    ) -> None:
         self._capture, self._recorder = capture, listener.recorder
+        self._arguments, self._leaf_state = arguments, leaf_state
         self._call_opaque, self._is_same = listener.call_opaque, listener.is_same
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -79,16 +84,12 @@ class Hooks:
     def _trace_hook(
         self, key: Hashable, hook: Any, module: nn.Module, args: tuple[Any, ...]
     ) -> Any:
-        """Trace through a hook, and start again if it fails or changes anything but the model."""
+        """Trace through a hook, and start again if it fails or changes something outside."""
         capture = self._capture
-
-        def is_outside(value: Any) -> bool:
-            return not (issubclass(type(value), nn.Module) and value in capture.names.modules)
-
         with self._recorder.paused():
             capture.dry_run.watch(hook, "a hook")
             capture.functions.prepare(hook)
-            outside = PythonState(hook, into=is_outside)
+            outside = PythonState(hook, into=self._is_outside)
         try:
             result = hook(module, *args)
             result = None if self._is_same(result, None) else result
@@ -99,7 +100,21 @@ class Hooks:
             raise StartAgain from None
         with self._recorder.paused():
             changes = [change for place in outside.changed_places() for change in changes_in(place)]
-            if any(change.verdict is not Verdict.IGNORE for change in changes):
+            if any(map(self._must_be_repeated, changes)):
                 capture.lessons.opaque_hooks[key] = result is not None
                 raise StartAgain
         return result
+
+    def _must_be_repeated(self, change: Change) -> bool:
+        """A library's new entry passes for a cache, unless it depends on the inputs."""
+        return change.verdict is not Verdict.IGNORE or self._arguments.holds_data(change.new)
+
+    def _is_outside(self, value: Any) -> bool:
+        """Whether an object is neither a module of the model nor made by this call's traced code.
+
+        To collect its layers' outputs, a model may leave a new list where its hooks find it, such
+        as in a ``ContextVar``. Filling that is no different from filling a local list.
+        """
+        if issubclass(type(value), nn.Module):
+            return value not in self._capture.names.modules
+        return value in self._capture.dry_run or self._leaf_state.is_made_by_a_callee(value)

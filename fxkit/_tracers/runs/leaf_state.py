@@ -87,6 +87,8 @@ class LeafStateCheck:
         self._capture, self._recorder, self._assignments = capture, recorder, assignments
         #: What leaves and boxes themselves have left in places, by the keys of those.
         self._left: dict[Any, Any] = dict(previous._left) if previous else {}
+        #: The containers and objects that they have made and left there, by ``id``.
+        self._made: dict[int, Any] = dict(previous._made) if previous else {}
         self._stored_before = set(previous._assignments.stores) if previous else set()
         #: For each leaf and box, the variables, keys and attributes outside it that it has changed.
         self.changed_names: dict[Any, set[str]] = {}
@@ -168,8 +170,15 @@ class LeafStateCheck:
         if changed := {place.key: place.read() for place in places}:
             outside = (place for place in places if id(place.holder) not in self._leafs_own)
             self.changed_names.setdefault(callee, set()).update(_changed_names(outside))
-            self._left |= changed
+            left = (change.new for place in places for change in changes_in(place))
+            made = self._capture.dry_run.python.new_places(left)
+            self._made |= {id(place.holder): place.holder for place in made}
+            self._left |= changed | {place.key: place.saved for place in made}
             self._additions = [item for item in self._additions if item.place.key not in changed]
+
+    def is_made_by_a_callee(self, value: object) -> bool:
+        """Whether a leaf, a box or a hook that stays a call has made the object, and stored it."""
+        return id(value) in self._made or id(getattr(value, "__dict__", None)) in self._made
 
     def check_that_additions_stay(self) -> None:
         """At the end of the run: an addition that is gone again was meant for the call alone."""
@@ -189,6 +198,8 @@ class LeafStateCheck:
             id(place.holder) in reachable.attribute_dicts or type(place) is Namespace
         ):
             return
+        if id(place.holder) in self._made:  # It may be made anew on each call, so it is no cache.
+            raise self._recorder.refuse(_message(key), _FIX)
         # The callee may set a variable too, as when a helper warns only once.
         is_its_own = isinstance(place, Variable | Cell) and any(
             place.name in assigned_variables(code) for code in reachable.codes()

@@ -70,7 +70,7 @@ class Run(abc.ABC):
             capture, recorder, self.assignments, previous.leaf_state if previous else None
         )
         self.retracer = Retracer(capture, self, self.arguments, self.read_option)
-        self._hooks = Hooks(capture, self)
+        self._hooks = Hooks(capture, self, self.arguments, self.leaf_state)
         self._leaf_attributes = leaf_attributes.LeafAttributes(
             capture, recorder, self.arguments, self.bind_live_value
         )

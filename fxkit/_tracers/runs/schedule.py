@@ -164,10 +164,10 @@ class _Attempt:
             raise StartAgain
         if ongoing:
             third = make_run(mode, second)
-            watch = PlaceWatch(ongoing, functools.partial(second_run.is_ongoing, third))
+            watch = PlaceWatch(third, ongoing, functools.partial(second_run.is_ongoing, third))
             if blame.is_changed_by_traced_code(third, watch):
                 last = make_run(mode, third)
-                watch = PlaceWatch(ongoing, functools.partial(second_run.is_ongoing, last))
+                watch = PlaceWatch(last, ongoing, functools.partial(second_run.is_ongoing, last))
                 what = "The model changes `{}` on every call, which a graph cannot replay."
                 raise self._refusal(last, watch, what, KEEP_WHOLE)
         if not is_same and not changes:
@@ -178,9 +178,10 @@ class _Attempt:
             raise error
         if not is_same:
             self._capture.dry_run.undo()
-            watch = PlaceWatch([change.place for change in changes])
+            last = make_run(mode, None)
+            watch = PlaceWatch(last, [change.place for change in changes])
             what = "The model's first call changes `{}`, so its second computes otherwise."
-            raise self._refusal(make_run(mode, None), watch, what, _WARM_UP)
+            raise self._refusal(last, watch, what, _WARM_UP)
         second_run.drop_cache_stores(first, second)
 
     def _check_draws(self, make_run: MakeRun, mode: Mode) -> None:
@@ -250,7 +251,7 @@ class _Attempt:
             what = "One path of the model changes `{}`, and then another computes otherwise."
             with _undoing(self._capture):
                 run = earlier.make_run(earlier.mode, None)
-                raise self._refusal(run, PlaceWatch(places), what, _WARM_UP)
+                raise self._refusal(run, PlaceWatch(run, places), what, _WARM_UP)
 
 
 def _executed(run: Run) -> Run:

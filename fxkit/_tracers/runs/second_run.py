@@ -183,20 +183,28 @@ class Settings:
 
 
 class PlaceWatch:
-    """Tells, each time that it is called, whether one of some places has changed since."""
+    """Tells, each time that it is called, whether one of some places has changed since.
+
+    It also watches what the run stores there, since a leaf may make a list that traced code fills.
+    """
 
     def __init__(
-        self, places: list[Place], counts: Callable[[Change], bool] = lambda _: True
+        self, run: Run, places: list[Place], counts: Callable[[Change], bool] = lambda _: True
     ) -> None:
-        self._places, self._counts = [place.as_it_is_now() for place in places], counts
+        self._run, self._counts = run, counts
+        self._places = {place.key: place.as_it_is_now() for place in places}
         #: What the user calls the first thing that has changed.
         self.name = places[0].label
 
     def __call__(self) -> bool:
-        changed = [place for place in self._places if place.has_changed()]
+        changed = [place for place in self._places.values() if place.has_changed()]
         changes = [change for place in changed for change in changes_in(place)]
-        if changed:
-            self._places = [place.as_it_is_now() for place in self._places]
+        self._places |= {place.key: place.as_it_is_now() for place in changed}
+        for stored in changes:
+            if not is_replayed(self._run, stored):
+                for place in self._run.capture.dry_run.python.new_places([stored.new]):
+                    place.label = stored.name
+                    self._places.setdefault(place.key, place)
         change = next(filter(self._counts, changes), None)
         if change is not None:
             self.name = change.name if change.is_attribute else change.place.label
