@@ -1,22 +1,23 @@
 """Keep a function or module as one node, from torch.fx to AOTAutograd, Inductor and ONNX."""
 
+from fxkit._aot.capture import aot_graphs
+from fxkit._aot.graphs import AotGraphs
+from fxkit._backend.backend import backend
 from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
 from fxkit._boxes.registry import Registry
 from fxkit._boxes.wrap import wrap
 from fxkit._errors import FxkitError, GuardError, LoweringError, TraceError
+from fxkit._files.archive import load, save
 from fxkit._graph.tags import tag_scope, tags
 from fxkit._inspect.audit import AuditReport, AuditRow, audit
 from fxkit._inspect.draw import draw
-from fxkit._lowering.aot import AotGraphs, aot_graphs
-from fxkit._lowering.archive import load, save
 from fxkit._lowering.attributes import attributes
-from fxkit._lowering.backend import backend
-from fxkit._lowering.bodies import body
+from fxkit._lowering.bodies.aten import body
 from fxkit._lowering.dissolve import dissolve
 from fxkit._lowering.lower import lower
-from fxkit._lowering.recognize import recognize
 from fxkit._onnx import to_onnx
+from fxkit._recognize.recognize import recognize
 from fxkit._stitch import Link, Piece, Stitched, stitch
 from fxkit._stored import install_stored_paths as _install_stored_paths
 from fxkit._tracers import (

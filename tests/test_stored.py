@@ -16,7 +16,7 @@ from expecttest import assert_expected_inline
 import fxkit
 from fxkit._boxes import pickling
 from fxkit._boxes.fingerprints import portable_text
-from fxkit._lowering.archive import FORMAT_VERSION
+from fxkit._files.archive import FORMAT_VERSION
 from fxkit._objects.functions import global_names
 from fxkit._stored import STORED_NAMES
 

@@ -26,9 +26,8 @@ from typing_extensions import Self
 
 from fxkit._boxes import pickling
 from fxkit._boxes.names import checked_name, derived_name, named_thing
-from fxkit._boxes.ops import Definition
 from fxkit._boxes.ops.calls import call_operator, call_uncaptured
-from fxkit._boxes.ops.definition import Function
+from fxkit._boxes.ops.definition import Definition, Function
 from fxkit._boxes.ops.flatten.constants import ATOMS
 from fxkit._boxes.stand_ins import definition_of
 from fxkit._compat import dispatch

@@ -7,7 +7,7 @@ from typing import Any, cast
 from torch import fx, nn
 
 from fxkit._boxes.box import Box
-from fxkit._boxes.ops import operator_of
+from fxkit._boxes.ops.operator import operator_of
 from fxkit._boxes.stand_ins import definition_of, is_module_target
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from fxkit._boxes.box import Box
-from fxkit._boxes.ops import call_module
+from fxkit._boxes.ops.flatten.signature import call_module
 from fxkit._boxes.stand_ins import (
     OWN_FORWARD,
     is_function_class,

@@ -17,8 +17,9 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
 from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops import Definition, call_module
+from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.ops.flatten.changes import Placeholder
+from fxkit._boxes.ops.flatten.signature import call_module
 from fxkit._boxes.stand_ins import unmarked
 from fxkit._boxes.targets import Apply, call_own_forward
 from fxkit._compat.modules import own_attributes

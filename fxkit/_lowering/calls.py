@@ -9,7 +9,7 @@ from torch import fx
 
 from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops import Operator, operator_of
+from fxkit._boxes.ops.operator import Operator, operator_of
 from fxkit._compat.aot import make_fx
 from fxkit._compat.dispatch import schema_of
 from fxkit._compat.modules import is_plain_call

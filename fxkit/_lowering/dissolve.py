@@ -20,18 +20,18 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
+from fxkit._aot.graphs import AotGraphs
 from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops import Definition
+from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.targets import Apply
 from fxkit._compat import shapes
 from fxkit._compat.aot import make_fx
 from fxkit._errors import FxkitError, LoweringError, user_line
 from fxkit._graph.module import copy_graphs, graph_modules
-from fxkit._lowering.aot import AotGraphs
-from fxkit._lowering.bodies import Untraceable, aten_body, inline, python_body, why_untraceable
-from fxkit._lowering.bodies.aten import Chosen, body_arguments
+from fxkit._lowering.bodies.aten import Chosen, Untraceable, aten_body, body_arguments
 from fxkit._lowering.bodies.examples import example_args, example_of
-from fxkit._lowering.bodies.python import traced_residual
+from fxkit._lowering.bodies.inlining import inline
+from fxkit._lowering.bodies.python import python_body, traced_residual, why_untraceable
 from fxkit._lowering.bodies.selection import as_selectors, selects
 from fxkit._lowering.calls import OperatorCall, fetch_target, operator_call
 from fxkit._objects.thread import thread_state

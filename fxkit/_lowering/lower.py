@@ -35,7 +35,7 @@ from fxkit._lowering.calls import (
     is_selected,
     noted_value,
 )
-from fxkit._lowering.planning import Lowering, Planner, ValueOf
+from fxkit._lowering.planning.planner import Lowering, Planner, ValueOf
 from fxkit._lowering.regions import RegionMaker
 from fxkit._lowering.rewriting import Rewriter
 from fxkit._lowering.staleness import StalenessCheck

@@ -37,7 +37,7 @@ from fxkit._graph.pickling import graph_from_state, graph_state
 from fxkit._graph.runtime import augmented, guard
 from fxkit._graph.tags import OPAQUE, tags
 from fxkit._lowering.calls import SKETCH, is_runtime_helper, is_selected
-from fxkit._lowering.planning import Planner
+from fxkit._lowering.planning.planner import Planner
 from fxkit._stored import stored
 
 

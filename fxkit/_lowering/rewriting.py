@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
-from fxkit._boxes.ops import Definition, define
+from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.ops.flatten.changes import Changing, SameObject, Update
 from fxkit._boxes.ops.flatten.replicas import Body
 from fxkit._boxes.ops.flatten.tree import (
@@ -33,13 +33,14 @@ from fxkit._boxes.ops.flatten.tree import (
     subtrees,
 )
 from fxkit._boxes.ops.plan import Plan
+from fxkit._boxes.ops.register.define import define
 from fxkit._compat.modules import MEMBERS
 from fxkit._graph.names import fresh_name
 from fxkit._graph.outline import VALUE_KEYS, copy_value_meta
 from fxkit._graph.runtime import guard
 from fxkit._graph.runtime.objects import refill
 from fxkit._lowering.calls import OPERAND_SKETCHES
-from fxkit._lowering.planning import Lowering, last_line_of
+from fxkit._lowering.planning.planner import Lowering, last_line_of
 from fxkit._lowering.staleness import Reference, StalenessCheck
 from fxkit._tracers.recording.errors import brief
 

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fxkit._boxes.ops import Definition
+from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.ops.flatten.settings import Settings
 from fxkit._boxes.ops.flatten.state import CallFlattener
 from fxkit._boxes.ops.flatten.tree import Path, Tree

@@ -66,6 +66,6 @@ def require_extra() -> None:
 def export_pieces(stitched: Any, folder: os.PathLike[str], options: dict[str, Any]) -> Any:
     """What ``Stitched.to_onnx`` does."""
     require_extra()
-    from fxkit._onnx import pieces
+    pass  # RELAYOUT
 
     return pieces.export_pieces(stitched, Path(folder), options)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxkit._boxes.ops import operands_of
+from fxkit._boxes.ops.operator import operands_of
 from fxkit._compat.export.onnx import empty_example
 
 #: ONNX passes a number as a tensor with no dimensions.

@@ -22,7 +22,7 @@ from torch.export import ExportedProgram
 
 from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops import Operator, operator_of
+from fxkit._boxes.ops.operator import Operator, operator_of
 from fxkit._boxes.registry import Registry
 from fxkit._compat import dynamo
 from fxkit._compat.export.onnx import note_fixed_floats, subclasses_of, tensor_tables

@@ -26,14 +26,14 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
-from fxkit._boxes.ops import Operator, operands_of, operator_of
+from fxkit._boxes.ops.operator import Operator, operands_of, operator_of
 from fxkit._compat.export import onnx as exporter
 from fxkit._errors import FxkitError, is_user_file, user_line
 from fxkit._graph.module import graph_modules
 from fxkit._graph.runtime.guards import check_op
 from fxkit._graph.runtime.printing import print_op
 from fxkit._lowering.attributes import attributes
-from fxkit._lowering.bodies import python_body
+from fxkit._lowering.bodies.python import python_body
 from fxkit._objects.functions import signature_of_function
 from fxkit._onnx.bodies import BodyModule, operand_values
 from fxkit._onnx.capture import LINE, Capture, prepared

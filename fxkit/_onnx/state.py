@@ -21,9 +21,9 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from fxkit._aot.effects import fills_only_caches
 from fxkit._errors import TraceError
 from fxkit._graph.module import graph_modules
-from fxkit._lowering.aot.effects import fills_only_caches
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.equality import same_values
 from fxkit._objects.python_state import PythonState

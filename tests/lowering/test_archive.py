@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxkit
-from fxkit._lowering.archive import FORMAT_VERSION
+from fxkit._files.archive import FORMAT_VERSION
 
 STORED = Path(__file__).parents[1] / "stored"
 CHECK = """

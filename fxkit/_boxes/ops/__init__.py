@@ -12,20 +12,3 @@ Each of these stands only on those before it:
 ``calls``         what a box, Dynamo (``under_dynamo``) and ``lower`` ask of all this
 ================  ================================================================================
 """
-
-from fxkit._boxes.ops.definition import Definition
-from fxkit._boxes.ops.flatten.signature import call_module, signature_of
-from fxkit._boxes.ops.operator import Operator, operands_of, operator_of
-from fxkit._boxes.ops.register.define import define
-from fxkit._boxes.ops.run.eager import call_eagerly
-
-__all__ = [
-    "Definition",
-    "Operator",
-    "call_eagerly",
-    "call_module",
-    "define",
-    "operands_of",
-    "operator_of",
-    "signature_of",
-]

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops import operator_of
+from fxkit._boxes.ops.operator import operator_of
 from fxkit._boxes.registry import Registry
 from fxkit._compat.dispatch import functions_wrapped_by_fx, tree_map_only
 from fxkit._graph.tags import OPAQUE

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxkit._boxes.ops import call_eagerly, signature_of
-from fxkit._boxes.ops.flatten.signature import Signature
+from fxkit._boxes.ops.flatten.signature import Signature, signature_of
 from fxkit._boxes.ops.infer.real_runs import MadeUpRuns
+from fxkit._boxes.ops.run.eager import call_eagerly
 from fxkit._inspect.audit.calls import FirstCall
 from fxkit._inspect.audit.trial import quietly, tensors_in
 from fxkit._objects.dry_run import dry_run

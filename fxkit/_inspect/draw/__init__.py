@@ -13,12 +13,12 @@ from pathlib import Path
 from torch import fx
 from torch.export import ExportedProgram
 
+from fxkit._aot.graphs import AotGraphs
 from fxkit._errors import FxkitError
 from fxkit._inspect.draw.canvas import Canvas
 from fxkit._inspect.draw.graphs import draw_graph
 from fxkit._inspect.draw.pieces import draw_pieces
 from fxkit._inspect.draw.training import draw_training
-from fxkit._lowering.aot import AotGraphs
 from fxkit._objects.files import replacing
 from fxkit._stitch import Stitched
 

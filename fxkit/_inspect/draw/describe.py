@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxkit._boxes.ops import operator_of
+from fxkit._boxes.ops.operator import operator_of
 from fxkit._boxes.sketch import TreeSketch
 from fxkit._graph.runtime import pick, run_checkpointed
 from fxkit._lowering.calls import SKETCH

@@ -12,13 +12,13 @@ from typing import Any
 
 from torch import fx
 
+from fxkit._aot.graphs import AotGraphs
+from fxkit._aot.split import INPUT_LABEL
 from fxkit._boxes.marks import box_of
 from fxkit._inspect.draw import geometry, style
 from fxkit._inspect.draw.canvas import Canvas, rows, text
 from fxkit._inspect.draw.describe import MANY, is_unpacking, shape_of, summary_of, title_of
 from fxkit._inspect.draw.graphs import GraphDrawing
-from fxkit._lowering.aot import AotGraphs
-from fxkit._lowering.aot.split import INPUT_LABEL
 
 #: In points: the width of the middle column, a line on a card, and the rest of the card's room.
 _GAP, _LINE_HEIGHT, _PADDING = 240, 15, 22

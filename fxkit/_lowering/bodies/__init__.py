@@ -12,9 +12,3 @@ results, and calls only PyTorch. Each user traces it at the level of the graph t
 
 ``inline`` then puts a traced body in the place of its node.
 """
-
-from fxkit._lowering.bodies.aten import Untraceable, aten_body, body
-from fxkit._lowering.bodies.inlining import inline
-from fxkit._lowering.bodies.python import python_body, why_untraceable
-
-__all__ = ["Untraceable", "aten_body", "body", "inline", "python_body", "why_untraceable"]

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops import Definition
+from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.ops.infer.metadata import layout_of
 from fxkit._compat import shapes
 from fxkit._compat.aot import make_fx

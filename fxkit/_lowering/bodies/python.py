@@ -19,10 +19,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxkit._boxes.ops import Operator, define
 from fxkit._boxes.ops.infer.inference import infer_metadata
 from fxkit._boxes.ops.infer.metadata import Autocast, Needs, Purity
+from fxkit._boxes.ops.operator import Operator
 from fxkit._boxes.ops.plan import GradientPlan, as_list, as_returned
+from fxkit._boxes.ops.register.define import define
 from fxkit._boxes.ops.run.differentiation import differentiate
 from fxkit._lowering.bodies.residual import ReadingDraws, ResidualReader, SavingDraws, pack
 from fxkit._lowering.calls import OperatorCall

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops import Definition
+from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.registry import Registry
 from fxkit._boxes.stand_ins import unmarked
 

@@ -27,14 +27,8 @@ from fxkit._compat.dispatch import OpOverload
 from fxkit._compat.watching import may_write
 from fxkit._graph import runtime
 from fxkit._lowering.calls import fetch_target, operator_call
-from fxkit._lowering.recognize.graph.behaviours import Behaviour, Behaviours, can_look_through
-from fxkit._lowering.recognize.running.examples import (
-    UNKNOWN,
-    TensorSpec,
-    describe,
-    example_of,
-    specs_in,
-)
+from fxkit._recognize.behaviours import Behaviour, Behaviours, can_look_through
+from fxkit._recognize.examples import UNKNOWN, TensorSpec, describe, example_of, specs_in
 
 #: Calls that have no result and change nothing. At most they raise.
 _CHECKS = (

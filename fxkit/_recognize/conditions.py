@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxkit._lowering.recognize.graph.regions import Region
-from fxkit._lowering.recognize.running.examples import TensorSpec, blanks, count_elements
-from fxkit._lowering.recognize.running.runs import Run
-from fxkit._lowering.recognize.trials import ORDINARY, SMALL, Comparison, Differs, DoesNotRun, Trial
+from fxkit._recognize.examples import TensorSpec, blanks, count_elements
+from fxkit._recognize.regions import Region
+from fxkit._recognize.runs import Run
+from fxkit._recognize.trials import ORDINARY, SMALL, Comparison, Differs, DoesNotRun, Trial
 
 #: Inputs with more elements than this are shrunk for the trials, where the region allows it.
 _COMFORTABLE = 2**15

@@ -12,7 +12,7 @@ from fxkit._boxes.ops.infer.metadata import Autocast, current_autocast
 from fxkit._compat.aot import make_fx
 from fxkit._graph.runtime import enter_mode, leave_mode
 from fxkit._lowering.calls import fetch_target
-from fxkit._lowering.recognize.running.examples import TRIAL_DEVICE
+from fxkit._recognize.examples import TRIAL_DEVICE
 
 
 def autocast_of_nodes(module: fx.GraphModule) -> dict[fx.Node, Autocast]:

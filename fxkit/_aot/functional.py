@@ -17,6 +17,8 @@ import torch
 import torch.fx.traceback
 from torch import Tensor, fx, nn
 
+from fxkit._aot.calling import state_of
+from fxkit._aot.effects import StepEffects
 from fxkit._boxes.ops.flatten.tree import (
     SINGLE,
     Flattened,
@@ -30,8 +32,6 @@ from fxkit._compat.modules import BUFFERS, PARAMETERS
 from fxkit._compat.patching import Patches
 from fxkit._compat.watching import skip_frames_under_dynamo
 from fxkit._errors import FxkitError, TraceError, format_line, is_user_file, user_line
-from fxkit._lowering.aot.calling import state_of
-from fxkit._lowering.aot.effects import StepEffects
 from fxkit._lowering.calls import call_node_by_node
 
 #: The descriptor of ``tensor.data``, whose ``__get__`` and ``__set__`` reach function modes.

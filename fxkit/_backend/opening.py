@@ -14,17 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxkit._backend.state import StateOfBodies
+from fxkit._backend.tracing import MustStay, fresh_like, trace_above_autograd
 from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops import Definition
+from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.ops.infer.inference import needs_of
 from fxkit._boxes.ops.infer.metadata import current_autocast
 from fxkit._compat.aot import make_fx
 from fxkit._compat.dispatch import FakeTensorMode, tree_leaves, tree_map_only
 from fxkit._graph.module import graph_modules
-from fxkit._lowering.backend.state import StateOfBodies
-from fxkit._lowering.backend.tracing import MustStay, fresh_like, trace_above_autograd
-from fxkit._lowering.bodies import inline, python_body, why_untraceable
+from fxkit._lowering.bodies.inlining import inline
+from fxkit._lowering.bodies.python import python_body, why_untraceable
 from fxkit._lowering.calls import fetch_target, has_noted_value, noted_value, operator_call
 from fxkit._objects.dry_run import dry_run
 

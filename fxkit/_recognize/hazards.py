@@ -12,8 +12,8 @@ from collections.abc import Container, Sequence
 
 from torch import fx
 
-from fxkit._lowering.recognize.graph.regions import Region
-from fxkit._lowering.recognize.graph.steps import Steps, is_functional, only_reads
+from fxkit._recognize.regions import Region
+from fxkit._recognize.steps import Steps, is_functional, only_reads
 
 
 def why_not_replaceable(steps: Steps, region: Region, claimed: Container[fx.Node]) -> str:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxkit._aot.calling import CallingConvention
+from fxkit._aot.split import INPUT_LABEL
 from fxkit._boxes.ops.flatten.tree import UnflattenContext
 from fxkit._boxes.ops.infer.metadata import layout_of
 from fxkit._compat.dispatch import has_gradient_hooks, storage_id, tree_map_only
 from fxkit._late_bound import late_bound
-from fxkit._lowering.aot.calling import CallingConvention
-from fxkit._lowering.aot.split import INPUT_LABEL
 
 
 @dataclass(eq=False, repr=False)

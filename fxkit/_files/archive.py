@@ -24,7 +24,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from fxkit._boxes.ops import operator_of
+from fxkit._boxes.ops.operator import operator_of
 from fxkit._boxes.pickling import load_without_importing
 from fxkit._compat.export.serialization import loading_numbers, saving_numbers
 from fxkit._errors import FxkitError

@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 from torch import Tensor, fx
 
-from fxkit._lowering.recognize.conditions import MOST_ELEMENTS, trial_examples
-from fxkit._lowering.recognize.graph.regions import Region
-from fxkit._lowering.recognize.patterns import MOST_BINDINGS, Binding, Leaf, Pattern, filled_in
-from fxkit._lowering.recognize.running.examples import TensorSpec, count_elements
-from fxkit._lowering.recognize.trials import NEAR, Trials, distance
+from fxkit._recognize.conditions import MOST_ELEMENTS, trial_examples
+from fxkit._recognize.examples import TensorSpec, count_elements
+from fxkit._recognize.patterns import MOST_BINDINGS, Binding, Leaf, Pattern, filled_in
+from fxkit._recognize.regions import Region
+from fxkit._recognize.trials import NEAR, Trials, distance
 
 #: One tensor for two parameters is unlikely, so it is tried only with this many likely constants.
 _MOST_WITH_SHARED_LEAVES = 8

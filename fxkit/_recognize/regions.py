@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fxkit._lowering.recognize.graph.behaviours import Behaviour
-from fxkit._lowering.recognize.graph.steps import Steps
-from fxkit._lowering.recognize.running.examples import TensorSpec
-from fxkit._lowering.recognize.running.operators import UNLIMITED, Traits
+from fxkit._recognize.behaviours import Behaviour
+from fxkit._recognize.examples import TensorSpec
+from fxkit._recognize.operators import UNLIMITED, Traits
+from fxkit._recognize.steps import Steps
 
 #: The most steps on tensors that one result of a region has.
 MOST_STEPS = 64

@@ -20,10 +20,14 @@ from fxkit._compat.dispatch import OpOverload, storage_id, tree_leaves
 from fxkit._compat.modules import is_plain_call, own_attributes
 from fxkit._graph.module import copy_modules
 from fxkit._graph.runtime import augmented
-from fxkit._lowering.bodies import python_body, why_untraceable
+from fxkit._lowering.bodies.python import python_body, why_untraceable
 from fxkit._lowering.calls import fetch_target, home_of, operator_call
-from fxkit._lowering.recognize.running.autocast import on_trial_device
-from fxkit._lowering.recognize.running.examples import (
+from fxkit._objects.dry_run import dry_run
+from fxkit._objects.functions import surroundings
+from fxkit._objects.python_state import PythonState
+from fxkit._objects.structure import LITERALS
+from fxkit._recognize.autocast import on_trial_device
+from fxkit._recognize.examples import (
     TRIAL_DEVICE,
     TensorSpec,
     blanks,
@@ -32,12 +36,8 @@ from fxkit._lowering.recognize.running.examples import (
     is_large,
     specs_in,
 )
-from fxkit._lowering.recognize.running.operators import Traits, is_arithmetic, traits_of
-from fxkit._lowering.recognize.running.runs import Run
-from fxkit._objects.dry_run import dry_run
-from fxkit._objects.functions import surroundings
-from fxkit._objects.python_state import PythonState
-from fxkit._objects.structure import LITERALS
+from fxkit._recognize.operators import Traits, is_arithmetic, traits_of
+from fxkit._recognize.runs import Run
 
 #: The Python modules whose functions are PyTorch's operators or plain arithmetic.
 _STOCK = frozenset(

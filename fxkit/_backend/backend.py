@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import fx
 
+from fxkit._backend.opening import Opener, calls_in
+from fxkit._backend.state import StateOfBodies
 from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops import Definition
+from fxkit._boxes.ops.definition import Definition
 from fxkit._compat.aot import backends
 from fxkit._compat.aot.recurrent import training_recurrent_layers
 from fxkit._compat.dispatch import salt_compile_caches
 from fxkit._errors import FxkitError
-from fxkit._lowering.backend.opening import Opener, calls_in
-from fxkit._lowering.backend.state import StateOfBodies
 from fxkit._lowering.bodies.selection import as_selectors, selects
 
 #: Edits a graph module, or returns another.

@@ -30,14 +30,14 @@ from fxkit._compat.dispatch import tree_map_only
 from fxkit._graph.outline import copy_value_meta
 from fxkit._graph.runtime import enter_mode, guard, leave_mode
 from fxkit._graph.tags import tags
-from fxkit._lowering.bodies import inline
+from fxkit._lowering.bodies.inlining import inline
 from fxkit._lowering.calls import SKETCH, fetch_target, has_noted_value, noted_value
-from fxkit._lowering.recognize.conditions import Condition, Read
-from fxkit._lowering.recognize.graph.hazards import waiting_for
-from fxkit._lowering.recognize.graph.steps import Steps
-from fxkit._lowering.recognize.misses import line_of
-from fxkit._lowering.recognize.patterns import filled_in
-from fxkit._lowering.recognize.search import Match
+from fxkit._recognize.conditions import Condition, Read
+from fxkit._recognize.hazards import waiting_for
+from fxkit._recognize.misses import line_of
+from fxkit._recognize.patterns import filled_in
+from fxkit._recognize.search import Match
+from fxkit._recognize.steps import Steps
 
 aten = torch.ops.aten
 _SYMBOLS = {operator.eq: "==", operator.ne: "!=", operator.le: "<="}

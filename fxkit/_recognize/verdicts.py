@@ -11,12 +11,12 @@ import torch
 
 from fxkit._boxes.ops.infer.metadata import autocasting
 from fxkit._compat import shapes
-from fxkit._lowering.recognize.conditions import Condition, Conditions, trial_examples
-from fxkit._lowering.recognize.graph.regions import Region
-from fxkit._lowering.recognize.patterns import Binding, Pattern
-from fxkit._lowering.recognize.running.examples import describe
-from fxkit._lowering.recognize.running.runs import Run
-from fxkit._lowering.recognize.trials import (
+from fxkit._recognize.conditions import Condition, Conditions, trial_examples
+from fxkit._recognize.examples import describe
+from fxkit._recognize.patterns import Binding, Pattern
+from fxkit._recognize.regions import Region
+from fxkit._recognize.runs import Run
+from fxkit._recognize.trials import (
     ORDINARY,
     Comparison,
     Differs,

@@ -22,16 +22,16 @@ import torch
 from torch import fx
 
 from fxkit._boxes.marks import box_of
-from fxkit._lowering.recognize.bindings import Binder, with_leaves
-from fxkit._lowering.recognize.conditions import MOST_ELEMENTS
-from fxkit._lowering.recognize.graph.hazards import waiting_for, why_not_replaceable
-from fxkit._lowering.recognize.graph.regions import Cut, Region, cuts_of
-from fxkit._lowering.recognize.graph.steps import Steps
-from fxkit._lowering.recognize.patterns import Binding, Pattern
-from fxkit._lowering.recognize.running.examples import TensorSpec, count_elements
-from fxkit._lowering.recognize.running.operators import Traits
-from fxkit._lowering.recognize.trials import Differs, Trials
-from fxkit._lowering.recognize.verdicts import Freedom, Verdict, verdict_on
+from fxkit._recognize.bindings import Binder, with_leaves
+from fxkit._recognize.conditions import MOST_ELEMENTS
+from fxkit._recognize.examples import TensorSpec, count_elements
+from fxkit._recognize.hazards import waiting_for, why_not_replaceable
+from fxkit._recognize.operators import Traits
+from fxkit._recognize.patterns import Binding, Pattern
+from fxkit._recognize.regions import Cut, Region, cuts_of
+from fxkit._recognize.steps import Steps
+from fxkit._recognize.trials import Differs, Trials
+from fxkit._recognize.verdicts import Freedom, Verdict, verdict_on
 
 #: How many nodes apart the results of one region may stand.
 _FARTHEST_RESULT = 256

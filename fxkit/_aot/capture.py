@@ -13,20 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fxkit._aot.calling import CallingConvention, InputLayout, flatten_inputs, state_of, traits_of
+from fxkit._aot.effects import FIX, StepEffects
+from fxkit._aot.functional import FunctionalModel, move_lines_to_stack_traces
+from fxkit._aot.graphs import AotGraphs
+from fxkit._aot.split import split
 from fxkit._boxes.ops.infer.metadata import current_autocast
 from fxkit._compat.dispatch import FakeTensor, FakeTensorMode, storage_id
 from fxkit._errors import FxkitError, TraceError, checked_args, checked_kwargs, user_line
-from fxkit._lowering.aot.calling import (
-    CallingConvention,
-    InputLayout,
-    flatten_inputs,
-    state_of,
-    traits_of,
-)
-from fxkit._lowering.aot.effects import FIX, StepEffects
-from fxkit._lowering.aot.functional import FunctionalModel, move_lines_to_stack_traces
-from fxkit._lowering.aot.graphs import AotGraphs
-from fxkit._lowering.aot.split import split
 
 
 def aot_graphs(

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from fxkit._boxes.box import Box
 from fxkit._errors import FxkitError
-from fxkit._lowering.recognize.graph.behaviours import integers_in_code
-from fxkit._lowering.recognize.graph.regions import Region
-from fxkit._lowering.recognize.running.examples import TRIAL_DEVICE, TensorSpec, blanks
-from fxkit._lowering.recognize.running.operators import UNLIMITED, Traits, traits_of_spellings
-from fxkit._lowering.recognize.running.runs import Run
-from fxkit._lowering.recognize.trials import ORDINARY, Function, Trials
 from fxkit._objects.equality import same_values
 from fxkit._objects.functions import signature_of_function
+from fxkit._recognize.behaviours import integers_in_code
+from fxkit._recognize.examples import TRIAL_DEVICE, TensorSpec, blanks
+from fxkit._recognize.operators import UNLIMITED, Traits, traits_of_spellings
+from fxkit._recognize.regions import Region
+from fxkit._recognize.runs import Run
+from fxkit._recognize.trials import ORDINARY, Function, Trials
 
 #: Every order of a region's tensors is tried with every choice of its constants, up to this many.
 MOST_BINDINGS = 6000

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from fxkit._compat.dispatch import OpOverload, schema_of, storage_id, tree_leaves, tree_map_only
 from fxkit._compat.watching import OperatorWatcher, named_arguments, written_tensors
-from fxkit._lowering.recognize.running.examples import TRIAL_DEVICE, double_of
-from fxkit._lowering.recognize.running.operators import REDUCTIONS, Branch, branches_of
+from fxkit._recognize.examples import TRIAL_DEVICE, double_of
+from fxkit._recognize.operators import REDUCTIONS, Branch, branches_of
 
 _DOUBLE = torch.finfo(torch.float64)
 

@@ -9,12 +9,12 @@ from torch import fx
 from fxkit._boxes.marks import box_of
 from fxkit._errors import is_user_file
 from fxkit._lowering.calls import fetch_target
-from fxkit._lowering.recognize.bindings import Nearest
-from fxkit._lowering.recognize.conditions import trial_examples
-from fxkit._lowering.recognize.graph.regions import Region, cuts_of
-from fxkit._lowering.recognize.running.operators import notable
-from fxkit._lowering.recognize.search import Search, SearchedGraph
-from fxkit._lowering.recognize.trials import Comparison, Differs, why_body_fails
+from fxkit._recognize.bindings import Nearest
+from fxkit._recognize.conditions import trial_examples
+from fxkit._recognize.operators import notable
+from fxkit._recognize.regions import Region, cuts_of
+from fxkit._recognize.search import Search, SearchedGraph
+from fxkit._recognize.trials import Comparison, Differs, why_body_fails
 
 
 def explain_miss(search: Search, graphs: Sequence[SearchedGraph]) -> str:

@@ -31,23 +31,23 @@ from torch.export import ExportedProgram
 
 from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops import Definition
+from fxkit._boxes.ops.definition import Definition
 from fxkit._compat import shapes
 from fxkit._compat.dispatch import outside_capture, tree_leaves
 from fxkit._errors import FxkitError, LoweringError
 from fxkit._graph.module import copy_graphs, graph_modules
 from fxkit._lowering.calls import SKETCH, has_noted_value, noted_value
-from fxkit._lowering.recognize.graph.behaviours import Behaviours
-from fxkit._lowering.recognize.graph.steps import Steps
-from fxkit._lowering.recognize.misses import explain_miss
-from fxkit._lowering.recognize.patterns import Pattern
-from fxkit._lowering.recognize.replacing import Replacer
-from fxkit._lowering.recognize.running.autocast import autocast_of_nodes
-from fxkit._lowering.recognize.search import Match, Search, SearchedGraph
-from fxkit._lowering.recognize.trials import Trials
-from fxkit._lowering.recognize.verdicts import Freedom
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.thread import thread_state
+from fxkit._recognize.autocast import autocast_of_nodes
+from fxkit._recognize.behaviours import Behaviours
+from fxkit._recognize.misses import explain_miss
+from fxkit._recognize.patterns import Pattern
+from fxkit._recognize.replacing import Replacer
+from fxkit._recognize.search import Match, Search, SearchedGraph
+from fxkit._recognize.steps import Steps
+from fxkit._recognize.trials import Trials
+from fxkit._recognize.verdicts import Freedom
 
 Boxes: TypeAlias = "Box[..., Any] | Iterable[Box[..., Any]]"
 

@@ -18,17 +18,12 @@ from torch import Tensor
 
 from fxkit._boxes.ops.infer.metadata import autocasting
 from fxkit._compat.dispatch import storage_id
-from fxkit._lowering.recognize.graph.regions import Region
-from fxkit._lowering.recognize.running.autocast import on_trial_device
-from fxkit._lowering.recognize.running.examples import (
-    TRIAL_DEVICE,
-    TensorSpec,
-    coarsest_dtype,
-    double_of,
-)
-from fxkit._lowering.recognize.running.operators import traits_of, why_other_branches
-from fxkit._lowering.recognize.running.runs import Run, Unsuitable
 from fxkit._objects.equality import difference, largest_magnitude
+from fxkit._recognize.autocast import on_trial_device
+from fxkit._recognize.examples import TRIAL_DEVICE, TensorSpec, coarsest_dtype, double_of
+from fxkit._recognize.operators import traits_of, why_other_branches
+from fxkit._recognize.regions import Region
+from fxkit._recognize.runs import Run, Unsuitable
 
 Function = Callable[..., tuple[Tensor, ...]]
 #: A number up to this is a way to write minus infinity in a mask.

@@ -1,0 +1,1 @@
+"""Find a box in a graph by what it computes."""
