@@ -80,6 +80,8 @@ _LIBRARIES = (
 )
 
 
+#: PyTorch computes symbolic sizes with these.
+_SIZE_ALGEBRA = f"-packages{os.sep}sympy{os.sep}", f"-packages{os.sep}mpmath{os.sep}"
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -92,7 +94,8 @@ def is_installed(filename: str) -> bool:
 def is_user_file(filename: str) -> bool:
     """Whether the file belongs to neither fxkit, PyTorch nor Python's standard library."""
     is_standard = filename.startswith(_STDLIB) and not is_installed(filename)
-    return not is_standard and not filename.startswith(_LIBRARIES)
+    is_pytorchs = filename.startswith(_LIBRARIES) or any(part in filename for part in _SIZE_ALGEBRA)
+    return not is_standard and not is_pytorchs
 
 
 def user_line(error: BaseException | None = None) -> str:
@@ -135,3 +138,8 @@ def checked_kwargs(kwargs: object) -> dict[str, Any]:
             f"kwargs is a dict of the model's keyword arguments by name, not {kwargs!r:.60}."
         )
     return dict(kwargs)
+
+
+def first_line(error: BaseException) -> str:
+    """An error's type, and the first line of its message."""
+    return f"{type(error).__name__}: {error}".strip().partition("\n")[0]

@@ -52,8 +52,8 @@ _TABLE: dict[str, dict[str | None, str]] = {
     },
     "fxkit._stored": {
         None: """
-            AsSubclass Changing Collection Region SameObject StalenessCheck Update Withheld load_box
-            missing_body
+            AsSubclass Changing Collection Halves Item Leaf Region SameObject StalenessCheck
+            Trace Update Withheld load_box missing_body
         """,
         "fxkit._box_pickling": "find_box",
         "fxkit._graph_module": "GraphModule Subgraph _blank",

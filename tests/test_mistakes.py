@@ -203,17 +203,21 @@ def test_a_backward_with_the_wrong_count(run):
 def test_a_gradient_on_a_path_that_planning_never_saw_is_not_lost():
     box = fxkit.wrap(lambda x: x * 2 if x.sum() == 42 else torch.zeros_like(x))
     function = compiled(lambda x: box(x) + x)
-    with pytest.warns(UserWarning, match="cuts autograd"):
-        assert_close(gradient(function, torch.ones(2)), torch.ones(2))
+    assert_close(gradient(function, torch.ones(2)), torch.ones(2))
     with raises("passes a gradient.*register_backward"):
         gradient(function, torch.full((2,), 21.0))
 
 
-def test_an_argument_that_is_returned_only_sometimes_is_copied_with_a_warning():
-    box = fxkit.wrap(lambda x: x if x.abs().max() < 5 else x / 10)
-    x = torch.ones(3)
-    with pytest.warns(UserWarning, match="only some calls"):
-        assert_close(compiled(lambda x: box(x) + 1)(x), x + 1)
+def test_an_argument_that_is_returned_only_sometimes_is_copied_only_where_that_cannot_show():
+    def clip(x):
+        return x if x.abs().max() < 5 else x / 10
+
+    box, loose, x = fxkit.wrap(clip), fxkit.wrap(clip, strict=False), torch.ones(3)
+    assert_close(compiled(lambda x: box(x) + 1)(x), x + 1)
+    assert_close(compiled(lambda x: loose(x))(x), x)
+    for shows in lambda x: box(x), lambda x: box(y := x * 1).add_(1) + y:
+        with raises("only some calls.*strict=False"):
+            compiled(shows)(x)
 
 
 def test_a_write_that_eager_forbids_is_forbidden_too():

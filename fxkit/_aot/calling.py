@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from fxkit._boxes.ops.flatten.state import CallFlattener
 from fxkit._boxes.ops.flatten.tree import Constant, Container, Dictionary, Tree, Unsupported
-from fxkit._boxes.ops.infer.metadata import Autocast, Order, current_autocast, layout_of
-from fxkit._boxes.ops.run.forward import with_order
+from fxkit._boxes.ops.infer.metadata import Autocast, Order, current_autocast, layout_of, with_order
 from fxkit._compat.dispatch import overlap
 from fxkit._errors import FxkitError, GuardError
 from fxkit._objects.functions import signature_of_function

@@ -8,7 +8,6 @@ from typing import Any
 from torch import fx
 
 from fxkit._backend.opening import Opener, calls_in
-from fxkit._backend.state import StateOfBodies
 from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops.definition import Definition
 from fxkit._compat.aot import backends
@@ -33,8 +32,6 @@ class Backend:
     def __init__(self, passes: Sequence[Pass], keep: list[Any], compiler: backends.Backend) -> None:
         self._passes, self._keep, self._compiler = passes, keep, compiler
         self.kept: dict[str, str] = {}
-        #: The boxes that were opened once, and whose Python state has changed since.
-        self._changeable: set[str] = set()
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
         """Compile one of Dynamo's graphs. ``options`` are those of ``torch.compile``."""
@@ -43,8 +40,6 @@ class Backend:
         with training_recurrent_layers():
             opener.open_boxes(module)
             self.kept.update(opener.kept)
-            if opener.state:
-                self._guard(opener.state)
             # PyTorch's caches must not mix this up with a graph of the unmended decompositions.
             salt_compile_caches("fxkit recurrent dropout", "kept")
             return backends.with_options(self._compiler, **options)(module, inputs)
@@ -62,22 +57,15 @@ class Backend:
         notes.give_to(module := _copied(module, copies))
         return module, [copy for node, copy in copies.items() if node not in unchanged]
 
+    def reset(self) -> None:
+        """``torch.compiler.reset()`` calls this, and Inductor then frees its CUDA graphs."""
+        compiler = backends.with_options(self._compiler, mode=None)
+        getattr(getattr(compiler, "func", compiler), "reset", lambda: None)()
+
     def _why_kept(self, box: Definition) -> str | None:
-        if any(selects(selector, box) for selector in self._keep):
-            return "keep= selects it"
-        if box.name in self._changeable:
-            return "it can read Python state that changes between calls"
-        return None
-
-    def _guard(self, state: StateOfBodies) -> None:
-        """Compile again once an opened body is stale, and keep its box from then on."""
-
-        def holds() -> bool:
-            stale = state.stale_boxes()
-            self._changeable.update(stale)
-            return not stale
-
-        backends.recompile_unless(holds, "the Python state that opened boxes can read")
+        return (
+            "keep= selects it" if any(selects(selector, box) for selector in self._keep) else None
+        )
 
 
 def _after(run_pass: Pass, module: fx.GraphModule) -> fx.GraphModule:

@@ -14,18 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxkit._backend.state import StateOfBodies
 from fxkit._backend.tracing import MustStay, fresh_like, trace_above_autograd
 from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops.definition import Definition
-from fxkit._boxes.ops.infer.inference import needs_of
+from fxkit._boxes.ops.infer.inference import infer_metadata, needs_of
 from fxkit._boxes.ops.infer.metadata import current_autocast
+from fxkit._boxes.ops.plan import why_opaque
+from fxkit._boxes.ops.register.fakes import guard_reads
 from fxkit._compat.aot import make_fx
 from fxkit._compat.dispatch import FakeTensorMode, tree_leaves, tree_map_only
 from fxkit._graph.module import graph_modules
 from fxkit._lowering.bodies.inlining import inline
-from fxkit._lowering.bodies.python import python_body, why_untraceable
+from fxkit._lowering.bodies.python import python_body
 from fxkit._lowering.calls import fetch_target, has_noted_value, noted_value, operator_call
 from fxkit._objects.dry_run import dry_run
 
@@ -54,7 +55,6 @@ class Opener:
         self._why_kept = why_kept
         #: The reason for each box that stays, by name.
         self.kept: dict[str, str] = {}
-        self.state = StateOfBodies()
         self._values: dict[fx.Node, Any] = {}
         #: The nodes whose noted values cannot be trusted.
         self._stale = {node for node in changed if node.op.startswith("call_")}
@@ -178,16 +178,20 @@ class Opener:
             return trace_above_autograd(call_box, values, mode, [box])
 
         operands = list(filled_in(call.operands, values))
-        needs = needs_of(call.operator.plan.signature, operands)
-        if reason := why_untraceable(call.operator, operands, needs, current_autocast()):
+        signature = call.operator.plan.signature
+        needs = needs_of(signature, operands)
+        metadata = infer_metadata(signature, operands, needs, current_autocast()).metadata
+        if reason := why_opaque(signature, metadata):
             raise MustStay(reason)
+        if metadata.has_own_backward:
+            raise MustStay(
+                "its body has a backward of its own, as an autograd.Function or a hook is"
+            )
+        guard_reads(signature, metadata)
         body = python_body(call.operator)
-        roots = [box.body, *call.operator.plan.signature.form.shared_objects()]
-        traced = trace_above_autograd(
-            lambda *inputs: body(*filled_in(call.args, inputs)), values, mode, roots
+        return trace_above_autograd(
+            lambda *inputs: body(*filled_in(call.args, inputs)), values, mode, signature.roots
         )
-        self.state.add(box.name, roots)
-        return traced
 
 
 def _why_never_opened(box: Definition) -> str | None:

@@ -28,7 +28,6 @@ from fxkit._boxes import pickling
 from fxkit._boxes.names import checked_name, derived_name, named_thing
 from fxkit._boxes.ops.calls import call_operator, call_uncaptured
 from fxkit._boxes.ops.definition import Definition, Function
-from fxkit._boxes.ops.flatten.constants import ATOMS
 from fxkit._boxes.stand_ins import definition_of
 from fxkit._compat import dispatch
 from fxkit._compat.dispatch import fx_state, is_capturing, mode_count
@@ -37,13 +36,15 @@ from fxkit._errors import FxkitError, did_you_mean
 from fxkit._graph.tags import OPAQUE, as_annotation, check_tag
 from fxkit._graph.tags import tags as tags_of
 from fxkit._late_bound import late_bound
+from fxkit._objects.equality import ATOMS
 from fxkit._objects.thread import this_thread
 from fxkit._stored import stored
 
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
-_FLAGS = ("effects", "compile", "recompute")
+#: The options that are on or off, with their defaults.
+_FLAGS = {"effects": False, "compile": False, "recompute": False, "strict": True}
 _NEVER_TRACED = frozenset({Tensor, torch.nn.Parameter, *ATOMS})
 OPTIONS = ("name", "tags", *_FLAGS)
 
@@ -77,7 +78,7 @@ class Box(Definition, Generic[P, R]):
         check_options(options)
         given = options.get("name")
         name = derived_name(target) if given is None else checked_name(given)
-        flags = {flag: options.get(flag, False) for flag in _FLAGS}
+        flags = {flag: options.get(flag, default) for flag, default in _FLAGS.items()}
         super().__init__(body, name, is_module=is_module, **flags)
         self.tags = frozenset([OPAQUE, *_tag_list(options.get("tags", ()))])
         self.annotation = as_annotation(sorted(self.tags))

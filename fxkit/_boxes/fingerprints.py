@@ -20,8 +20,9 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fxkit._boxes.ops.flatten.tree import ATOMS, describe_constant, is_immutable
+from fxkit._boxes.ops.flatten.constants import describe_constant
 from fxkit._boxes.ops.plan import digest
+from fxkit._objects.equality import ATOMS, is_immutable
 from fxkit._objects.functions import code_text, nested_code, surroundings
 
 #: Gives the text that stands for some code.

@@ -63,6 +63,6 @@ def checked_name(name: object) -> str:
 
 
 def _is_legal(word: str) -> bool:
-    # An operator namespace has an attribute ``name`` of its own.
-    reserved = keyword.iskeyword(word) or word in ("name", "NoneType", "Ellipsis")
+    # An operator namespace has the attributes ``name`` and ``_dir`` of its own.
+    reserved = keyword.iskeyword(word) or word in ("name", "_dir", "NoneType", "Ellipsis")
     return bool(_IDENTIFIER.fullmatch(word)) and not reserved and not word.startswith("__")

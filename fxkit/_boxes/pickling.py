@@ -9,10 +9,7 @@ A box that is a global is pickled by name, like a function. Any other is looked 
 
 from __future__ import annotations
 
-import contextvars
 import functools
-import importlib
-import io
 import itertools
 import pickle
 import sys
@@ -25,6 +22,7 @@ from typing import Any
 from fxkit._boxes import fingerprints
 from fxkit._boxes.fingerprints import CodeText, deep_fingerprint, fingerprint, portable_text
 from fxkit._errors import FxkitError
+from fxkit._objects import unpickling
 from fxkit._objects.functions import code_text
 from fxkit._stored import stored
 
@@ -32,7 +30,6 @@ from fxkit._stored import stored
 Description = tuple[str | None, str | None, int]
 
 _PROCESS = uuid.uuid4().hex
-_may_import = contextvars.ContextVar("may_import", default=True)
 _serials = itertools.count()
 #: Every box of this process, oldest first.
 _boxes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -85,7 +82,7 @@ def load_box(
     """The box that ``reduce`` described. ``origin`` is its process and its number there."""
     if origin[0] == _PROCESS and (box := _boxes.get(origin[1])):
         return box
-    _require(owner)
+    unpickling.imported(owner)
     exact = descriptions.get(sys.implementation.cache_tag)
     description, text_of = (exact, code_text) if exact else (descriptions["any"], portable_text)
     return _find(name, description, lambda box: text_of, recipe) or _rebuild(name, recipe)
@@ -96,7 +93,7 @@ def load_box_of_format_1(
     name: str, origin: tuple[Any, ...], owner: str, shallow: str | None, recipe: bytes | None
 ) -> Any:
     """Like ``load_box``. Only some of these files have the rest of a description in ``origin``."""
-    _require(owner)
+    unpickling.imported(owner)
     padded: tuple[Any, ...] = (*origin, None, 0)
     _, serial, deep, later = padded[:4]
 
@@ -169,41 +166,11 @@ def _rebuild(name: str, recipe: bytes | None) -> Any:
             f"Box {name} is made of local functions or classes, so it cannot be rebuilt from a "
             "file. Create it before loading, as the program that saved it did."
         )
-    (make, *arguments), options, registered = _Unpickler(io.BytesIO(recipe)).load()
+    (make, *arguments), options, registered = unpickling.loads(recipe)
+    if getattr(make, "__module__", None) != "fxkit._stored" or not make.__name__.endswith("_box"):
+        raise FxkitError(f"The recipe of box {name} is damaged. Save the file again.")
     box = make(*arguments, options)
     box.name = name  # Its class or function may have another path by now.
     box.backward, box.fake, box.onnx, box.kernels = registered
     box.is_bare = not (box.backward or box.onnx or box.kernels)
     return box
-
-
-def load_without_importing(data: bytes) -> Any:
-    """Unpickle what comes from fxkit, PyTorch and modules that are already imported."""
-    token = _may_import.set(False)
-    try:
-        return _Unpickler(io.BytesIO(data)).load()
-    finally:
-        _may_import.reset(token)
-
-
-def _require(module: str) -> None:
-    is_ours = module.partition(".")[0] in ("fxkit", "torch")
-    if module not in sys.modules and not is_ours and not _may_import.get():
-        raise FxkitError(
-            f"The file needs a box or class from the module {module!r}, and loading imports "
-            f"nothing. Run `import {module}` first."
-        )
-    if module not in sys.modules:
-        importlib.import_module(module)
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        _require(module)
-        try:
-            return super().find_class(module, name)
-        except AttributeError:
-            raise FxkitError(
-                f"The file needs {name} from the module {module!r}, which has no such name. "
-                "Define it as the program that saved the file did."
-            ) from None

@@ -42,6 +42,7 @@ def wrap(  # type: ignore[overload-overlap]
     effects: bool = ...,
     compile: bool = ...,
     recompute: bool = ...,
+    strict: bool = ...,
 ) -> M: ...
 @overload
 def wrap(target: type[torch.autograd.Function], /, **options: Any) -> Box[..., Any]: ...
@@ -58,6 +59,7 @@ def wrap(
     effects: bool = False,
     compile: bool = False,
     recompute: bool = False,
+    strict: bool = True,
     **unknown: Any,
 ) -> Any:
     """Keep a function or module as one node, in every tracer and compiler.
@@ -73,6 +75,8 @@ def wrap(
             capture. If it has a result, it needs ``register_fake``.
         compile: Inductor compiles the inside of the forward and of the backward operator.
         recompute: Save only the arguments, and run the body again in backward.
+        strict: A graph has one form for all of a body's paths. With ``False`` it may give zeros for
+            a gradient that a call lacks, and a copy for an argument that a call returns.
 
     Example:
         >>> @fxkit.wrap
@@ -83,7 +87,7 @@ def wrap(
     """
     tags = tuple(tags) if isinstance(tags, Iterable) and not isinstance(tags, str) else tags
     options = {"name": name, "tags": tags, "effects": effects, "compile": compile}
-    check_options(options := {**options, "recompute": recompute, **unknown})
+    check_options(options := {**options, "recompute": recompute, "strict": strict, **unknown})
     if target is None:
         return functools.partial(wrap, **options)
     if isinstance(target, staticmethod | classmethod):

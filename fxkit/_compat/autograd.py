@@ -29,6 +29,8 @@ def detached(tensor: Tensor, *, own_version: bool = False) -> Tensor:
     )
     if type(tensor) in (Tensor, nn.Parameter) and vars(tensor):
         vars(alias).update(vars(tensor))
+    if type(tensor) is nn.Parameter:
+        vars(alias)["_is_param"] = True  # `isinstance` takes it for a parameter too.
     return alias
 
 
@@ -134,3 +136,8 @@ def run_backward(
         tuple(roots), tuple(grads), keep_graph, False, tuple(inputs), True, accumulate_grad=False
     )
     return gradients
+
+
+def saved_tensor_hooks() -> object:
+    """The innermost hooks on saved tensors, also while a capture has them switched off."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)

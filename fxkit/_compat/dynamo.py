@@ -8,13 +8,13 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo import exc, trace_rules, variables
 from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import AttrSource, DictGetItemSource, GetItemSource, GlobalSource
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._guards import Source
@@ -108,9 +108,9 @@ class Frame:
             return self._follow(variable.as_proxy().node.meta["example_value"], variable)
         if isinstance(variable, variables.SymNodeVariable):
             number = variable.sym_num
-            if isinstance(number, torch.SymInt) or number.node.hint is None:
+            if not isinstance(number, torch.SymBool) or number.node.hint is None:
                 return self._follow(number, variable)
-            return variable.evaluate_expr(self._tx.output)
+            return self.specialised(variable)
         if isinstance(variable, variables.ConstantVariable):
             return variable.value
         if isinstance(variable, variables.NestedUserFunctionVariable):
@@ -171,6 +171,8 @@ class Frame:
     def _items(self, variable: Variable) -> list[tuple[Any, Any]]:
         contents = _contents(variable)
         contents.install_dict_keys_match_guard()
+        if variable.source is not None:
+            self._tx.output.guard_on_key_order.add(variable.source)
         return [(k.vt.as_python_constant(), self.python(v)) for k, v in contents.items.items()]
 
     def _new_object(self, variable: Variable, kind: Any) -> Any:
@@ -263,9 +265,7 @@ class Frame:
         for get, key in steps:
             if get is getattr:
                 handle = AttrSource(handle, key)
-            elif isinstance(key, str) or isinstance(
-                self._tx.output.resolve_source_value(handle), dict
-            ):
+            elif isinstance(key, str) or isinstance(self._resolve(handle), dict):
                 handle = DictGetItemSource(handle, key)
             else:
                 handle = GetItemSource(handle, key)
@@ -292,6 +292,72 @@ class Frame:
         if isinstance(variable, variables.ConstantVariable):
             return variable.value
         return variable.as_proxy().node.meta["example_value"]
+
+    def specialised(self, number: Variable) -> Any:
+        """The example's value of a symbolic number, which the graph is guarded on from now on."""
+        return number.evaluate_expr(self._tx.output)
+
+    def as_tensor(self, number: Variable) -> Variable:
+        """A symbolic float as a tensor. One that is an input of the graph has come in one."""
+        node = number.as_proxy().node
+        if node.target == "item" and node.args[0].op == "placeholder":
+            return self.clone_of(torch.fx.Proxy(node.args[0], number.as_proxy().tracer))
+        return self._node(torch.scalar_tensor, number.as_proxy(), dtype=torch.float64, device="cpu")
+
+    def clone_of(self, tensor: torch.fx.Proxy) -> Variable:
+        return self._node(torch.clone, tensor)
+
+    def _node(self, function: Any, *args: Any, **kwargs: Any) -> Variable:
+        return wrap_fx_proxy(
+            self._tx, self._tx.output.create_proxy("call_function", function, args, kwargs)
+        )
+
+    def module_at(self, start: Source, steps: Sequence[Any]) -> Variable:
+        """The variable of the module that some steps lead to from a source."""
+        module = self._resolve(start)
+        for get, key in steps:
+            module = get(module, key)
+        return self.variable_at(module, (start, *steps))
+
+    def _resolve(self, source: Source) -> Any:
+        output = self._tx.output
+        return eval(
+            source.name, {"G": output.global_scope, "L": output.local_scope, **_get_closure_vars()}
+        )
+
+    def earlier_compilations(self) -> int:
+        """How often Dynamo has compiled this frame before."""
+        return int(self._tx.output.dynamo_compile_id.frame_compile_id or 0)
+
+    def tell_if_copies_show(
+        self,
+        operands: Sequence[Variable],
+        results: Sequence[Variable],
+        tell: Callable[[bool], None],
+    ) -> None:
+        """Say, once the graph is complete, whether it matters if a result is an operand or a copy.
+
+        It does if the graph writes to either later, or if its caller can see both.
+        """
+        given, made = (
+            [v for v in map(self.fake, part) if isinstance(v, torch.Tensor)]
+            for part in (operands, results)
+        )
+        versions = dispatch.versions([*given, *made])
+
+        def check(module: torch.fx.GraphModule) -> None:
+            graph = module.graph
+            nodes = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
+            values = dispatch.tree_leaves([node.meta.get("example_value") for node in nodes])
+            seen = {
+                dispatch.storage_id(value) for value in values if isinstance(value, torch.Tensor)
+            }
+            are_seen = all(
+                seen.intersection(map(dispatch.storage_id, part)) for part in (given, made)
+            )
+            tell(are_seen or versions != dispatch.versions([*given, *made]))
+
+        self._tx.output.add_graph_finalizer(check)
 
     def call(
         self, op: Any, arguments: Sequence[Variable], custom: dict[str, Any]
@@ -333,24 +399,57 @@ class Frame:
             own = list(vars(value))
             self.guard(AttrSource(source, "__dict__"), lambda now: list(now) == own, description)
 
-    def sources_read(self) -> set[Source]:
-        """The sources of all that the traced code has read so far."""
-        return {guard.originating_source for guard in self._tx.output.guards}
+    def at_the_end(self, check: Callable[[Iterator[tuple[Any, Any]]], None]) -> None:
+        """When the graph is complete, call ``check`` with all that the traced code has read.
 
-    def attributes_behind(self, sources: Collection[Source]) -> Iterator[tuple[Any, str]]:
-        """The owner and the name for each of these sources that is an attribute or a buffer."""
-        resolve = self._tx.output.resolve_source_value
-        for source in sources:
-            if isinstance(source, AttrSource):
-                yield resolve(source.base), source.member
-            elif isinstance(source, DictGetItemSource) and isinstance(source.base, AttrSource):
-                is_buffer = source.base.member == "_buffers"
-                if is_buffer and isinstance(source.index, str):
-                    yield resolve(source.base.base), source.index
+        That is pairs of an object, a dict or a scope and a key, and of any object and ``None``. A
+        name counts only if code that is traced from now on spells it out.
+        """
+        traced_code, later, tx = self._tx.output.tracing_context.traced_code, set[Any](), self._tx
+        count = len(traced_code)
+        while (tx := getattr(tx, "parent", None)) is not None:
+            loops = any(step.opname in ("FOR_ITER", "JUMP_BACKWARD") for step in tx.instructions)
+            later.update(
+                step.argval
+                for step in tx.instructions[0 if loops else tx.instruction_pointer :]
+                if type(step.argval) is str
+            )
 
-    def at_the_end(self, check: Callable[[], None]) -> None:
-        """Call ``check`` when the graph is complete."""
-        self._tx.output.add_graph_finalizer(lambda _: check())
+        def is_later(pair: tuple[Any, Any]) -> bool:
+            return (
+                type(pair[1]) is not str
+                or pair[1] in later
+                or any(pair[1] in code.co_names for code in traced_code[count:])
+            )
+
+        def read() -> Iterator[tuple[Any, Any]]:
+            sources = [guard.originating_source for guard in self._tx.output.guards]
+            for guard in self._tx.output.guards:  # An attribute that was found on the class.
+                if name := getattr(guard.create_fn, "keywords", {}).get("attr"):
+                    sources.append(AttrSource(guard.originating_source, name))
+            for source in sources:  # It grows by those that they are chained to.
+                sources += [source.base] if hasattr(source, "base") else []
+                if isinstance(source, GlobalSource):
+                    yield self._tx.output.global_scope, source.global_name
+                key = getattr(source, "member", getattr(source, "index", None))
+                with contextlib.suppress(Exception):  # It names no object, or one that is absent.
+                    if isinstance(key, str | int):
+                        yield self._resolve(source.base), key
+                    yield self._resolve(source), None
+            cells = (
+                v
+                for v in self._changes.id_to_variable.items()
+                if isinstance(v[1], variables.CellVariable)
+            )
+            used = {
+                key
+                for key, cell in cells
+                if cell.pre_existing_contents is not None
+                and cell.pre_existing_contents.is_realized()
+            }
+            yield from ((value, None) for value in self._changes.keepalive if id(value) in used)
+
+        self._tx.output.add_graph_finalizer(lambda _: check(filter(is_later, read())))
 
     def default_device(self) -> torch.device | None:
         """As ``dispatch.default_device``, for the modes that the traced code is in."""

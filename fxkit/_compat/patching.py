@@ -7,6 +7,7 @@ change is noted before the change is made, and undoing twice does no harm.
 from __future__ import annotations
 
 import contextlib
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, MutableMapping
@@ -147,3 +148,36 @@ class SharedPatches:
             if not self._holders:
                 self._is_installed = False
                 self._patches.close()
+
+
+class ThreadPatches:
+    """Replacements of functions that only the threads which hold them get to see."""
+
+    def __init__(self, install: Callable[[Patches], None]) -> None:
+        """``install`` calls ``replace`` for each function."""
+        self._shared = SharedPatches(install)
+        self._thread = threading.local()
+
+    def replace(
+        self, patches: Patches, owner: object, name: str, replacement: Callable[..., Any]
+    ) -> None:
+        """Patch a function of a module or a class. Other threads still reach the original."""
+        original = getattr(owner, name)
+        is_method = not isinstance(owner, type) or inspect.isfunction(vars(owner).get(name))
+
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            is_held = getattr(self._thread, "is_held", False)
+            return (replacement if is_held else original)(*args, **kwargs)
+
+        patches.set(owner, name, choose if is_method else staticmethod(choose))
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Have the replacements in this thread for the length of a block."""
+        was_held = getattr(self._thread, "is_held", False)
+        try:
+            self._thread.is_held = True
+            with self._shared.held():
+                yield
+        finally:
+            self._thread.is_held = was_held

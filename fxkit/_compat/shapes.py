@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     FakeTensorMode,
-    maybe_get_fake_mode,
 )
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -78,12 +78,6 @@ def assume(condition: Any) -> None:
     from torch.fx.experimental.symbolic_shapes import guard_or_true
 
     guard_or_true(condition)
-
-
-def shape_env_of(values: Sequence[Any]) -> object | None:
-    """The ``ShapeEnv`` of the capture that these values belong to, if any. Each capture has one."""
-    modes = (maybe_get_fake_mode(value) for value in values if isinstance(value, torch.Tensor))
-    return next((mode.shape_env for mode in modes if mode is not None), None)
 
 
 def needs_values(error: BaseException) -> bool:
@@ -161,6 +155,10 @@ class Sandbox:
         self._variables[symbol] = variable(index)
         return self._shapes.create_symintnode(symbol, hint=example, source=source)
 
+    def sizes(self, examples: Sequence[int], numbers: Container[Any]) -> list[Any]:
+        """A symbolic integer for each variable. Those among ``numbers`` are no sizes."""
+        return [self.size(i, n, is_size=variable(i) not in numbers) for i, n in enumerate(examples)]
+
     def formula(self, value: Any) -> Any:
         """A number in terms of the variables, or ``None`` if it depends on a tensor's data."""
         found = expression(value)
@@ -181,3 +179,46 @@ class Sandbox:
         """The variables that the code has pinned to their example's value."""
         values = map(self._shapes.replace, self._variables)
         return [index for index, value in enumerate(values) if value.is_number]
+
+    def tied_variables(self) -> list[list[int]]:
+        """The variables that the code has not pinned, in groups that must change together.
+
+        Those are the ones that an equation joins, as ``n0 * n1 == n2 * n3``, if their values are equal.
+        """
+        symbols = list(self._variables)
+        values = [self._shapes.backed_var_to_val[symbol] for symbol in symbols]
+        groups = {index: {index} for index in range(len(symbols)) if index not in self.fixed()}
+        for fact in self.conditions():
+            joined = [
+                i for i in groups if getattr(fact, "rel_op", "") == "==" and fact.has(variable(i))
+            ]
+            for first, second in itertools.combinations(joined, 2):
+                if values[first] == values[second]:
+                    groups |= dict.fromkeys(group := groups[first] | groups[second], group)
+        return [sorted(group) for index, group in groups.items() if index == min(group)]
+
+    def bounds(self) -> set[int]:
+        """The integers that the code has compared a size with, as in ``if n > 128``."""
+        import sympy
+
+        facts = (guard.expr for guard in self._shapes.guards)
+        ordered = (fact for fact in facts if getattr(fact, "rel_op", "") in ("<", "<=", ">", ">="))
+        sides = (side for fact in ordered for side in fact.args)
+        return {abs(int(side)) for side in sides if isinstance(side, sympy.Integer)}
+
+
+def has_read_values(mode: FakeTensorMode) -> bool:
+    """Whether code in this mode has computed a number or a size from a tensor's data."""
+    shapes: Any = mode.shape_env
+    return any(map(shapes.is_unbacked_symint, shapes.var_to_range)) or any(
+        symbol.name.startswith("zuf") for symbol in shapes.var_to_range
+    )
+
+
+def pins_a_variable(condition: Any) -> bool:
+    """Whether a condition is of the form ``n0 == 8``."""
+    return bool(
+        getattr(condition, "rel_op", "") == "=="
+        and condition.lhs.is_Symbol
+        and condition.rhs.is_number
+    )

@@ -9,6 +9,7 @@ Unpickling a plan defines its operator, which must exist before PyTorch's loader
 
 from __future__ import annotations
 
+import ast
 import base64
 import io
 import json
@@ -25,9 +26,10 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from fxkit._boxes.ops.operator import operator_of
-from fxkit._boxes.pickling import load_without_importing
-from fxkit._compat.export.serialization import loading_numbers, saving_numbers
-from fxkit._errors import FxkitError
+from fxkit._compat.export.serialization import loading_numbers, saving_numbers, unpickling_with
+from fxkit._errors import FxkitError, first_line
+from fxkit._files import earlier_formats  # noqa: F401  # Its names must exist before a file is read.
+from fxkit._objects import unpickling
 from fxkit._objects.files import replacing
 
 #: Raise it with every change that an earlier release could not read, and keep reading the old.
@@ -71,8 +73,8 @@ def save(program: ExportedProgram, path: File, **options: Any) -> None:
 def load(path: File, **options: Any) -> ExportedProgram:
     """Load a file from :func:`save`, and define its operators from their boxes.
 
-    It imports nothing: import the modules that define the boxes first. Like
-    ``torch.export.load`` it unpickles, so load only files that you trust.
+    It imports nothing, so import the modules that define the boxes first. And it calls nothing
+    that the file names. The program that it returns does, once you run it.
 
     Example:
         >>> fxkit.save(torch.export.export(nn.ReLU(), (torch.ones(1),)), "model.pt2")
@@ -119,37 +121,71 @@ def _ties(state: dict[str, Any]) -> dict[str, str]:
 
 def _pickled(op: Any) -> str:
     try:
-        return base64.b64encode(pickle.dumps(op, protocol=5)).decode()
+        data = pickle.dumps(op, protocol=5)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise FxkitError(
             f"The operator {op} cannot be saved, because its box holds something that cannot be "
             f"pickled: {error}. Define that at the top level of a module, or dissolve the box."
         ) from error
+    return base64.b64encode(data).decode()
 
 
 def _load(file: IO[bytes], label: str, options: dict[str, Any]) -> ExportedProgram:
     start = file.tell()
     try:
-        with zipfile.ZipFile(file) as archive:
-            if damaged := archive.testzip():
-                raise zipfile.BadZipFile(f"{damaged} is damaged")
-            record = _record(archive, label)
-            ops = {
-                old: load_without_importing(base64.b64decode(data))
-                for old, data in record["operators"].items()
-            }
-            ties = record["ties"]
-            renamed = {old: str(op) for old, op in ops.items() if old != str(op)}
-            source = _with_names(archive, renamed) if renamed else file
-    except (zipfile.BadZipFile, pickle.UnpicklingError, EOFError, ValueError, KeyError) as error:
+        with unpickling.restricted():
+            with zipfile.ZipFile(file) as archive:
+                if damaged := archive.testzip():
+                    raise zipfile.BadZipFile(f"{damaged} is damaged")
+                record = _record(archive, label)
+                for name in filter(_is_a_program, archive.namelist()):
+                    json.loads(archive.read(name), object_hook=_refuse_code)
+                pickles = record["operators"].items()
+                ops = {old: unpickling.loads(base64.b64decode(data)) for old, data in pickles}
+                renamed = {old: str(op) for old, op in ops.items() if old != str(op)}
+                source = _with_names(archive, renamed) if renamed else file
+            file.seek(start)
+            with loading_numbers(), unpickling_with(unpickling):
+                program = torch.export.load(source, **options)
+        ties = record["ties"].items()
+        program.state_dict.update({name: program.state_dict[first] for name, first in ties})
+    except FxkitError:
+        raise
+    except Exception as error:  # A damaged file can make PyTorch's reader raise anything.
         raise FxkitError(
-            f"{label} is truncated, damaged or not from fxkit.save: {error}. Save it again."
+            f"{label} is truncated, damaged or not from fxkit.save ({first_line(error)}). "
+            "Save it again."
         ) from error
-    file.seek(start)
-    with loading_numbers():
-        program = torch.export.load(source, **options)
-    program.state_dict.update({name: program.state_dict[first] for name, first in ties.items()})
     return program
+
+
+def _is_a_program(entry: str) -> bool:
+    return "/models/" in entry or entry.endswith("serialized_exported_program.json")
+
+
+def _refuse_code(fields: dict[str, Any]) -> dict[str, Any]:
+    """Check those strings of a program that PyTorch evaluates, imports or writes into code."""
+    for key, text in fields.items():
+        if key in ("name", "as_name", "target") and isinstance(text, str):
+            if not re.fullmatch(r"[\w.:#]*", text):
+                raise ValueError(f"{text!r} is no name")
+        elif key == "expr_str" and not all(map(_is_a_formula, ast.walk(ast.parse(text)))):
+            raise ValueError(f"{text!r} is no formula")
+        elif key in ("in_spec", "out_spec"):
+            for module in re.findall(r'(?:fqn|default_factory_module)\\*": *\\*"([\w.]+)', text):
+                unpickling.imported(module)
+    return fields
+
+
+def _is_a_formula(part: ast.AST) -> bool:
+    """Whether a part of an expression only names SymPy's classes, symbols and numbers."""
+    if isinstance(part, ast.Call):
+        name = getattr(part.func, "id", "")
+        return name[:1].isupper() or name in ("floor", "ceiling")
+    if isinstance(part, ast.Constant):
+        return bool(re.fullmatch(r"\w+|[\d.e+-]+", str(part.value)))
+    kinds = ast.Module, ast.Expr, ast.Name, ast.keyword, ast.Load, ast.UnaryOp, ast.BinOp
+    return isinstance(part, (*kinds, ast.unaryop, ast.operator))
 
 
 def _record(archive: zipfile.ZipFile, label: str) -> dict[str, Any]:
@@ -175,7 +211,7 @@ def _with_names(archive: zipfile.ZipFile, renamed: dict[str, str]) -> IO[bytes]:
     with zipfile.ZipFile(copy, "w") as output:
         for name in archive.namelist():
             data = archive.read(name)
-            if name.endswith(".json") and "/models/" in name:
+            if _is_a_program(name):
                 data = pattern.sub(lambda m: f'"torch.ops.{renamed[m[1]]}"', data.decode()).encode()
             output.writestr(name, data)
     copy.seek(0)

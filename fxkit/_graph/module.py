@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +27,7 @@ from torch import fx, nn
 from fxkit._compat.tracing import MEMBERS
 from fxkit._graph.pickling import copy_graph, graph_from_state, graph_state
 from fxkit._graph.runtime.modes import enter_mode, leave_after_error
+from fxkit._graph.shared_state import SHARED_STATE, SharedState, Watched, check_under_dynamo
 from fxkit._late_bound import late_bound
 from fxkit._stored import stored
 
@@ -62,6 +64,8 @@ class GraphModule(fx.GraphModule):
         super().train(mode)
         if (root := self._own_root()) is not None:
             root.train(mode)  # The model's class may keep parts of it frozen.
+        if shared := vars(self).get(SHARED_STATE):
+            shared.accept_modes()
         return self
 
     def _own_root(self) -> nn.Module | None:
@@ -94,11 +98,14 @@ class GraphModule(fx.GraphModule):
         code = super().recompile()
         if self.graph.find_nodes(op="call_function", target=enter_mode, sort=False):
             type(self).forward = _leaving_modes(type(self).forward)
+        if vars(self).get(SHARED_STATE):
+            type(self).forward = _checking_shared_state(type(self).forward)
         return code
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if name != "_graph"}
         state["_tracer_cls"] = None
+        state.pop(SHARED_STATE, None)
         return _blank, (_kind(self), type(self).__name__), (state, graph_state(self.graph))
 
     def __setstate__(self, state: Any) -> None:
@@ -193,6 +200,25 @@ def _leaving_modes(forward: Callable[..., Any]) -> Callable[..., Any]:
     return forward_or_leave
 
 
+def _checking_shared_state(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def check_and_forward(self: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            check_under_dynamo(self._shared_state.key)
+        else:
+            self._shared_state.check()
+        return forward(self, *args, **kwargs)
+
+    return check_and_forward
+
+
+def watch_state(module: fx.GraphModule, *watched: Watched, **changes: Any) -> None:
+    """Have the module check more before each call. ``changes`` are fields of ``SharedState``."""
+    old = vars(module).get(SHARED_STATE) or SharedState()
+    vars(module)[SHARED_STATE] = dataclasses.replace(old, watched=old.watched + watched, **changes)
+    module.recompile()
+
+
 def on_root(root: nn.Module, graph: fx.Graph, name: str) -> GraphModule:
     """The graph module that has all the state of ``root``, which it takes over."""
     module = GraphModule(nn.Module(), fx.Graph(), name)
@@ -259,6 +285,8 @@ def copy_modules(originals: Iterable[nn.Module]) -> dict[int, Any]:
     for module in originals:
         copy_attributes(module, copies[id(module)], copies)
     for module in originals:
+        if shared := vars(module).get(SHARED_STATE):
+            vars(copies[id(module)])[SHARED_STATE] = shared.for_copies(copies)
         if isinstance(module, fx.GraphModule):
             copies[id(module)].graph = copy_graph(module.graph)
     return copies

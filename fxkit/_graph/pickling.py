@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import importlib
 import pickle
 import sys
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from torch import fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from fxkit._compat.tracing import HigherOrderOperator, OpOverload, OpOverloadPacket, codegen_of
+from fxkit._objects.unpickling import imported
 from fxkit._stored import stored
 
 _UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError, RuntimeError)
@@ -44,6 +44,7 @@ def copy_graph(graph: fx.Graph) -> fx.Graph:
     for node in graph.nodes:
         args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
         copies[node] = copied = copy_node(node, result, args, kwargs)
+        copied.name = node.name  # An export calls an input `input`, which FX would not.
         for name in [name for name in vars(copied) if not name.startswith("_")]:
             delattr(copied, name)
     return result
@@ -70,7 +71,7 @@ class _Imported:
 
 @stored("_look_up")
 def _look_up(module: str, path: str) -> Any:
-    return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    return functools.reduce(getattr, path.split("."), imported(module))
 
 
 def _by_name(value: Any) -> Any:

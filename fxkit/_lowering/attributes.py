@@ -66,7 +66,9 @@ def _users_call(
     """The module if there is one, the function that takes the arguments, and the arguments."""
     box: Definition | None = box_of(node)
     if call := operator_call(node):
-        args, kwargs = call.operator.arguments(fx.map_arg(call.operands, _fetched_if_constant))
+        operands = fx.map_arg(call.operands, _fetched_if_constant)
+        # A backward operator gets `None` for the tensors that it does not need.
+        args, kwargs = call.operator.arguments([node if v is None else v for v in operands])
     elif node.op.startswith("call_") and (box is not None or OPAQUE in tags(node)):
         args, kwargs = fx.map_arg((node.args, dict(node.kwargs)), _fetched_if_constant)
         if node.op == "call_module":

@@ -12,8 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -31,9 +30,9 @@ from fxkit._graph.module import copy_graphs, graph_modules
 from fxkit._lowering.bodies.aten import Chosen, Untraceable, aten_body, body_arguments
 from fxkit._lowering.bodies.examples import example_args, example_of
 from fxkit._lowering.bodies.inlining import inline
-from fxkit._lowering.bodies.python import python_body, traced_residual, why_untraceable
+from fxkit._lowering.bodies.python import python_body, why_untraceable
 from fxkit._lowering.bodies.selection import as_selectors, selects
-from fxkit._lowering.calls import OperatorCall, fetch_target, operator_call
+from fxkit._lowering.calls import OPERAND_SKETCHES, OperatorCall, fetch_target, operator_call
 from fxkit._objects.thread import thread_state
 from fxkit._tracers import trace
 from fxkit._tracers.example.inputs import Varying
@@ -118,7 +117,7 @@ def _is_below_autograd(node: fx.Node, call: OperatorCall) -> bool:
 
 
 def _check(node: fx.Node, box: Definition, is_program: bool) -> None:
-    """Refuse a box that no graph can stand for, and warn of a backward that gets lost."""
+    """Refuse a box that no graph can stand for, or whose backward would be lost."""
     call = operator_call(node)
     if call is None:
         raise Untraceable(box, "its node is no operator yet. Call fxkit.lower first")
@@ -127,12 +126,9 @@ def _check(node: fx.Node, box: Definition, is_program: bool) -> None:
     if reason := why_untraceable(call.operator, operands):
         raise Untraceable(box, reason)
     loses_backward = box.backward is not None or (is_program and isinstance(box.body, Apply))
-    if loses_backward and not _is_below_autograd(node, call):
-        warnings.warn(
-            f"Box {box.name} has a registered backward. Once it is dissolved, its gradient is that "
-            "of its body.",
-            stacklevel=3,
-        )
+    if loses_backward and not _is_below_autograd(node, call) and torch.is_grad_enabled():
+        reason = "its backward would be lost. For inference, call dissolve under torch.no_grad()"
+        raise Untraceable(box, reason)
 
 
 def _dissolve_program(program: ExportedProgram, chosen: Chosen) -> ExportedProgram:
@@ -169,6 +165,7 @@ def _dissolve_step(graphs: AotGraphs, chosen: Chosen) -> AotGraphs:
 
 def _dissolve_module(module: fx.GraphModule, chosen: Chosen) -> fx.GraphModule:
     result = copy_graphs(module)
+    bodies: dict[Hashable, fx.GraphModule] = {}
     for owner in list(graph_modules(result)):
         for node in list(owner.graph.nodes):
             call = operator_call(node)
@@ -178,7 +175,11 @@ def _dissolve_module(module: fx.GraphModule, chosen: Chosen) -> fx.GraphModule:
                 _inline_below_autograd(node, call, chosen)
             else:
                 supplied = [arg for arg in call.args if isinstance(arg, fx.Node)]
-                inline(node, _trace_for_any_input(node, call, chosen), supplied)
+                constants = repr(fx.map_arg(call.args, lambda given: "node"))
+                key = node.target, constants, repr(node.meta.get(OPERAND_SKETCHES) or node.name)
+                if key not in bodies:  # Equal layers are traced once.
+                    bodies[key] = _trace_for_any_input(node, call, chosen)
+                inline(node, bodies[key], supplied)
         owner.recompile()
     return result
 
@@ -193,8 +194,6 @@ def _inline_below_autograd(node: fx.Node, call: OperatorCall, chosen: Chosen) ->
     if mode is None:
         return
     with make_fx.running_on_fakes(mode), torch.no_grad():
-        if (residual := traced_residual(call.operator, examples)) is not None:
-            values[call.args[0]] = call.args[0].meta["val"] = residual
         for inner in added:
             if inner.op == "get_attr":
                 values[inner] = fetch_target(inner)

@@ -12,10 +12,12 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from fxkit._boxes.ops.flatten.state import CallFlattener
+from fxkit._boxes.ops.flatten.tree import Unsupported
 from fxkit._boxes.sketch import sketch
 from fxkit._compat import shapes
 from fxkit._compat.dispatch import tree_leaves, tree_map_only
-from fxkit._compat.modules import derived_attributes
+from fxkit._compat.modules import BUFFERS, PARAMETERS, derived_attributes
 from fxkit._errors import (
     FxkitError,
     LoweringError,
@@ -24,8 +26,9 @@ from fxkit._errors import (
     did_you_mean,
     user_line,
 )
-from fxkit._graph.module import Subgraph, copy_graphs, graph_modules
+from fxkit._graph.module import Subgraph, copy_graphs, graph_modules, watch_state
 from fxkit._graph.runtime import pick, run_checkpointed
+from fxkit._graph.shared_state import Watched
 from fxkit._graph.tags import OPAQUE, check_tag, tags
 from fxkit._lowering.calls import (
     SKETCH,
@@ -38,8 +41,8 @@ from fxkit._lowering.calls import (
 from fxkit._lowering.planning.planner import Lowering, Planner, ValueOf
 from fxkit._lowering.regions import RegionMaker
 from fxkit._lowering.rewriting import Rewriter
-from fxkit._lowering.staleness import StalenessCheck
 from fxkit._objects.dry_run import dry_run
+from fxkit._objects.reads import CodeThatRan, Reads
 
 #: Is shown a node and its arguments before it runs, and gives a function that takes its result.
 Visit = Callable[[fx.Node, ValueOf], Callable[[Any], object]]
@@ -101,16 +104,41 @@ def lower(
 
     plans = _plan(result, selected, example, planner)
     planner.python_calls.unbox()
-    staleness = StalenessCheck()
-    for owner in owners:
-        rewriter = Rewriter(owner, staleness)
+    rewriters = list(map(Rewriter, owners))
+    for owner, rewriter in zip(owners, rewriters, strict=True):
         for node in list(owner.graph.nodes):
             if lowering := plans.get(node):
                 rewriter.replace(node, lowering)
         owner.recompile()
-    if staleness:
-        result.register_forward_pre_hook(staleness)
-    return _without_recurrent_layers(result)
+    result = _without_recurrent_layers(result)
+    _watch_settings(result, rewriters)
+    return result
+
+
+def _watch_settings(module: fx.GraphModule, rewriters: list[Rewriter]) -> None:
+    """Guard what the operators hold copies of. The objects that they share stay live."""
+    leaves = [leaf for rewriter in rewriters for leaf in rewriter.leaves.values()]
+    roots = [*leaves, *(body for rewriter in rewriters for body in rewriter.bodies.values())]
+    live_box = max(rewriter.live_box for rewriter in rewriters)
+    flattener = CallFlattener()
+    for root in roots:
+        with contextlib.suppress(Unsupported):  # It has no operator, as a lazy module has none.
+            flattener.state(root, (None,), "")
+    # The graph fetches the tensors that modules hold by name, and other ones as they are now.
+    by_name = {
+        (id(holder), name)
+        for leaf in leaves
+        for part in leaf.modules()
+        for holder in (vars(part), vars(part)[PARAMETERS], vars(part)[BUFFERS])
+        for name, value in holder.items()
+        if isinstance(value, Tensor) or name in derived_attributes(vars(part), hooks=True)
+    }
+    if roots:
+        ran = CodeThatRan.in_reach_of(*roots)
+        reads = Reads(roots, ran, copied=flattener.is_copied, ignored=by_name)
+        watch_state(module, Watched(roots, reads, "call fxkit.lower"))
+    if live_box:
+        watch_state(module, live_box=live_box)
 
 
 def _graphs_to_lower(module: fx.GraphModule, tag: str) -> list[fx.GraphModule]:

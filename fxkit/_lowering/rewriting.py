@@ -38,10 +38,9 @@ from fxkit._compat.modules import MEMBERS
 from fxkit._graph.names import fresh_name
 from fxkit._graph.outline import VALUE_KEYS, copy_value_meta
 from fxkit._graph.runtime import guard
-from fxkit._graph.runtime.objects import refill
+from fxkit._graph.runtime.objects import refill, store
 from fxkit._lowering.calls import OPERAND_SKETCHES
 from fxkit._lowering.planning.planner import Lowering, last_line_of
-from fxkit._lowering.staleness import Reference, StalenessCheck
 from fxkit._tracers.recording.errors import brief
 
 #: One step of a path: ``getattr`` or ``operator.getitem``, and its key.
@@ -101,8 +100,13 @@ class _Part(NamedTuple):
 class Rewriter:
     """Rewrites the nodes of one graph module, in order."""
 
-    def __init__(self, owner: fx.GraphModule, staleness: StalenessCheck) -> None:
-        self._owner, self._graph, self._staleness = owner, owner.graph, staleness
+    def __init__(self, owner: fx.GraphModule) -> None:
+        self._owner, self._graph = owner, owner.graph
+        #: The leaves whose settings are built into operators, by ``id``.
+        self.leaves: dict[int, nn.Module] = {}
+        #: The bodies whose variables hold tensors or modules that the graph now passes, by ``id``.
+        self.bodies: dict[int, object] = {}
+        self.live_box = ""
         #: For each structured result that some user takes whole, the node that builds it.
         self._wholes: dict[fx.Node, fx.Node] = {}
         #: The attributes that are read afresh on each call, as inputs are.
@@ -112,7 +116,7 @@ class Rewriter:
 
     def replace(self, node: fx.Node, lowering: Lowering) -> None:
         """Replace the node with its operator, which takes over its name and its notes."""
-        plan, call, assumed, sketches = lowering
+        plan, call, assumed, sketches, assigned = lowering
         defined, inputs = define(plan), node.all_input_nodes
         self._varying.update(assumed)
         self._watch_settings(node, lowering)
@@ -129,6 +133,8 @@ class Rewriter:
             ]
             # The call may move them, so they are fetched before it.
             fetched = {index: self._object(path, plan) for index, path in objects.items()}
+            for index in assigned:
+                operands[index] = self._renewed(operands[index])
             args = defined.packing.pack(operands)
             new = self._graph.create_node("call_function", defined.op, args, name=f"{node.name}_")
             new.meta = {k: v for k, v in node.meta.items() if k not in ("is_wrapped", "fxkit_box")}
@@ -146,17 +152,25 @@ class Rewriter:
                 self._graph.erase_node(given)
 
     def _watch_settings(self, node: fx.Node, lowering: Lowering) -> None:
-        """Have the settings checked that go into the operator. With effects, none do."""
+        """Note whose settings go into the operator. With effects, none do."""
         signature = lowering.plan.signature
         if signature.box.effects:
+            self.live_box = signature.box.name if signature.box.is_module else self.live_box
             return
         if signature.form.callee != Body():
-            self._staleness.watch_settings(signature.box)
+            self.bodies[id(signature.box.body)] = signature.box.body
         for source in (node, *node.all_input_nodes):
             if source.op == ("call_module" if source is node else "get_attr"):
                 value = operator.attrgetter(str(source.target))(self._owner)
                 if isinstance(value, nn.Module) and not isinstance(value, fx.GraphModule):
-                    self._staleness.watch_settings(value)
+                    self.leaves[id(value)] = value
+
+    def _renewed(self, buffer: fx.Node) -> fx.Node:
+        """Give a buffer a new tensor for the operator to write to, as the body's assignment does."""
+        path, _, name = str(buffer.target).rpartition(".")
+        clone = self._graph.call_method("clone", (buffer,))
+        self._graph.call_function(store, (self._graph.create_node("get_attr", path), name, clone))
+        return clone
 
     def _objects_of(self, lowering: Lowering) -> dict[int, Path]:
         """The paths to the arguments that the call changes or refers to in its result, by index."""
@@ -250,8 +264,8 @@ class Rewriter:
         ``block.up.weight``. Steps that no name can express, as into a list, become nodes.
         """
         pending: list[Step] = []
-        start, name = value, self._name_for(value, name, pending)
-        for position, (get, key) in enumerate(steps):
+        name = self._name_for(value, name, pending)
+        for get, key in steps:
             parent, value = value, get(value, key)
             is_member = get is operator.getitem and len(pending) == 1 and pending[0][1] in MEMBERS
             is_attribute = isinstance(parent, nn.Module) and key not in MEMBERS
@@ -259,9 +273,7 @@ class Rewriter:
                 name, pending = f"{name}.{key}", []
             else:
                 pending.append((get, key))
-            had_steps, name = bool(pending), self._name_for(value, name, pending)
-            if had_steps and not pending:
-                self._staleness.watch_reference(Reference(start, steps[: position + 1], value))
+            name = self._name_for(value, name, pending)
         # ``Graph.get_attr`` warns about attributes that are not tensors, such as ``training``.
         return self._from_node(self._graph.create_node("get_attr", str(name)), pending)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import operator
+import types
 from collections.abc import Collection
 from typing import Any
 
@@ -47,7 +49,13 @@ def largest_magnitude(tensor: Tensor) -> float:
     """The largest finite absolute value of a floating-point tensor, and 0 for any other."""
     if not (tensor.is_floating_point() or tensor.is_complex()) or not tensor.numel():
         return 0.0
-    return float(tensor.detach().abs().nan_to_num(0, 0, 0).max())
+    return float(
+        (tensor.float() if tensor.itemsize == 1 else tensor)
+        .detach()
+        .abs()
+        .nan_to_num(0, 0, 0)
+        .max()
+    )
 
 
 def difference(
@@ -69,3 +77,18 @@ def difference(
     except AssertionError as error:
         return " ".join(str(error).split())
     return ""
+
+
+#: The types of the commonest constants, for checks that must be quick.
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+_IMMUTABLE = (
+    *(type, enum.Enum, types.ModuleType, types.EllipsisType, types.BuiltinFunctionType),
+    *(torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo),
+)
+
+
+def is_immutable(value: Any) -> bool:
+    """Whether a value cannot change. By Python's convention, only those hash by their value."""
+    kind: Any = type(value)
+    by_value = kind.__eq__ is not object.__eq__ and kind.__hash__ not in (None, object.__hash__)
+    return isinstance(value, _IMMUTABLE) or value is None or by_value

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 import math
 import sys
 import types
@@ -12,6 +13,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 EMPTY: Any = object()
+
+#: The key under which the globals of a ``rebound`` copy have those that they were copied from.
+ORIGINAL_GLOBALS = "__fxkit_globals__"
 
 
 def signature_of_function(function: Callable[..., Any], **options: Any) -> inspect.Signature:
@@ -89,7 +93,7 @@ def rebound(function: types.FunctionType, values: dict[int | str, Any]) -> types
     closure = tuple(types.CellType(values[i]) if i in values else cell for i, cell in cells)
     scope = function.__globals__
     if named := {name: value for name, value in values.items() if isinstance(name, str)}:
-        scope = scope | named
+        scope = {ORIGINAL_GLOBALS: scope} | scope | named
     copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
     for name in functools.WRAPPER_ASSIGNMENTS:  # From Python 3.14 they leave annotations deferred.
@@ -151,3 +155,15 @@ def returns_a_value(function: Any) -> bool:
         or (step.opname == "RETURN_VALUE" and (last.opname, last.argval) != ("LOAD_CONST", None))
         for last, step in zip(steps, steps[1:], strict=False)  # noqa: RUF007
     )
+
+
+def compares_identities(code: types.CodeType) -> bool:
+    """Whether the code has an ``is`` between two values of which the second is no constant."""
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return any(step.opname == "IS_OP" and last.opname != "LOAD_CONST" for last, step in pairs)
+
+
+def assigned_names(code: types.CodeType) -> set[str]:
+    """The attributes and the globals that the code assigns to."""
+    steps = dis.get_instructions(code)
+    return {step.argval for step in steps if step.opname in ("STORE_ATTR", "STORE_GLOBAL")}

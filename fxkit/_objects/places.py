@@ -21,7 +21,6 @@ import pickle
 import random
 import sys
 import types
-import warnings
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -269,10 +268,9 @@ class Position(Place):
         if index is not None:
             self.holder.__setstate__(index)
         elif not self.is_library:
-            warnings.warn(
-                f"fxkit ran the code that takes items from `{self.label}`, and cannot put them "
-                "back. Keep that code in a box with effects=True, which never runs at capture.",
-                stacklevel=1,
+            raise FxkitError(
+                f"The code takes items from `{self.label}`, which a capture cannot put back. Keep "
+                "that code in a box with effects=True, which never runs at capture."
             )
 
 

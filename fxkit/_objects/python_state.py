@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from fxkit._compat.patching import PatchLog
 from fxkit._objects.functions import mentioned_names
-from fxkit._objects.places import Array, Cell, Entries, Items, Place, Variable, is_pickled
+from fxkit._objects.places import Array, Cell, Entries, Items, Place, Position, Variable, is_pickled
 from fxkit._objects.walk import Visit, visits
 
 #: A larger NumPy array is copied only if some code names it.
@@ -150,8 +150,8 @@ class PythonState:
     def restore(self, changed: list[Place] | None = None) -> None:
         """Put back what has changed. ``changed`` saves a second search, if it was just found."""
         places = self.changed_places() if changed is None else changed
-        # An array that has no copy raises, so those come last.
-        for place in sorted(places, key=lambda place: isinstance(place, Array)):
+        # An array that has no copy raises, and so does a generator, so those come last.
+        for place in sorted(places, key=lambda place: isinstance(place, Array | Position)):
             place.restore()
 
     def clear_filled_caches(self) -> None:

@@ -58,6 +58,11 @@ class Change(NamedTuple):
         return f"{label}.{self.key}" if is_named else label
 
     @property
+    def address(self) -> tuple[int, Any]:
+        """The ``id`` of what holds the state, and its key there. The key of a cell is ``None``."""
+        return id(self.place.holder), None if isinstance(self.place, Cell) else self.key
+
+    @property
     def is_attribute(self) -> bool:
         """Whether it is an attribute or a buffer of the module ``place.owner``."""
         state = {} if self.place.owner is None else vars(self.place.owner)

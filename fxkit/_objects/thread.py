@@ -31,6 +31,8 @@ class _Thread(threading.local):
     dissolves: Callable[[Any], bool] | None = None
     #: Where this thread's printing goes, if not to ``sys.stdout``.
     printed: io.StringIO | None = None
+    #: Collects the code that is running, for a capture that will guard what it has read.
+    ran: dict[Any, Any] | None = None
 
 
 this_thread = _Thread()

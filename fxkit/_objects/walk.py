@@ -122,7 +122,7 @@ def _parts(value: Any, code: bool, opaque: bool) -> tuple[list[Place], list[Chil
     if issubclass(kind, type | types.ModuleType):
         is_local = isinstance(value, type) and "<locals>" in value.__qualname__
         return _namespace_parts(value) if code or (opaque and is_local) else ([], [])
-    places, fixed = places_in(value), _fixed_children(value)
+    places, fixed = places_in(value), fixed_children(value)
     if code and isinstance(value, fx.GraphModule):
         fixed += [(None, node.target) for node in value.graph.nodes if node.op == "call_function"]
     if code and kind is weakref.ref:
@@ -135,7 +135,8 @@ def _parts(value: Any, code: bool, opaque: bool) -> tuple[list[Place], list[Chil
     return places, fixed
 
 
-def _fixed_children(value: Any) -> list[Child]:
+def fixed_children(value: Any) -> list[Child]:
+    """What a tuple, a method, a partial or a decorator holds for good."""
     kind = type(value)
     if issubclass(kind, tuple | frozenset):
         return list(enumerate(value))
@@ -192,7 +193,7 @@ def _function_parts(function: types.FunctionType, code: bool) -> tuple[list[Plac
 
 def _namespace_parts(namespace: type | types.ModuleType) -> tuple[list[Place], list[Child]]:
     """The parts of a class or of a Python module."""
-    members, filename = vars(namespace), _file_of(namespace)
+    members, filename = vars(namespace), file_of(namespace)
     if not is_user_file(filename):
         return [], []
     if not isinstance(namespace, type):
@@ -203,7 +204,7 @@ def _namespace_parts(namespace: type | types.ModuleType) -> tuple[list[Place], l
     return [Namespace(namespace)], bases
 
 
-def _file_of(namespace: Any) -> str:
+def file_of(namespace: Any) -> str:
     """Where a class or a module is defined. Code that has no file is the user's."""
     name = namespace.__module__ if isinstance(namespace, type) else namespace.__name__
     package = str(name).partition(".")[0]
@@ -214,7 +215,7 @@ def _file_of(namespace: Any) -> str:
 
 
 def _is_library(namespace: Any) -> bool:
-    filename = _file_of(namespace)
+    filename = file_of(namespace)
     return is_user_file(filename) and is_installed(filename)
 
 

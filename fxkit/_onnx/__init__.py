@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fxkit._errors import FxkitError
+from fxkit._stitch import pieces
 
 if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
@@ -66,6 +67,6 @@ def require_extra() -> None:
 def export_pieces(stitched: Any, folder: os.PathLike[str], options: dict[str, Any]) -> Any:
     """What ``Stitched.to_onnx`` does."""
     require_extra()
-    pass  # RELAYOUT
+    # RELAYOUT
 
     return pieces.export_pieces(stitched, Path(folder), options)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops.infer.metadata import Autocast, autocasting
@@ -23,8 +23,6 @@ from fxkit._graph.runtime import augmented
 from fxkit._lowering.bodies.python import python_body, why_untraceable
 from fxkit._lowering.calls import fetch_target, home_of, operator_call
 from fxkit._objects.dry_run import dry_run
-from fxkit._objects.functions import surroundings
-from fxkit._objects.python_state import PythonState
 from fxkit._objects.structure import LITERALS
 from fxkit._recognize.autocast import on_trial_device
 from fxkit._recognize.examples import (
@@ -36,7 +34,7 @@ from fxkit._recognize.examples import (
     is_large,
     specs_in,
 )
-from fxkit._recognize.operators import Traits, is_arithmetic, traits_of
+from fxkit._recognize.operators import Traits, traits_of
 from fxkit._recognize.runs import Run
 
 #: The Python modules whose functions are PyTorch's operators or plain arithmetic.
@@ -60,8 +58,6 @@ class Behaviour:
     numbers: list[float]
     #: The integers that its arguments or a layer's settings spell out, such as a dimension.
     integers: list[int]
-    #: The integers at which it may change its ways when a size passes them, as ``x[:100]`` does.
-    limits: list[int]
     draws: bool
     #: The position of the input that it writes to and returns.
     written: int | None
@@ -107,6 +103,10 @@ class Behaviours:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Behaviour | None] = {}
+
+    def of_constant(self, tensor: Tensor) -> Behaviour:
+        key = tensor.item(), tensor.dtype
+        return self._known.get(key) or self._known.setdefault(key, _constant_behaviour(tensor))  # type: ignore[return-value]
 
     def of(
         self,
@@ -159,12 +159,15 @@ class _Call:
         self._target: Any = node.target
         self._box, self._operator_call = box_of(node), operator_call(node)
         self._layer: nn.Module | None = None
+        self._written: int | None = None
         if node.op == "call_module":
             # `functional_call` and `train` change a module, and the user's must stay as it is.
             layer = fetch_target(node)
             self._layer = copy_modules(layer.modules())[id(layer)]
 
     def __call__(self, *values: Any) -> Any:
+        values = tuple(v.clone() if at == self._written else v for at, v in enumerate(values))
+
         def filled_in(arg: Any) -> Any:
             value = values[arg.index] if isinstance(arg, _Input) else arg
             return TRIAL_DEVICE if isinstance(value, torch.device) else value
@@ -209,31 +212,22 @@ class _Call:
         settings = _leaves_of([own_attributes(part) for part in parts])
         floats = [value for value in (*constants, *settings, *examples) if type(value) is float]
         integers = [value for value in (*constants, *settings) if type(value) is int]
+        # The region's trials share their inputs, so a call that works in place gets a copy.
+        follows_mode, self._written = (
+            self._follows_mode(inputs, run),
+            returned if run.written else None,
+        )
         return Behaviour(
             self,
             run.names,
             _traits_of(run, examples, noted),
-            numbers=floats + run.numbers,
+            numbers=floats + run.numbers + _held_number(run.result, examples),
             integers=integers,
-            limits=self._limits(integers, examples, noted, run),
             draws=run.draws,
             written=returned if run.written else None,
             is_view=not run.written and any(map(run.is_view, tree_leaves(run.result))),
-            follows_mode=self._follows_mode(inputs, run),
+            follows_mode=follows_mode,
         )
-
-    def _limits(self, integers: list[int], examples: list[Any], noted: Any, run: Run) -> list[int]:
-        """Neither the 8 in ``x / 8`` nor that in ``x.view(-1, 8)`` is a limit."""
-        specs = specs_in([noted, *examples])
-        if self._box:
-            integers = [*integers, *integers_in_code(self._box.body).difference(run.numbers)]
-        elif run.names and is_arithmetic(run.names) and all(s.is_differentiable for s in specs):
-            return []
-        sizes = {size for spec in specs for size in spec.shape}
-        given = [example for example in examples if type(example) is int]
-        slices = [leaf for leaf in tree_leaves(self._arguments) if isinstance(leaf, slice)]
-        bounds = [bound for bound in _leaves_of(slices) if type(bound) is int]
-        return bounds + [number for number in (*integers, *given) if number not in sizes]
 
     def _is_self_contained(self, examples: list[Any]) -> bool:
         """Whether a box needs no values, changes no Python state, and reads only its own inputs."""
@@ -265,33 +259,34 @@ class _Call:
         return (other.names, other.numbers, other.written) != (run.names, run.numbers, run.written)
 
 
-def integers_in_code(body: Callable[..., Any]) -> set[int]:
-    """The integers that a function and those that it calls spell out, or name in a variable."""
-    pending: list[Any] = []
-    for function in PythonState(body).functions:
-        if isinstance(function, types.FunctionType):
-            pending += function.__code__, function.__defaults__
-            pending += [value for _, value in surroundings(function)]
-    found = set()
-    while pending:
-        item = pending.pop()
-        if isinstance(item, types.CodeType):
-            pending += item.co_consts
-        elif isinstance(item, tuple):
-            pending += item
-        elif isinstance(item, slice):
-            pending += item.start, item.stop
-        elif type(item) is int:
-            found.add(item)
-    return found
-
-
 def _traits_of(run: Run, examples: list[Any], noted: Any) -> Traits:
     """``einsum("bd,bd->b", x, x)`` is a matrix product to ATen, but only a way to write a sum."""
     traits = traits_of(run.names)
     counts = {count_elements([spec]) for spec in specs_in(examples)}
     is_sum = len(counts) == 1 and count_elements([noted]) < min(counts)
     return traits._replace(products=0) if is_sum else traits
+
+
+def _held_number(result: Any, examples: list[Any]) -> list[float]:
+    """The number in a tensor that is made from none, as by ``torch.tensor(0.25)``."""
+    is_number = isinstance(result, Tensor) and result.ndim == 0 and result.is_floating_point()
+    return [float(result)] if is_number and not result.is_meta and not specs_in(examples) else []
+
+
+def _constant_behaviour(tensor: Tensor) -> Behaviour:
+    """For an attribute that is a tensor with one number in it, which a box may take as a ``float``."""
+    value, dtype = tensor.item(), tensor.dtype
+    return Behaviour(
+        lambda: torch.full((), value, dtype=dtype),
+        [],
+        Traits(),
+        [value],
+        [],
+        False,
+        None,
+        False,
+        False,
+    )
 
 
 def _leaves_of(arguments: Any) -> list[Any]:

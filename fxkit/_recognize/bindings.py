@@ -2,7 +2,7 @@
 
 For ``rms_norm(x, weight, eps: float)`` and the region ``w * (h / (square(h) + 1e-5).sqrt())``:
 
-1. The orders ``x=h, weight=w`` and ``x=w, weight=h`` both give the region's shape.
+1. The body runs, and gives the region's shape, with ``x=h, weight=w`` and with ``x=w, weight=h``.
 2. The region computes with 2 and 1e-5, so those and a few more numbers are the choices for ``eps``.
 3. One trial, the *glance*, shows that only ``x=h, weight=w`` with a small ``eps`` comes near.
 
@@ -12,20 +12,28 @@ Each outcome is remembered by the region's structure, so a model's second layer 
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 
 from fxkit._recognize.conditions import MOST_ELEMENTS, trial_examples
-from fxkit._recognize.examples import TensorSpec, count_elements
-from fxkit._recognize.patterns import MOST_BINDINGS, Binding, Leaf, Pattern, filled_in
+from fxkit._recognize.examples import TensorSpec, blanks, count_elements
+from fxkit._recognize.patterns import MOST_BINDINGS, Binding, Leaf, Pattern
 from fxkit._recognize.regions import Region
-from fxkit._recognize.trials import NEAR, Trials, distance
+from fxkit._recognize.trials import NEAR, ORDINARY, Trials, distance
 
 #: One tensor for two parameters is unlikely, so it is tried only with this many likely constants.
 _MOST_WITH_SHARED_LEAVES = 8
+
+#: Up to this many tensors, one of a region's may be given to several, as in `attention(x, x, x)`.
+_MOST_WITH_REPEATS = 4
+#: How many orders of a region's tensors are glanced at, of those that give its shape.
+_MOST_ORDERS = 120
 
 
 class Nearest(NamedTuple):
@@ -51,24 +59,29 @@ class Binder:
         self._bindings: dict[Hashable, Iterator[Binding]] = {}
         self._glances: dict[Hashable, list[Tensor] | None] = {}
 
-    def may_fit(self, leaves: Sequence[TensorSpec], result: TensorSpec) -> bool:
+    def may_fit(
+        self, leaves: Sequence[TensorSpec], result: TensorSpec, transposed: Sequence[fx.Node]
+    ) -> bool:
         """A quick test: whether some order of these tensors gives the main result this shape."""
         pattern = self._pattern
         if not pattern.may_give(result, any(spec.is_differentiable for spec in leaves)):
             return False
-        if int in pattern.constants.values():  # The shape may depend on the region's integers.
+        if transposed or int in pattern.constants.values():  # The region's integers may count.
             return True
         specs = sorted(leaves, key=lambda spec: spec.shape)
         key = result.shape, *specs
         if key not in self._fits:
-            fitting = self._shaped(pattern.main, specs, result.shape, {}, lambda _: [False, True])
+            inputs, plain = blanks(specs, in_double=True), list(map(Leaf, range(len(specs))))
+            fitting = self._shaped(
+                pattern.main, inputs, result.shape, {}, lambda _: [False, True], plain, specs
+            )
             self._fits[key] = next(fitting, None) is not None
         return self._fits[key]
 
     def bindings(self, region: Region, result: int, given: Binding) -> Iterator[Binding]:
         """Those that pass the glance for one result of the body, from the likeliest on.
 
-        They extend ``given``, and like it they hold nodes of the graph in place of each ``Leaf``.
+        They extend ``given``, and like it they hold a ``NodeLeaf`` in place of each ``Leaf``.
         """
         given = with_leaves(given, region)
         key = region.key, result, repr(given)
@@ -76,25 +89,60 @@ class Binder:
         stored = self._bindings.get(key) or self._passing(region, result, given)
         self._bindings[key], bindings = itertools.tee(stored)
         for binding in bindings:
-            yield filled_in(binding, region.inputs)
+            yield {
+                name: NodeLeaf(region.inputs[v.index], v.adapter) if isinstance(v, Leaf) else v
+                for name, v in binding.items()
+            }
 
     def _shaped(
         self,
         result: int,
-        specs: list[TensorSpec],
+        inputs: list[Any],
         shape: tuple[int, ...],
         given: Binding,
-        choices: Callable[[str], list[object]],
+        constants: Callable[[str], list[object]],
+        leaves: list[Leaf],
+        kinds: Sequence[object] | None = None,
+        is_promising: Callable[[Any], bool] = lambda last: True,
     ) -> Iterator[Binding]:
-        """The bindings that give a result this shape. No ``float`` is taken to change a shape."""
-        pattern = self._pattern
-        names = pattern.open_constants(result, given)
-        names = [name for name in names if pattern.constants[name] is not float]
-        for order in pattern.orders(result, len(specs), given):
-            for values in itertools.product(*map(choices, names)):
-                binding = order | dict(zip(names, values, strict=True))
-                if whole := pattern.completed(binding, specs, result, shape):
-                    yield whole
+        """The bindings that use every leaf and give a result this shape. No ``float`` changes one.
+
+        Of leaves that have equal ``kinds``, only the first that is unused is tried.
+        """
+        pattern, needed = self._pattern, self._pattern.needs[result]
+        indices = {leaf.index for leaf in leaves}
+
+        def unused_in(binding: Binding) -> set[int]:
+            used = (v for name, v in binding.items() if name in needed or name in given)
+            return indices - {value.index for value in used if isinstance(value, Leaf)}
+
+        def choices(name: str, binding: Binding) -> list[Leaf]:
+            if name not in needed:  # It only has to let the body run.
+                return [leaf for leaf in leaves if not leaf.adapter]
+            unused = unused_in(binding)
+            others = len(needed.intersection(pattern.tensors) - binding.keys()) - 1
+            may_repeat = others >= len(unused) and len(pattern.tensors) <= _MOST_WITH_REPEATS
+            found = sorted(
+                (leaf for leaf in leaves if may_repeat or leaf.index in unused),
+                key=lambda leaf: leaf.index not in unused,
+            )
+            by_kind = {
+                (kinds[leaf.index], leaf.index in unused) if kinds else leaf: leaf
+                for leaf in reversed(found)
+            }
+            return list(reversed(by_kind.values()))
+
+        names = [
+            n for n in pattern.open_constants(result, given) if pattern.constants[n] is not float
+        ]
+        for values in itertools.product(*map(constants, names)):
+            start, seen = pattern.stand_ins | given | dict(zip(names, values, strict=True)), set()
+            for binding, run in pattern.completions(start, inputs, choices, is_promising):
+                own = repr([binding[name] for name in pattern.tensors if name in needed])
+                fits = len(run.result) == len(pattern.needs) and run.result[result].shape == shape
+                if fits and not unused_in(binding) and own not in seen:
+                    seen.add(own)
+                    yield binding
 
     def _passing(self, region: Region, result: int, given: Binding) -> Iterator[Binding]:
         pattern, shape = self._pattern, region.result_specs[0].shape
@@ -102,17 +150,32 @@ class Binder:
         def choices(name: str) -> list[object]:
             return pattern.choices(name, region)
 
-        shaped = list(self._shaped(result, region.leaf_specs, shape, given, choices))
-        if not shaped:
-            return
-        examples = trial_examples(region)
+        examples, leaves = trial_examples(region), _leaves_of(region)
         if count_elements(examples) > MOST_ELEMENTS:
-            self.nearest.setdefault(region.key, Nearest(region, shaped[0], None))
+            inputs = blanks(region.leaf_specs, in_double=True)
+            for binding in itertools.islice(
+                self._shaped(result, inputs, shape, given, choices, leaves), 1
+            ):
+                self.nearest.setdefault(region.key, Nearest(region, binding, None))
             return
-        expected = self._trials.glance(region, examples)
+        computed: list[Any] = []
+        expected = self._trials.glance(functools.partial(region, computed=computed), examples)
         if expected is None:
             return
+        # Of many tensors with one shape, the right one makes the body compute what the region does.
+        totals = [_total(value) for value in computed]
+        inputs = self._trials.inputs(
+            examples[: len(region.leaf_specs)], ORDINARY._replace(gradients=False)
+        )
 
+        def is_promising(last: Any) -> bool:
+            total = _total(last)
+            return last is None or any(math.isclose(total, other, rel_tol=1e-6) for other in totals)
+
+        found_shapes = self._shaped(
+            result, inputs, computed[-1].shape, given, choices, leaves, None, is_promising
+        )
+        shaped = list(itertools.islice(found_shapes, _MOST_ORDERS))
         floats = [n for n in pattern.open_constants(result, given) if pattern.constants[n] is float]
         distinct = [binding for binding in shaped if not self._shared(binding, result)]
         bindings = (
@@ -158,15 +221,35 @@ class Binder:
         """The parameters of one result that have the same leaf as another."""
         needs = self._pattern.needs[result]
         leaves = {name: v for name, v in binding.items() if name in needs and isinstance(v, Leaf)}
-        counts = collections.Counter(leaves.values())
-        return {name: leaf for name, leaf in leaves.items() if counts[leaf] > 1}
+        counts = collections.Counter(leaf.index for leaf in leaves.values())
+        return {name: leaf for name, leaf in leaves.items() if counts[leaf.index] > 1}
+
+
+def _leaves_of(region: Region) -> list[Leaf]:
+    """Each of a region's tensors, and then the negation of each mask and the transposes."""
+    specs = list(enumerate(region.leaf_specs))
+    leaves = [Leaf(index) for index, _ in specs]
+    leaves += [Leaf(index, "logical_not") for index, spec in specs if spec.dtype is torch.bool]
+    return leaves + [Leaf(index, "adjoint") for index in region.permuted]
+
+
+def _total(value: Any) -> float:
+    """A number that tells most tensors apart, and that a reshape leaves as it is."""
+    return float((value.detach() * 1).abs().sum()) if isinstance(value, Tensor) else math.nan
+
+
+class NodeLeaf(NamedTuple):
+    """A ``Leaf`` apart from any region."""
+
+    node: fx.Node
+    adapter: Any
 
 
 def with_leaves(binding: Binding, region: Region) -> Binding:
-    """The binding with a ``Leaf`` in place of each node."""
+    """The binding with a ``Leaf`` in place of each ``NodeLeaf``."""
     return {
-        name: Leaf(region.inputs.index(value)) if isinstance(value, fx.Node) else value
-        for name, value in binding.items()
+        name: Leaf(region.inputs.index(v.node), v.adapter) if isinstance(v, NodeLeaf) else v
+        for name, v in binding.items()
     }
 
 

@@ -52,6 +52,9 @@ def _why_inside_is_needed(steps: Steps, region: Region) -> str:
             for user in member.users:
                 if _is_unknown(steps, user):
                     return f"the node {user.name} is given a tensor inside it, and may set a hook"
+    for writer in members.intersection(map(steps.writers.get, region.cut.leaves)):
+        if writer not in region.results and not members.issuperset(steps.readers(writer)):
+            return "it writes to one of its tensors, and other nodes use what it has written"
     for result in region.results:
         source = result
         while source in members and steps[source].behaviour.is_view:

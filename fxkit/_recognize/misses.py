@@ -6,12 +6,13 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from torch import fx
 
-from fxkit._boxes.marks import box_of
-from fxkit._errors import is_user_file
+from fxkit._errors import FxkitError, is_user_file
+from fxkit._graph.tags import OPAQUE, tags
 from fxkit._lowering.calls import fetch_target
 from fxkit._recognize.bindings import Nearest
 from fxkit._recognize.conditions import trial_examples
-from fxkit._recognize.operators import notable
+from fxkit._recognize.operators import UNLIMITED, notable
+from fxkit._recognize.patterns import MOST_BINDINGS
 from fxkit._recognize.regions import Region, cuts_of
 from fxkit._recognize.search import Search, SearchedGraph
 from fxkit._recognize.trials import Comparison, Differs, why_body_fails
@@ -23,7 +24,12 @@ def explain_miss(search: Search, graphs: Sequence[SearchedGraph]) -> str:
     start = f"Box {pattern.box.name} matches nothing in this graph"
     if not pattern.needs and pattern.failure is not None:
         return f"{start}: on all the tensors that were tried, {why_body_fails(pattern.failure)}."
-    closest = _taken_earlier(search, graphs) or search.turned_down or _closest(search, graphs)
+    if pattern.has_given_up:
+        raise FxkitError(
+            f"The search for box {pattern.box.name} found nothing in {MOST_BINDINGS} ways to bind "
+            "its tensors, and gave up. Split it into smaller boxes, or use a Registry."
+        )
+    closest = _taken_earlier(search, graphs) or nearest_miss(search, graphs)
     hints = _layers_kept_whole(graphs)
     if closest is None:
         return "\n".join([f"{start}, which has no call that can be looked through.", *hints])
@@ -44,16 +50,18 @@ def explain_miss(search: Search, graphs: Sequence[SearchedGraph]) -> str:
 
 
 def _layers_kept_whole(graphs: Sequence[SearchedGraph]) -> list[str]:
-    """A line on the leaves that have layers inside, if there are any."""
-    nodes = (node for graph in graphs for node in graph.steps.position if node.op == "call_module")
-    leaves = (fetch_target(node) for node in nodes if not box_of(node))
-    names = {
-        type(leaf).__name__
-        for leaf in leaves
-        if any(True for _ in leaf.children()) and not isinstance(leaf, fx.GraphModule)
-    }
-    listed = ", ".join(sorted(names))
-    return [f"Nothing inside {listed} is searched, unless you trace with inline=."] if names else []
+    """A line on the leaves that are not searched, if there are any."""
+    names = set()
+    for node in (node for graph in graphs for node in graph.steps.position):
+        leaf = fetch_target(node) if node.op == "call_module" else None
+        if leaf is not None and not isinstance(leaf, fx.GraphModule):
+            names.update(
+                [type(leaf).__name__] if list(leaf.children()) or OPAQUE in tags(node) else []
+            )
+        elif OPAQUE in tags(node) and not any(node in graph.steps for graph in graphs):
+            names.add(getattr(node.target, "__name__", node.name))
+    listed, way = ", ".join(sorted(names)), "with inline=, or without auto_leaves"
+    return [f"Nothing inside {listed} is searched, unless you trace {way}."] if names else []
 
 
 def line_of(node: fx.Node) -> str:
@@ -76,27 +84,38 @@ def _taken_earlier(search: Search, graphs: Sequence[SearchedGraph]) -> tuple[Reg
     return None
 
 
-def _closest(search: Search, graphs: Sequence[SearchedGraph]) -> tuple[Region, str] | None:
-    """The region whose operators and values are most like the body's, and how it differs."""
+def nearest_miss(
+    search: Search, graphs: Sequence[SearchedGraph], least: float = 0.0
+) -> tuple[Region, str] | None:
+    """The unclaimed region that is most like the body, and how it differs.
+
+    Its score is twice the share of operators that the two have in common, plus up to 1 for values that
+    come near. It must be above ``least``.
+    """
     pattern, alike = search.pattern, _most_alike(search, graphs)
-    if not alike:
-        return None
     for region in alike:
         next(search.binder.bindings(region, pattern.main, {}), None)  # It fills in `nearest`.
 
-    def likeness(region: Region) -> float:
-        return _likeness(region.names, pattern.names)
+    def is_unclaimed(region: Region) -> bool:
+        members = region.cut.members
+        return any(region.results[0] in g.steps and g.claimed.isdisjoint(members) for g in graphs)
 
-    def score(entry: Nearest) -> float:
-        region, _, distance = entry
-        # Unrelated values are at a distance of about 0.7.
-        return likeness(region) + (0 if distance is None else max(0, 1 - 2 * distance))
-
-    nearest = max(search.binder.nearest.values(), key=score, default=None)
-    region = max(alike, key=likeness)
-    # A region that could be run says more than one that only has some of the body's operators.
-    if nearest is not None and (likeness(region) < 0.75 or score(nearest) >= likeness(region)):
-        return nearest.region, _how_it_differs(search, nearest)
+    # Unrelated values are at a distance of about 0.7.
+    found: list[tuple[float, Region, str | Nearest]] = [
+        *((1.1, region, reason) for region, reason in search.turned_down.values()),
+        *((max(0, 1 - 2 * (n.distance or 0)), n.region, n) for n in search.binder.nearest.values()),
+        *((-0.25, region, "") for region in alike),
+    ]
+    scores = [
+        (near + 2 * _likeness(r.names, pattern.names), r, why)
+        for near, r, why in found
+        if is_unclaimed(r)
+    ]
+    score, region, reason = max(scores, key=lambda entry: entry[0], default=(-1.0, None, ""))
+    if region is None or score < least - 0.25:
+        return None
+    if reason:
+        return region, reason if isinstance(reason, str) else _how_it_differs(search, reason)
     shapes = ", ".join(str(list(spec.shape)) for spec in region.leaf_specs)
     result = list(region.result_specs[0].shape)
     if len(region.leaf_specs) > len(pattern.tensors):
@@ -129,7 +148,9 @@ def _most_alike(search: Search, graphs: Sequence[SearchedGraph]) -> list[Region]
             if key in seen:  # It is most likely the same as in an earlier layer.
                 continue
             seen.add(key)
-            for cut in cuts_of(steps, root, len(pattern.tensors) + 1):
+            for cut in cuts_of(
+                steps, root, len(pattern.tensors) + 1, UNLIMITED, graph.claimed, pattern.most_steps
+            ):
                 names = (name for node in cut.members for name in steps[node].behaviour.names)
                 likeness, count = _likeness(names, pattern.names), len(cut.leaves)
                 if count not in best or likeness > best[count][0]:

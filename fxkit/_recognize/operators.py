@@ -31,12 +31,7 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-#: The matrix products in each operator.
-_PRODUCTS = {
-    **dict.fromkeys(_words("mm bmm mv dot addmm baddbmm addmv convolution"), 1),
-    _ATTENTION: 2,
-}
+_PRODUCTS = _words("mm bmm mv dot addmm baddbmm addmv convolution")
 #: The other operators that combine many elements into one. A largest element counts as smooth,
 #: since random values make each element the largest in turn.
 REDUCTIONS = _words(
@@ -47,7 +42,7 @@ REDUCTIONS = _words(
 _PERIODIC = _words("sin cos tan polar")
 _LOGARITHMS = _words("log log2 log10 log1p")
 #: The other smooth functions that arithmetic and roots cannot spell.
-_TRANSCENDENTAL = {_ATTENTION, *_LOGARITHMS} | _words(
+_TRANSCENDENTAL = _LOGARITHMS | _words(
     """exp exp2 expm1 logaddexp logsumexp sigmoid logit log_sigmoid_forward tanh sinh cosh asinh
     acosh atanh asin acos atan erf erfc erfinv special_ndtr silu gelu mish glu softplus elu celu
     _softmax _safe_softmax _log_softmax"""
@@ -101,7 +96,7 @@ UNLIMITED = Traits._make([sys.maxsize] * len(Traits._fields))
 
 def traits_of(names: Sequence[str]) -> Traits:
     """The traits of code that calls these operators."""
-    products = sum(_PRODUCTS.get(name, 0) for name in names)
+    products = sum(name in _PRODUCTS for name in names)
     reductions, *others = (
         sum(name in kind for name in names)
         for kind in (REDUCTIONS, _PERIODIC, _TRANSCENDENTAL, _CONDITIONS)
@@ -124,7 +119,7 @@ def traits_of_spellings(names: Sequence[str], mixed_sums: int) -> tuple[Traits, 
         transcendental=min(own.transcendental, 1) if _LOGARITHMS.isdisjoint(names) else 0,
     )
     # Attention selects only when it is given a mask of `bool`.
-    selecting = {_ATTENTION, "_safe_softmax", "tril", "triu", *_CONDITIONS, *_BOUNDS}
+    selecting = {"_safe_softmax", "tril", "triu", *_CONDITIONS, *_BOUNDS}
     can_select = not selecting.isdisjoint(names)
     most = Traits(
         products=own.products + mixed_sums,
@@ -140,13 +135,8 @@ def traits_of_spellings(names: Sequence[str], mixed_sums: int) -> tuple[Traits, 
 def notable(names: Iterable[str]) -> collections.Counter[str]:
     """The operators in which a reader would look for a difference, in the words that one writes."""
     found = (name for name in names if name not in ("clone", "_to_copy", "_unsafe_view"))
-    plain = ("matmul" if _PRODUCTS.get(name) == 1 else name.lstrip("_") for name in found)
+    plain = ("matmul" if name in _PRODUCTS else name.lstrip("_") for name in found)
     return collections.Counter(name.removeprefix("safe_") for name in plain)
-
-
-def is_arithmetic(names: Iterable[str]) -> bool:
-    """Whether these operators only compute each element from those in the same place."""
-    return _ARITHMETIC.issuperset(names)
 
 
 @dataclasses.dataclass

@@ -1,38 +1,36 @@
-"""A box as something to look for: its parameters, and the ways to bind them to a region."""
+"""A box as something to look for: its parameters, and what its body does."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import heapq
 import inspect
 import itertools
 import math
+import operator
 import re
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from fxkit._boxes.box import Box
+from fxkit._compat.dispatch import tree_leaves
 from fxkit._errors import FxkitError
 from fxkit._objects.equality import same_values
 from fxkit._objects.functions import signature_of_function
-from fxkit._recognize.behaviours import integers_in_code
-from fxkit._recognize.examples import TRIAL_DEVICE, TensorSpec, blanks
+from fxkit._recognize.examples import TensorSpec, blanks
 from fxkit._recognize.operators import UNLIMITED, Traits, traits_of_spellings
-from fxkit._recognize.regions import Region
-from fxkit._recognize.runs import Run
+from fxkit._recognize.regions import MOST_STEPS, Region
+from fxkit._recognize.runs import Run, Unbound
 from fxkit._recognize.trials import ORDINARY, Function, Trials
 
-#: Every order of a region's tensors is tried with every choice of its constants, up to this many.
+#: For one region, the body is run with at most this many bindings, whole or in part.
 MOST_BINDINGS = 6000
-_MOST_TENSORS = 6
-#: Up to this many tensors, one of a region's may be given to several, as in `attention(x, x, x)`.
-_MOST_WITH_REPEATS = 4
+_MOST_TENSORS, _MOST_FLOATS = 10, 3
 _KINDS: dict[str, type] = {"float": float, "int": int, "bool": bool}
-#: About how many values a region offers for each type of constant.
-_USUAL_CHOICES: dict[type, int] = {float: 8, int: 4, bool: 2}
 #: What a constant is while its value does not matter.
 _STAND_INS: dict[type, Any] = {float: 0.5, int: 1, bool: False}
 
@@ -42,6 +40,23 @@ class Leaf:
     """Stands for the input of a region at this position."""
 
     index: int
+    #: The method of a tensor that adapts it, if the region has no node for just what the box wants.
+    adapter: Literal["", "logical_not", "adjoint"] = ""
+
+    def of(self, inputs: Sequence[Any]) -> Any:
+        value = inputs[self.index]
+        return getattr(value, self.adapter)() if self.adapter else value
+
+
+class _Unbound(Tensor):
+    """What a body gets for a parameter that has no tensor yet. Any use of it says so."""
+
+    parameter: str
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        used = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Unbound))
+        raise Unbound(next(used).parameter)
 
 
 #: For some parameters of a box, a ``Leaf``, a constant or ``None``.
@@ -62,15 +77,30 @@ class Pattern:
         failure: The last error that the body has raised.
     """
 
-    def __init__(self, box: Box[..., Any]) -> None:
-        """Raises ``FxkitError`` for a box that cannot be searched for. The body does not run."""
+    def __init__(self, box: Box[..., Any], *, with_backward: bool = True) -> None:
+        """Raises ``FxkitError`` for a box that cannot be searched for. The body does not run.
+
+        ``with_backward`` has the trials take their gradients from a registered backward.
+        """
         self.box = box
+        #: What the trials call. A kernel need not take their tensors, and stands for the body.
+        self._tried: Any = box.body
+        if with_backward and box.backward is not None:
+            self._tried = box.successor(box.body)
+            self._tried.kernels = {}
         self._parameters = _parameters_of(box)
         kinds = {name: _kind_of(parameter) for name, parameter in self._parameters.items()}
         self.tensors = [name for name, kind in kinds.items() if kind is Tensor]
         self.constants = {name: kind for name, kind in kinds.items() if kind in _STAND_INS}
         self._optional = {name for name, p in self._parameters.items() if _may_be_none(p)}
         self._check_size()
+        self._unbound = {name: torch.empty(0).as_subclass(_Unbound) for name in self.tensors}
+        for name, tensor in self._unbound.items():
+            tensor.parameter = name
+        #: How many steps another spelling of one result may have.
+        self.most_steps = MOST_STEPS
+        #: Whether the search has reached ``MOST_BINDINGS`` for some region.
+        self.has_given_up = False
         self.needs: list[set[str]] = []
         self.main = 0
         self.names: list[str] = []
@@ -80,20 +110,16 @@ class Pattern:
         self._gives_only_floats = False
         #: The kinds of dtype that the body gives for integers and for masks.
         self._kinds_without_floats: set[type] = set()
-        self._numbers: list[float] = []
-        self._shapes: dict[Hashable, list[tuple[int, ...]] | None] = {}
 
     def _check_size(self) -> None:
-        name, count = self.box.name, len(self.tensors)
-        if not count:
+        name, floats = self.box.name, list(self.constants.values()).count(float)
+        if not self.tensors:
             raise FxkitError(f"Box {name} takes no tensor, so there is nothing to look for.")
-        choices = math.prod(_USUAL_CHOICES[kind] for kind in self.constants.values())
-        if count > _MOST_TENSORS or math.factorial(count) * choices > MOST_BINDINGS:
+        if len(self.tensors) > _MOST_TENSORS or floats > _MOST_FLOATS:
             raise FxkitError(
-                f"Box {name} has too many parameters to search for: each order of its {count} "
-                f"tensors would be tried with each choice of its {len(self.constants)} constants. "
-                "Split it into smaller boxes, write some constants into its body, or name the code "
-                "that it stands for in a Registry."
+                f"Box {name} has too many parameters to search for: the most is {_MOST_TENSORS} "
+                f"tensors and {_MOST_FLOATS} floats. Split it into smaller boxes, write some "
+                "constants into its body, or name the code that it stands for in a Registry."
             )
 
     def arguments(self, values: Binding) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -110,8 +136,8 @@ class Pattern:
         """The box as a function of a region's inputs, which returns a tuple."""
 
         def function(*inputs: Any) -> tuple[Tensor, ...]:
-            args, kwargs = self.arguments(filled_in(binding, inputs))
-            result = self.box(*args, **kwargs)
+            args, kwargs = self.arguments(self._unbound | filled_in(binding, inputs))
+            result = self._tried(*args, **kwargs)
             self.returns_tuple = isinstance(result, tuple | list)
             results = tuple(result) if self.returns_tuple else (result,)
             if not results or not all(isinstance(value, Tensor) for value in results):
@@ -132,16 +158,59 @@ class Pattern:
             return True
         return _kind_of_dtype(result.dtype) in self._kinds_without_floats
 
-    def orders(self, result: int, leaf_count: int, given: Binding) -> Iterator[Binding]:
-        """Each way to give all the leaves to the tensors of one result, but for ``given`` ones."""
-        names = [name for name in self.tensors if name in self.needs[result] and name not in given]
-        taken = frozenset(value for value in given.values() if isinstance(value, Leaf))
-        optional = tuple(name in self._optional for name in names)
-        for values in _orders(optional, leaf_count, taken):
-            yield given | dict(zip(names, values, strict=True))
-
     def open_constants(self, result: int, given: Binding) -> list[str]:
         return [name for name in self.constants if name in self.needs[result] and name not in given]
+
+    def completions(
+        self,
+        start: Binding,
+        inputs: Sequence[Any],
+        choices: Callable[[str, Binding], Iterable[Leaf]],
+        is_promising: Callable[[Any], bool] = lambda last: True,
+    ) -> Iterator[tuple[Binding, Run]]:
+        """Each way to give the other tensor parameters some of the inputs so that the body runs.
+
+        A parameter is bound when the body comes to use it, so a tensor of the wrong shape fails at
+        once, and takes with it every order of the remaining ones. Bindings go first with which the
+        body has computed tensors that ``is_promising`` knows.
+        """
+        open_names = [name for name in self.tensors if name not in start]
+        absent = [[{}, {name: None}] for name in open_names if name in self._optional]
+        starts = (
+            functools.reduce(operator.or_, parts, start) for parts in itertools.product(*absent)
+        )
+        turn = itertools.count()
+        pending = [(0, -len(start), next(turn), binding) for binding in starts]
+        for _ in range(MOST_BINDINGS):
+            if not pending:
+                return
+            doubts, depth, _, binding = heapq.heappop(pending)
+            try:
+                run = self.attempt(binding, inputs)
+            except Unbound as needed:
+                doubts, name = doubts + (not is_promising(needed.last)), needed.args[0]
+            else:
+                name = (
+                    next((name for name in open_names if name not in binding), None)
+                    if run
+                    else None
+                )
+                if run and name is None:
+                    yield binding, run
+            for leaf in choices(name, binding) if name else ():
+                heapq.heappush(pending, (doubts, depth - 1, next(turn), binding | {name: leaf}))
+        self.has_given_up = True
+
+    def learn_from(self, specs: Sequence[TensorSpec], trials: Trials) -> bool:
+        """``learn`` from the first choice among these kinds of tensor on which the body runs."""
+        leaves = list(map(Leaf, range(len(specs))))
+        inputs = blanks(specs, in_double=True)
+        for binding, _ in self.completions(self.stand_ins, inputs, lambda name, binding: leaves):
+            chosen = [specs[binding[name].index] for name in self.tensors if binding[name]]
+            if len(chosen) == len(self.tensors) and self.learn(chosen, trials):
+                break
+        self.has_given_up = False
+        return bool(self.needs)
 
     def choices(self, name: str, region: Region) -> list[Any]:
         """The values to try for a constant, from the likeliest on."""
@@ -157,53 +226,17 @@ class Pattern:
             found += _floats_for(region, is_thorough=is_alone)
         return list(dict.fromkeys([*found, None] if name in self._optional else found))
 
-    def completed(
-        self, binding: Binding, specs: Sequence[TensorSpec], result: int, shape: tuple[int, ...]
-    ) -> Binding | None:
-        """A binding of all parameters with which one result has this shape, if there is any.
-
-        Tensors that the result does not need get one of the others, or ``None``, so that it runs.
-        """
-        missing = [name for name in self.tensors if name not in binding]
-        fillings: list[Binding] = [dict.fromkeys(missing, Leaf(i)) for i in range(len(specs))]
-        fillings += [f | dict.fromkeys(self._optional.intersection(missing)) for f in fillings]
-        for filling in fillings if missing else [{}]:
-            whole = self._stand_ins | filling | binding
-            shapes = self._result_shapes(whole, specs)
-            if shapes and len(shapes) == len(self.needs) and shapes[result] == shape:
-                return whole
-        return None
-
-    @functools.cached_property
-    def limits(self) -> list[int]:
-        """The integers in the body's code that it may compare a size with, or cut a tensor at."""
-        return sorted(integers_in_code(self.box.body).difference(self._numbers))
-
-    def learn_from_samples(self, trials: Trials) -> None:
-        """Try small tensors of some ranks, of which one may be a mask, until the body runs."""
-        count = len(self.tensors)
-        all_ranks = sorted(itertools.product((2, 1, 4), repeat=count), key=lambda r: len(set(r)))
-        for ranks, mask in itertools.product(all_ranks[:100], (None, *range(count))):
-            dtypes = [torch.bool if index == mask else torch.float32 for index in range(count)]
-            specs = [
-                TensorSpec((4,) * rank, dtype, TRIAL_DEVICE, tuple(range(rank)))
-                for rank, dtype in zip(ranks, dtypes, strict=True)
-            ]
-            if self.learn(specs, trials):
-                return
-
     def learn(self, specs: Sequence[TensorSpec], trials: Trials) -> bool:
         """Fill in the attributes, if the body runs on such tensors, one for each of ``tensors``.
 
         Each parameter is changed in turn. That shows which results depend on it, and which
         operators the body calls only for some values of it.
         """
-        binding = self._stand_ins | {name: Leaf(index) for index, name in enumerate(self.tensors)}
-        if not self._result_shapes(binding, specs):
-            return False
+        binding = self.stand_ins | {name: Leaf(index) for index, name in enumerate(self.tensors)}
         # The second half are other tensors of the same kinds.
-        inputs = trials.inputs([*specs, *specs], ORDINARY._replace(gradients=None))
-        first = self._attempt(binding, inputs)
+        inputs = trials.inputs([*specs, *specs], ORDINARY._replace(gradients=False))
+        self._drop_backward_if_it_fails(binding, trials.inputs(specs, ORDINARY))
+        first = self.attempt(binding, inputs)
         if first is None:
             return False
 
@@ -212,23 +245,24 @@ class Pattern:
         for name, value in binding.items():
             is_tensor = isinstance(value, Leaf)
             changed = Leaf(value.index + len(specs)) if is_tensor else type(value)(not value)
-            other = self._attempt(binding | {name: changed}, inputs)
+            other = self.attempt(binding | {name: changed}, inputs)
             for index in _changed(first.result, other.result if other else ()):
                 self.needs[index].add(name)
             for index in _changed(first.reduced, other.reduced if other else ()):
                 reduced_from[index].update([name] if is_tensor else ())
             runs += filter(None, [other])
             if name in self._optional:
-                runs += filter(None, [self._attempt(binding | {name: None}, inputs)])
+                runs += filter(None, [self.attempt(binding | {name: None}, inputs)])
         self.main = self.needs.index(max(self.needs, key=len))
         # A parameter that has shown no effect here may have one on other values.
         self.needs[self.main].update(binding.keys() - set().union(*self.needs))
 
-        self.names, self._numbers = first.names, first.numbers
+        self.names = first.names
+        self.most_steps = 14 + 2 * max(len(run.names) for run in runs)
         self._learn_traits(runs, mixed_sums=sum(len(sources) > 1 for sources in reduced_from))
         for dtype in torch.long, torch.bool:
             ones = [x if x.dtype is torch.bool else torch.ones_like(x, dtype=dtype) for x in inputs]
-            if run := self._attempt(binding, ones):
+            if run := self.attempt(binding, ones):
                 self._kinds_without_floats.update(_kind_of_dtype(r.dtype) for r in run.result)
         self._gives_only_floats = all(r.is_floating_point() for run in runs for r in run.result)
         return True
@@ -243,24 +277,24 @@ class Pattern:
             self.least = Traits._make(map(min, zip(*least, strict=True)))
 
     @functools.cached_property
-    def _stand_ins(self) -> Binding:
+    def stand_ins(self) -> Binding:
         defaults = {name: self._parameters[name].default for name in self.constants}
         return {
             name: defaults[name] if type(defaults[name]) is kind else _STAND_INS[kind]
             for name, kind in self.constants.items()
         }
 
-    def _result_shapes(
-        self, binding: Binding, specs: Sequence[TensorSpec]
-    ) -> list[tuple[int, ...]] | None:
-        values = filled_in(binding, [(spec.shape, spec.dtype) for spec in specs])
-        key = tuple(values[name] for name in (*self.tensors, *self.constants))
-        if key not in self._shapes:
-            run = self._attempt(binding, blanks(specs, in_double=True))
-            self._shapes[key] = [tuple(result.shape) for result in run.result] if run else None
-        return self._shapes[key]
+    def _drop_backward_if_it_fails(self, binding: Binding, inputs: Sequence[Any]) -> None:
+        """A backward in Triton does not take the trials' tensors. The body then gives the gradients."""
+        run = self.attempt(binding, inputs) if self._tried is not self.box.body else None
+        try:
+            for result in (r for r in (run.result if run else ()) if r.requires_grad):
+                result.backward(torch.ones_like(result), retain_graph=True)
+        except Exception:
+            self._tried = self.box.body
 
-    def _attempt(self, binding: Binding, inputs: Sequence[Any]) -> Run | None:
+    def attempt(self, binding: Binding, inputs: Sequence[Any]) -> Run | None:
+        """A run of the body, or ``None`` if it fails. It raises ``Unbound`` if it needs more."""
         try:
             return Run(self.bound(binding), inputs, stands_for=torch.float32)
         except _BadResult as error:
@@ -276,7 +310,7 @@ class _BadResult(Exception):
 
 def filled_in(binding: Binding, inputs: Sequence[Any]) -> dict[str, Any]:
     """The binding with each ``Leaf`` replaced by that one of the inputs."""
-    return {name: inputs[v.index] if isinstance(v, Leaf) else v for name, v in binding.items()}
+    return {name: v.of(inputs) if isinstance(v, Leaf) else v for name, v in binding.items()}
 
 
 def _kind_of_dtype(dtype: torch.dtype) -> type:
@@ -292,24 +326,6 @@ def _changed(before: Sequence[Tensor], after: Sequence[Tensor]) -> list[int]:
         for index, tensor in enumerate(before)
         if index >= len(after) or not same_values(tensor, after[index])
     ]
-
-
-@functools.lru_cache(maxsize=256)
-def _orders(
-    optional: tuple[bool, ...], leaf_count: int, taken: frozenset[Leaf]
-) -> list[tuple[Leaf | None, ...]]:
-    """The values for some parameters that use each leaf not yet ``taken``. Repeats come last."""
-    leaves = [Leaf(index) for index in range(leaf_count)]
-
-    def repeats(values: Sequence[Leaf | None]) -> int:
-        used = [*taken, *filter(None, values)]
-        return len(used) - len(set(used))
-
-    choices = [[*leaves, None] if is_optional else leaves for is_optional in optional]
-    found = [values for values in itertools.product(*choices) if {*values, *taken} >= set(leaves)]
-    if len(optional) > _MOST_WITH_REPEATS:
-        return [values for values in found if not repeats(values)]
-    return sorted(found, key=repeats)
 
 
 def _floats_for(region: Region, is_thorough: bool) -> list[float]:

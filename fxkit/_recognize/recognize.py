@@ -34,10 +34,13 @@ from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops.definition import Definition
 from fxkit._compat import shapes
 from fxkit._compat.dispatch import outside_capture, tree_leaves
+from fxkit._compat.dispatch.contexts import sdpa_backends
 from fxkit._errors import FxkitError, LoweringError
-from fxkit._graph.module import copy_graphs, graph_modules
-from fxkit._lowering.calls import SKETCH, has_noted_value, noted_value
+from fxkit._graph.module import copy_graphs, graph_modules, watch_state
+from fxkit._graph.shared_state import Watched
+from fxkit._lowering.calls import SKETCH, fetch_target, has_noted_value, noted_value
 from fxkit._objects.dry_run import dry_run
+from fxkit._objects.reads import CodeThatRan, Reads
 from fxkit._objects.thread import thread_state
 from fxkit._recognize.autocast import autocast_of_nodes
 from fxkit._recognize.behaviours import Behaviours
@@ -124,6 +127,10 @@ def _recognize(module: fx.GraphModule, patterns: list[Pattern]) -> fx.GraphModul
 
     for owner, graph, its_matches in zip(owners, graphs, matches, strict=True):
         Replacer(owner, graph.steps).replace_all(its_matches)
+    nodes = (node for found in matches for match in found for node in match.region.nodes)
+    if layers := [fetch_target(node) for node in nodes if node.op == "call_module"]:
+        reads = Reads(layers, CodeThatRan(), tensors=False)  # Their settings are in the calls now.
+        watch_state(result, Watched(layers, reads, "call fxkit.recognize"))
     for miss in misses:
         warnings.warn(miss, stacklevel=3)
     return result
@@ -141,6 +148,8 @@ def _leaving_no_trace(patterns: list[Pattern]) -> Iterator[None]:
         dry_run(*functions, on_fakes=True),
         thread_state(tracer=None, dissolves=_is_its_body),
         torch.enable_grad(),
+        # The CPU's fused attention trusts its sizes, and writes past the end for a wrong one.
+        sdpa_backends("MATH"),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")  # They would be about tensors that the user never made.
@@ -149,7 +158,7 @@ def _leaving_no_trace(patterns: list[Pattern]) -> Iterator[None]:
 
 def _is_its_body(box: Definition) -> bool:
     """Whether a trial calls the box's body. A registered backward must be compared too."""
-    return box.backward is None and not box.effects
+    return (box.backward is None or bool(box.kernels)) and not box.effects
 
 
 def _graphs_to_search(module: fx.GraphModule) -> list[fx.GraphModule]:

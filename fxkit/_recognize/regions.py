@@ -52,6 +52,7 @@ def cuts_of(
     most_leaves: int,
     most: Traits = UNLIMITED,
     claimed: Container[fx.Node] = (),
+    most_steps: int = MOST_STEPS,
 ) -> Iterator[Cut]:
     """The cuts of a step, from the fewest members to the most. None of those is in ``claimed``."""
     segment = steps[root].segment
@@ -60,8 +61,7 @@ def cuts_of(
         return node in steps and steps[node].segment == segment and node not in claimed
 
     def can_be_leaf(node: fx.Node) -> bool:
-        """A tuple cannot, nor a tensor that its one reader writes to."""
-        return isinstance(steps.examples[node], TensorSpec) and node not in steps.written
+        return isinstance(steps.examples[node], TensorSpec)  # A tuple cannot.
 
     def grown(cut: _GrowingCut) -> Iterator[_GrowingCut]:
         settled = cut.settled
@@ -80,7 +80,7 @@ def cuts_of(
             settled = settled | {node}
 
     level = [_GrowingCut(frozenset(), frozenset(), [root], Traits())] if can_take_in(root) else []
-    for _ in range(MOST_STEPS):
+    for _ in range(min(most_steps, MOST_STEPS)):
         level = [larger for cut in level for larger in grown(cut)]
         level = sorted(level, key=lambda cut: len(cut.settled) + len(cut.open))[:_MOST_GROWN]
         if not level:
@@ -100,6 +100,8 @@ class Region:
         inputs: The leaves in the order of first use, and then what else comes from outside, such as
             a size or a ``training`` flag.
         results: The nodes whose values the function returns.
+        permuted: The positions of the inputs that a ``permute`` has made. A box may want them with
+            the last two dimensions the other way round.
         key: Equal for regions that compute the same from the same examples, as in equal layers.
     """
 
@@ -118,12 +120,16 @@ class Region:
         place = {node: index for index, node in enumerate((*self.inputs, *self.nodes))}
         self._sources = [tuple(place[n] for n in steps[node].inputs) for node in self.nodes]
         self._returned = tuple(place[node] for node in results)
-        self.key: Hashable = (*self.behaviours, *self._sources, self._returned)
+        self.permuted = [i for i, node in enumerate(self.inputs) if steps.is_permuted(node)]
+        self.key: Hashable = (*self.behaviours, *self._sources, self._returned, *self.permuted)
 
-    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+    def __call__(self, *inputs: Any, computed: list[Any] | None = None) -> tuple[Any, ...]:
+        """``computed`` gets the value of each step, and last of all the first result."""
         values = list(inputs)
         for behaviour, sources in zip(self.behaviours, self._sources, strict=True):
             values.append(behaviour.function(*(values[index] for index in sources)))
+        if computed is not None:
+            computed += [*values[len(inputs) :], values[self._returned[0]]]
         return tuple(values[index] for index in self._returned)
 
     @functools.cached_property
@@ -137,10 +143,6 @@ class Region:
     @functools.cached_property
     def integers(self) -> list[int]:
         return [number for behaviour in self.behaviours for number in behaviour.integers]
-
-    @functools.cached_property
-    def limits(self) -> list[int]:
-        return [number for behaviour in self.behaviours for number in behaviour.limits]
 
 
 def _with_size_steps(steps: Steps, cut: Cut) -> set[fx.Node]:

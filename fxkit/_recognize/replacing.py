@@ -35,7 +35,7 @@ from fxkit._lowering.calls import SKETCH, fetch_target, has_noted_value, noted_v
 from fxkit._recognize.conditions import Condition, Read
 from fxkit._recognize.hazards import waiting_for
 from fxkit._recognize.misses import line_of
-from fxkit._recognize.patterns import filled_in
+from fxkit._recognize.patterns import Leaf
 from fxkit._recognize.search import Match
 from fxkit._recognize.steps import Steps
 
@@ -75,7 +75,7 @@ class Replacer:
         for match in sorted(matches, key=lambda match: -max(map(place, match.region.results))):
             self._erase(match)
         for node in self._steps.added.values():
-            if not node.users:
+            if not node.users and node not in self._erased:
                 self._graph.erase_node(node)
         self._owner.recompile()
 
@@ -95,6 +95,8 @@ class Replacer:
                 if not match.verdict.keeps_layout[index]:
                     order = match.region.result_specs[index].order
                     values[index] = self._laid_out(values[index], old, order)
+                elif self._steps.is_written_after(old, last):  # The box may have saved it.
+                    values[index] = self._unary(aten.clone.default, values[index], old)
                 old.replace_all_uses_with(values[index])
             if "val" in last.meta:
                 with autocasting(match.region.autocast):
@@ -111,7 +113,17 @@ class Replacer:
     ) -> tuple[fx.Node, list[fx.Node]]:
         """The box's node, and a node for each of its results."""
         pattern, results = match.pattern, match.region.results
-        args, kwargs = pattern.arguments(filled_in(match.binding, inputs))
+        values = dict(match.binding)
+        for name, leaf in match.binding.items():
+            if isinstance(leaf, Leaf):
+                values[name] = inputs[leaf.index]
+                if leaf.adapter:
+                    values[name] = self._unary(
+                        getattr(aten, leaf.adapter).default, values[name], last
+                    )
+                if self._steps.is_written_after(match.region.inputs[leaf.index], last):
+                    values[name] = self._unary(aten.clone.default, values[name], last)
+        args, kwargs = pattern.arguments(values)
         call = _placed_like(last, self._graph.call_function(pattern.box, args, kwargs))
         shared = set.intersection(*(set(tags(node)) for node in match.region.cut.members))
         tags(call).update(shared, pattern.box.tags)
@@ -138,12 +150,19 @@ class Replacer:
             back = [order.index(dim) for dim in range(len(order))]
             steps = [(aten.permute.default, list(order)), *steps, (aten.permute.default, back)]
         for target, *args in steps:
-            source, node = node, self._graph.call_function(target, (node, *args))
-            if "val" in source.meta:
-                with source.meta["val"].fake_mode:
-                    node.meta["val"] = target(source.meta["val"], *args)
-            _placed_like(like, node)
+            node = self._unary(target, node, like, *args)
         return copy_value_meta(like, node)
+
+    def _unary(self, target: Any, source: fx.Node, like: fx.Node, *args: Any) -> fx.Node:
+        """A new call of an operator on one tensor, with its value noted as that tensor's is."""
+        node = self._graph.call_function(target, (source, *args))
+        for key in {"val", "example_value"}.intersection(source.meta):
+            with source.meta[key].fake_mode:
+                node.meta[key] = target(source.meta[key], *args)
+        if SKETCH in source.meta:
+            with shapes.Sandbox().mode:
+                node.meta[SKETCH] = sketch(target(source.meta[SKETCH].make(), *args))
+        return _placed_like(like, node)
 
     def _make_operator(self, call: fx.Node, results: list[fx.Node]) -> list[fx.Node]:
         """Put a trace of the call in its place, and return what then stands for ``results``."""
@@ -211,7 +230,11 @@ class Replacer:
         if not isinstance(side, Read):
             return side
         node = inputs[side.input]
-        if side.aspect != "value":
+        if side.aspect == "autocast":
+            device = self._graph.call_function(getattr, (node, "device"))
+            kind = self._graph.call_function(getattr, (device, "type"))
+            node = self._graph.call_function(torch.is_autocast_enabled, (kind,))
+        elif side.aspect != "value":
             node = self._graph.call_function(getattr, (node, side.aspect))
         if side.dim is not None:
             node = self._graph.call_function(operator.getitem, (node, side.dim))
@@ -234,6 +257,10 @@ class Replacer:
     def _guard_layer_modes(self, match: Match, last: fx.Node) -> None:
         """A dropout layer in ``eval()`` has gone into the box, and ``train()`` cannot wake it."""
         for node in match.region.nodes:
+            if node.op == "get_attr" and not has_noted_value(last):  # Its number is in the call.
+                (number,) = self._steps[node].behaviour.numbers
+                where = f"Box {match.pattern.box.name} matches only if {node.target} == {number}"
+                self._guard(self._graph.call_method("item", (node,)), "value", number, where, last)
             if not self._steps[node].behaviour.follows_mode:
                 continue
             for path, part in fetch_target(node).named_modules(prefix=str(node.target)):
@@ -243,15 +270,33 @@ class Replacer:
                 self._guard(flag, "bool", part.training, f"{where}:\n{line_of(last)}", last)
 
     def _erase(self, match: Match) -> None:
-        """Erase the region's steps, but for those whose values other nodes use."""
-        for node in reversed(match.region.nodes):
-            if node not in self._erased and all(map(_only_checks_metadata, node.users)):
-                self._erased.add(node)
-                for user in list(node.users):
-                    if user.target is guard:
-                        self._guard_leaves_instead(user, match)
-                    self._graph.erase_node(user)
-                self._graph.erase_node(node)
+        """Erase the region's steps and what only they have used, but for those that others use."""
+        inputs, pending = self._inputs(match), list(match.region.nodes)
+        while pending:
+            node = pending.pop()
+            if node in self._erased or not all(map(self._only_reads_metadata, node.users)):
+                continue
+            self._erased.add(node)
+            for user in list(node.users):
+                if user.target is getattr:  # All tensors of a step are on one device.
+                    user.replace_input_with(node, min(inputs[: len(match.region.leaf_specs)]))
+                    continue
+                if user.target is guard:
+                    self._guard_leaves_instead(user, match)
+                self._graph.erase_node(user)
+            sources = [
+                n
+                for n in node.all_input_nodes
+                if n in self._steps and not self._steps[n].behaviour.draws
+            ]
+            self._graph.erase_node(node)
+            pending += [source for source in sources if not source.users]
+
+    def _only_reads_metadata(self, node: fx.Node) -> bool:
+        if node.target is guard:
+            return node.args[1] in _INHERITED_ASPECTS
+        is_device = node.target is getattr and node.args[1] == "device"
+        return is_device or node.target is make_fx.assert_tensor_metadata
 
     def _guard_leaves_instead(self, check: fx.Node, match: Match) -> None:
         """Guard the box's arguments in place of a tensor that is no longer computed."""
@@ -271,17 +316,16 @@ def _is_fixed(read: Read, inputs: list[fx.Node]) -> bool:
     return is_parameter and read.aspect in ("shape", "ndim")
 
 
-def _only_checks_metadata(node: fx.Node) -> bool:
-    if node.target is guard:
-        return node.args[1] in _INHERITED_ASPECTS
-    return node.target is make_fx.assert_tensor_metadata
-
-
 def _placed_like(source: fx.Node, node: fx.Node) -> fx.Node:
     """Note that a new node comes from the same place in the model as ``source``."""
-    for key in ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn"):
+    for key in ("stack_trace", "nn_module_stack"):
         if key in source.meta:
             node.meta[key] = source.meta[key]
+    if "torch_fn" in source.meta:  # An export needs one. Quantizers take it for the kind of layer.
+        node.meta["torch_fn"] = (
+            node.name,
+            f"OpOverload.{getattr(node.target, '__name__', node.name)}",
+        )
     return node
 
 

@@ -9,12 +9,14 @@ so that code which was written for ``bfloat16`` computes in ``float64``.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fxkit._compat import dispatch
 from fxkit._compat.dispatch import OpOverload, schema_of, storage_id, tree_leaves, tree_map_only
 from fxkit._compat.watching import OperatorWatcher, named_arguments, written_tensors
 from fxkit._recognize.examples import TRIAL_DEVICE, double_of
@@ -25,6 +27,13 @@ _DOUBLE = torch.finfo(torch.float64)
 
 class Unsuitable(Exception):
     """The code does what no match may do. The message completes "it ..."."""
+
+
+class Unbound(BaseException):
+    """A body has come to use a parameter that has no tensor yet. No body can catch it."""
+
+    #: The last tensor that it had computed.
+    last: Any = None
 
 
 class _OperatorFacts(NamedTuple):
@@ -61,6 +70,8 @@ class Run:
         result: What the function has returned.
         names: The operators that it has called, in order, without the views.
         numbers: The Python numbers that they have computed with.
+        limits: The integers in their arguments that a size may pass, as the 100 in ``x[:100]``.
+        last: What the last of them has returned.
         branches: Their comparisons, if ``notes_branches``.
         reduced: The operand of each reduction among them.
         casts: The dtypes that they were asked to give.
@@ -91,6 +102,8 @@ class Run:
         """
         self.names: list[str] = []
         self.numbers: list[float] = []
+        self.limits: set[int] = set()
+        self.last: Any = None
         self.branches: list[Branch] = []
         self.reduced: list[Tensor] = []
         self.casts: set[torch.dtype] = set()
@@ -103,18 +116,26 @@ class Run:
         self._inputs = set(map(storage_id, tensors))
         self._made: set[int] = set()
         with OperatorWatcher(self._call).in_this_thread():
-            self.result = function(*inputs)
+            try:
+                self.result = function(*inputs)
+            except Unbound as needed:
+                needed.last = self.last
+                raise
 
     def is_view(self, value: object) -> bool:
         """Whether the value shares memory with an input."""
         return isinstance(value, Tensor) and storage_id(value) in self._inputs
 
     def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if operator.namespace == "prim":  # A fake tensor is asked for its device.
+            return operator(*args, **kwargs)
         facts = _facts_of(operator)
         if not facts.is_view or facts.name == "detach":
             self.names.append(facts.name)
         for tensor in written_tensors(operator, args, kwargs, metadata=True):
             self._check_write(storage_id(tensor))
+        if dispatch.fake_mode() is not None:  # Only there is a plain integer no size.
+            self.limits.update(_limits_in(named_arguments(operator, args, kwargs)))
         if facts.is_view:
             return operator(*args, **kwargs)
 
@@ -129,6 +150,7 @@ class Run:
         if self._stands_for is not None and getattr(result, "dtype", None) is not torch.float64:
             result = tree_map_only(Tensor, _as_double, result)
         parts = result if isinstance(result, tuple | list) else [result]
+        self.last = parts[0] if parts else None
         self._made.update(storage_id(part) for part in parts if isinstance(part, Tensor))
         return result
 
@@ -190,6 +212,27 @@ class Run:
 def _draws(named: dict[str, Any]) -> bool:
     """Whether an operator that may draw does so with these arguments."""
     return named.get("dropout_p") != 0 and named.get("train") is not False
+
+
+def _limits_in(named: dict[str, Any]) -> Iterator[int]:
+    """Neither the 8 in ``x / 8`` nor that in ``x.view(-1, 8)`` is a limit, but that in ``i < 8`` is."""
+    tensors = [leaf for leaf in tree_leaves(list(named.values())) if isinstance(leaf, Tensor)]
+    is_on_floats = any(tensor.is_floating_point() for tensor in tensors)
+    for name, value in named.items():
+        is_operand = is_on_floats and name in ("self", "other", "exponent", "value", "min", "max")
+        if not is_operand and not name.startswith(("dim", "size", "shape", "ignore", "reduction")):
+            numbers = (
+                n
+                for n in tree_leaves(value)
+                if type(n) is int
+                or (
+                    type(n) is float
+                    and not is_on_floats
+                    and math.isfinite(n)
+                    and name != "fill_value"
+                )
+            )
+            yield from (abs(int(number)) for number in numbers)
 
 
 def _as_double(tensor: Tensor) -> Tensor:

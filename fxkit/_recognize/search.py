@@ -22,9 +22,8 @@ import torch
 from torch import fx
 
 from fxkit._boxes.marks import box_of
-from fxkit._recognize.bindings import Binder, with_leaves
-from fxkit._recognize.conditions import MOST_ELEMENTS
-from fxkit._recognize.examples import TensorSpec, count_elements
+from fxkit._recognize.bindings import Binder, NodeLeaf, with_leaves
+from fxkit._recognize.examples import TRIAL_DEVICE, TensorSpec, is_large, specs_in
 from fxkit._recognize.hazards import waiting_for, why_not_replaceable
 from fxkit._recognize.operators import Traits
 from fxkit._recognize.patterns import Binding, Pattern
@@ -37,6 +36,17 @@ from fxkit._recognize.verdicts import Freedom, Verdict, verdict_on
 _FARTHEST_RESULT = 256
 #: How many steps a candidate may grow by, to fill its gaps.
 _MOST_GROWTH = 10
+
+#: The tensors on which a body is first tried: floats of some ranks, a mask, and labels.
+_SAMPLES = [
+    TensorSpec(shape, dtype, TRIAL_DEVICE, tuple(range(len(shape))))
+    for dtype, shapes in {
+        torch.float32: [(4, 4), (4,), (4, 4, 4, 4), (4, 4, 4)],
+        torch.bool: [(4, 4)],
+        torch.long: [(4,), (16,), (4, 4)],
+    }.items()
+    for shape in shapes
+]
 
 
 @dataclasses.dataclass
@@ -57,13 +67,13 @@ class Candidate(NamedTuple):
     region: Region
     binding: Binding
 
-    @property
-    def gaps(self) -> int:
+    def gaps(self, steps: Steps) -> int:
         """How many signs there are that the region is only a part of the computation.
 
         ``softmax((q * 0.5) @ k)`` matches without the product, for a scale of 1. A norm matches
         without its weight if the box's is optional. A cast or a view that is undone in the region
-        but done outside leaves a dtype or a size that comes from none of its tensors.
+        but done outside leaves a dtype or a size that comes from none of its tensors. Grouped
+        attention also matches after its keys have been repeated. And an adapter adds a node.
         """
         values, region = self.binding.values(), self.region
         made_up = [
@@ -75,7 +85,9 @@ class Candidate(NamedTuple):
             for example in region.examples
             if isinstance(example, torch.dtype) or (type(example) is int and example not in sizes)
         ]
-        return len(made_up) + len(strangers) + sum(value is None for value in values)
+        adapted = [value for value in values if value is None or getattr(value, "adapter", "")]
+        repeated = list(filter(steps.is_repeated, region.cut.leaves))
+        return len(made_up) + len(strangers) + len(adapted) + len(repeated)
 
 
 class Match(NamedTuple):
@@ -90,32 +102,19 @@ class Search:
 
     Attributes:
         calls_before: How many calls of the box the graphs had already.
-        turned_down: The first candidate that was no match, and the reason.
+        turned_down: The candidates that were no match, by their first result, with the reason.
     """
 
     def __init__(self, pattern: Pattern, trials: Trials, graphs: Sequence[SearchedGraph]) -> None:
         self.pattern, self.trials = pattern, trials
-        pattern.learn_from_samples(trials)
-        if not pattern.needs:
-            self._learn_from(graphs)
+        if not pattern.needs and not pattern.learn_from(_SAMPLES, trials):
+            # The body takes only certain sizes, so look for some among the graphs' tensors.
+            specs = specs_in(e for graph in graphs for e in graph.steps.examples.values())
+            pattern.learn_from([s for s in dict.fromkeys(specs) if not is_large([s])], trials)
         self.binder = Binder(pattern, trials)
         self.calls_before = 0
-        self.turned_down: tuple[Region, str] | None = None
+        self.turned_down: dict[fx.Node, tuple[Region, str]] = {}
         self._verdicts: dict[Hashable, Verdict | str] = {}
-
-    def _learn_from(self, graphs: Sequence[SearchedGraph]) -> None:
-        """For a body that only takes certain sizes, find some among the graphs' tensors."""
-        count = len(self.pattern.tensors)
-        tried = set()
-        for graph in graphs:
-            for cut in (cut for root in graph.roots() for cut in cuts_of(graph.steps, root, count)):
-                specs = tuple(graph.steps.examples[leaf] for leaf in sorted(cut.leaves))
-                if specs in tried or count_elements(specs) > MOST_ELEMENTS:
-                    continue
-                tried.add(specs)
-                orders = itertools.product(dict.fromkeys(specs), repeat=count)
-                if any(self.pattern.learn(order, self.trials) for order in orders):
-                    return
 
     def matches_in(self, graph: SearchedGraph) -> list[Match]:
         """The matches that overlap no earlier one, whose nodes are then claimed."""
@@ -152,7 +151,14 @@ class Search:
 
     def _cuts(self, graph: SearchedGraph, root: fx.Node, result: int) -> Iterator[Cut]:
         pattern = self.pattern
-        return cuts_of(graph.steps, root, pattern.most_leaves(result), pattern.most, graph.claimed)
+        return cuts_of(
+            graph.steps,
+            root,
+            pattern.most_leaves(result),
+            pattern.most,
+            graph.claimed,
+            pattern.most_steps,
+        )
 
     def _candidates(
         self, graph: SearchedGraph, root: fx.Node, around: frozenset[fx.Node] = frozenset()
@@ -165,13 +171,15 @@ class Search:
             if not (around < cut.members and self.pattern.least.is_within(cut.traits)):
                 continue
             leaves = [steps.examples[leaf] for leaf in cut.leaves]
-            if self.binder.may_fit(leaves, steps.examples[root]):
+            if self.binder.may_fit(
+                leaves, steps.examples[root], list(filter(steps.is_permuted, cut.leaves))
+            ):
                 for bound in self.binder.bindings(Region(steps, cut, [root]), main, {}):
                     yield from self._with_other_results(graph, cut, {main: root}, bound)
 
     def _fuller(self, graph: SearchedGraph, candidate: Candidate) -> Iterator[Candidate]:
         """The candidates around this one that have fewer gaps, from the best on."""
-        gaps, steps = candidate.gaps, graph.steps
+        gaps, steps = candidate.gaps(graph.steps), graph.steps
         if not gaps:
             return
         root = candidate.region.results[self.pattern.main]
@@ -183,16 +191,16 @@ class Search:
             roots.append(users[0])
         better = []
         for other in (other for root in roots for other in self._candidates(graph, root, around)):
-            if not other.gaps:
+            if not other.gaps(steps):
                 yield other
-            elif other.gaps < gaps:
+            elif other.gaps(steps) < gaps:
                 better.append(other)
-        yield from sorted(better, key=lambda other: other.gaps)
+        yield from sorted(better, key=lambda other: other.gaps(steps))
 
     def _with_other_results(
         self, graph: SearchedGraph, cut: Cut, results: dict[int, fx.Node], bound: Binding
     ) -> Iterator[Candidate]:
-        """Find the results that are still missing. ``bound`` holds nodes, and no ``Leaf``."""
+        """Find the results that are still missing. ``bound`` holds a ``NodeLeaf`` for each tensor."""
         needs, main = self.pattern.needs, results[self.pattern.main]
         missing = [index for index in range(len(needs)) if index not in results]
         if not missing:
@@ -201,7 +209,7 @@ class Search:
             return
         result = max(missing, key=lambda index: len(needs[index] & bound.keys()))
         leaves = [
-            v for name, v in bound.items() if name in needs[result] and isinstance(v, fx.Node)
+            v.node for name, v in bound.items() if name in needs[result] and isinstance(v, NodeLeaf)
         ]
         is_found = False
         for root in _nearby(graph.steps, main, cut, leaves):
@@ -213,9 +221,9 @@ class Search:
                     for more in self.binder.bindings(region, result, bound):
                         is_found, known = True, results | {result: root}
                         yield from self._with_other_results(graph, joined, known, bound | more)
-        if not is_found and self.turned_down is None:
+        if not is_found:
             reason = f"nothing near it computes the body's result {result}"
-            self.turned_down = Region(graph.steps, cut, [main]), reason
+            self.turned_down.setdefault(main, (Region(graph.steps, cut, [main]), reason))
 
     def _checked(self, graph: SearchedGraph, candidate: Candidate) -> Match | None:
         region, binding = candidate
@@ -232,7 +240,7 @@ class Search:
             reason = verdict
         elif not (reason := why_not_replaceable(graph.steps, region, graph.claimed)):
             return Match(self.pattern, region, binding, verdict)
-        self.turned_down = self.turned_down or (region, reason)
+        self.turned_down.setdefault(region.results[0], (region, reason))
         return None
 
 

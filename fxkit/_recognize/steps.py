@@ -19,6 +19,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxkit._boxes.ops.infer.metadata import Autocast
@@ -28,7 +29,14 @@ from fxkit._compat.watching import may_write
 from fxkit._graph import runtime
 from fxkit._lowering.calls import fetch_target, operator_call
 from fxkit._recognize.behaviours import Behaviour, Behaviours, can_look_through
-from fxkit._recognize.examples import UNKNOWN, TensorSpec, describe, example_of, specs_in
+from fxkit._recognize.examples import (
+    UNKNOWN,
+    TensorSpec,
+    count_elements,
+    describe,
+    example_of,
+    specs_in,
+)
 
 #: Calls that have no result and change nothing. At most they raise.
 _CHECKS = (
@@ -63,7 +71,7 @@ class Steps(dict[fx.Node, Step]):
         examples: The example of each node, be it a step or not.
         position: The place of each node in the graph.
         with_tensors: The nodes whose value is a tensor, or a tuple with some.
-        written: The steps whose tensor a later step writes to, which is its only reader.
+        writers: For each node whose tensor a call writes to in place, that call.
         opaque: The opaque calls, in order.
         drawing: The calls that may draw random numbers, in order.
         added: The nodes that have been added to read the parameters of layers, by qualified name.
@@ -76,13 +84,17 @@ class Steps(dict[fx.Node, Step]):
         self._behaviours = behaviours
         self.examples: dict[fx.Node, Any] = {}
         self.with_tensors: set[fx.Node] = set()
-        self.written: set[fx.Node] = set()
+        self.writers: dict[fx.Node, fx.Node] = {}
         self.opaque: list[fx.Node] = []
         self.drawing: list[fx.Node] = []
         self.added: dict[str, fx.Node] = {}
         segment = 0
         for node in list(owner.graph.nodes):
             self._note_example(node, example_of(node))
+            if node.op == "get_attr" and _holds_a_number(tensor := fetch_target(node)):
+                self[node] = Step([], [], behaviours.of_constant(tensor), segment, ())
+            if node.target in (operator.setitem, torch.ops.aten.copy_.default):
+                self.writers[node.all_input_nodes[0]] = node
             if not node.op.startswith("call_") or node.target in _CHECKS:
                 continue
             if step := self._step(node, segment, autocast.get(node, ())):
@@ -106,6 +118,34 @@ class Steps(dict[fx.Node, Step]):
             if user.target not in _CHECKS and (user not in self or user in self.with_tensors)
         ]
 
+    def is_written_after(self, tensor: fx.Node, time: fx.Node) -> bool:
+        """Whether a later call than ``time`` writes to the tensor, or to a view of it."""
+        views = (user for user in tensor.users if user in self and self[user].behaviour.is_view)
+        is_written = (
+            tensor in self.writers and self.position[self.writers[tensor]] > self.position[time]
+        )
+        return is_written or any(self.is_written_after(view, time) for view in views)
+
+    def is_repeated(self, tensor: fx.Node) -> bool:
+        """Whether a tensor only holds the elements of a smaller one several times."""
+        while tensor in self and len(self[tensor].tensor_inputs) == 1:
+            (source,), names = self[tensor].tensor_inputs, self[tensor].behaviour.names
+            if not {"clone", "_unsafe_view", "repeat"}.issuperset(names):
+                break
+            if count_elements([self.examples[source]]) < count_elements([self.examples[tensor]]):
+                return True
+            tensor = source
+        return False
+
+    def is_permuted(self, node: fx.Node) -> bool:
+        """Whether it is a ``permute`` that has moved the last dimension to the last but one."""
+        name = getattr(node.target, "__name__", node.target)
+        spec = self.examples[node]
+        is_permute = (
+            node in self and str(name).startswith("permute") and isinstance(spec, TensorSpec)
+        )
+        return is_permute and len(spec.order) > 2 and spec.order[-1] == len(spec.order) - 2
+
     def _note_example(self, node: fx.Node, example: Any) -> None:
         self.examples[node] = example
         if specs_in([example]):
@@ -124,9 +164,9 @@ class Steps(dict[fx.Node, Step]):
         if behaviour is None:
             return None
         if behaviour.written is not None:
+            self.writers[inputs[behaviour.written]] = node
             if not self._is_private(inputs[behaviour.written], node):
                 return None
-            self.written.add(inputs[behaviour.written])
         tensor_inputs = [given for given in inputs if given in self.with_tensors]
         return Step(inputs, tensor_inputs, behaviour, segment, autocast)
 
@@ -161,3 +201,9 @@ def is_functional(node: fx.Node) -> bool:
         return False
     call = operator_call(node)
     return not call.operator.box.effects if call else node.target.namespace == "aten"
+
+
+def _holds_a_number(value: object) -> bool:
+    """Whether it is a real tensor with one float that is no parameter. Reading it is cheap on a CPU."""
+    is_plain = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
+    return is_plain and value.ndim == 0 and value.is_floating_point()  # type: ignore[attr-defined]

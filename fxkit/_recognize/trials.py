@@ -11,16 +11,23 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fxkit._boxes.ops.infer.metadata import autocasting
+from fxkit._boxes.ops.infer.metadata import Autocast, autocasting
 from fxkit._compat.dispatch import storage_id
+from fxkit._errors import first_line
 from fxkit._objects.equality import difference, largest_magnitude
 from fxkit._recognize.autocast import on_trial_device
-from fxkit._recognize.examples import TRIAL_DEVICE, TensorSpec, coarsest_dtype, double_of
+from fxkit._recognize.examples import (
+    TRIAL_DEVICE,
+    TensorSpec,
+    coarsest_dtype,
+    count_elements,
+    double_of,
+)
 from fxkit._recognize.operators import traits_of, why_other_branches
 from fxkit._recognize.regions import Region
 from fxkit._recognize.runs import Run, Unsuitable
@@ -41,8 +48,8 @@ class Trial(NamedTuple):
     scales: tuple[float, ...]
     #: Applied to the normal numbers before they are scaled.
     change: Callable[[Tensor], Tensor] | None = None
-    #: Whether the box's gradients must equal the region's, or only be finite where those are.
-    gradients: Literal["equal", "finite"] | None = "equal"
+    #: Whether the box's gradients must equal the region's.
+    gradients: bool = True
     #: Where the region gives NaN or infinity, so must the box. Otherwise a box may be more stable.
     is_strict: bool = False
     #: The value of each element of a mask. Integers are then large or negative.
@@ -77,20 +84,18 @@ _RANDOM = (
     ORDINARY,
     SMALL,
     Trial((1.0,), torch.abs),
-    Trial((1.0,), _far_below_zero, gradients=None, words="on inputs far below zero"),
+    Trial((1.0,), _far_below_zero, gradients=False, words="on inputs far below zero"),
     *(Trial((scale,)) for scale in (1e-8, 1e-2, 1e1, 1e2)),
     Trial((1e-3, 1e1, 1.0)),
     Trial((1e1, 1e-3, 1e-1)),
 )
-#: At ties and zeros, two spellings of one function may choose other subgradients.
+#: At ties and zeros, two spellings of one function may choose other subgradients, and then differ.
 _SPECIAL = (
-    Trial((1.0,), _to_quarters, gradients="finite", words="on inputs with ties"),
-    Trial((0.0,), gradients="finite", words="on zeros"),
+    Trial((1.0,), _to_quarters, words="on inputs with ties"),
+    Trial((0.0,), words="on zeros"),
 )
 _MASKED = tuple(
-    Trial(
-        (1.0,), gradients="finite", mask=value, words=f"for a mask of all {value} or large integers"
-    )
+    Trial((1.0,), mask=value, words=f"for a mask of all {value} or large integers")
     for value in (False, True)
 )
 
@@ -112,7 +117,7 @@ class Trials:
     def glance(self, function: Function, examples: Sequence[Any]) -> list[Tensor] | None:
         """Some elements of each result in the first trial. They rule out nearly every candidate."""
         try:
-            inputs = self.inputs(examples, ORDINARY._replace(gradients=None))
+            inputs = self.inputs(examples, ORDINARY._replace(gradients=False))
             results = Run(function, inputs, stands_for=coarsest_dtype(examples)).result
         except Exception:  # Only a candidate that runs can match.
             return None
@@ -167,7 +172,7 @@ class Comparison:
     """
 
     def __init__(self, trials: Trials, region: Region, box: Function) -> None:
-        self._trials, self.region, self._box = trials, region, box
+        self._trials, self.region, self.box = trials, region, box
 
     def check_all(self, examples: Sequence[Any]) -> None:
         """Every trial, at the sizes of ``examples``. It only raises ``Differs``."""
@@ -183,13 +188,19 @@ class Comparison:
         found = {branch.bound for run in first for branch in run.branches if branch.is_clamp}
         if bounds := sorted(b for b in found if b is not None and math.isfinite(b)):
             to_bounds = functools.partial(_to_bounds, bounds)
-            trials.append(Trial((1.0,), to_bounds, None, words="at the bound of a comparison"))
-        trials += [Trial((scale,), gradients=None, tolerance=1e-3) for scale in _far_scales(first)]
+            trials.append(Trial((1.0,), to_bounds, words="at the bound of a comparison"))
+        trials += [Trial((scale,), gradients=False, tolerance=1e-3) for scale in _far_scales(first)]
         for trial in trials:
             try:
                 self.check(examples, trial)
             except DoesNotRun:  # An index is out of range, say.
                 continue
+
+    def agrees(self, examples: Sequence[Any], trials: Sequence[Trial]) -> bool | None:
+        """Whether some trials pass, or ``None`` if the region itself does not take such inputs."""
+        if count_elements(examples) > 2**22:
+            return None
+        return verdict_of(lambda: [self.check(examples, trial) for trial in trials])
 
     def _check_random(self, examples: Sequence[Any]) -> tuple[Run, Run]:
         """The trials on normal numbers, and the branches in them. Returns the first runs."""
@@ -230,15 +241,16 @@ class Comparison:
             if trial.gradients and (found := self._gradients(expected, actual, inputs, trial)):
                 raise Differs(f"its gradients{of_result} differ {trial}: {found}")
 
-    def check_rounded(self, examples: Sequence[Any]) -> None:
+    def check_rounded(self, examples: Sequence[Any], autocast: Autocast = ()) -> None:
         """Compare values in the dtypes of ``examples``, with room for their rounding."""
-        dtypes = [coarsest_dtype(examples), *(dtype for _, dtype in self.region.autocast)]
+        autocast = autocast or on_trial_device(self.region.autocast)
+        dtypes = [coarsest_dtype(examples), *(dtype for _, dtype in autocast)]
         limits = max(map(torch.finfo, dtypes), key=lambda limits: limits.eps)
         overflows_early = limits.max < 1e6
-        for scale in (1.0, math.sqrt(limits.max) if overflows_early else 1e-3):
-            trial = Trial((scale,), gradients=None, tolerance=max(1e-3, 16 * limits.eps))
+        for scale in (1.0, math.sqrt(limits.max) if overflows_early else 1e-3, 0.0):
+            trial = Trial((scale,), gradients=False, tolerance=max(1e-3, 16 * limits.eps))
             inputs = self._trials.inputs(examples, trial, in_double=False)
-            with autocasting(on_trial_device(self.region.autocast)):
+            with autocasting(autocast):
                 ours, theirs = self._run_both(inputs, None)
             if _aliasing(ours) != _aliasing(theirs):
                 raise Differs("only one of the two returns a view of an input or of another result")
@@ -261,9 +273,9 @@ class Comparison:
         except Unsuitable as error:
             raise Differs(f"it {error}") from None
         except Exception as error:
-            raise DoesNotRun(_first_line(error)) from None
+            raise DoesNotRun(first_line(error)) from None
         try:
-            theirs = Run(self._box, inputs, stands_for=dtype, notes_branches=notes_branches)
+            theirs = Run(self.box, inputs, stands_for=dtype, notes_branches=notes_branches)
         except Exception as error:  # What the body rejects and the region takes is a difference.
             raise Differs(why_body_fails(error)) from None
         if len(theirs.result) != len(ours.result):
@@ -286,14 +298,11 @@ class Comparison:
                 for result in (expected, actual)
             )
         except Exception as error:  # A registered backward may raise anything.
-            return f"they cannot be computed ({_first_line(error)})"
+            return f"they cannot be computed ({first_line(error)})"
         scale = _usual_magnitude(expected, trial)
         for source, first, second in zip(sources, wanted, found, strict=True):
             if first is None or second is None:
                 reason = "" if first is second else "only one of the two gives an input a gradient"
-            elif trial.gradients == "finite":
-                is_lost = (first.isfinite() & ~second.isfinite()).any()
-                reason = "the body's are NaN or infinite" if is_lost else ""
             else:
                 # A gradient that cancels to nothing is only as exact as the terms of its sum.
                 terms = 1e-3 * scale / (largest_magnitude(source) or 1.0)
@@ -337,11 +346,18 @@ def _aliasing(run: Run) -> list[tuple[bool, int]]:
 def why_body_fails(error: Exception) -> str:
     if isinstance(error, Unsuitable):
         return f"the body {error}"
-    return f"the body fails ({_first_line(error)})"
+    return f"the body fails ({first_line(error)})"
 
 
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+def verdict_of(check: Callable[[], object]) -> bool | None:
+    """Whether the two sides agree, or ``None`` if the region itself does not take such inputs."""
+    try:
+        check()
+    except Differs:
+        return False
+    except DoesNotRun:
+        return None
+    return True
 
 
 def _first_difference(expected: Sequence[Tensor], actual: Sequence[Tensor], trial: Trial) -> str:
@@ -367,6 +383,9 @@ def _difference(expected: Tensor, actual: Tensor, trial: Trial, magnitude: float
     if not (expected.is_floating_point() or expected.is_complex()):
         return difference(expected, actual)
     expected, actual = expected.detach(), actual.detach()
+    if expected.itemsize == 1:  # An 8-bit float has few operators, and may round either way.
+        trial = trial._replace(tolerance=torch.finfo(expected.dtype).eps)
+        expected, actual = expected.float(), actual.float()
     allowed = trial.tolerance * magnitude
     is_close = torch.isclose(actual, expected, trial.tolerance, allowed, equal_nan=True)
     if is_close.all():

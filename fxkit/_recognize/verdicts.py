@@ -11,7 +11,9 @@ import torch
 
 from fxkit._boxes.ops.infer.metadata import autocasting
 from fxkit._compat import shapes
-from fxkit._recognize.conditions import Condition, Conditions, trial_examples
+from fxkit._compat.dispatch.contexts import sdpa_backends
+from fxkit._recognize import conditions
+from fxkit._recognize.conditions import Condition, trial_examples
 from fxkit._recognize.examples import describe
 from fxkit._recognize.patterns import Binding, Pattern
 from fxkit._recognize.regions import Region
@@ -81,19 +83,23 @@ def _verdict_at(
         _check_dtypes_under_autocast(region, box)
     keeps_layout = _keeps_layout(region, box, trials.inputs(examples, ORDINARY))
 
-    probes = Conditions(comparison, examples)
-    found = probes.on_sizes(pattern.limits, only_shrunk=freedom is Freedom.NONE)
+    found = conditions.on_sizes(comparison, examples, only_shrunk=freedom is Freedom.NONE)
     if freedom is not Freedom.NONE:
-        found += probes.on_other_values()
+        found += conditions.on_other_values(comparison, examples)
     if freedom is Freedom.ANY:
         # A result is laid out again by a permutation, which suits only one rank.
-        ranks = probes.on_ranks() if all(keeps_layout) else probes.fixed_ranks()
-        found = [*ranks, *probes.on_dtypes(), *found]
+        ranks = conditions.on_ranks(comparison, examples, is_fixed=not all(keeps_layout))
+        found = [*ranks, *conditions.on_dtypes(comparison, examples), *found]
     return Verdict(found, keeps_layout)
 
 
 def _keeps_layout(region: Region, box: Function, inputs: Sequence[Any]) -> list[bool]:
-    ours, theirs = (Run(side, inputs, stands_for=torch.float32).result for side in (region, box))
+    with sdpa_backends(
+        "FLASH_ATTENTION", "MATH"
+    ):  # The trials have passed, so the real kernel takes these.
+        ours, theirs = (
+            Run(side, inputs, stands_for=torch.float32).result for side in (region, box)
+        )
     return [
         describe(actual).order in (noted.order, describe(expected).order)
         for noted, expected, actual in zip(region.result_specs, ours, theirs, strict=True)

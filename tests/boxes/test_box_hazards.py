@@ -80,10 +80,14 @@ def test_a_backward_reads_its_own_arguments(name):
     torch.manual_seed(0)
     reused, count = x.clone(), torch.ones(())
     with torch.no_grad():
-        result, *_, residual = train(reused, count)
+        result, *others = train(reused, count)
         reused.data.fill_(7)
         grads = [torch.ones_like(result)]
-        found = backward.target(residual, *grads, x.clone(), count, backward.args[-1])
+        if name == "prints":  # It is opaque, so its backward takes a tape.
+            found = backward.target(others[-1], *grads, x.clone(), count, backward.args[-1])
+        else:
+            saved = others[len(others) - len(backward.args[3:]) :]
+            found = backward.target(*grads, x.clone(), count, *saved)
     assert_close(found, expected)
 
 

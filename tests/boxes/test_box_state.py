@@ -59,8 +59,7 @@ def test_an_adapter_that_starts_at_zero_is_not_taken_for_its_argument():
     function = compiled(layer)
     function(ONE)
     layer.config.is_on = True
-    with pytest.raises(fxkit.LoweringError, match="Return a clone"):
-        function(ONE)
+    assert_close(*(torch.autograd.grad(run(ONE), layer.weight) for run in (function, layer)))
 
 
 def test_a_view_that_follows_a_config_is_planned_anew_by_a_new_capture():
@@ -213,7 +212,7 @@ def test_what_a_box_assigns_is_read_before_it_or_reported(is_buffer):
 
     function = compiled(before)
     assert [function(ONE * step).item() for step in (1, 2, 3)] == [1, 3, 5]
-    with pytest.warns(UserWarning, match="`total`"):
+    with pytest.raises(fxkit.LoweringError, match="`total`"):
         compiled(after)(ONE)
 
 
@@ -230,7 +229,7 @@ def test_a_list_that_a_box_and_the_code_after_it_append_to_is_reported():
         log.append("caller")
         return y
 
-    with pytest.warns(UserWarning, match="a list"):
+    with pytest.raises(fxkit.LoweringError, match="a list"):
         compiled(step)(ONE)
 
 
@@ -271,14 +270,17 @@ def test_an_attribute_of_a_parameter_is_seen_in_training():
     assert_close(gradient(compiled(layer), ONE), gradient(layer, ONE))
 
 
-def test_a_recomputed_body_that_starts_to_draw_is_reported():
+def test_a_recomputed_body_that_starts_to_draw_repeats_its_draws():
     config = types.SimpleNamespace(rate=0.0)
     drop = fxkit.wrap(lambda x: nn.functional.dropout(x.sin(), config.rate), recompute=True)
     function = compiled(lambda x: drop(x))
     assert_close(gradient(function, ONE), ONE.cos())
     config.rate = 0.5
-    with pytest.raises(fxkit.LoweringError, match="draws random numbers now"):
-        gradient(function, ONE)
+    x, found = torch.ones(64), []
+    for run in function, drop:
+        torch.manual_seed(0)
+        found.append(gradient(run, x))
+    assert_close(*found)
 
 
 def test_the_gradients_of_a_dict_are_matched_by_key():
@@ -300,11 +302,11 @@ def test_a_leaf_that_assigns_to_a_buffer_dissolves():
     assert [dissolved(ONE * step).item() for step in (1, 2, 3)] == [0, 2, 4]
 
 
-def test_dissolving_a_function_in_a_program_warns_of_its_backward():
+def test_dissolving_a_function_in_a_program_is_refused_for_its_backward():
     class Straight(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.round())
         backward = staticmethod(lambda ctx, grad: grad)
 
     program = torch.export.export(Calls(fxkit.wrap(Straight.apply)), (ONE,))
-    with pytest.warns(UserWarning, match="backward"):
+    with pytest.raises(fxkit.LoweringError, match="backward"):
         fxkit.dissolve(program)

@@ -119,12 +119,12 @@ def in_bfloat16(x):
 
 inner = fxkit.wrap(lambda x: x.tanh() * 2)
 BODIES = {
-    "function": (lambda x: StraightThrough.apply(x * 3), "other operators"),
-    "same_operators": (lambda x: Swapped.apply(x.sin(), x * 2), "other operators"),
-    "seed": (seeded, "generator"),
-    "fork": (forked, "generator"),
-    "hook": (hooked, "other operators"),
-    "checkpoint": (lambda x: checkpoint(torch.exp, x, use_reentrant=False), "other operators"),
+    "function": (lambda x: StraightThrough.apply(x * 3), "backward of its own"),
+    "same_operators": (lambda x: Swapped.apply(x.sin(), x * 2), "backward of its own"),
+    "seed": (seeded, "fork_rng"),
+    "fork": (forked, "fork_rng"),
+    "hook": (hooked, "backward of its own"),
+    "checkpoint": (lambda x: checkpoint(torch.exp, x, use_reentrant=False), "checkpoint"),
     "branch": (lambda x: x.cos() if x.sum() > 0 else x.sin(), "real values"),
     "mask": (lambda x: x[x > 0].sum(), "real values"),
     "print": (lambda x: (print(end=" "), x * 2)[1], "effects"),
@@ -190,7 +190,7 @@ def test_an_opened_body_follows_the_python_state_that_it_reads():
     for scale in 1.0, 2.0, 3.0, 4.0:
         settings["scale"] = scale
         assert_close(step(x), x * scale)
-    assert len(seen) == 2 and "changes between calls" in backend.kept["opening::live"]
+    assert len(seen) == 2 and "state that changes" in backend.kept["opening::live"]
 
 
 SCALE = 1.0

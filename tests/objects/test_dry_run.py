@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import fxkit
 from fxkit._compat.patching import Patches, SharedPatches
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.state_changes import Verdict
@@ -88,7 +89,7 @@ def test_a_change_is_named_and_undone_however_it_is_reached(name):
 def test_a_generator_that_has_moved_on_is_reported():
     steps = (step for step in range(9))
     next(steps)
-    with pytest.warns(UserWarning, match="cannot put them back"), dry_run(steps) as run:
+    with pytest.raises(fxkit.FxkitError, match="cannot put back"), dry_run(steps) as run:
         assert not run.changes()
         next(steps)
         assert [change.verdict for change in run.changes()] == [Verdict.REFUSE]

@@ -1,6 +1,7 @@
 """``recognize`` on each kind of graph, at other inputs than the example, and on bad arguments."""
 
 import copy
+import itertools
 import pickle
 import random
 import warnings
@@ -317,10 +318,9 @@ def test_a_dropout_that_was_off_cannot_be_switched_on(as_layer):
         result.train()(*args)
 
 
-@pytest.mark.filterwarnings("ignore:fxkit ran the code that takes items")
 def test_equal_layers_are_checked_once():
     def runs_for(depth):
-        counter = iter(range(10**6))  # No dry run can wind it back.
+        counter = itertools.accumulate(itertools.repeat(1))  # No dry run winds it back.
 
         @fxkit.wrap(name=f"sought::counted_{depth}")
         def counted(x, weight, eps: float):
@@ -360,7 +360,7 @@ def test_nothing_of_the_users_changes(capsys):
     assert not log and not seen and not capsys.readouterr().out
 
 
-def many_tensors(a, b, c, d, e, f, g):
+def many_tensors(a, b, c, d, e, f, g, h, i, j, k):
     raise AssertionError("It is refused before it runs.")
 
 

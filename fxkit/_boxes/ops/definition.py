@@ -11,6 +11,7 @@ from typing_extensions import Self
 
 from fxkit._errors import LoweringError, user_line
 from fxkit._objects.functions import signature_of_function
+from fxkit._objects.reads import Reads
 from fxkit._stored import stored
 
 Function = Callable[..., Any]
@@ -28,6 +29,7 @@ class Definition:
         effects: bool,
         compile: bool,
         recompute: bool,
+        strict: bool,
     ) -> None:
         self.body = body
         self.name = name
@@ -36,6 +38,7 @@ class Definition:
         self.effects = effects
         self.compile = compile
         self.recompute = recompute
+        self.strict = strict
         self.backward: Function | None = None
         self.fake: Function | None = None
         self.onnx: Function | None = None
@@ -46,6 +49,10 @@ class Definition:
         self.annotation: dict[str, Any] = {}
         #: The kinds of call that it has been captured with.
         self.signatures: set[Any] = set()
+        #: What the body could read at its latest call, if it may have to run again for that call.
+        self.reads: Reads | None = None
+        #: The floats that Dynamo has passed it as symbols.
+        self.floats: set[float] = set()
 
     @functools.cached_property
     def parameters(self) -> inspect.Signature | None:
@@ -58,7 +65,7 @@ class Definition:
 
     def switches(self) -> tuple[Any, ...]:
         """All that its operators depend on, besides its functions."""
-        return self.name, self.effects, self.compile, self.recompute, tuple(self.kernels)
+        return self.name, self.effects, self.compile, self.recompute, self.strict, *self.kernels
 
     def functions(self) -> tuple[Function | None, ...]:
         """The body and all that has been registered."""

@@ -12,6 +12,7 @@ from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.ops.infer.shape_checks import ShapeChecks
 from fxkit._boxes.ops.packing import Packing
 from fxkit._boxes.ops.plan import GradientPlan, Plan
+from fxkit._boxes.ops.run.differentiation import StateAtCall
 from fxkit._compat.dispatch import OpOverload
 
 
@@ -30,8 +31,11 @@ class Operator:
     #: What runs during a dry run, in place of a body with effects.
     made_up_result: Callable[[Sequence[Any]], Any] | None = None
     has_run: bool = False
-    #: Digests of all that has been inferred for it. They go into the keys of the compile caches.
-    cache_salts: set[str] = field(default_factory=set)
+    #: What the body has read in the latest call, if a backward operator runs it again.
+    state_at_call: StateAtCall | None = None
+    is_recomputed: bool = False
+    #: It may be called by other code than that of ``torch.compile``, which guards what it reads.
+    has_unguarded_callers: bool = False
     #: Traceable Python that returns what the operator returns, unless that involves a residual.
     body: Callable[..., Any] | None = None
     #: Registers its rule for a tensor subclass, and the subclasses for which that has been done.

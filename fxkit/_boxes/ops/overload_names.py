@@ -15,7 +15,8 @@ import dataclasses
 import hashlib
 from typing import Any
 
-from fxkit._boxes.ops.flatten.tree import Constant, describe_constant, stable_repr
+from fxkit._boxes.ops.flatten.constants import describe_constant, stable_repr
+from fxkit._boxes.ops.flatten.tree import Constant
 from fxkit._boxes.ops.infer.metadata import Purity
 from fxkit._stored import first_path
 

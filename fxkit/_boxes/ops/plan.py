@@ -29,6 +29,7 @@ from fxkit._boxes.ops.infer.metadata import (
     Unknown,
 )
 from fxkit._boxes.ops.overload_names import named_fields, overload_name
+from fxkit._boxes.ops.traces import Halves
 from fxkit._compat.dispatch import has_wrapper_subclass, in_torch_compile
 from fxkit._compat.shapes import is_formula
 from fxkit._stored import stored
@@ -76,6 +77,24 @@ class Plan:
     epoch: int = 0
     #: The operands that the operator itself writes to, as its schema says.
     mutated: tuple[int, ...] = ()
+    #: The body must run as Python on each call, although ``purity`` alone would not say so.
+    is_opaque: bool = False
+    # What surrounds the call in the model, and would not reach into a compiled graph by itself.
+    #: The kernels that ``sdpa_kernel`` allows, if not all.
+    attention: tuple[int, ...] = ()
+    #: Gradients are on although no operand needs one, and the body asks.
+    enables_grad: bool = False
+    #: Each operand that is the same tensor as an earlier one, with that one, if the body asks.
+    twins: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether a compiler may merge, drop and replay its calls, as far as it may any operator's."""
+        return self.purity in (Purity.PURE, Purity.RANDOM) and not self.is_opaque
+
+    @property
+    def has_surroundings(self) -> bool:
+        return bool(self.autocast or self.attention or self.enables_grad or self.twins)
 
     @functools.cached_property
     def returned(self) -> tuple[int, ...]:
@@ -92,6 +111,17 @@ class Plan:
     def read_only(self) -> tuple[int, ...]:
         """The tensors among the operands that the operator must leave as they are."""
         return tuple(index for index in self.signature.tensors if index not in self.mutated)
+
+    @functools.cached_property
+    def writes_and_reads(self) -> list[tuple[int, int]]:
+        """Each operand that the operator writes to, with each argument that could be a clone of it."""
+        is_state = self.signature.form.is_state
+        return [
+            (written, read)
+            for written in self.mutated
+            for read in self.read_only
+            if not is_state[read]
+        ]
 
     @functools.cached_property
     def flags(self) -> dict[int, bool]:
@@ -143,7 +173,7 @@ class Plan:
         """Whether calling the operator is all there is to calling the box."""
         returns_all = not (self.written or self.mutated) and len(self.returned) == len(self.outputs)
         is_contiguous = all(output.order is None for output in self.outputs)
-        return returns_all and is_contiguous and not self.must_be_kept and not self.autocast
+        return returns_all and is_contiguous and not (self.must_be_kept or self.has_surroundings)
 
     @property
     def is_default(self) -> bool:
@@ -192,6 +222,12 @@ class Plan:
         return as_list(returned)[: len(self.returned)]
 
 
+def why_opaque(signature: Signature, metadata: OutputMetadata) -> str:
+    """The one test of purity: why the body must run as Python on each call, or ``""``."""
+    is_changing = signature.changing and in_torch_compile()
+    return metadata.why_opaque or ("it reads Python state that changes" if is_changing else "")
+
+
 def functional_plan(
     signature: Signature,
     metadata: OutputMetadata,
@@ -223,6 +259,8 @@ def functional_plan(
         autocast,
         is_ordered=is_kept and in_torch_compile(),
         epoch=signature.epoch,
+        is_opaque=metadata.purity in (Purity.PURE, Purity.RANDOM)
+        and bool(why_opaque(signature, metadata)),
     )
 
 
@@ -268,7 +306,7 @@ class BackwardArguments(NamedTuple):
     residual: torch.Tensor | None
     grads: Sequence[Any]
     operands: Sequence[Any]
-    #: The flag ``intact`` after a residual, or the results that a registered backward asks for.
+    #: The saved tensors and sizes, the flag ``intact``, or the results for a registered backward.
     extra: Sequence[Any]
 
 
@@ -278,11 +316,13 @@ class GradientPlan:
     """A backward operator.
 
     ``"registered"`` and ``"recomputed"`` take gradients and operands, as one written by hand does.
-    ``"taped"`` first takes a residual, which a training overload of the forward operator returns.
+    The other two go with a training overload of the forward operator. For ``"split"``, that returns
+    the tensors that the backward operator takes last. For ``"taped"``, it returns a private
+    residual, which the backward operator takes first.
     """
 
     forward: Plan
-    style: Literal["registered", "recomputed", "taped"]
+    style: Literal["registered", "recomputed", "split", "taped"]
     #: The positions, among what the forward operator returns, of the differentiable tensors.
     outputs: tuple[int, ...]
     #: The operands that the body is differentiated for.
@@ -291,14 +331,23 @@ class GradientPlan:
     given: tuple[int, ...]
     #: The registered function asks for the result.
     wants_output: bool = False
+    #: The tensors among the operands that the backward operator gets ``None`` for.
+    omitted: tuple[int, ...] = ()
+    halves: Halves | None = None
+
+    @property
+    def has_training_overload(self) -> bool:
+        return self.style in ("split", "taped")
 
     def overload(self) -> str:
         form = self.forward.signature.form
-        by_hand = self.style != "taped" and self.forward.is_default and not any(form.is_state)
+        by_hand = (
+            not self.has_training_overload and self.forward.is_default and not any(form.is_state)
+        )
         if by_hand:
             return "default"
         facts = self.style, self.outputs, self.inputs, self.given, self.wants_output
-        return overload_name(self.forward.overload(), form, facts)
+        return overload_name(self.forward.overload(), form, (*facts, *self.omitted))
 
     def split(self, args: Sequence[Any]) -> BackwardArguments:
         """Sort the arguments of the backward operator."""
@@ -318,12 +367,18 @@ class GradientPlan:
         after = []
         if self.style == "taped":
             before, after = ["Tensor residual", *before], ["bool intact"]
+        elif self.halves is not None:
+            after = [f"Tensor {name}" for name in _numbered("saved", len(self.halves.saved))]
+            after += [f"SymInt {name}" for name in _numbered("size", len(self.halves.variables))]
         elif self.wants_output:
             results = self.forward.outputs[: self.forward.result_count]
             names = _numbered("output", sum(output.kind == "Tensor" for output in results))
             after = [f"Tensor {name}" for name in names]
         taken = tuple(argument.split()[1] for argument in (*before, *after))
-        return [*before, *self.forward.arguments(taken), *after]
+        operands = self.forward.arguments(taken)
+        for index in self.omitted:
+            operands[index] = operands[index].replace("Tensor", "Tensor?", 1)
+        return [*before, *operands, *after]
 
 
 def _numbered(name: str, count: int) -> list[str]:

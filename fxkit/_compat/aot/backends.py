@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -47,8 +48,16 @@ class DynamoNotes:
             vars(node)["_dynamo_source"] = getattr(original, "_dynamo_source", None)
 
 
-def recompile_unless(holds: Callable[[], bool], description: str) -> None:
-    """Add a guard to the frame that Dynamo is compiling, from inside its backend.
+_notes: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def of_this_compilation() -> dict[Any, Any]:
+    """A dict that lives for as long as ``torch.compile`` works on the present frame."""
+    return _notes.setdefault(torch._guards.CompileContext.get(), {})
+
+
+def recompile_unless(holds: Callable[[], bool], description: str, once_for: object = None) -> None:
+    """Add a guard to the frame that Dynamo is compiling, also from inside its backend.
 
     Dynamo builds its guards only after the backend has returned, so this is not too late.
     """
@@ -60,7 +69,11 @@ def recompile_unless(holds: Callable[[], bool], description: str) -> None:
             lambda frame: holds(), [description], guard.user_stack
         )
 
-    if torch._guards.TracingContext.try_get() is not None:
+    context = torch._guards.TracingContext.try_get()
+    if (
+        context is not None
+        and of_this_compilation().setdefault((id(context), once_for or holds), holds) is holds
+    ):
         install_guard(GlobalStateSource().make_guard(create))
 
 

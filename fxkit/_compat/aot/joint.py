@@ -21,8 +21,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fxkit._compat.aot.recurrent import ThreadPatches, training_recurrent_layers
-from fxkit._compat.patching import Patches
+from fxkit._compat.aot.recurrent import training_recurrent_layers
+from fxkit._compat.patching import Patches, ThreadPatches
 
 
 class Joint(NamedTuple):

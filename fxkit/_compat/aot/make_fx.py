@@ -14,6 +14,8 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
+from fxkit._compat.dispatch import storage_id
+
 aten = torch.ops.aten
 
 enter_autocast = torch.amp.autocast_mode._enter_autocast
@@ -26,7 +28,7 @@ MODE_SWITCHES = (
     torch.autograd.grad_mode._enter_inference_mode,
     torch.autograd.grad_mode._exit_inference_mode,
 )
-unsafe_view = aten._unsafe_view.default
+cast = aten._to_copy.default
 assert_scalar = aten._assert_scalar.default
 assert_tensor_metadata = aten._assert_tensor_metadata.default
 
@@ -53,6 +55,34 @@ def trace_on_fakes(
         node.target = node.name = f"input_{index}"
     module.graph.set_codegen(fx.graph.CodeGen())
     return module
+
+
+def functionalized(
+    module: fx.GraphModule, inputs: Sequence[Any], mode: FakeTensorMode
+) -> fx.GraphModule:
+    """A trace with no operator that works in place."""
+    if not any(map(is_mutating, module.graph.nodes)):
+        return module
+    drop_detaches(module.graph)
+    module.recompile()
+    return trace_on_fakes(torch.func.functionalize(module.forward), inputs, mode)
+
+
+def drop_detaches(graph: fx.Graph) -> None:
+    """Remove what was only for autograd, from a graph that autograd has run through."""
+    for node in graph.find_nodes(op="call_function", target=aten.detach.default):
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        graph.erase_node(node)
+
+
+def accept_any_strides(graph: fx.Graph) -> None:
+    """Turn each ``view`` that the example's strides allowed into a ``reshape``, unless it is written."""
+    writers = [node.all_input_nodes[0] for node in graph.nodes if is_mutating(node)]
+    written = {storage_id(leaf) for node in writers for leaf in tree_leaves(node.meta["val"])}
+    for target in aten.view.default, aten._unsafe_view.default:
+        for node in graph.find_nodes(op="call_function", target=target):
+            if not written or storage_id(node.meta["val"]) not in written:
+                node.target = aten.reshape.default
 
 
 def is_mutating(node: fx.Node) -> bool:

@@ -7,48 +7,14 @@ graph. Neither has a hook, so they are patched. Each patch can go when its fault
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import decompositions
 
-from fxkit._compat.patching import Patches, SharedPatches
-
-
-class ThreadPatches:
-    """Replacements of functions that only the threads which hold them get to see."""
-
-    def __init__(self, install: Callable[[Patches], None]) -> None:
-        """``install`` calls ``replace`` for each function."""
-        self._shared = SharedPatches(install)
-        self._thread = threading.local()
-
-    def replace(
-        self, patches: Patches, owner: object, name: str, replacement: Callable[..., Any]
-    ) -> None:
-        """Patch a function of a module or a class. Other threads still reach the original."""
-        original = getattr(owner, name)
-
-        def choose(*args: Any, **kwargs: Any) -> Any:
-            is_held = getattr(self._thread, "is_held", False)
-            return (replacement if is_held else original)(*args, **kwargs)
-
-        patches.set(owner, name, staticmethod(choose) if isinstance(owner, type) else choose)
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """Have the replacements in this thread for the length of a block."""
-        was_held = getattr(self._thread, "is_held", False)
-        try:
-            self._thread.is_held = True
-            with self._shared.held():
-                yield
-        finally:
-            self._thread.is_held = was_held
+from fxkit._compat.patching import Patches, ThreadPatches
 
 
 def _keep_dropout(patches: Patches) -> None:
@@ -91,3 +57,19 @@ def _mend(patches: Patches) -> None:
 
 _mended = ThreadPatches(_mend)
 training_recurrent_layers = _mended.held
+
+
+def _skip_launches(patches: Patches) -> None:
+    if jit := sys.modules.get("triton.runtime.jit"):
+        _without_launches.replace(
+            patches, jit.KernelInterface, "__getitem__", lambda *grid: _nothing
+        )
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+_without_launches = ThreadPatches(_skip_launches)
+#: A block in which this thread's ``kernel[grid](...)`` does nothing, so that it takes fake tensors.
+triton_launches_skipped = _without_launches.held

@@ -117,6 +117,18 @@ def _probe() -> None:
 
 
 @contextlib.contextmanager
+def unmonitored() -> Iterator[None]:
+    """Spare PyTorch's own Python the cost of this thread's monitor, for the length of a block."""
+    monitor = _thread.monitor
+    was_on = monitor is not None and monitor.is_on and monitor.stop()
+    try:
+        yield
+    finally:
+        if monitor is not None and was_on:
+            monitor.start()
+
+
+@contextlib.contextmanager
 def _without_debugger() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(sys.settrace, sys.gettrace())

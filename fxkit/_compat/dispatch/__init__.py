@@ -27,6 +27,7 @@ from torch.utils._pytree import (
 
 from fxkit._compat.dispatch.captures import (
     any_autocast_enabled,
+    attention_backends,
     autocast_device_types,
     default_device,
     fake_mode,
@@ -109,6 +110,7 @@ __all__ = [
     "any_autocast_enabled",
     "any_requires_grad",
     "as_traced",
+    "attention_backends",
     "autocast_device_types",
     "autograd_is_hidden",
     "autograd_restored",

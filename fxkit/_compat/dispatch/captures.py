@@ -24,6 +24,10 @@ _MODE_KEYS = _C._TorchDispatchModeKey
 _is_included = _C._dispatch_tls_is_dispatch_key_included
 _is_excluded = _C._dispatch_tls_is_dispatch_key_excluded
 _PRE_DISPATCH = _Key.PreDispatch
+
+_ATTENTION_SWITCHES = [
+    getattr(_C, f"_get_{name}_sdp_enabled") for name in ("flash", "mem_efficient", "math", "cudnn")
+]
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 #: Its ``CURRENT_PATCHER`` is ``None`` unless an ``fx.Tracer``, or ``make_fx``, runs in some thread.
 fx_state: Any = _symbolic_trace
@@ -117,3 +121,12 @@ def default_device() -> torch.device | None:
         if isinstance(mode, DeviceContext):
             return None if mode.device.type == "cpu" else mode.device
     return None
+
+
+def attention_backends() -> tuple[int, ...]:
+    """The kernels that ``sdpa_kernel`` allows, in its order. Empty if it allows them all."""
+    if all(is_enabled() for is_enabled in _ATTENTION_SWITCHES):
+        return ()
+    from torch.nn import attention
+
+    return tuple(map(int, attention._cur_sdpa_kernel_backends(with_priority=True)))

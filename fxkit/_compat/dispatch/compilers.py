@@ -23,14 +23,15 @@ def keep_through_dead_code_elimination(target: Any) -> None:
     target._nondeterministic_seeded = True
 
 
-def forbid_recomputing_last_call() -> None:
-    """Keep the partitioner from running the operator just traced again, short of a checkpoint."""
+def forbid_recomputing_last_call(*, in_checkpoints: bool) -> None:
+    """Keep the partitioner from running the operator just traced again."""
     mode = _C._get_dispatch_mode(_MODE_KEYS.PROXY)
     nodes = reversed(mode.tracer.graph.nodes) if mode and in_torch_compile() else ()
     for node in nodes:
         if getattr(node.target, "namespace", "aten") not in ("aten", "prims"):
             for kept in (node, *node.users):
-                kept.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+                if in_checkpoints or "recompute" not in kept.meta:
+                    kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
             return
 
 

@@ -106,3 +106,11 @@ def torch_function_restored() -> contextlib.AbstractContextManager[None]:
         return _NOTHING
     guard: contextlib.AbstractContextManager[None] = _C._EnableTorchFunction()
     return guard
+
+
+def sdpa_backends(*backends: str | int) -> contextlib.AbstractContextManager[Any]:
+    """``sdpa_kernel`` for kernels given by name or by number, in this order."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel  # It imports Dynamo.
+
+    found = [SDPBackend(b) if isinstance(b, int) else getattr(SDPBackend, b) for b in backends]
+    return sdpa_kernel(found, set_priority=True)

@@ -1,13 +1,16 @@
-"""Mend the serializer of ``torch.export`` for the operators of boxes."""
+"""Mend the serializer of ``torch.export`` for the operators of boxes, and rein in its reader."""
 
 from __future__ import annotations
 
+import contextlib
+import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxkit._compat.patching import Patches, SharedPatches
+from fxkit._compat.patching import Patches, SharedPatches, ThreadPatches
 
 _NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool
 
@@ -55,3 +58,28 @@ def _deserialize_bools(patches: Patches) -> None:
 
 saving_numbers = SharedPatches(_serialize_numbers).held
 loading_numbers = SharedPatches(_deserialize_bools).held
+
+
+@contextlib.contextmanager
+def unpickling_with(module: Any) -> Iterator[None]:
+    """Have ``torch.export.load`` use this in place of ``pickle``. It has no such option."""
+    from torch.export.pt2_archive import _package
+
+    original = torch.load
+
+    def load(file: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs |= {"weights_only": False, "pickle_module": module}
+        return original(file, *args, **kwargs)
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise ValueError("it holds compiled code or TorchScript")
+
+    def install(patches: Patches) -> None:
+        replacements.replace(patches, torch, "load", load)
+        replacements.replace(patches, pickle, "loads", module.loads)
+        replacements.replace(patches, torch.jit, "load", refuse)
+        replacements.replace(patches, _package, "_load_aoti", refuse)
+
+    replacements = ThreadPatches(install)
+    with replacements.held():
+        yield

@@ -36,7 +36,7 @@ def has_effect(function: F) -> F:
 
 def define_effect(schema: str, kernel: Callable[..., None]) -> Any:
     """An operator with no result, which no compiler may delete."""
-    name = LIBRARY.define(schema)
+    name = LIBRARY.define(schema, tags=[torch.Tag.cudagraph_unsafe])
     LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{LIBRARY.ns}::{name}", lambda *args: None, lib=LIBRARY)
     return has_effect(getattr(getattr(torch.ops, LIBRARY.ns), name).default)

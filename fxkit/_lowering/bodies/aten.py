@@ -17,12 +17,12 @@ from fxkit._compat import shapes
 from fxkit._compat.aot import make_fx
 from fxkit._compat.aot.recurrent import training_recurrent_layers
 from fxkit._compat.dispatch import outside_capture, schema_of, tree_leaves
-from fxkit._errors import FxkitError, LoweringError
+from fxkit._errors import FxkitError, LoweringError, first_line
 from fxkit._graph.module import GraphModule
 from fxkit._graph.tags import OPAQUE, tags
 from fxkit._lowering.bodies.examples import SymbolicInputs, example_args, example_of
 from fxkit._lowering.bodies.inlining import inline
-from fxkit._lowering.bodies.python import python_body, traced_residual, why_untraceable
+from fxkit._lowering.bodies.python import python_body, why_untraceable
 from fxkit._lowering.calls import OPERAND_SKETCHES, OperatorCall, operator_call
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.thread import thread_state
@@ -115,28 +115,26 @@ def aten_body(node: fx.Node, chosen: Chosen) -> fx.GraphModule:
         ):
             module = _traced(node, call, examples, inputs)
     except Exception as error:
-        summary = str(error).strip().partition("\n")[0]
-        raise Untraceable(box, f"tracing it fails ({type(error).__name__}: {summary})") from error
+        raise Untraceable(box, f"tracing it fails ({first_line(error)})") from error
 
     for inner in list(module.graph.nodes):
         if (inner_call := operator_call(inner)) and chosen(inner_call.operator.box):
             inline(inner, aten_body(inner, chosen), body_arguments(inner, inner_call))
     if node.meta.get(OPERAND_SKETCHES):
-        _accept_any_strides(module.graph)
+        make_fx.accept_any_strides(module.graph)
     inputs.add_checks(module.graph, box.name)
     module.recompile()
     return module
 
 
 def _why_no_second_run(call: OperatorCall) -> str | None:
-    """A derived backward runs the body again, for which it needs the operands as they were."""
+    """A taped backward runs the body again, for which it needs the operands as they were."""
     gradient = call.operator.gradient
     if not (call.operator.is_backward and gradient and gradient.style == "taped"):
         return None
-    is_intact = call.args[-1]
-    if is_intact or gradient.forward.written:  # The residual has the operands of a box that writes.
-        return None
-    return "its arguments are changed in place after the call, so its backward cannot run it again"
+    if gradient.forward.draws or gradient.forward.written or gradient.omitted or not call.args[-1]:
+        return "its backward has a tape, and the body would not do the same if it ran again"
+    return None
 
 
 def _traced(
@@ -153,30 +151,11 @@ def _traced(
         inputs.input_for(position, example) if isinstance(arg, fx.Node) else arg
         for position, (arg, example) in enumerate(zip(arguments, examples, strict=True))
     ]
-    with make_fx.running_on_fakes(inputs.mode):
-        if (residual := traced_residual(call.operator, args)) is not None:
-            args[0] = residual
-
     module = make_fx.trace_on_fakes(function, args, inputs.mode)
-    for detach in module.graph.find_nodes(op="call_function", target=aten.detach.default):
-        detach.replace_all_uses_with(detach.all_input_nodes[0])  # Autograd has run.
-        module.graph.erase_node(detach)
-    if any(map(make_fx.is_mutating, module.graph.nodes)):
-        module.recompile()
-        module = make_fx.trace_on_fakes(torch.func.functionalize(module.forward), args, inputs.mode)
-    if call.operator.is_backward:
-        # Its random operators are those of the second run, whose results came from the residual.
-        module.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
-    else:
-        module.graph.eliminate_dead_code()
+    module = make_fx.functionalized(module, args, inputs.mode)
+    make_fx.drop_detaches(module.graph)
+    module.graph.eliminate_dead_code()
     return module
-
-
-def _accept_any_strides(graph: fx.Graph) -> None:
-    """A ``view`` is in the graph because the example's strides allowed one."""
-    for target in aten.view.default, make_fx.unsafe_view:
-        for node in graph.find_nodes(op="call_function", target=target):
-            node.target = aten.reshape.default
 
 
 def _fills_its_memory(tensor: torch.Tensor) -> bool:

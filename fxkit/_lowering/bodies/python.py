@@ -1,17 +1,11 @@
 """Any operator of a box as a Python function that a tracer can see through.
 
-A forward operator, and a backward one with a registered function, carry such a function. The other
-two kinds are built here from the forward one:
-
-* a training overload returns the results and a residual, where the real one keeps a tape;
-* a derived backward runs the body again and differentiates it, where the real one uses the tape.
-
-``residual.py`` says how the second run gets the random numbers and the old values of the first.
+Most operators carry such a function. A backward that runs the body again is built here from the
+forward one, and so is the backward of a tape, which only the real operators have.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,11 +16,10 @@ from torch import Tensor
 from fxkit._boxes.ops.infer.inference import infer_metadata
 from fxkit._boxes.ops.infer.metadata import Autocast, Needs, Purity
 from fxkit._boxes.ops.operator import Operator
-from fxkit._boxes.ops.plan import GradientPlan, as_list, as_returned
-from fxkit._boxes.ops.register.define import define
+from fxkit._boxes.ops.plan import Plan, as_returned
+from fxkit._boxes.ops.run import forward
+from fxkit._boxes.ops.run.backward import empty_residual
 from fxkit._boxes.ops.run.differentiation import differentiate
-from fxkit._lowering.bodies.residual import ReadingDraws, ResidualReader, SavingDraws, pack
-from fxkit._lowering.calls import OperatorCall
 
 
 def python_body(operator: Operator) -> Callable[..., Any]:
@@ -36,7 +29,7 @@ def python_body(operator: Operator) -> Callable[..., Any]:
     assert operator.gradient is not None
     if operator.is_backward:
         return functools.partial(_derived_backward, operator)
-    return functools.partial(_training_forward, operator.gradient)
+    return functools.partial(_taped_forward, operator.plan)
 
 
 def why_untraceable(
@@ -60,53 +53,21 @@ def why_untraceable(
     return None
 
 
-def traced_residual(operator: Operator, args: Sequence[Any]) -> Tensor | None:
-    """For a backward operator that takes a residual, a fake one that suits its other arguments.
-
-    It is longer than the one byte that the graph has noted. Call this in the arguments' fake mode.
-    """
-    gradient = operator.gradient
-    if not (operator.is_backward and gradient is not None and gradient.style == "taped"):
-        return None
-    operands = OperatorCall(operator, list(args)).operands
-    residual: Tensor = _training_forward(gradient, *operands)[-1]
-    return residual
-
-
-def _training_forward(gradient: GradientPlan, *operands: Any) -> tuple[Any, ...]:
-    """The results of the forward operator, and a residual for ``_derived_backward``."""
-    plan = gradient.forward
-    # PyTorch may pick another kernel for a tensor that requires a gradient. Both runs must agree.
-    inputs = [
-        operand.detach().requires_grad_() if index in gradient.inputs else operand
-        for index, operand in enumerate(operands)
-    ]
-    draws = SavingDraws()
-    with torch.enable_grad(), draws if plan.draws else contextlib.nullcontext():
-        results = _run_forward(gradient, inputs)
-    results = [value.detach() if isinstance(value, Tensor) else value for value in results]
-    old_values = [operands[index] for index in _overwritten(gradient)]
-    return *results, pack([*old_values, *draws.saved])
+def _taped_forward(plan: Plan, *operands: Any) -> tuple[Any, ...]:
+    """The results of the forward operator, and a residual that nothing reads."""
+    return *forward.returned_by_body(plan, *operands), empty_residual(plan).zero_()
 
 
 def _derived_backward(operator: Operator, *args: Any) -> Any:
     """The gradients that autograd finds in a second run of the body."""
     gradient, plan = operator.gradient, operator.plan
     assert gradient is not None
-    operands = OperatorCall(operator, list(args)).operands
-    reader = None
-    if gradient.style == "taped":
-        reader, args = ResidualReader(args[0]), args[1:]
-        for index in _overwritten(gradient):
-            operands[index] = reader.next_like(operands[index])
-
-    def run(inputs: Sequence[Any]) -> list[Any]:
-        with ReadingDraws(reader) if reader and plan.draws else contextlib.nullcontext():
-            return _run_forward(gradient, inputs)
-
-    given = dict(zip(gradient.outputs, args, strict=False))
+    _, seeds, operands, _ = gradient.split(args)
+    given = dict(zip(gradient.outputs, seeds, strict=True))
     grads = [given.get(position) for position in range(len(plan.returned))]
-    found = differentiate(run, operands, grads, gradient.inputs)
+    found = differentiate(
+        lambda inputs: forward.returned_by_body(plan, *inputs), operands, grads, gradient.inputs
+    )
 
     def result(index: int) -> Tensor:
         grad, operand = found.get(index), operands[index]
@@ -119,18 +80,3 @@ def _derived_backward(operator: Operator, *args: Any) -> Any:
         return grad if grad.stride() == like.stride() else like.copy_(grad)
 
     return as_returned([result(index) for index in gradient.given])
-
-
-def _run_forward(gradient: GradientPlan, operands: Sequence[Any]) -> list[Any]:
-    plan = gradient.forward
-    return as_list(python_body(define(plan))(*operands))[: len(plan.returned)]
-
-
-def _overwritten(gradient: GradientPlan) -> list[int]:
-    """The operands whose values go into the residual.
-
-    The backward operator of a box that writes is given the new values, and is not told whether
-    later code has changed the other operands too. So all of them are saved.
-    """
-    plan = gradient.forward
-    return list(plan.signature.tensors) if plan.written else []

@@ -66,6 +66,8 @@ class Lowering(NamedTuple):
     assumed: dict[fx.Node, str]
     #: What the operands were like, if their shapes are known. A body is traced with such.
     sketches: tuple[Sketch, ...] | None
+    #: The operands that are buffers to which the body assigns.
+    assigned: list[int]
 
 
 @stored("Method")
@@ -130,7 +132,8 @@ class Planner:
                 return None
             # The plan outlives the example, whose tensors it should not keep.
             operands = [None if isinstance(value, Tensor) else value for value in call.operands]
-            return Lowering(plan, call._replace(operands=operands, objects=[]), assumed, sketches)
+            flat = call._replace(operands=operands, objects=[])
+            return Lowering(plan, flat, assumed, sketches, signature.assigned_buffers)
 
         return finish
 

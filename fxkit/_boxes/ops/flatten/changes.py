@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
-from fxkit._boxes.ops.flatten.constants import ATOMS, describe_constant, same_constant
+from fxkit._boxes.ops.flatten.constants import describe_constant, same_constant
 from fxkit._boxes.ops.flatten.tree import (
     Flattened,
     Flattener,
@@ -34,7 +34,7 @@ from fxkit._boxes.ops.flatten.tree import (
 )
 from fxkit._compat.dispatch import PYTREE_NODES, overrides_torch_function
 from fxkit._graph.runtime.objects import build, refill
-from fxkit._objects.equality import identical
+from fxkit._objects.equality import ATOMS, identical
 from fxkit._objects.structure import attributes_of, builtin_base, stored_items
 from fxkit._stored import stored
 
@@ -79,6 +79,17 @@ class AsSubclass(Tree):
     def build(self, context: UnflattenContext) -> Any:
         context.has_subclasses = True
         return self.tensor.build(context).as_subclass(self.kind)
+
+
+@stored("Item")
+@dataclass(unsafe_hash=True)
+class Item(Tree):
+    """A float that keeps changing. A compiled graph can pass one only inside a tensor."""
+
+    tensor: Tree
+
+    def build(self, context: UnflattenContext) -> Any:
+        return self.tensor.build(context).item()
 
 
 @stored("Update")

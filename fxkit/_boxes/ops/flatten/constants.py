@@ -2,30 +2,13 @@
 
 from __future__ import annotations
 
-import enum
 import re
 import types
 from typing import Any
 
-import torch
-
-from fxkit._objects.equality import is_same
+from fxkit._objects.equality import ATOMS, is_immutable, is_same
 from fxkit._objects.functions import same_function
 from fxkit._stored import first_path
-
-#: The types of the commonest constants, for checks that must be quick.
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
-_IMMUTABLE = (
-    *(type, enum.Enum, types.ModuleType, types.EllipsisType, types.BuiltinFunctionType),
-    *(torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo),
-)
-
-
-def is_immutable(value: Any) -> bool:
-    """Whether a value cannot change. By Python's convention, only those hash by their value."""
-    kind: Any = type(value)
-    by_value = kind.__eq__ is not object.__eq__ and kind.__hash__ not in (None, object.__hash__)
-    return isinstance(value, _IMMUTABLE) or value is None or by_value
 
 
 def same_constant(first: Any, second: Any) -> bool:

@@ -14,13 +14,11 @@ from __future__ import annotations
 import collections
 import functools
 import types
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fxkit._boxes.ops.flatten.constants import same_constant
 from fxkit._boxes.ops.flatten.local_classes import picklable_class
@@ -33,8 +31,6 @@ from fxkit._stored import stored
 
 #: Trees by name.
 Entries = tuple[tuple[str, Tree], ...]
-#: For each module of a box with effects, the attributes that compiled code reads after its call.
-READ_AFTER_CALL = WeakIdKeyDictionary()
 _EMPTY_CELL = types.CellType()
 
 
@@ -232,12 +228,10 @@ class LiveModule(Tree):
         state.update(original)
         state[PARAMETERS] = _built(self.parameters, context)
         state[CHILDREN] = _built(self.children, context)
-        old_state, old_buffers = state.copy(), state[BUFFERS].copy()
+        old_state = state.copy()
 
         def write_back() -> None:
-            assigned = _assigned(old_state, state)
-            self._warn_of_stale_reads([*assigned, *_assigned(old_buffers, state[BUFFERS])])
-            for name in assigned:
+            for name in _assigned(old_state, state):
                 if name in state:
                     original[name] = state[name]
                 else:
@@ -245,12 +239,3 @@ class LiveModule(Tree):
 
         context.checks.append(write_back)
         return module
-
-    def _warn_of_stale_reads(self, assigned: list[str]) -> None:
-        module = self.original.value
-        for name in READ_AFTER_CALL.get(module, set()).intersection(assigned):
-            warnings.warn(
-                f"The box of {type(module).__name__} has assigned to `{name}`, and the compiled "
-                "code after it reads the old value. Return the value from the box.",
-                stacklevel=1,
-            )

@@ -15,7 +15,7 @@ import functools
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,12 +44,9 @@ from fxkit._boxes.ops.flatten.tree import (
     subtrees,
 )
 from fxkit._errors import LoweringError
-from fxkit._objects.structure import LITERALS
-from fxkit._objects.walk import visits
+from fxkit._objects.equality import ATOMS
+from fxkit._objects.reads import CodeThatRan, Reads
 from fxkit._stored import stored
-
-#: Calls a function with these arguments and keywords.
-Caller = Callable[[Function, Sequence[Any], dict[str, Any]], Any]
 
 
 @stored("Form")
@@ -73,6 +70,7 @@ class Form:
     default_device: torch.device | None = None
     #: The body may change an object that equal trees would otherwise forbid it to change.
     has_opened_objects: bool = False
+    tensor_attributes: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def schema_names(self, taken: Sequence[str] = ()) -> list[str]:
         """The operands' names in a schema. Those of a module leave out its class."""
@@ -153,9 +151,14 @@ class Signature:
         self.subclasses: set[type] = set()
         #: Counts the times that results changed shape, so that old graphs keep their operators.
         self.epoch = 0
-        #: Calls the body through Inductor, once a ``compile=True`` box has run.
-        self.compiled: Caller | None = None
-        self._settings: tuple[Callable[[], object], int] = (lambda: None, 0)
+        #: The names of what its body reads and has changed under compiled code.
+        self.changing: set[str] = set()
+        #: The attributes that real operands have had, which fake ones lack.
+        self.tensor_attributes: set[str] = set()
+        #: The positions of the buffers that its body has been seen to assign to.
+        self.assigned_buffers: list[int] = []
+        #: For each capture, whether it could tell a result that is an operand from a copy of it.
+        self.copies_show: set[bool] = set()
         self.follow(box)
 
     @property
@@ -194,20 +197,21 @@ class Signature:
         trees = subtrees((self.form.args, self.form.kwargs))
         return [[key.value for key in tree.keys] for tree in trees if isinstance(tree, Dictionary)]
 
-    def digest_of_settings(self, capture: object | None) -> int:
-        """A digest of the numbers and strings that the body can reach, besides its operands.
+    @functools.cached_property
+    def _shared_objects(self) -> list[Any]:
+        return [value for value in self.form.shared_objects() if type(value) not in ATOMS]
 
-        They are read once for each ``capture``, which is any object that lives as long as one.
-        """
-        if capture is None or self._settings[0]() is not capture:
-            roots = [(None, root) for root in (self.box.body, *self.form.shared_objects())]
-            places = (place for visit in visits(roots, {}, code=True) for place in visit.places)
-            values = (value for place in places for _, value in place.children())
-            digest = hash(tuple(repr(value) for value in values if type(value) in LITERALS))
-            if capture is None:
-                return digest
-            self._settings = weakref.ref(capture), digest
-        return self._settings[1]
+    @property
+    def roots(self) -> list[Any]:
+        """The objects from which the body reaches Python state that is not built into the form."""
+        return [self.box.body, *self._shared_objects]
+
+    def state_now(self) -> Reads:
+        """What the body can read, for a second run of it to check that it finds the same."""
+        box, roots = self.box, self.roots
+        if box.reads is None or box.reads.changes(roots):
+            box.reads = Reads(roots, CodeThatRan.in_reach_of(*roots), tensors=False)
+        return box.reads
 
     def bind(self, operands: Sequence[Any]) -> Bound:
         """Build the call around these operands."""
@@ -217,14 +221,12 @@ class Signature:
         module = (form.module.build(context),) if form.module else ()
         return Bound(form.callee.build(context), module, args, kwargs, context)
 
-    def run_body(self, operands: Sequence[Any], caller: Caller | None = None) -> Any:
-        """Call the body on these operands, through ``caller`` if there is one."""
+    def run_body(self, operands: Sequence[Any]) -> Any:
+        """Call the body on these operands."""
         if self.is_flat:
             with built_ins.inside(self.box):
-                return caller(self.box.body, operands, {}) if caller else self.box.body(*operands)
+                return self.box.body(*operands)
         function, module, args, kwargs, context = self.bind(operands)
-        if caller:
-            return self._run(context, caller, (function, (*module, *args), kwargs), {})
         return self._run(context, function, (*module, *args), kwargs)
 
     def run_registered(
@@ -273,7 +275,11 @@ class Signature:
                     "register_backward function cannot account for. Return plain tensors, or let "
                     "the backward be derived."
                 )
-        return write_back(self.box, context.buffers, result) if context.buffers else result
+        if assigned := {id(old) for _, old, new in context.buffers if new is not old}:
+            found = (i for i, value in enumerate(context.operands) if id(value) in assigned)
+            self.assigned_buffers = sorted({*self.assigned_buffers, *found})
+            return write_back(self.box, context.buffers, result)
+        return result
 
 
 _shared: dict[tuple[str, Form], list[Signature]] = {}
@@ -291,18 +297,16 @@ def shared_signature(box: Definition, form: Form) -> Signature:
         elif signature.box is not box:
             signature.follow(box)
         box.signatures.add(signature)
+        signature.tensor_attributes |= form.tensor_attributes
         return signature
 
 
 def eager_signature(box: Definition, form: Form) -> Signature:
     """The signature for a call that nobody captures.
 
-    Such calls may each have another constant, so a new signature is not kept, unless it is to hold
-    a compiled body.
+    Such calls may each have another constant, so a new signature is not kept.
     """
-    if box.compile or _find_shared(box, form):
-        return shared_signature(box, form)
-    return Signature(box, form)
+    return shared_signature(box, form) if _find_shared(box, form) else Signature(box, form)
 
 
 def _find_shared(box: Definition, form: Form) -> Signature | None:
@@ -369,6 +373,7 @@ def flatten_call(
     names, is_state = tuple(flattener.names), tuple(flattener.is_state)
     trees = arg_trees, kwarg_trees, module_tree, callee
     form = Form(*trees, kinds, names, is_state, is_natural, device, flattener.has_opened_objects)
+    form.tensor_attributes = frozenset(flattener.tensor_attributes)
     objects = [value for value, _ in flattener.objects]
     object_paths = [path for _, path in flattener.objects]
     return FlatCall(form, flattener.leaves, flattener.paths, objects, object_paths)

@@ -30,7 +30,7 @@ import torch
 from torch import Tensor, nn
 
 from fxkit._boxes.ops.flatten.changes import Collection, SameObject, Withheld, plain_items
-from fxkit._boxes.ops.flatten.constants import ATOMS, is_immutable, is_plain_object
+from fxkit._boxes.ops.flatten.constants import is_plain_object
 from fxkit._boxes.ops.flatten.holding import holds_tensors, is_worth_lifting
 from fxkit._boxes.ops.flatten.replicas import (
     Body,
@@ -61,6 +61,8 @@ from fxkit._compat import modules
 from fxkit._compat.dispatch import PYTREE_NODES, default_device, is_process_group
 from fxkit._compat.modules import BUFFERS, CHILDREN, PARAMETERS
 from fxkit._compat.shapes import Symbolic
+from fxkit._compat.tracing import MEMBERS
+from fxkit._objects.equality import ATOMS, is_immutable
 from fxkit._objects.functions import surroundings
 from fxkit._objects.structure import builtin_base
 
@@ -77,6 +79,8 @@ class CallFlattener(Flattener):
         #: For each operand, its name for errors, and whether it is state.
         self.names: list[str] = []
         self.is_state: list[bool] = []
+        #: The names of the attributes that users and libraries have put on real operands.
+        self.tensor_attributes: set[str] = set()
         #: The lists, dicts and objects among the arguments, each with the path to it.
         self.objects: list[tuple[Any, Path]] = []
         #: Whether to copy every plain object among the arguments, and pass its changes on. Else one
@@ -101,6 +105,8 @@ class CallFlattener(Flattener):
 
     def operand(self, value: Any, path: Path, where: str) -> Tree:
         self.names.append(where)
+        if type(value) in (Tensor, nn.Parameter):
+            self.tensor_attributes.update(vars(value))
         self.is_state.append(self.in_state)
         return self.slot(value, path)
 
@@ -243,6 +249,7 @@ class CallFlattener(Flattener):
         self.opened.add(id(module))
         with self._as_state():
             state = self.attributes(module)
+            self.opened.update(id(state[name]) for name in (*MEMBERS, *modules.CALL_HOOKS))
             if modules.is_uninitialized(state):
                 raise Unsupported(module, f"{where} before its first call")
 
@@ -281,6 +288,10 @@ class CallFlattener(Flattener):
     def is_pending(self, value: Any) -> bool:
         """Whether a tracer holds changes to an object that the real one will get only later."""
         return False
+
+    def is_copied(self, value: Any) -> bool:
+        """Whether a body gets a copy of this piece of state, or of the table of members that it is."""
+        return id(value) in self.opened
 
     def _piece_of_state(self, value: Any, path: Path, where: str) -> Tree:
         """The tree of a piece of state that is neither a tensor nor a module."""

@@ -19,7 +19,6 @@ import functools
 import inspect
 import numbers
 import operator
-import pkgutil
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -30,14 +29,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
-from fxkit._boxes.ops.flatten.constants import ATOMS as ATOMS
 from fxkit._boxes.ops.flatten.constants import describe_constant as describe_constant
-from fxkit._boxes.ops.flatten.constants import is_immutable as is_immutable
 from fxkit._boxes.ops.flatten.constants import is_plain_object, same_constant
 from fxkit._boxes.ops.flatten.constants import stable_repr as stable_repr
 from fxkit._compat.dispatch import PYTREE_NODES, is_structseq_class
-from fxkit._objects.equality import identical
+from fxkit._objects.equality import ATOMS, identical, is_immutable
 from fxkit._objects.structure import attributes_of as attributes_of
+from fxkit._objects.unpickling import imported
 from fxkit._stored import stored
 
 #: How a value is reached: a tracer's handle or ``None``, then steps of ``(getter, key)``.
@@ -165,7 +163,9 @@ class DictBuilder:
 
 @stored("named_constant")
 def named_constant(name: str) -> Constant:
-    return Constant(pkgutil.resolve_name(name))
+    """A Python module, or a memory format such as ``torch.channels_last``."""
+    constant = getattr(torch, name.removeprefix("torch."), None)
+    return Constant(constant if isinstance(constant, torch.memory_format) else imported(name))
 
 
 def _not_compared(default: Any) -> Any:

@@ -11,13 +11,24 @@ from torch import Tensor
 
 from fxkit._boxes.ops.flatten.signature import Signature
 from fxkit._boxes.ops.infer.metadata import Purity, ViewStep
-from fxkit._compat import dispatch
+from fxkit._compat import autograd, dispatch
+from fxkit._compat.cpython.monitoring import unmonitored
 from fxkit._compat.dispatch import OpOverload, storage_id
 from fxkit._compat.watching import OperatorWatcher, named_arguments, written_tensors
-from fxkit._objects.isolation import muted
 
-#: For each of fxkit's own operators, its purity and whether it draws. A body may call other boxes.
-PURITY_OF_OPERATORS: dict[OpOverload, tuple[Purity, bool]] = {}
+#: The plan of each of fxkit's own operators. A body may call other boxes.
+PLANS: dict[OpOverload, Any] = {}
+#: The names of the operators that raise for some values begin with these.
+_MAY_FAIL = (
+    "linalg",
+    "_linalg",
+    "cholesky",
+    "_assert",
+    "index",
+    "gather",
+    "embedding",
+    "multinomial",
+)
 #: The arguments that turn off the randomness of an operator that is tagged as random.
 _DROPOUT_SWITCHES = ("dropout_p", "dropout", "train", "training")
 
@@ -35,6 +46,11 @@ class BodyWatcher:
         self.written: set[int] = set()
         self.purity = Purity.PURE
         self.draws = False
+        #: Why a replay of the operators would not be the body, if that shows in them.
+        self.why_opaque = ""
+        #: The operators that it has called and that raise for some values.
+        self.may_fail: set[Any] = set()
+        self._hooks = autograd.saved_tensor_hooks()
         #: It has drawn from a generator other than the global ones.
         self.has_own_generator = False
         #: For each view, by ``id``: itself, its base, and the step from the base to it.
@@ -52,9 +68,26 @@ class BodyWatcher:
         self.purity, self.draws = max(self.purity, purity), self.draws or draws
         if draws and _is_own_generator(kwargs.get("generator")):
             self.purity, self.has_own_generator = Purity.EFFECTS, True
-        result = op(*args, **kwargs)
+        if str(op).removeprefix("aten.").startswith(_MAY_FAIL):
+            self.may_fail.add(op)
+        with unmonitored():
+            result = op(*args, **kwargs)
+        self.why_opaque = self.why_opaque or self._why_opaque(op, (args, kwargs), result)
         self._note_results(op, args, kwargs, result)
         return result
+
+    def _why_opaque(self, op: Any, arguments: Any, result: Any) -> str:
+        if op in PLANS and not (PLANS[op].is_pure or PLANS[op].is_composite):
+            return "its body calls an opaque box"
+        if autograd.saved_tensor_hooks() != self._hooks:
+            return "its body saves tensors through hooks, as a checkpoint does"
+        given = [leaf for leaf in dispatch.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        is_literal = op is torch.ops.aten.lift_fresh.default
+        if not is_literal and any(map(dispatch.is_real_tensor, given)):
+            return "its body reads a tensor that is none of its operands"
+        if isinstance(result, Tensor) and any(t.ndim and t.device != result.device for t in given):
+            return "its body moves a tensor to another device"
+        return ""
 
     def _note_write(self, storage: int) -> None:
         if storage not in self.known_storages:
@@ -89,8 +122,8 @@ def _purity_of(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Purity, bool
     """The purity of one call of an operator, and whether it draws random numbers."""
     if not isinstance(op, OpOverload):
         return Purity.OPAQUE, False  # A higher-order operator, whose functions are not watched.
-    if op in PURITY_OF_OPERATORS:
-        return PURITY_OF_OPERATORS[op]
+    if op in PLANS:
+        return PLANS[op].purity, PLANS[op].draws
     if dispatch.is_collective(op):
         # Compilers may drop an unused functional collective, in a box as they do outside.
         return (Purity.EFFECTS if op.namespace == "c10d" else Purity.OPAQUE), False
@@ -103,14 +136,21 @@ def _purity_of(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Purity, bool
     return Purity.RANDOM, True
 
 
-def draws(call: Callable[[], object]) -> bool:
-    """Whether this thread draws from PyTorch's generators during the call."""
-    found = []
+class _Failure(torch.linalg.LinAlgError, IndexError):  # type: ignore[misc,name-defined]
+    """What an operator may raise for the values that it is given."""
 
-    def watch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        found.append(_purity_of(op, args, kwargs)[1])
+
+def catches_failure(call: Callable[[], object], operator: Any) -> bool:
+    """Whether the call goes on, or raises something else, when this operator fails."""
+
+    def fail(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is operator:
+            raise _Failure
         return op(*args, **kwargs)
 
-    with muted(), OperatorWatcher(watch).in_this_thread():
-        call()
-    return any(found)
+    try:
+        with OperatorWatcher(fail).in_this_thread():
+            call()
+    except Exception as error:
+        return not isinstance(error, _Failure)
+    return True

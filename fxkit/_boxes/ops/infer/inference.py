@@ -15,16 +15,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import types
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from fxkit._boxes.ops.flatten.changes import result_proper
-from fxkit._boxes.ops.flatten.signature import NeedsWithheldPart, Signature
-from fxkit._boxes.ops.flatten.tree import Constant, Container, Tree, Unsupported, subtrees
+from fxkit._boxes.ops.flatten.signature import Signature
+from fxkit._boxes.ops.flatten.tree import Constant, Unsupported
 from fxkit._boxes.ops.infer import real_runs
 from fxkit._boxes.ops.infer.formulas import generalised
 from fxkit._boxes.ops.infer.metadata import (
@@ -37,19 +35,25 @@ from fxkit._boxes.ops.infer.metadata import (
     TensorPattern,
     Unknown,
     View,
+    all_hold,
     variables_at,
 )
 from fxkit._boxes.ops.infer.observe import Run, observe
 from fxkit._compat import dispatch, shapes
-from fxkit._compat.cpython.monitoring import CallMonitor
-from fxkit._errors import FxkitError, LoweringError
+from fxkit._compat.aot.recurrent import triton_launches_skipped
+from fxkit._errors import FxkitError, LoweringError, first_line
 from fxkit._objects.equality import same_values
 from fxkit._objects.functions import returns_a_value
+from fxkit._objects.thread import this_thread
 
 #: For callers that want only sizes, which do not depend on who requires a gradient.
 ANY_NEEDS: Any = object()
 #: Gives a real tensor, or ``None``, for each operand. It is called only if the body needs values.
 FindExamples = Callable[[], Sequence[Any]]
+
+#: How many states of a body's surroundings are remembered for one kind of operands.
+_MOST_KNOWN = 16
+_HAS_EFFECTS = "it has effects"
 
 
 class NeedsRealInput(LoweringError):
@@ -77,62 +81,38 @@ def infer_metadata(
 ) -> Inferred:
     """The metadata for these operands, from the signature's cache if it is there.
 
-    It is inferred again when a number or a string that the body can reach has changed, such as a
-    setting in a config.
+    It is inferred again when something that the body has read has changed, such as a config.
     """
     for index in signature.tensors:
         if operands[index].layout is not torch.strided or operands[index].is_nested:
             name = signature.form.names[index]
             raise signature.box.error(f"is given {name}, which is sparse or nested. Make it dense.")
-    seen = Operands(operands)
+    is_eager = signature.box.compile and dispatch.is_ordinary(operands)
+    first = next(
+        (key[0][0] for key in signature.metadata if is_eager and type(key[0]) is tuple), ()
+    )
+    seen = Operands(operands, first)
     signature.subclasses.update(type(operands[index]) for index in seen.wrappers)
-    known = signature.metadata.setdefault((seen.key, autocast), [])
-    fitting = [metadata for metadata in reversed(known) if metadata.holds_at(seen.hints)]
-    if needs is ANY_NEEDS and fitting:
-        return Inferred(fitting[0], seen)
-    needs = None if needs is ANY_NEEDS else needs
-    settings = signature.digest_of_settings(shapes.shape_env_of(operands))
-    current = [metadata for metadata in fitting if metadata.settings == settings]
-    for metadata in current:
-        if metadata.needs == needs:
-            return Inferred(metadata, seen)
-
-    find_examples = find_examples or (lambda: list(map(dispatch.real_behind, operands)))
-    with dispatch.outside_capture():
-        metadata = _Inference(signature, seen, needs, autocast, find_examples, current).run()
-    if any(old.settings != settings and _sizes(old) != _sizes(metadata) for old in fitting):
-        signature.epoch += 1
-        known.clear()
-    known.append(metadata := replace(metadata, needs=needs, settings=settings))
-    return Inferred(metadata, seen)
-
-
-def code_that_runs(
-    signature: Signature, operands: Sequence[Any], needs: Needs, autocast: Autocast
-) -> set[types.CodeType] | None:
-    """The code of each of the user's functions that the body calls for operands like these.
-
-    A body that runs on fake tensors takes one path whatever their values, so one run shows all of
-    it. For any other the answer is ``None``.
-    """
-    box = signature.box
-    if box.effects or box.kernels:
-        return None
-    found: set[types.CodeType] = set()
-
-    def run_and_note(operands: Sequence[Any]) -> Any:
-        monitor = CallMonitor(lambda frame: found.add(frame.f_code), lambda *call: None, ())
-        return monitor.call(functools.partial(signature.run_body, operands))
-
-    inference = _Inference(signature, Operands(operands), needs, autocast, list, ())
-    with dispatch.outside_capture():
-        try:
-            inference.on_static_fakes(run_and_note, needs, inference.hints)
-        except NeedsWithheldPart:
-            raise
-        except Exception:  # Inference itself will tell whether that is a fault.
-            return None
-    return found
+    known = signature.metadata.setdefault((seen.key, autocast, dispatch.attention_backends()), [])
+    fitting = [
+        metadata for metadata in reversed(known) if all_hold(metadata.conditions, seen.hints)
+    ]
+    current = [m for m in fitting if m.reads is None or not m.reads.changes(signature.roots)]
+    found = [metadata for metadata in current if needs is ANY_NEEDS or metadata.needs == needs]
+    if not found:
+        needs = None if needs is ANY_NEEDS else needs
+        find_examples = find_examples or (lambda: list(map(dispatch.real_behind, operands)))
+        with dispatch.outside_capture():
+            new = _Inference(signature, seen, needs, autocast, find_examples, current).run()
+        stale = [old for old in fitting if not any(old is metadata for metadata in current)]
+        if any(_sizes(old) != _sizes(new) for old in stale):
+            signature.epoch += 1
+            known.clear()
+        known[:] = [*known[-_MOST_KNOWN:], replace(new, needs=needs)]
+        found = known[-1:]
+    if this_thread.ran is not None and found[0].reads is not None:  # It counts for its caller too.
+        this_thread.ran.update(found[0].reads.ran or {})
+    return Inferred(found[0], seen)
 
 
 def _sizes(metadata: OutputMetadata) -> list[Any]:
@@ -180,7 +160,9 @@ class _Inference:
                 "has effects=True, so its body never runs at capture. Say what it returns with "
                 "register_fake."
             )
-        return OutputMetadata(Constant(None), (), purity=Purity.EFFECTS, origin="registered")
+        return OutputMetadata(
+            Constant(None), (), purity=Purity.EFFECTS, origin="registered", why_opaque=_HAS_EFFECTS
+        )
 
     def _from_body(self) -> OutputMetadata:
         try:
@@ -195,16 +177,13 @@ class _Inference:
                 raise
             failure = error
         metadata = self._from_real_runs(failure, general=True)
-        # Only a call shows that another path has another structure, so none may be dropped.
-        is_a_check = shapes.needs_values(failure) and _tells_by_structure(metadata.result)
-        least = Purity.EFFECTS if is_a_check else Purity.OPAQUE
-        return replace(metadata, purity=max(metadata.purity, least), origin="learned")
+        return replace(metadata, purity=max(metadata.purity, Purity.OPAQUE), origin="learned")
 
     # On fake tensors.
 
     def _from_fakes(self) -> OutputMetadata:
         run = self.signature.run_body
-        at_sizes = functools.partial(self.on_static_fakes, run, self.needs)
+        at_sizes = functools.partial(self._on_static_fakes, run, self.needs)
         if not self.hints:
             return at_sizes(self.hints)
         probe = functools.partial(_attempt, at_sizes)
@@ -220,16 +199,13 @@ class _Inference:
             return learned if learned.origin == "learned" else metadata
         return metadata
 
-    def on_static_fakes(self, run: Run, needs: Needs, sizes: Sequence[int]) -> OutputMetadata:
+    def _on_static_fakes(self, run: Run, needs: Needs, sizes: Sequence[int]) -> OutputMetadata:
         return self._in_sandbox(shapes.Sandbox(), run, needs, sizes)
 
     def _on_symbolic_fakes(self, run: Run, needs: Needs) -> tuple[OutputMetadata, list[int]]:
         """The metadata, and the variables that the run has pinned to the example's values."""
         sandbox = shapes.Sandbox()
-        sizes = [
-            sandbox.size(index, hint, is_size=shapes.variable(index) not in self.operands.numbers)
-            for index, hint in enumerate(self.hints)
-        ]
+        sizes = sandbox.sizes(self.hints, self.operands.numbers)
         metadata = self._in_sandbox(sandbox, run, needs, sizes)
         metadata = replace(metadata, conditions=sandbox.conditions())
         # A formula that Python cannot compute should fail here, and not in the middle of a step.
@@ -289,7 +265,7 @@ class _Inference:
         inputs = real_runs.made_up(self.pattern, variables_at(self.hints))
         real_runs.copy_examples(inputs, examples, self.signature.tensors)
         metadata = self._on_real(inputs, self.signature.run_body)
-        metadata = real_runs.from_one_run(metadata, self.operands, branches=branches)
+        metadata = real_runs.from_one_run(self.box, metadata, self.operands, branches=branches)
         return replace(metadata, has_seen_an_example=True)
 
     def _run_within_bounds(self, operands: Sequence[Any]) -> Any:
@@ -321,8 +297,8 @@ class _Inference:
                 "it for each call, give the box effects=True and a register_fake function."
             )
         error = self.box.error(
-            f"runs neither on fake tensors ({_brief(failure)}) nor on real ones "
-            f"({_brief(errors[0])}). {advice}",
+            f"runs neither on fake tensors ({first_line(failure)}) nor on real ones "
+            f"({first_line(errors[0])}). {advice}",
             errors[0],
             NeedsRealInput,
         )
@@ -339,12 +315,13 @@ class _Inference:
         except FxkitError:
             raise
         except Exception as error:
-            problem = f"has a register_fake function that fails: {_brief(error)}"
+            problem = f"has a register_fake function that fails: {first_line(error)}"
             raise self.box.error(problem, error) from error
         seen = None if self.box.effects else self._seen_of_body()
         if seen is None or seen.result != promised.result:
             purity = Purity.EFFECTS if self.box.effects or not promised.leaves else Purity.OPAQUE
-            seen = replace(_reaching_all(promised, self.needs), purity=purity)
+            why = _HAS_EFFECTS if purity is Purity.EFFECTS else OutputMetadata.why_opaque
+            seen = replace(_reaching_all(promised, self.needs), purity=purity, why_opaque=why)
         leaves = [
             replace(own, view=self._general(real), is_disguised=real.is_disguised, reach=real.reach)
             for own, real in zip(promised.result_leaves, seen.result_leaves, strict=False)
@@ -356,7 +333,8 @@ class _Inference:
     def _seen_of_body(self) -> OutputMetadata | None:
         """What the body does at the example's sizes, or ``None`` if that cannot be seen."""
         try:
-            return self.on_static_fakes(self.signature.run_body, self.needs, self.hints)
+            with triton_launches_skipped():
+                return self._on_static_fakes(self.signature.run_body, self.needs, self.hints)
         except FxkitError:
             raise
         except Exception as error:  # That is what the fake is for.
@@ -383,7 +361,7 @@ class _Inference:
         if floating - set(self.needs or ()) and not self.box.effects:
             # A view can have a gradient of its own, which shows only while gradients are on.
             needs = tuple(sorted(floating))
-            at_sizes = functools.partial(self.on_static_fakes, self.signature.run_body, needs)
+            at_sizes = functools.partial(self._on_static_fakes, self.signature.run_body, needs)
             found = _attempt(at_sizes, self.hints)
             if found and len(found.leaves) == len(metadata.leaves):
                 with_gradients = found
@@ -401,15 +379,6 @@ class _Inference:
         return metadata.with_leaves(list(map(safe, metadata.leaves, with_gradients.leaves)))
 
 
-def _tells_by_structure(result: Tree) -> bool:
-    """Whether a caller can learn from a result without using its tensors: by a ``None``, say."""
-    return any(
-        (isinstance(part, Container) and part.kind is list)
-        or any(isinstance(child, Constant) for child in getattr(part, "children", ()))
-        for part in subtrees(result_proper(result))
-    )
-
-
 def _reaching_all(metadata: OutputMetadata, needs: Needs) -> OutputMetadata:
     """The metadata for a body whose gradients are not known: any of them may flow."""
     reach = frozenset(needs or ())
@@ -424,8 +393,3 @@ def _attempt(
         return at_sizes(sizes)
     except Exception:  # The body does not accept these sizes, which is an answer too.
         return None
-
-
-def _brief(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"

@@ -31,6 +31,7 @@ from fxkit._compat.dispatch import (
     real_object,
     tree_map_only,
 )
+from fxkit._objects.reads import CodeThatRan, Reads
 from fxkit._stored import stored
 
 #: An ``int``, a SymPy expression of the pattern's variables, or an ``Unknown``.
@@ -137,7 +138,15 @@ def wrapper_of(value: Any) -> Wrapper | None:
         name: real_object(part) for name, part in held.items() if not isinstance(part, Tensor)
     }
     sizes, strides = tuple(map(int, value.shape)), tuple(map(int, value.stride()))
-    return Wrapper(type(value), sizes, strides, inner, others, context)
+    return Wrapper(type(value), sizes, strides, inner, others, _with_plain_sizes(context))
+
+
+def _with_plain_sizes(context: Any) -> Any:
+    """A wrapper's context without the symbolic sizes of a capture, which it is to outlive."""
+    if not isinstance(context, tuple):
+        return int(context) if isinstance(context, torch.SymInt) else context
+    make: Any = getattr(context, "_make", type(context))
+    return make(list(map(_with_plain_sizes, context)))
 
 
 class GeneratorPattern(NamedTuple):
@@ -163,6 +172,7 @@ class View(NamedTuple):
         return tensor
 
 
+@stored("Leaf")
 @dataclass(frozen=True)
 class Leaf:
     """A tensor or number in the result, or the new value of an operand that was written to."""
@@ -207,8 +217,22 @@ class OutputMetadata:
     #: The body has run on real operands, which a later inference may no longer have.
     has_seen_an_example: bool = field(default=False, repr=False)
     needs: Needs = None
-    #: A digest of the numbers and strings that the body could reach.
-    settings: int = field(default=0, repr=False)
+    #: Why the body must run as Python on each call, or ``""`` if the box is pure.
+    why_opaque: str = "its body needs real values, as NumPy or a branch on one does"
+    #: An ``autograd.Function`` or a hook in the body has a say in its gradients.
+    has_own_backward: bool = False
+    #: What the body has read, and the ``id`` and key of each place that it has changed.
+    reads: Reads | None = field(default=None, repr=False, compare=False)
+    changes: frozenset[tuple[int, Any]] = field(default=frozenset(), repr=False)
+
+    #: The graphs that have been traced for it, by the plan of their backward operator.
+    halves: dict[Any, list[Any]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+
+    def asks(self, name: str) -> bool:
+        """Whether the code that ran spells out this name."""
+        return self.reads is not None and name in (self.reads.ran or CodeThatRan()).names()
 
     @property
     def result_leaves(self) -> tuple[Leaf, ...]:
@@ -222,28 +246,34 @@ class OutputMetadata:
     def with_leaves(self, leaves: Sequence[Leaf], **changes: Any) -> OutputMetadata:
         return replace(self, leaves=tuple(leaves), **changes)
 
-    def holds_at(self, hints: Sequence[int]) -> bool:
-        """Whether the conditions hold for these values of the variables."""
-        values = variables_at(hints)
-        return all(shapes.evaluate(condition, values) for condition in self.conditions)
-
 
 def variables_at(sizes: Sequence[Any]) -> dict[Any, Any]:
     """The variables ``n0``, ``n1`` and so on, with these values."""
     return {shapes.variable(index): size for index, size in enumerate(sizes)}
 
 
+def all_hold(conditions: Sequence[Any], hints: Sequence[int]) -> bool:
+    """Whether the conditions hold for these values of the variables."""
+    values = variables_at(hints)
+    return all(shapes.evaluate(condition, values) for condition in conditions)
+
+
 class Operands:
     """Operands seen as a pattern in which each distinct symbolic size is a variable."""
 
-    def __init__(self, operands: Sequence[Any]) -> None:
+    def __init__(self, operands: Sequence[Any], first: Sequence[Any] = ()) -> None:
+        """A real tensor's size is a variable too, if it differs from that in the pattern ``first``."""
         self._variables: dict[Any, Any] = {}
         #: The symbolic size that each variable stands for.
         self.values: dict[Any, Any] = {}
-        self.pattern = tuple(map(self._describe, operands))
+        self.pattern = tuple(map(self._describe, operands, first or [None] * len(operands)))
         sizes = {n for part in self.pattern if type(part) is TensorPattern for n in part.sizes}
         #: The variables that are no tensor's size, such as a position. They may be less than 2.
         self.numbers = frozenset(self.values.keys() - sizes)
+        #: The variables that depend on a tensor's data.
+        self.unguarded = frozenset(
+            name for name, n in self.values.items() if shapes.hint(n) is None
+        )
         #: The value that each variable has in the example.
         self.hints = [shapes.estimate(value) for value in self.values.values()]
         #: The positions of the operands that wrap other tensors.
@@ -251,16 +281,27 @@ class Operands:
         #: The pattern as a key, in which ``1``, ``1.0`` and ``True`` differ.
         self.key = self.pattern, tuple(map(type, self.pattern))
 
-    def _describe(self, operand: Any) -> Any:
+    def _describe(self, operand: Any, first: Any) -> Any:
         if isinstance(operand, torch.Generator):
             return GeneratorPattern(operand.device)
         if not isinstance(operand, Tensor):
             return self._size(operand, is_size=False)
         wrapper = wrapper_of(operand)
         sizes = wrapper.sizes if wrapper else tuple(map(self._size, operand.shape))
+        if first and len(first.sizes) == len(sizes):
+            pairs = zip(sizes, first.sizes, strict=True)
+            sizes = tuple(n if n == old or n < 2 else self._variable(n, n) for n, old in pairs)
         order, is_dense = layout_of(operand)
         strides = None if is_dense else tuple(map(shapes.estimate, operand.stride()))
         return TensorPattern(sizes, operand.dtype, operand.device, order, strides, wrapper)
+
+    def sources(self) -> list[tuple[int, int | None]]:
+        """For each variable, an operand that is it, or an operand and its dimension of that size."""
+        found: dict[Any, tuple[int, int | None]] = {}
+        for index, part in enumerate(self.pattern):
+            sizes = enumerate(part.sizes) if type(part) is TensorPattern else [(None, part)]
+            found |= {size: (index, dim) for dim, size in sizes if shapes.is_formula(size)}
+        return [found[variable] for variable in self.values]
 
     def _size(self, number: Any, *, is_size: bool = True) -> Size:
         formula = shapes.expression(number)
@@ -271,6 +312,9 @@ class Operands:
             return Unknown(type(number).__name__) if example is None else type(example)(number)
         if is_size and example is not None and example < 2:
             return int(number)  # PyTorch's symbolic sizes are at least 2.
+        return self._variable(formula, number)
+
+    def _variable(self, formula: Any, number: Any) -> Size:
         if formula not in self._variables:
             self._variables[formula] = shapes.variable(len(self._variables))
             self.values[self._variables[formula]] = number
@@ -314,3 +358,19 @@ def autocasting(autocast: Autocast) -> Iterator[None]:
             # The cache would keep casts of tensors that are made anew for each call.
             stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
         yield
+
+
+def with_order(value: Tensor, order: Order) -> Tensor:
+    """The tensor, or a copy of it, with its dimensions in this order in memory."""
+    return value if has_order(value, order) else copy_with_order(value, order)
+
+
+def has_order(value: Tensor, order: Order) -> bool:
+    return (value if order is None else value.permute(order)).is_contiguous()
+
+
+def copy_with_order(value: Tensor, order: Order) -> Tensor:
+    if order is None:
+        return value.clone(memory_format=torch.contiguous_format)
+    inverse = sorted(range(len(order)), key=order.__getitem__)
+    return value.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse)

@@ -13,6 +13,7 @@ sizes of both results, and that the gradient of each reaches operand 0.
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -24,7 +25,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fxkit._boxes.ops.flatten.signature import Signature
 from fxkit._boxes.ops.flatten.tree import Flattened, Flattener, Unsupported, number_kind
-from fxkit._boxes.ops.infer.body_watcher import BodyWatcher
+from fxkit._boxes.ops.infer.body_watcher import BodyWatcher, catches_failure
 from fxkit._boxes.ops.infer.metadata import (
     Autocast,
     Leaf,
@@ -40,19 +41,32 @@ from fxkit._boxes.ops.infer.metadata import (
 )
 from fxkit._compat import autograd, dispatch, shapes
 from fxkit._compat.dispatch import storage_id
+from fxkit._errors import is_installed
 from fxkit._objects.dry_run import DryRun, dry_run
+from fxkit._objects.functions import global_names
 from fxkit._objects.places import Pickled
+from fxkit._objects.reads import CodeThatRan, Reads
+from fxkit._objects.state_changes import Change
 from fxkit._objects.thread import thread_state
 
 Run = Callable[[Sequence[Any]], Any]
 #: Turns a number of the run into a ``Size``, or into ``None`` if it depends on a tensor's values.
 ToFormula = Callable[[Any], Any]
 
+_GENERATOR_STATE = frozenset({"fork_rng", "manual_seed", "set_rng_state", "set_state"})
+#: With these a body can tell a capture's tensors from real ones, or does what is no operator. A
+#: library that asks has a path for captures, but the user's own code may not.
+_TELL_FAKES_APART = frozenset(
+    "FakeTensor Parameter data_ptr grad grad_fn is_compiling is_exporting is_fake is_leaf "  # noqa: SIM905
+    "record_function retain_grad stream".split()
+)
+_BUILTINS_IN_DOUBT = frozenset({"breakpoint", "id", "input", "open", "type"})
+
 
 @contextlib.contextmanager
 def dry_run_of(signature: Signature, *functions: object) -> Iterator[DryRun]:
     """A dry run for some of a box's functions, unseen by any tracer and without warnings."""
-    roots = (*functions, *signature.form.shared_objects())
+    roots = (*functions, *signature.roots)
     with thread_state(tracer=None), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with dry_run(*roots, on_fakes=dispatch.fake_mode() is not None) as run:
@@ -68,21 +82,26 @@ def observe(
     to_formula: ToFormula = lambda number: number,
 ) -> OutputMetadata:
     """Call ``run`` on ``inputs``, which it may change."""
-    box = signature.box
+    box, ran = signature.box, CodeThatRan()
     with torch.set_grad_enabled(needs is not None), autocasting(autocast):
         operands, sources = autograd.differentiable_aliases(inputs, needs or ())
         geometry = [_geometry(operands[index]) for index in signature.tensors]
         watcher = BodyWatcher(signature, operands)
-        with dry_run_of(signature, box.body, box.fake) as dry:
+        with dry_run_of(signature, box.fake) as dry:
             with watcher.watching():
-                tree, results = _flatten_new(run(operands), dry)
+                tree, results = _flatten_new(ran.call(functools.partial(run, operands)), dry)
             if geometry != [_geometry(operands[index]) for index in signature.tensors]:
                 raise box.error("changes the shape or memory of a tensor that it is given.")
             written = tuple(sorted(watcher.written))
             values = [*results, *(operands[index] for index in written)]
-            purity, draws = _purity(signature, watcher, dry)
             graph = _AutogradGraph(signature, watcher, sources, inputs)
-            leaves = [_leaf(value, to_formula, graph.reach(value)) for value in values]
+            leaves = [leaf_of(value, to_formula, graph.reach(value)) for value in values]
+            changes = dry.changes()
+            purity, draws = _purity(signature, watcher, dry, changes)
+            purity = purity if values else Purity.EFFECTS  # Why else would it be called?
+            why_opaque = _why_opaque(purity, watcher, dry, functools.partial(run, operands))
+        own = frozenset(change.address for change in changes)
+        reads = Reads(signature.roots, ran, ignored=own, tensors=False)
 
     for position, result in enumerate(results):
         if isinstance(result, Tensor):
@@ -91,10 +110,48 @@ def observe(
                 leaves[position] = replace(leaves[position], is_disguised=shares_an_operand)
             else:
                 leaves[position] = replace(leaves[position], view=_in_formulas(view, to_formula))
-    purity = purity if values else Purity.EFFECTS  # Why else would it be called?
     return OutputMetadata(
-        tree, tuple(leaves), written, frozenset(graph.saved), purity, draws, needs=needs
+        tree,
+        tuple(leaves),
+        written,
+        frozenset(graph.saved),
+        purity,
+        draws,
+        needs=needs,
+        why_opaque=why_opaque or _why_doubted(signature, reads, ran),
+        has_own_backward=graph.has_function or "register_hook" in ran.names(),
+        reads=reads,
+        changes=own,
     )
+
+
+def _why_opaque(purity: Purity, watcher: BodyWatcher, run: DryRun, call: Callable[[], Any]) -> str:
+    """Why the operators of this run cannot stand for the body, or ``""``."""
+    mode = dispatch.fake_mode()
+    if purity is Purity.EFFECTS:
+        return "it has effects, which a trace of its body would not repeat"
+    if purity is Purity.OPAQUE or mode is None:
+        return OutputMetadata.why_opaque
+    if shapes.has_read_values(mode):
+        return "its body computes a size or a number from real values"
+    if run.draws.from_torch:  # An operator on fake tensors draws nothing.
+        return "its body sets the state of a generator"
+    if any(catches_failure(call, operator) for operator in watcher.may_fail):
+        return "its body catches the failure of an operator"
+    return watcher.why_opaque
+
+
+def _why_doubted(signature: Signature, reads: Reads, ran: CodeThatRan) -> str:
+    """Why the body may do on real tensors what it has not done on fake ones, or ``""``."""
+    names = ran.names()
+    doubts = names & (_GENERATOR_STATE | signature.tensor_attributes)
+    doubts |= ran.names(installed=False) & _TELL_FAKES_APART
+    own = {
+        name for code in ran if not is_installed(code.co_filename) for name in global_names(code)
+    }
+    for name in sorted(doubts | (own & _BUILTINS_IN_DOUBT)):
+        return f"its body uses `{name}`, which a trace cannot follow"
+    return reads.unguarded and f"its body uses {reads.unguarded}, which a trace cannot follow"
 
 
 def _flatten_new(result: Any, run: DryRun) -> Flattened:
@@ -109,9 +166,11 @@ def _flatten_new(result: Any, run: DryRun) -> Flattened:
     return Flattened(tree, flattener.leaves)
 
 
-def _purity(signature: Signature, watcher: BodyWatcher, run: DryRun) -> tuple[Purity, bool]:
+def _purity(
+    signature: Signature, watcher: BodyWatcher, run: DryRun, changes: list[Change]
+) -> tuple[Purity, bool]:
     """The purity of the body that has just run, and whether it drew from any global generator."""
-    box, changes = signature.box, run.changes()
+    box = signature.box
     has_own_generator = any(isinstance(change.place, Pickled) for change in changes)
     if (has_own_generator or watcher.has_own_generator) and (box.recompute or box.kernels):
         raise box.error(
@@ -130,7 +189,9 @@ def _geometry(tensor: Tensor) -> tuple[int, ...]:
     return storage_id(tensor), tensor.ndim, *map(shapes.estimate, sizes)
 
 
-def _leaf(value: Any, to_formula: ToFormula, reach: frozenset[int]) -> Leaf:
+def leaf_of(value: Any, to_formula: ToFormula, reach: frozenset[int] = frozenset()) -> Leaf:
+    """Describe a tensor or a number of a run."""
+
     def size(number: Any) -> Size:
         formula = to_formula(number)
         return Unknown(str(number)) if formula is None else formula
@@ -206,6 +267,8 @@ class _AutogradGraph:
         self._is_cheap_to_run = is_static and dispatch.fake_mode() is not None
         #: The operands that the graph keeps for backward, as far as ``reach`` has seen it.
         self.saved: set[int] = set()
+        #: Whether it has the node of an ``autograd.Function`` other than a box's.
+        self.has_function = False
 
     def reach(self, value: Any) -> frozenset[int]:
         """The operands that get a gradient through a value."""
@@ -217,6 +280,7 @@ class _AutogradGraph:
         for node in autograd.nodes_behind([root.node], stop_at=source_nodes):
             self._refuse_hidden_parameter(getattr(node, "variable", None))
             should_run |= autograd.is_custom_backward(node)
+            self.has_function |= autograd.is_custom_backward(node) and not hasattr(node, "training")
             storages = set(map(storage_id, autograd.saved_by(node)))
             self.saved |= {i for key, i in self._watcher.operand_in.items() if key in storages}
             edges.update(node.next_functions)

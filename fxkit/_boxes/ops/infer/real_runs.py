@@ -150,11 +150,13 @@ def _refuse_accelerators(devices: Iterable[torch.device]) -> None:
             raise OnAccelerator(f"made-up values must not reach a kernel on {device}")
 
 
-def from_one_run(metadata: OutputMetadata, operands: Operands, *, branches: bool) -> OutputMetadata:
+def from_one_run(
+    box: Definition, metadata: OutputMetadata, operands: Operands, *, branches: bool
+) -> OutputMetadata:
     """Keep of a run on the example what is likely to hold for other values and sizes too.
 
-    ``branches`` says that the body decides by values. On another path, a gradient may then
-    reach any operand, and an operand that was returned as it is may be replaced.
+    ``branches`` says that the body decides by values. On another path, an operand that was
+    returned as it is may then be replaced, and a box that is not strict may give any a gradient.
     """
     values = variables_at(operands.hints)
     tensors = [part for part in operands.pattern if isinstance(part, TensorPattern)]
@@ -185,7 +187,7 @@ def from_one_run(metadata: OutputMetadata, operands: Operands, *, branches: bool
     leaves = []
     for position, leaf in enumerate(metadata.leaves):
         leaf = replace(leaf, sizes=sizes_of(position, leaf))
-        if branches and leaf.reach:
+        if branches and leaf.reach and not box.strict:
             leaf = replace(leaf, reach=frozenset(metadata.needs or ()))
         if branches and leaf.view and is_whole(leaf) and leaf.view.base not in metadata.written:
             leaf = replace(leaf, view=None)
@@ -224,6 +226,7 @@ def merged(box: Definition, runs: Sequence[OutputMetadata]) -> OutputMetadata:
         saved=frozenset().union(*(run.saved for run in runs)),
         purity=max(run.purity for run in runs),
         draws=any(run.draws for run in runs),
+        changes=frozenset().union(*(run.changes for run in runs)),
     )
 
 

@@ -6,8 +6,9 @@ is shorter. So whatever a fake kernel has promised, the real one checks on every
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -32,15 +33,20 @@ _ADVICE = {
 }
 
 
-class ShapeCheck(NamedTuple):
-    """One promise: operands of this pattern give results with this metadata."""
+class Promise:
+    """Operands of one pattern give results with this metadata."""
 
-    pattern: tuple[Any, ...]
-    metadata: OutputMetadata
-    #: The variables whose values were not known at capture, so that nothing guards them.
-    unguarded: frozenset[Any]
-    #: The variables that are no tensor's size.
-    numbers: frozenset[Any]
+    def __init__(self, metadata: OutputMetadata, seen: Operands) -> None:
+        self.metadata, self.pattern, self.reads = metadata, seen.pattern, metadata.reads
+        #: The variables whose values were not known at capture, so that nothing guards them.
+        self.unguarded = seen.unguarded
+        #: The variables that are no tensor's size.
+        self.numbers = seen.numbers
+        self.seen = copy.copy(seen)
+        self.seen.values = dict.fromkeys(seen.values)  # They belong to a capture.
+        #: The graph that stands for the body of a pure box, with its conditions, once there is one.
+        self.trace: tuple[Any, tuple[Any, ...]] | None = None
+        self.may_trace = False
 
     def values_for(self, operands: Sequence[Any]) -> dict[Any, Any] | None:
         """The variables' values, if a graph that relies on this promise may make such a call."""
@@ -70,47 +76,47 @@ class ShapeChecks:
     """All that an operator's fake kernel has said."""
 
     def __init__(self) -> None:
-        self.made: list[ShapeCheck] = []
-        #: By the sizes of operands, the results that are expected of them.
-        self._expected: dict[Any, list[tuple[OutputMetadata, list[Any]]]] = {}
+        self.made: list[Promise] = []
+        self._covering: dict[Any, list[Any]] = {}
         #: By the layouts of operands, where the views were found that have passed their check.
         self.views: dict[Any, list[Any]] = {}
 
-    def add(self, metadata: OutputMetadata, seen: Operands) -> bool:
-        """Record a promise, and say whether it is new."""
-        unguarded = frozenset(name for name, n in seen.values.items() if shapes.hint(n) is None)
-        if any(old.metadata is metadata and old.unguarded == unguarded for old in self.made):
-            return False
-        self.made.append(ShapeCheck(seen.pattern, metadata, unguarded, seen.numbers))
-        self._expected, self.views = {}, {}
-        return True
+    def add(self, metadata: OutputMetadata, seen: Operands) -> Promise:
+        """Record a promise, unless it has been made before."""
+        for old in self.made:
+            if old.metadata is metadata and old.unguarded == seen.unguarded:
+                return old
+        self.made.append(Promise(metadata, seen))
+        self._covering, self.views = {}, {}
+        return self.made[-1]
 
     def forget(self) -> None:
-        self.made, self._expected, self.views = [], {}, {}
+        self.made, self._covering, self.views = [], {}, {}
+
+    def covering(self, operands: Sequence[Any]) -> list[tuple[Promise, dict[Any, Any], list[Any]]]:
+        """Each promise for such operands, with the variables' values and the expected results."""
+        key = tuple(map(_summary, operands))
+        if (found := self._covering.get(key)) is None:
+            if len(self._covering) > _REMEMBERED:
+                self._covering, self.views = {}, {}
+            found = self._covering[key] = [
+                (promise, values, [_expected(leaf, values) for leaf in promise.metadata.leaves])
+                for promise in self.made
+                if (values := promise.values_for(operands)) is not None
+            ]
+        return found
 
     def check(self, box: Definition, operands: Sequence[Any], results: Sequence[Any]) -> None:
         """Raise unless the results are as in every promise that covers these operands."""
-        key, found = tuple(map(_summary, operands)), list(map(_summary, results))
-        if (expected := self._expected.get(key)) is None:
-            if len(self._expected) > _REMEMBERED:
-                self._expected, self.views = {}, {}
-            expected = self._expected[key] = self._expectations(operands, len(results))
-        for metadata, wanted in expected:
-            if wanted != found:
-                _compare(box, metadata, wanted, found)
+        found = list(map(_summary, results))
+        for promise, _, wanted in self.covering(operands):
+            if wanted[: len(found)] != found:
+                _compare(box, promise.metadata, wanted[: len(found)], found)
 
-    def _expectations(
-        self, operands: Sequence[Any], count: int
-    ) -> list[tuple[OutputMetadata, list[Any]]]:
-        def expect(leaf: Leaf, values: dict[Any, Any]) -> Any:
-            sizes = tuple(shapes.evaluate(size, values) for size in leaf.sizes)
-            return (sizes, leaf.dtype, leaf.device) if leaf.kind == "Tensor" else sizes[0]
 
-        return [
-            (promise.metadata, [expect(leaf, values) for leaf in promise.metadata.leaves[:count]])
-            for promise in self.made
-            if (values := promise.values_for(operands)) is not None
-        ]
+def _expected(leaf: Leaf, values: dict[Any, Any]) -> Any:
+    sizes = tuple(shapes.evaluate(size, values) for size in leaf.sizes)
+    return (sizes, leaf.dtype, leaf.device) if leaf.kind == "Tensor" else sizes[0]
 
 
 def _kind(pattern: TensorPattern) -> tuple[Any, ...]:

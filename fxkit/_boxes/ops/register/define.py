@@ -6,8 +6,8 @@ One kind of call can have five overloads. For ``y = box(x)``, where the body als
 composite   ``y = f.v1(x)``                            in Dynamo's graph and in a lowered one
 mutable     ``y = f.v4(x)``, with ``Tensor(a!) x``     what that becomes if no gradient is needed
 functional  ``y, new_x = f.v2(x); x.copy_(new_x)``     what it becomes otherwise, when captured
-training    ``y, new_x, residual = f.train_v3(x)``     in its place, if a gradient is derived
-backward    ``f_backward.v3(residual, grad_y, ...)``   in the backward graph
+training    ``y, new_x, saved = f.train_v3(x)``        in its place, if a gradient is derived
+backward    ``f_backward.v3(grad_y, x, saved)``        in the backward graph
 ==========  =========================================  ===========================================
 
 Each picks the next in its kernel, so the choice is made by the capture that meets it. While nothing
@@ -30,7 +30,7 @@ from fxkit._boxes.ops import built_ins
 from fxkit._boxes.ops.flatten.signature import Signature
 from fxkit._boxes.ops.flatten.tree import SINGLE, UnflattenContext
 from fxkit._boxes.ops.infer.inference import infer_metadata, needs_of
-from fxkit._boxes.ops.infer.metadata import Purity, current_autocast
+from fxkit._boxes.ops.infer.metadata import OutputMetadata, current_autocast
 from fxkit._boxes.ops.operator import Operator
 from fxkit._boxes.ops.plan import (
     GradientPlan,
@@ -47,13 +47,18 @@ from fxkit._boxes.ops.register.subclasses import SubclassRule
 from fxkit._boxes.ops.register.training import DifferentiableOnce, Differentiated, Training
 from fxkit._boxes.ops.run import backward, forward
 from fxkit._boxes.ops.run.eager import call_eagerly
+from fxkit._boxes.ops.traces import warn_not_compiled
 from fxkit._compat import dispatch, shapes
-from fxkit._compat.dispatch import fx_state, is_capturing, mode_count, wants_operators
+from fxkit._compat.dispatch import fx_state, is_capturing, mode_count, schema_of, wants_operators
 from fxkit._graph.tags import annotating
+from fxkit._objects.functions import compares_identities
 from fxkit._objects.thread import this_thread, thread_state
 from fxkit._stored import stored
 
 _lock = threading.RLock()
+
+#: After this many kinds of operands, eager calls of a ``compile=True`` box run its body as it is.
+_MOST_COMPILED = 32
 
 
 def call_captured(
@@ -104,6 +109,7 @@ def define(plan: Plan) -> Operator:
         if plan not in operators:
             operators[plan] = _picklable((_composite if plan.is_composite else _functional)(plan))
         operator: Operator = operators[plan]
+        operator.has_unguarded_callers |= plan.is_default or not dispatch.in_torch_compile()
         operator.accept_subclasses()
         return operator
 
@@ -114,7 +120,8 @@ def define_training(gradient: GradientPlan) -> Training:
         operators = gradient.forward.signature.operators
         if gradient not in operators:
             plain = called = define(gradient.forward)
-            if gradient.style == "taped":
+            plain.is_recomputed |= gradient.style == "recomputed"
+            if gradient.has_training_overload:
                 called = _picklable(_training_overload(plain, gradient))
             back = _picklable(_backward(plain, gradient)) if gradient.given else None
             operators[gradient] = Training(plain, called, back, gradient)
@@ -144,6 +151,25 @@ def _is_dissolving(plan: Plan) -> bool:
     return this_thread.dissolves is not None and this_thread.dissolves(plan.signature.box)
 
 
+def _is_compiled(signature: Signature, operands: Sequence[Any]) -> bool:
+    """Whether an eager call goes the way of a captured one, for ``compile=True`` to take effect."""
+    box = signature.box
+    if not box.compile or dispatch.in_functorch() or dispatch.in_forward_ad():
+        return False
+    if (
+        this_thread.in_dry_run
+        or not dispatch.is_ordinary(operands)
+        or len(signature.metadata) > _MOST_COMPILED
+    ):
+        return False
+    metadata = infer_metadata(
+        signature, operands, needs_of(signature, operands), current_autocast()
+    ).metadata
+    if metadata.why_opaque:
+        warn_not_compiled(box.name, metadata.why_opaque)
+    return not metadata.why_opaque
+
+
 def _composite(plan: Plan) -> Operator:
     declaration = Declaration(plan, plan.overload(), plan.arguments(), plan.returns())
     signature = plan.signature
@@ -158,7 +184,7 @@ def _composite(plan: Plan) -> Operator:
     def call(*operands: Any, **_: bool) -> Any:
         if _is_dissolving(plan):
             return body(*operands)
-        if wants_operators() and not dispatch.in_functorch():
+        if (wants_operators() and not dispatch.in_functorch()) or _is_compiled(signature, operands):
             return returned(call_captured(signature, operands, plan.returned))
         if signature.box.effects and this_thread.in_dry_run:
             return returned(fakes.made_up_result(signature, operands))
@@ -186,13 +212,13 @@ def _functional(plan: Plan) -> Operator:
     is_direct &= not (signature.box.compile or signature.box.recompute)
 
     def body(*operands: Any) -> Any:
-        unchecked = Operator(plan, operator.op, operator.packing)
-        values = forward.run_functional(unchecked, operands, signature.run_body)
-        return plan.packed(forward.laid_out(plan, values))
+        return plan.packed(forward.returned_by_body(plan, *operands))
 
     def differentiable(*operands: Any, **_: bool) -> Any:
         run = functools.partial(call_eagerly, signature)
-        return plan.packed(forward.laid_out(plan, forward.run_functional(operator, operands, run)))
+        return plan.packed(
+            forward.laid_out(plan, forward.run_functional(plan, operands, run, operator))
+        )
 
     @declaration.kernel("Autograd")
     def autograd(*operands: Any, **_: bool) -> Any:
@@ -205,7 +231,7 @@ def _functional(plan: Plan) -> Operator:
             if type(result) is not Tensor:
                 (result,) = forward.result_leaves(plan, result)
             return result.contiguous()
-        if wants_operators():
+        if wants_operators() or _is_compiled(signature, operands):
             if _is_dissolving(plan):
                 return body(*operands)
             return plan.packed(_captured(operator, operands))
@@ -236,24 +262,48 @@ def _captured(operator: Operator, operands: Sequence[Any]) -> list[Any]:
     is first brought up to date.
     """
     plan, signature = operator.plan, operator.plan.signature
-    autocast = plan.autocast or current_autocast()
-    is_ordered = plan.must_be_kept and dispatch.in_torch_compile()
-    if (autocast, is_ordered) != (plan.autocast, plan.is_ordered):
-        plan = replace(plan, autocast=autocast, is_ordered=is_ordered)
-        operator = define(plan)
-    inferred = infer_metadata(signature, operands, needs_of(signature, operands), autocast)
+    needs, autocast = needs_of(signature, operands), plan.autocast or current_autocast()
+    inferred = infer_metadata(signature, operands, needs, autocast)
+    metadata = inferred.metadata
+    now = functional_plan(signature, metadata, autocast)
+    if now.purity > plan.purity or now.is_opaque:
+        plan = replace(plan, purity=now.purity, draws=now.draws, is_opaque=now.is_opaque)
+    plan = replace(
+        plan,
+        autocast=autocast,
+        is_ordered=plan.must_be_kept and dispatch.in_torch_compile(),
+        attention=plan.attention or dispatch.attention_backends(),
+        enables_grad=plan.enables_grad or (needs == () and metadata.asks("is_grad_enabled")),
+        twins=plan.twins or _twins(operands, metadata),
+    )
+    operator = define(plan)
     fakes.promise(operator, inferred)
-    operator.accept_subclasses()
+    if not dispatch.in_torch_compile():
+        signature.copies_show.add(True)
     with _without_effects_at_capture(operator):
         if gradient := plan_gradient(plan, inferred, operands):
-            fakes.salt_caches(operator, gradient.overload(), gradient.outputs, gradient.given)
-            values = Differentiated.apply(define_training(gradient), inferred.metadata, *operands)
+            training = define_training(gradient)
+            operators = [schema_of(called.op) for called in filter(None, training[:3])]
+            fakes.salt_caches(
+                operator, *map(str, operators), gradient.halves and gradient.halves.digest
+            )
+            values = Differentiated.apply(training, metadata, *operands)
         else:
             with dispatch.below_autograd():
                 values = as_list(operator.call(*operands))
-    if plan.purity is not Purity.PURE:
-        dispatch.forbid_recomputing_last_call()
+    if plan.draws or not plan.is_pure:
+        dispatch.forbid_recomputing_last_call(in_checkpoints=not plan.is_pure)
     return list(values[: len(plan.returned)])
+
+
+def _twins(operands: Sequence[Any], metadata: OutputMetadata) -> tuple[tuple[int, int], ...]:
+    """Each tensor that is an earlier operand too, with that one, if the body can tell with ``is``."""
+    first: dict[int, int] = {}
+    tensors = ((index, value) for index, value in enumerate(operands) if isinstance(value, Tensor))
+    pairs = [(index, first.setdefault(id(value), index)) for index, value in tensors]
+    found = tuple((index, earlier) for index, earlier in pairs if index != earlier)
+    ran = metadata.reads.ran if found and metadata.reads else None
+    return found if any(map(compares_identities, ran or ())) else ()
 
 
 def _without_effects_at_capture(operator: Operator) -> contextlib.AbstractContextManager[None]:
@@ -264,7 +314,10 @@ def _without_effects_at_capture(operator: Operator) -> contextlib.AbstractContex
 
 def _training_overload(plain: Operator, gradient: GradientPlan) -> Operator:
     plan, overload = plain.plan, f"train_{gradient.overload()}"
-    returns = [*plan.returns()[: len(plan.returned)], "Tensor"]
+    halves = gradient.halves
+    returns = plan.returns()[: len(plan.returned)] + ["Tensor"] * (
+        len(halves.residuals) if halves else 1
+    )
     declaration = Declaration(plan, overload, plan.arguments(), returns, gradient)
 
     @declaration.kernel("Autograd")
@@ -284,9 +337,13 @@ def _training_overload(plain: Operator, gradient: GradientPlan) -> Operator:
 
     declaration.intercept_subclasses(SubclassRule(declaration))
     declaration.below_autograd(
-        functools.partial(backward.run_training, plain, gradient),
-        lambda operands: [*fakes.forward(plain, operands), backward.empty_residual(plan)],
+        functools.partial(backward.run_forward_half, plain, halves)
+        if halves
+        else functools.partial(backward.run_training, plain, gradient),
+        lambda operands: [*fakes.forward(plain, operands), *fakes.residuals(gradient, operands)],
     )
+    if halves:
+        declaration.operator.body = lambda *operands: as_returned(halves.forward(*operands))
     return declaration.operator
 
 
@@ -310,4 +367,6 @@ def _backward(plain: Operator, gradient: GradientPlan) -> Operator:
     )
     if gradient.style == "registered":
         operator.body = lambda *args: as_returned(backward.gradients_for(plain, gradient, args))
+    elif halves := gradient.halves:
+        operator.body = lambda *args: as_returned(halves.backward(plain.box, args))
     return operator

@@ -8,14 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxkit._boxes.ops.flatten.replicas import Replica
 from fxkit._boxes.ops.flatten.signature import Signature
-from fxkit._boxes.ops.flatten.tree import UnflattenContext
+from fxkit._boxes.ops.flatten.tree import UnflattenContext, subtrees
 from fxkit._boxes.ops.infer.inference import ANY_NEEDS, Inferred, infer_metadata
-from fxkit._boxes.ops.infer.metadata import Leaf, Unknown, current_autocast, empty
+from fxkit._boxes.ops.infer.metadata import (
+    Leaf,
+    OutputMetadata,
+    Unknown,
+    current_autocast,
+    empty,
+    variables_at,
+)
 from fxkit._boxes.ops.operator import Operator
-from fxkit._boxes.ops.plan import GradientPlan, digest
+from fxkit._boxes.ops.plan import GradientPlan, Plan, digest
+from fxkit._boxes.ops.run.backward import empty_residual
 from fxkit._boxes.ops.run.forward import unplanned_write
+from fxkit._boxes.ops.traces import warn_not_compiled
 from fxkit._compat import dispatch, shapes
+from fxkit._compat.aot.backends import of_this_compilation, recompile_unless
 
 
 def forward(operator: Operator, operands: Sequence[Any]) -> list[Any]:
@@ -77,10 +88,24 @@ def made_up_result(signature: Signature, operands: Sequence[Any]) -> Any:
     return metadata.result.build(UnflattenContext(list(map(made_up, metadata.leaves))))
 
 
+def residuals(gradient: GradientPlan, operands: Sequence[Any]) -> list[Tensor]:
+    """What the fake kernel of a training overload returns after the results."""
+    if gradient.halves is None:
+        return [empty_residual(gradient.forward)]
+    return _like(gradient.halves.residuals, gradient.halves.sizes_in(operands))
+
+
 def backward(gradient: GradientPlan, args: Sequence[Any]) -> list[Tensor]:
     """The fake kernel of a backward operator."""
-    operands = gradient.split(args).operands
-    return [torch.empty_like(operands[index]) for index in gradient.given]
+    _, _, operands, extra = gradient.split(args)
+    if gradient.halves is None:
+        return [torch.empty_like(operands[index]) for index in gradient.given]
+    return _like(gradient.halves.gradients, extra[len(gradient.halves.saved) :])
+
+
+def _like(leaves: Sequence[Leaf], sizes: Sequence[Any]) -> list[Tensor]:
+    values = variables_at(sizes)
+    return [empty([shapes.evaluate(n, values) for n in x.sizes], x, x.order) for x in leaves]
 
 
 def promise(operator: Operator, inferred: Inferred) -> None:
@@ -93,17 +118,56 @@ def promise(operator: Operator, inferred: Inferred) -> None:
         )
     for index in set(metadata.written) - {*plan.written, *plan.mutated}:
         raise unplanned_write(plan, index)
-    if operator.shape_checks.add(metadata, inferred.operands):
-        salt_caches(operator, inferred.operands.pattern, metadata)
-    else:
-        salt_caches(operator)
+    promised = operator.shape_checks.add(metadata, inferred.operands)
+    salt_caches(operator, inferred.operands.pattern, metadata)
+    if dispatch.in_torch_compile() or operator.box.compile:
+        is_plain = not (inferred.operands.wrappers or promised.unguarded)
+        promised.may_trace |= (
+            promised.trace is None and is_plain and is_worth_tracing(plan, metadata)
+        )
+    if operator.box.compile and metadata.why_opaque:
+        warn_not_compiled(operator.box.name, metadata.why_opaque)
+    guard_reads(plan.signature, metadata)
+
+
+def is_worth_tracing(plan: Plan, metadata: OutputMetadata) -> bool:
+    """Whether the box is pure, and has no recurrent layer, which a trace would unroll."""
+    kinds = [tree.kind for tree in subtrees(plan.signature.form) if isinstance(tree, Replica)]
+    is_recurrent = any(issubclass(kind, torch.nn.RNNBase) for kind in kinds)
+    is_needed = plan.signature.box.compile or metadata.draws
+    return plan.is_pure and not metadata.why_opaque and (is_needed or not is_recurrent)
+
+
+def guard_reads(signature: Signature, metadata: OutputMetadata) -> None:
+    """Have ``torch.compile`` compile again when something changes that the body has read.
+
+    From then on the box is opaque, so its body sees each change itself. Only a switch may change
+    the form of its results, and is still guarded.
+    """
+    reads, unguarded = metadata.reads, frozenset(signature.changing)
+    if reads is None or not dispatch.in_torch_compile():
+        return
+
+    key = *map(id, signature.roots), frozenset(reads.ran or ()), unguarded
+    signatures = of_this_compilation().setdefault(key, [])  # Equal layers share one guard.
+    signatures.append(signature)
+
+    def holds() -> bool:
+        if not (changes := reads.changes(signature.roots)):
+            return True
+        for each in signatures:
+            each.changing.update(name for name, _ in changes)
+        return all(name in unguarded and not isinstance(old, bool | None) for name, old in changes)
+
+    recompile_unless(holds, f"the Python state that box {signature.box.name} reads", once_for=key)
 
 
 def salt_caches(operator: Operator, *facts: object) -> None:
-    """Make the keys of the on-disk compile caches depend on these facts, and on all earlier ones.
+    """Make the keys of the on-disk compile caches depend on these facts.
 
     The caches know an operator by its name alone, but a graph depends on what was inferred for it.
     """
-    if facts:
-        operator.cache_salts.add(digest(*facts))
-    dispatch.salt_compile_caches(f"fxkit {operator.op}", digest(sorted(operator.cache_salts)))
+    if dispatch.in_torch_compile():
+        salts = of_this_compilation().setdefault(operator, set())
+        salts.add(digest(*facts))
+        dispatch.salt_compile_caches(f"fxkit {operator.op}", digest(sorted(salts)))

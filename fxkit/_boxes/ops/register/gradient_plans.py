@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
+import functools
 from collections.abc import Sequence
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxkit._boxes.ops.infer import real_runs
 from fxkit._boxes.ops.infer.inference import Inferred, infer_metadata
-from fxkit._boxes.ops.infer.metadata import OutputMetadata, Purity, Unknown, empty, variables_at
+from fxkit._boxes.ops.infer.metadata import (
+    OutputMetadata,
+    Purity,
+    Unknown,
+    all_hold,
+    empty,
+    variables_at,
+)
 from fxkit._boxes.ops.infer.observe import dry_run_of
 from fxkit._boxes.ops.plan import GradientPlan, Plan
-from fxkit._boxes.ops.run import backward, gradients
+from fxkit._boxes.ops.register.fakes import is_worth_tracing
+from fxkit._boxes.ops.run import backward, forward, gradients
 from fxkit._boxes.ops.run.eager import write_without_gradient
+from fxkit._boxes.ops.traces import Halves, split_body
 from fxkit._compat import dispatch, shapes
 from fxkit._errors import FxkitError
 
@@ -40,24 +50,59 @@ def plan_gradient(plan: Plan, inferred: Inferred, operands: Sequence[Any]) -> Gr
     if box.backward is not None:
         return _plan_registered(plan, inferred)
     cuts_autograd = not any(leaf.reach for leaf in metadata.leaves)
-    could_have_one = any(leaf.is_floating for leaf in metadata.leaves)
-    if cuts_autograd and could_have_one and metadata.purity is Purity.OPAQUE:
-        warnings.warn(
-            f"Box {box.name} cuts autograd, so no gradient flows through it, as in eager. "
-            "If it should have one, give it with register_backward.",
-            stacklevel=1,
-        )
     # A body that was not seen on fakes is taped even so, and a gradient on another path shows.
     if not any(reach_of(plan, metadata)) and metadata.origin == "derived":
         return None
     needs_only_operands = not (plan.written or plan.draws or plan.purity is Purity.EFFECTS)
-    style: Literal["taped", "recomputed"] = "taped"
     if (box.recompute or box.kernels) and needs_only_operands and not cuts_autograd:
-        style, metadata = "recomputed", _for_every_argument(plan, metadata, operands)
+        return _recomputed(plan, metadata, operands)
+    taped = _derived(plan, "taped", metadata)
+    if halves := not box.kernels and _halves(taped, inferred):
+        omitted = tuple(index for index in plan.signature.tensors if index not in halves.used)
+        return replace(taped, style="split", omitted=omitted, halves=halves)
+    if box.fake and plan.is_pure and needs_only_operands and not cuts_autograd:
+        return _recomputed(plan, metadata, operands)  # Its kernels cannot be traced, only launched.
+    # A buffer may be updated before backward, as a moving average is.
+    needed = {*metadata.saved, *taped.inputs, *plan.written}
+    buffers = () if box.recompute or box.kernels else plan.signature.form.buffer_slots()
+    return replace(taped, omitted=tuple(index for index in buffers if index not in needed))
+
+
+def _derived(plan: Plan, style: Any, metadata: OutputMetadata) -> GradientPlan:
     reach = reach_of(plan, metadata)
     outputs = tuple(position for position, reached in enumerate(reach) if reached)
     given = tuple(sorted(frozenset().union(*reach)))
     return GradientPlan(plan, style, outputs, metadata.needs or (), given)
+
+
+def _recomputed(plan: Plan, metadata: OutputMetadata, operands: Sequence[Any]) -> GradientPlan:
+    return _derived(plan, "recomputed", _for_every_argument(plan, metadata, operands))
+
+
+def _halves(gradient: GradientPlan, inferred: Inferred) -> Halves | None:
+    """The body of a pure box and its backward as graphs, if they hold for this capture's sizes."""
+    plan, (metadata, seen) = gradient.forward, inferred
+    signature = plan.signature
+    is_wanted = signature.box.compile or (
+        dispatch.is_capturing() and not torch.compiler.is_exporting()
+    )
+    if not (is_wanted and is_worth_tracing(plan, metadata)) or seen.wrappers or seen.unguarded:
+        return None
+    known = metadata.halves.setdefault(gradient, [])
+    fitting = [h for h in known if h is None or all_hold(h.conditions, seen.hints)]
+    if not fitting:
+        repeats = signature.box.compile or signature.box.recompute
+        changed = (*plan.written, *(signature.form.buffer_slots() if repeats else ()))
+        body = functools.partial(forward.returned_by_body, plan)
+        fitting = [split_body(signature, seen, body, gradient.outputs, gradient.given, changed)]
+        known += fitting
+    halves: Halves | None = fitting[0]
+    new = set(halves.conditions).difference(metadata.conditions) if halves else ()
+    if any(map(shapes.pins_a_variable, new)):  # The tape takes any size.
+        return None
+    for condition in new:
+        shapes.assume(shapes.evaluate(condition, seen.values))
+    return halves
 
 
 def _for_every_argument(

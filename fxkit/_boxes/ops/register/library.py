@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxkit._boxes.ops.infer.body_watcher import PURITY_OF_OPERATORS
-from fxkit._boxes.ops.infer.metadata import Purity
+from fxkit._boxes.ops.infer.body_watcher import PLANS
 from fxkit._boxes.ops.operator import OPERATORS, Operator
 from fxkit._boxes.ops.packing import Packing
 from fxkit._boxes.ops.plan import GradientPlan, Plan, as_returned, schema
@@ -56,18 +55,18 @@ class Declaration:
         self.run_real: Callable[[Sequence[Any]], Any]
         self.run_fake: Callable[[Sequence[Any]], Any]
 
-        packing, tags = Packing(arguments), _tags(plan, is_backward)
+        packing, tags = Packing(arguments), _tags(plan, gradient, is_backward)
         self._library.define(self._name + schema(overload, packing.arguments, returns), tags=tags)
         op = getattr(getattr(getattr(torch.ops, namespace), short), overload)
         self.operator = OPERATORS[op] = Operator(plan, op, packing, gradient, is_backward)
-        PURITY_OF_OPERATORS[op] = plan.purity, plan.draws
+        PLANS[op] = plan
         if torch.Tag.nondeterministic_seeded in tags:
             dispatch.keep_twins_apart(op)
         if plan.mutated:
             inductor.finish_reads_before_writes(op)
         if plan.is_ordered and not is_backward:
             dispatch.order_effects(self._library, op)
-        elif plan.must_be_kept and not is_backward:
+        elif (plan.must_be_kept or not plan.is_pure) and not is_backward:
             fx.node.has_side_effect(op)
 
     def kernel(self, key: str) -> Callable[[Callable[..., Any]], None]:
@@ -136,11 +135,12 @@ class Declaration:
             return self.operator.call(*args)
 
 
-def _tags(plan: Plan, is_backward: bool) -> list[torch.Tag]:
-    # A CUDA graph would replay the kernels without the Python around them.
-    tags = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
+def _tags(plan: Plan, gradient: GradientPlan | None, is_backward: bool) -> list[torch.Tag]:
+    tags = [torch.Tag.pt2_compliant_tag]
+    if plan.is_composite or not plan.is_pure or (gradient and gradient.style == "taped"):
+        tags.append(torch.Tag.cudagraph_unsafe)  # A replay would skip the Python in it.
     if plan.is_composite:
         tags.append(torch.Tag.maybe_aliasing_or_mutating)
-    elif plan.purity is not Purity.PURE and not is_backward:
+    elif (plan.draws or not plan.is_pure) and not is_backward:
         tags.append(torch.Tag.nondeterministic_seeded)  # It keeps equal calls from being merged.
     return tags

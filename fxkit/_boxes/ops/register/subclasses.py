@@ -114,15 +114,14 @@ def _wrappers_of_gradients(operator: Operator, gradient: GradientPlan, args: Ope
     like_operands = tuple(operands[index].wrapper for index in gradient.given)
     if not any(like_operands) or box.effects:
         return like_operands
-    unchecked = Operator(plan, operator.op, operator.packing)
-    run = functools.partial(forward.run_functional, unchecked, run=plan.signature.run_body)
+    run = functools.partial(forward.run_functional, plan, run=plan.signature.run_body)
     with dispatch.outside_capture(), shapes.Sandbox().entered(), autocasting(plan.autocast):
         fakes = real_runs.made_up(args.pattern, variables_at(args.hints))
         _, grads, operands, extra = gradient.split(fakes)
         by_position = dict(zip(gradient.outputs, grads, strict=True))
         in_order = [by_position.get(position) for position in range(len(plan.returned))]
         try:
-            with dry_run_of(plan.signature, box.body, box.backward), torch.no_grad():
+            with dry_run_of(plan.signature, box.backward), torch.no_grad():
                 if gradient.style == "registered":
                     found = backward.registered(gradient, grads, operands, extra)
                 else:

@@ -33,9 +33,9 @@ class Training(NamedTuple):
 class Differentiated(torch.autograd.Function):
     """Calls ``training.forward``, and for the gradients ``training.backward``.
 
-    The backward operator takes all operands. But a later write to one should be an error only if
-    the gradients depend on it, as in eager. So those go through ``save_for_backward``, and the
-    others are merely kept.
+    A later write to an operand should be an error only if the gradients depend on it, as in eager.
+    So only those go through ``save_for_backward``. A taped backward takes the others too, in case
+    it must run the body again, and they are merely kept.
     """
 
     @staticmethod
@@ -49,22 +49,25 @@ class Differentiated(torch.autograd.Function):
         if metadata is not None and gradient.style != "registered":
             ctx.reach = reach_of(plan, metadata)
 
-        # For an operand that is written to, keep the new value. The old one is about to be lost.
-        kept = list(operands)
-        for position, index in enumerate(plan.written, len(plan.returned) - len(plan.written)):
-            kept[index] = values[position]
-        is_taped = gradient.style == "taped"
-        read = set(plan.signature.tensors)
-        if is_taped and not (box.recompute or box.kernels):
-            read = set(metadata.saved if metadata else ())
-        ctx.saved_operands = sorted(read.union(plan.written))
-        extra = values[-1:] if is_taped else []
-        if gradient.wants_output:
+        kept = [None if i in gradient.omitted else value for i, value in enumerate(operands)]
+        read, extra, ctx.sizes = set(plan.signature.tensors), [], []
+        if gradient.halves is not None:
+            extra = [values[position] for position in gradient.halves.saved]
+            ctx.sizes = gradient.halves.sizes_in(operands)
+        else:
+            # For an operand that is written to, keep the new value. The old one will be lost.
+            for position, index in enumerate(plan.written, len(plan.returned) - len(plan.written)):
+                kept[index] = values[position]
+        if gradient.style == "taped":
+            extra = values[-1:]
+            if not (box.recompute or box.kernels):
+                read = {*(metadata.saved if metadata else ()), *plan.written}
+        elif gradient.wants_output:
             extra = [value for value in values if isinstance(value, Tensor)]
+        ctx.saved_operands = sorted(read.difference(gradient.omitted))
         ctx.save_for_backward(*(kept[index] for index in ctx.saved_operands), *extra)
         ctx.kept = [None if i in ctx.saved_operands else value for i, value in enumerate(kept)]
         ctx.versions = dispatch.versions(ctx.kept)
-
         others = (value for at, value in enumerate(values) if at not in gradient.outputs)
         ctx.mark_non_differentiable(*(value for value in others if isinstance(value, Tensor)))
         ctx.set_materialize_grads(gradient.style == "registered")
@@ -92,7 +95,7 @@ class Differentiated(torch.autograd.Function):
             intact = not plan.written and dispatch.versions(ctx.kept) == ctx.versions
             returned = training.backward.call(*extra, *grads, *operands, intact)
         else:
-            returned = training.backward.call(*grads, *operands, *extra)
+            returned = training.backward.call(*grads, *operands, *extra, *ctx.sizes)
         found = dict(zip(gradient.given, as_list(returned), strict=True))
         # What only an unused result leads to has no gradient at all.
         wanted = frozenset().union(*(ctx.reach[at] for at in used)) if ctx.reach else found.keys()

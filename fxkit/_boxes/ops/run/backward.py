@@ -14,9 +14,7 @@ the generators as its values.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,14 +23,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from fxkit._boxes.ops.infer.body_watcher import draws
 from fxkit._boxes.ops.infer.metadata import Purity
 from fxkit._boxes.ops.operator import Operator
 from fxkit._boxes.ops.plan import GradientPlan, Plan
 from fxkit._boxes.ops.run import forward, gradients
-from fxkit._boxes.ops.run.body import run_differentiable
-from fxkit._boxes.ops.run.differentiation import Gradients, devices_of, differentiate
+from fxkit._boxes.ops.run.differentiation import Gradients, StateAtCall, devices_of, differentiate
 from fxkit._boxes.ops.run.tape import Tape
+from fxkit._boxes.ops.traces import Halves
 from fxkit._compat import autograd, dispatch
 from fxkit._objects.isolation import RandomState, TorchGenerators, drawing_again
 
@@ -47,11 +44,22 @@ class Rerun:
     generators: RandomState | None = None
     #: The operands that the body writes to, as they were before it did.
     old_values: dict[int, Tensor] = field(default_factory=dict)
+    state: StateAtCall | None = None
 
 
 def empty_residual(plan: Plan) -> Tensor:
     size = _BYTES_FOR_GENERATORS if plan.purity is Purity.RANDOM else 1
     return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+def run_forward_half(operator: Operator, halves: Halves, operands: Sequence[Any]) -> list[Any]:
+    """The kernel of a pure box's training overload: the results, and what its backward needs."""
+    plan, values = operator.plan, halves.forward(*operands)
+    if operator.box.fake is not None and plan.is_plain:
+        operator.shape_checks.check(operator.box, operands, values[: len(plan.outputs)])
+    return forward.made_private(
+        values, [*(plan.outputs[i] for i in plan.returned), *halves.residuals]
+    )
 
 
 def run_training(operator: Operator, gradient: GradientPlan, operands: Sequence[Any]) -> list[Any]:
@@ -65,9 +73,11 @@ def run_training(operator: Operator, gradient: GradientPlan, operands: Sequence[
     if box.recompute or box.kernels:
         old_values = {index: operands[index].clone() for index in plan.written}
         saved = Rerun(RandomState(devices_of(operands)) if plan.draws else None, old_values)
+        saved.state = StateAtCall(plan.signature)
         values = forward.run_kernel(operator, operands)
+        saved.state.finish()
     else:
-        saved = Tape(operands)
+        saved = Tape(operands, gradient.omitted)
         values = _run_on_tape(operator, gradient, operands, saved)
         values = forward.released(plan, values, operands)
         saved.finish(operands)
@@ -88,34 +98,31 @@ def _run_on_tape(
         values = _run_differentiable(operator, inputs)
         tape.set_results([values[position] for position in gradient.outputs])
         for position, value in enumerate(values):
-            if position not in gradient.outputs and _passes_a_gradient(gradient, tape, value):
+            if position not in gradient.outputs and _passes_a_gradient(tape, value):
                 raise _unplanned(gradient, "through a result")
     return values
 
 
 def _run_differentiable(operator: Operator, operands: Sequence[Any]) -> list[Any]:
-    run = functools.partial(run_differentiable, operator.plan.signature)
-    return forward.run_functional(operator, operands, run)
+    return forward.run_functional(
+        operator.plan, operands, operator.plan.signature.run_body, operator
+    )
 
 
-def _passes_a_gradient(gradient: GradientPlan, tape: Tape, value: Any) -> bool:
+def _passes_a_gradient(tape: Tape, value: Any) -> bool:
     """Requiring a gradient is not enough: the sign from ``slogdet`` does, and passes none on."""
     if not isinstance(value, Tensor) or not value.requires_grad:
         return False
-    steps = torch.arange(value.numel(), device=value.device).view(value.shape)
-    seed = (2 + steps.sin()).to(value.dtype)  # Uneven, so that no sum of it cancels.
+    seed = torch.ones_like(value)
     found = tape.gradients_from([(get_gradient_edge(value), seed)], keep_graph=True)
-    grads = [grad for grad in found.values() if grad is not None]
-    if gradient.forward.signature.box.compile:  # It gives zeros for a gradient that does not flow.
-        return any(grad.any() for grad in grads)
-    return bool(grads)
+    return any(grad is not None for grad in found.values())
 
 
 def _unplanned(gradient: GradientPlan, where: str) -> Exception:
     return gradient.forward.signature.box.error(
         f"passes a gradient {where} on this call, but did not when it was planned, so its graph "
         "would lose it. Make every path differentiable alike, or give the gradients with "
-        "register_backward."
+        "register_backward. With strict=False, an operand that a path leaves out gets zeros."
     )
 
 
@@ -124,6 +131,10 @@ def run_backward(operator: Operator, gradient: GradientPlan, args: Sequence[Any]
 
     Its results are the compiler's to overwrite, and have the strides of their operands.
     """
+    if gradient.halves is not None:
+        return forward.made_private(
+            gradient.halves.backward(operator.box, args), gradient.halves.gradients
+        )
     operands = gradient.split(args).operands
     with dispatch.autograd_restored(), dispatch.torch_function_restored(), torch.no_grad():
         grads = gradients_for(operator, gradient, args)
@@ -144,7 +155,7 @@ def gradients_for(operator: Operator, gradient: GradientPlan, args: Sequence[Any
     if residual is not None:
         found = _from_residual(operator, gradient, residual, grads, operands, *extra)
     elif gradient.style == "recomputed":
-        found = recomputed(operator, gradient, grads, operands, Rerun())
+        found = recomputed(operator, gradient, grads, operands, Rerun(state=operator.state_at_call))
     else:
         found = registered(gradient, grads, operands, extra)
 
@@ -156,11 +167,11 @@ def gradients_for(operator: Operator, gradient: GradientPlan, args: Sequence[Any
     def or_zeros(index: int) -> Tensor:
         if (grad := found.get(index)) is not None:
             return grad
-        if all(given is not None for given in grads):
-            warnings.warn(
-                f"Box {operator.box.name} gives {names[index]} no gradient on this call, and "
-                "its graph needs a tensor, so the gradient is zero where eager's is None.",
-                stacklevel=1,
+        is_expected = any(given is None for given in grads) or index in dict(operator.plan.twins)
+        if operator.box.strict and not is_expected:
+            raise operator.box.error(
+                f"gives {names[index]} no gradient on this call, and its graph needs a tensor. "
+                "An optimizer tells zeros from None. If zeros will do, give the box strict=False."
             )
         return torch.zeros_like(operands[index])
 
@@ -201,23 +212,16 @@ def recomputed(
             "must run again for this gradient, but it is random or writes to its arguments. "
             "Declare it with recompute=True, which keeps what a second run needs."
         )
+    if rerun.state is not None:
+        rerun.state.check()
     operands = [rerun.old_values.get(index, operand) for index, operand in enumerate(operands)]
     by_position = dict(zip(gradient.outputs, grads, strict=True))
     in_order = [by_position.get(position) for position in range(len(plan.returned))]
     run = functools.partial(_run_differentiable, operator)
-    devices = devices_of(operands)
-    with contextlib.ExitStack() as stack:
-        if plan.purity is not Purity.PURE:
-            stack.enter_context(drawing_again(rerun.generators or RandomState(devices)))
-        before = None if plan.draws else TorchGenerators(devices)
-        found = differentiate(run, operands, in_order, gradient.inputs)
-        # Another thread may have moved the generators, so look closer before blaming the body.
-        if before and before.moved() and draws(functools.partial(run, operands)):
-            raise operator.box.error(
-                "draws random numbers now, but did not when it was planned, so running it again "
-                "for its gradients draws others. Capture it again, or drop recompute=True."
-            )
-    return found
+    if plan.is_pure and not plan.draws:
+        return differentiate(run, operands, in_order, gradient.inputs)
+    with drawing_again(rerun.generators or RandomState(devices_of(operands))):
+        return differentiate(run, operands, in_order, gradient.inputs)
 
 
 def _from_residual(
@@ -246,7 +250,7 @@ def _from_residual(
             del holder["saved"]
         return saved.backward(grads, keep_graph=keep_graph)
     # A hook has copied the residual, or a compiler has merged two calls and the other came first.
-    if not intact:
+    if not intact or gradient.omitted:
         raise operator.box.error(
             "has lost the tape of its forward call, and its arguments have changed since. "
             "Do not write to them in place after the call."

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxkit._boxes.ops.flatten.signature import Signature
 from fxkit._compat.autograd import detached
 
 #: The gradients of a call's operands, by position.
@@ -60,3 +61,23 @@ def devices_of(operands: Sequence[Any]) -> list[torch.device] | None:
     """
     devices = [operand.device for operand in operands if isinstance(operand, Tensor)]
     return [device for device in dict.fromkeys(devices) if device.type != "cpu"] or None
+
+
+class StateAtCall:
+    """The Python state that a body finds in a call, and must find again if it runs a second time."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._signature, self._reads = signature, signature.state_now()
+        self._own: set[str] = set()
+
+    def finish(self) -> None:
+        """Call this after the first run. What that has changed itself is no setting."""
+        self._own = {name for name, _ in self._reads.changes(self._signature.roots)}
+
+    def check(self) -> None:
+        for name, _ in self._reads.changes(self._signature.roots):
+            if name not in self._own:
+                raise self._signature.box.error(
+                    f"must run again for its gradients, and {name} has changed since the call. "
+                    "Change it after backward, or pass it as an argument."
+                )

@@ -16,8 +16,8 @@ from fxkit._boxes.ops.flatten.signature import Signature
 from fxkit._boxes.ops.flatten.tree import SINGLE, Tree, UnflattenContext, flatten_result
 from fxkit._boxes.ops.infer.metadata import OutputMetadata, autocasting, current_autocast
 from fxkit._boxes.ops.run import gradients
-from fxkit._boxes.ops.run.body import run_differentiable, run_fastest
-from fxkit._boxes.ops.run.differentiation import Gradients, devices_of, differentiate
+from fxkit._boxes.ops.run.body import run_fastest
+from fxkit._boxes.ops.run.differentiation import Gradients, StateAtCall, devices_of, differentiate
 from fxkit._compat import dispatch
 from fxkit._objects.isolation import RandomState, drawing_again
 
@@ -26,7 +26,7 @@ def call_eagerly(signature: Signature, operands: Sequence[Any]) -> Any:
     """Do what the body does, views and writes included, with the box's own gradient."""
     box = signature.box
     if box.backward is None and not box.kernels and not box.recompute:
-        return run_differentiable(signature, operands)
+        return signature.run_body(operands)
     is_transformed = dispatch.in_functorch() or dispatch.in_forward_ad()
     if is_transformed and box.backward is None:
         return signature.run_body(operands)
@@ -64,7 +64,10 @@ class _Call:
         if self.runs_again:
             watched = [index for index in signature.tensors if index not in self.old_values]
         versions = [dispatch.version(operands[index]) for index in watched]
+        self.state = StateAtCall(signature) if self.runs_again else None
         self.result, leaves = flatten_result(run_fastest(signature, operands))
+        if self.state:
+            self.state.finish()
         for index, old in zip(watched, versions, strict=True):
             if dispatch.version(operands[index]) != old:
                 raise write_without_gradient(signature, index)
@@ -83,12 +86,14 @@ class _Call:
             raise signature.box.error(
                 "has effects, so its body cannot run again for its gradients."
             )
+        if self.state:
+            self.state.check()
         for index, old in self.old_values.items():
             operands[index] = old.clone()
 
         def run(inputs: Sequence[Any]) -> list[Any]:
             with autocasting(self.autocast):
-                return flatten_result(run_differentiable(signature, inputs))[1]
+                return flatten_result(signature.run_body(inputs))[1]
 
         with drawing_again(self.generators):
             return differentiate(run, operands, grads, self.needs)

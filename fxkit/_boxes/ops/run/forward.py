@@ -10,9 +10,9 @@ two, and ``released`` to the third:
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,13 +20,23 @@ from torch import Tensor
 
 from fxkit._boxes.ops.flatten.signature import Signature
 from fxkit._boxes.ops.flatten.tree import SINGLE, Constant, Unsupported, flatten_result, number_kind
-from fxkit._boxes.ops.infer.metadata import Order, Purity, autocasting
+from fxkit._boxes.ops.infer.metadata import (
+    Leaf,
+    Order,
+    autocasting,
+    copy_with_order,
+    has_order,
+    with_order,
+)
 from fxkit._boxes.ops.operator import Operator
 from fxkit._boxes.ops.plan import Output, Plan
 from fxkit._boxes.ops.run.body import run_fastest
+from fxkit._boxes.ops.run.differentiation import StateAtCall
 from fxkit._boxes.ops.run.views import check_views
-from fxkit._compat import dispatch
+from fxkit._boxes.ops.traces import Trace, forward_trace
+from fxkit._compat import dispatch, shapes
 from fxkit._compat.dispatch import version
+from fxkit._compat.dispatch.contexts import sdpa_backends
 from fxkit._objects.equality import same_values
 from fxkit._objects.thread import this_thread
 
@@ -60,20 +70,25 @@ def result_leaves(plan: Plan, result: Any) -> list[Any]:
     ]
 
 
-def run_functional(operator: Operator, operands: Sequence[Any], run: Run) -> list[Any]:
-    """Call ``run``, and return what the operator returns. Autograd sees through this."""
-    plan = operator.plan
+def run_functional(
+    plan: Plan, operands: Sequence[Any], run: Run, operator: Operator | None = None
+) -> list[Any]:
+    """Call ``run``, and return what the operator returns. Autograd sees through this.
+
+    With an ``operator``, the results are held to what its fake kernel has promised.
+    """
     signature, inputs = plan.signature, operands
     is_skipped = this_thread.in_dry_run and signature.box.effects
-    if is_skipped and operator.made_up_result:
+    if is_skipped and operator and operator.made_up_result:
         run = operator.made_up_result
     if plan.written:
         refuse_overlap(signature, plan.written, operands)
         inputs = [value.clone() if i in plan.written else value for i, value in enumerate(operands)]
     versions = [version(operands[index]) for index in plan.read_only]
-    if plan.autocast or not dispatch.torch_function_is_enabled():
-        with autocasting(plan.autocast), dispatch.torch_function_restored():
-            leaves = result_leaves(plan, run(inputs))
+    if plan.has_surroundings or not dispatch.torch_function_is_enabled():
+        with _surroundings(plan), dispatch.torch_function_restored():
+            same = dict(plan.twins)
+            leaves = result_leaves(plan, run([inputs[same.get(i, i)] for i in range(len(inputs))]))
     else:
         leaves = result_leaves(plan, run(inputs))
     for index, old in zip(plan.read_only, versions, strict=True):
@@ -81,7 +96,7 @@ def run_functional(operator: Operator, operands: Sequence[Any], run: Run) -> lis
             raise unplanned_write(plan, index)
     # An autocast block around a graph that was captured without one changes its dtypes.
     is_as_captured = plan.autocast or not dispatch.any_autocast_enabled()
-    if leaves and operator.shape_checks.made and is_as_captured:
+    if leaves and operator and operator.shape_checks.made and is_as_captured:
         operator.shape_checks.check(signature.box, operands, leaves)
         if plan.views and not is_skipped and not dispatch.in_functorch():
             check_views(operator, inputs, leaves)
@@ -89,6 +104,16 @@ def run_functional(operator: Operator, operands: Sequence[Any], run: Run) -> lis
         return leaves
     leaves += [inputs[index] for index in plan.written]
     return [leaves[index] for index in plan.returned]
+
+
+@contextlib.contextmanager
+def _surroundings(plan: Plan) -> Iterator[None]:
+    with autocasting(plan.autocast), contextlib.ExitStack() as stack:
+        if plan.attention:
+            stack.enter_context(sdpa_backends(*plan.attention))
+        if plan.enables_grad:
+            stack.enter_context(torch.enable_grad())
+        yield
 
 
 def unplanned_write(plan: Plan, index: int) -> Exception:
@@ -138,18 +163,18 @@ def _released(plan: Plan, output: Output, value: Tensor, operands: Sequence[Any]
         )
     if dispatch.has_wrapper_subclass([value]):  # A compiler only ever gets what is inside it.
         return value
-    if _is_private(value) and _has_order(value, output.order):
+    if _is_private(value) and has_order(value, output.order):
         return value
-    if not output.is_disguised:
-        for index in plan.signature.tensors:
-            if dispatch.is_alias_of(value, operands[index]):
-                warnings.warn(
-                    f"Box {plan.signature.box.name} returns {plan.signature.form.names[index]} or "
-                    "a view of it on only some calls, so its operator returns a copy, and a later "
-                    "write to one does not reach the other. Return a clone to make eager agree.",
-                    stacklevel=1,
-                )
-    return _copy(value, output.order)
+    signature = plan.signature
+    may_be_copied = output.is_disguised or plan.is_pure or signature.copies_show == {False}
+    for index in signature.tensors if signature.box.strict and not may_be_copied else ():
+        if dispatch.is_alias_of(value, operands[index]):
+            raise signature.box.error(
+                f"returns {signature.form.names[index]} or a view of it on only some calls. Its "
+                "operator must return a copy, and a later write to one would not reach the other. "
+                "Return a clone, or accept the copy with strict=False."
+            )
+    return copy_with_order(value, output.order)
 
 
 def _is_private(value: Tensor) -> bool:
@@ -166,25 +191,11 @@ def is_fresh_like(operand: Tensor, grad: Tensor) -> bool:
     )
 
 
-def with_order(value: Tensor, order: Order) -> Tensor:
-    """The tensor, or a copy of it, with its dimensions in this order in memory."""
-    return value if _has_order(value, order) else _copy(value, order)
-
-
 def private_with_order(value: Tensor, order: Order) -> Tensor:
     """Like ``with_order``, but it also copies a tensor whose memory anything else can see."""
-    return value if _is_private(value) and _has_order(value, order) else _copy(value, order)
-
-
-def _has_order(value: Tensor, order: Order) -> bool:
-    return (value if order is None else value.permute(order)).is_contiguous()
-
-
-def _copy(value: Tensor, order: Order) -> Tensor:
-    if order is None:
-        return value.clone(memory_format=torch.contiguous_format)
-    inverse = sorted(range(len(order)), key=order.__getitem__)
-    return value.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse)
+    return (
+        value if _is_private(value) and has_order(value, order) else copy_with_order(value, order)
+    )
 
 
 def run_kernel(operator: Operator, operands: Sequence[Any]) -> list[Any]:
@@ -193,14 +204,78 @@ def run_kernel(operator: Operator, operands: Sequence[Any]) -> list[Any]:
         with dispatch.autograd_restored(), torch.no_grad():
             return run_kernel(operator, operands)
     plan, before = operator.plan, {}
+    if plan.mutated:
+        operands = _apart_from_writes(plan, operands)
+    if operator.is_recomputed:
+        operator.state_at_call = StateAtCall(plan.signature)
+    if trace := _trace_for(operator, operands):
+        return made_private(trace(*operands), [plan.outputs[index] for index in plan.returned])
     # Inference may not have seen such a body run, and a write through NumPy shows only in the
     # values. So the first call compares those.
-    if not operator.has_run and operator.box.fake is not None and plan.purity is not Purity.PURE:
+    if not operator.has_run and operator.box.fake is not None and not plan.is_pure:
         tensors = (i for i in plan.read_only if dispatch.is_plain_with_values(operands[i]))
         before = {index: operands[index].clone() for index in tensors}
-    values = run_functional(operator, operands, functools.partial(run_fastest, plan.signature))
+    values = run_functional(
+        plan, operands, functools.partial(run_fastest, plan.signature), operator
+    )
     for index, old in before.items():
         if not same_values(old, operands[index]):
             raise unplanned_write(plan, index)
     operator.has_run = True
+    if operator.state_at_call:
+        operator.state_at_call.finish()
     return released(plan, values, operands)
+
+
+def _apart_from_writes(plan: Plan, operands: Sequence[Any]) -> list[Any]:
+    """The operands, with a clone of each that lies in memory which the call writes to.
+
+    A capture refuses that, so Inductor has dropped the model's own clone: pytorch/pytorch#198031.
+    """
+    found = list(operands)
+    for written, read in plan.writes_and_reads:
+        pair = operands[written], operands[read]
+        if dispatch.is_alias_of(*pair) and dispatch.overlap(*pair):
+            found[read] = operands[read].clone()
+    return found
+
+
+def _trace_for(operator: Operator, operands: Sequence[Any]) -> Trace | None:
+    """The graph that stands for the body in this call, if a compiler has planned it as a pure one."""
+    plan = operator.plan
+    signature = plan.signature
+    if (
+        not plan.is_pure
+        or signature.box.kernels
+        or signature.box.fake
+        or not dispatch.is_ordinary(operands)
+    ):
+        return None
+    if dispatch.any_autocast_enabled():
+        return None
+    for promise, values, _ in operator.shape_checks.covering(operands):
+        if not promise.may_trace or (
+            operator.has_unguarded_callers and promise.reads.changes(signature.roots)
+        ):
+            continue
+        if promise.trace is None:
+            body = functools.partial(returned_by_body, plan)
+            promise.trace = forward_trace(signature, promise.seen, body, plan.has_surroundings)
+            promise.may_trace = promise.trace is not None
+        if promise.trace and all(shapes.evaluate(c, values) for c in promise.trace[1]):
+            return promise.trace[0]
+    return None
+
+
+def returned_by_body(plan: Plan, *operands: Any) -> list[Any]:
+    """What the operator returns, from its body and with no check against a capture's promises."""
+    return laid_out(plan, run_functional(plan, operands, plan.signature.run_body))
+
+
+def made_private(values: list[Any], planned: Sequence[Output | Leaf]) -> list[Any]:
+    """Like ``released``, for the results of a trace, which need no other check."""
+    for position, output in enumerate(planned):
+        if isinstance(values[position], Tensor):
+            values[position] = values[position].detach()  # A view lets go of its base.
+            values[position] = private_with_order(values[position], output.order)
+    return values

@@ -37,12 +37,17 @@ class _Held(NamedTuple):
 class Tape:
     """Records one call: make it, call ``stand_ins``, run the body, then call ``finish``."""
 
-    def __init__(self, operands: Sequence[Any]) -> None:
+    def __init__(self, operands: Sequence[Any], omitted: Sequence[int]) -> None:
+        """``omitted`` are the operands that the backward operator will not be given."""
         self._sources: dict[int, GradientEdge] = {}
         self._results: list[GradientEdge | None] = []
-        self._users_before = list(map(dispatch.users_of_memory, dispatch.plain_tensors(operands)))
+        self._omitted = omitted
+        self._users_before = list(map(dispatch.users_of_memory, self._tensors(operands)))
         #: The operands whose memory the graph holds, by their position among the plain tensors.
         self._held: dict[int, _Held] = {}
+
+    def _tensors(self, operands: Sequence[Any]) -> list[Tensor]:
+        return dispatch.plain_tensors([v for i, v in enumerate(operands) if i not in self._omitted])
 
     def stand_ins(
         self, operands: Sequence[Any], needs: Sequence[int], on_escape: Callable[[], Exception]
@@ -63,7 +68,7 @@ class Tape:
 
     def finish(self, operands: Sequence[Any]) -> None:
         """Note which operands the graph has kept. The stand-ins must have been dropped by now."""
-        tensors = dispatch.plain_tensors(operands)
+        tensors = self._tensors(operands)
         users = list(map(dispatch.users_of_memory, tensors))
         for position, (now, before) in enumerate(zip(users, self._users_before, strict=True)):
             if now > before:
@@ -72,7 +77,7 @@ class Tape:
 
     def was_written_to(self, operands: Sequence[Any]) -> bool:
         """Whether one of these operands is what the graph has kept, and has been changed since."""
-        tensors = dispatch.plain_tensors(operands)
+        tensors = self._tensors(operands)
         return any(
             old.data_ptr() == tensors[position].data_ptr() and dispatch.version(old) != version
             for position, (old, version, _) in self._held.items()
@@ -80,7 +85,7 @@ class Tape:
 
     def follow(self, operands: Sequence[Any]) -> bool:
         """Make the graph read these operands. ``False`` if it is lost, because it cannot."""
-        tensors = dispatch.plain_tensors(operands)
+        tensors = self._tensors(operands)
         moved = {
             dispatch.storage_id(old)
             for position, (old, _, _) in self._held.items()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.ops.infer.metadata import TensorPattern, View, empty, layout_of
-from fxkit._boxes.ops.infer.shape_checks import ShapeCheck
+from fxkit._boxes.ops.infer.shape_checks import Promise
 from fxkit._boxes.ops.operator import Operator
 from fxkit._compat import dispatch
 from fxkit._objects.equality import same_values
@@ -42,10 +42,9 @@ def _checked_views(
 ) -> Iterator[tuple[int, View, bool]]:
     """Each promised view with its position, and whether the result is it and not a mere copy."""
     box = operator.box
-    for promise in operator.shape_checks.made:
-        values = promise.values_for(operands)
+    for promise, values, _ in operator.shape_checks.covering(operands):
         for index in operator.plan.views:
-            if values is None or (view := promise.metadata.leaves[index].view) is None:
+            if (view := promise.metadata.leaves[index].view) is None:
                 continue
             base = (operands if view.of_operand else results)[view.base].detach()
             if not view.of_operand:  # The operator returns it with the strides that were planned.
@@ -65,7 +64,7 @@ def _checked_views(
             yield index, view, is_view
 
 
-def _may_copy(box: Definition, promise: ShapeCheck, operands: Sequence[Any], view: View) -> bool:
+def _may_copy(box: Definition, promise: Promise, operands: Sequence[Any], view: View) -> bool:
     """Whether a result that merely has the view's values may be replaced by the view.
 
     Not if it could depend on a trainable operand: ``x + adapter(x)`` equals ``x`` while the adapter

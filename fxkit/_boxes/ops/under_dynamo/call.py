@@ -15,23 +15,34 @@ import torch
 
 from fxkit._boxes.ops.calls import flatten_used
 from fxkit._boxes.ops.definition import Definition
-from fxkit._boxes.ops.flatten.changes import AsSubclass, Changing
+from fxkit._boxes.ops.flatten.changes import AsSubclass, Changing, Item
 from fxkit._boxes.ops.flatten.replicas import Body
-from fxkit._boxes.ops.flatten.settings import Settings
 from fxkit._boxes.ops.flatten.signature import FlatCall, Signature, shared_signature
 from fxkit._boxes.ops.flatten.state import CallFlattener
-from fxkit._boxes.ops.flatten.tree import SINGLE, Assemble, Constant, Path, Traced, Tree
-from fxkit._boxes.ops.infer.inference import code_that_runs, infer_metadata, needs_of
+from fxkit._boxes.ops.flatten.tree import (
+    SINGLE,
+    Assemble,
+    Constant,
+    Path,
+    Traced,
+    Tree,
+    Unsupported,
+)
+from fxkit._boxes.ops.infer.inference import infer_metadata, needs_of
 from fxkit._boxes.ops.infer.metadata import OutputMetadata, Purity, current_autocast
 from fxkit._boxes.ops.plan import entry_plan
 from fxkit._boxes.ops.register.define import define
-from fxkit._boxes.ops.under_dynamo.stale_state import refuse_earlier_changes, watch_later_uses
-from fxkit._compat import dynamo
+from fxkit._boxes.ops.under_dynamo.stale_state import refuse_earlier_changes, refuse_later_uses
+from fxkit._compat import dynamo, shapes
 from fxkit._compat.dispatch import PYTREE_NODES, overrides_torch_function
 from fxkit._compat.dynamo import comptime
 from fxkit._errors import FxkitError
 from fxkit._objects.dry_run import dry_run
+from fxkit._objects.reads import Reads
 from fxkit._objects.structure import attributes_of
+
+#: One piece of compiled code may serve every layer of a model.
+_MOST_VALUES = 1024
 
 
 def call(box: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -39,9 +50,12 @@ def call(box: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     leaves: Any = None
     assemble: Any = None
     objects: Any = ()
+    buffers: Any = ()
     comptime(_record)
     if leaves is None:  # Dynamo has given up on this frame, and it runs as plain Python.
         return box.run(*args, **kwargs)
+    for module, name, tensor in buffers:
+        setattr(module, name, tensor)
     return leaves[0] if assemble is None else assemble(*leaves, objects=dict(enumerate(objects)))
 
 
@@ -67,19 +81,23 @@ def _add_node(frame: dynamo.Frame) -> None:
         variables = list(map(frame.variable_at, flat.operands, flat.paths))
         operands = list(map(frame.fake, variables))
         needs = needs_of(signature, operands)
-        find_code = functools.partial(
-            code_that_runs, signature, operands, needs, current_autocast()
-        )
-        refuse_earlier_changes(frame, box, flat.form, copied, find_code)
         examples = functools.partial(_real_operands, frame, variables)
-        return infer_metadata(signature, operands, needs, current_autocast(), examples).metadata
+        try:
+            metadata = infer_metadata(
+                signature, operands, needs, current_autocast(), examples
+            ).metadata
+        except Exception:  # It may have failed for want of such a change.
+            refuse_earlier_changes(frame, signature, copied, None)
+            raise
+        refuse_earlier_changes(frame, signature, copied, metadata)
+        return metadata
 
     new_flattener = functools.partial(_Flattener, frame, box, copied)
     flat = flatten_used(box, args, kwargs, new_flattener, infer, (box_source, (getattr, "body")))
     signature = shared_signature(box, flat.form)
     metadata = infer(signature, flat)
     if metadata.purity is Purity.EFFECTS:
-        watch_later_uses(frame, box, flat.form)
+        refuse_later_uses(frame, signature, metadata)
 
     module = args[0].value if box.is_module and isinstance(args[0], Traced) else None
     read_by_dynamo = set(map(id, flat.objects))
@@ -92,7 +110,10 @@ def _add_node(frame: dynamo.Frame) -> None:
     plan = entry_plan(signature, metadata, current_autocast())
     operator = define(plan)
     variables = list(map(frame.variable_at, flat.operands, flat.paths))
+    frame.set_local("buffers", _renew_buffers(frame, signature, flat, variables))
     results = frame.call(operator.op, operator.packing.pack(variables), box.annotation)
+    if metadata.origin != "derived":
+        frame.tell_if_copies_show(variables, results, signature.copies_show.add)
     leaves = dict(zip(plan.returned, results, strict=False))
     for index in set(range(plan.result_count)) - leaves.keys():  # A number that is known.
         leaves[index] = frame.variable_for(metadata.leaves[index].sizes[0])
@@ -106,13 +127,30 @@ def _add_node(frame: dynamo.Frame) -> None:
         frame.set_local("objects", frame.tuple_of(list(objects)))
 
 
+def _renew_buffers(
+    frame: dynamo.Frame, signature: Signature, flat: FlatCall, variables: list[dynamo.Variable]
+) -> dynamo.Variable:
+    """Have the operator write to a clone of each buffer that the body assigns to.
+
+    Returns:
+        The module, the name and the clone of each, for ``call`` to make the assignment.
+    """
+    found = []
+    for index in signature.assigned_buffers:
+        (start, *steps), clone = flat.paths[index], frame.clone_of(variables[index].as_proxy())
+        module = frame.module_at(start, steps[:-2])
+        found.append(frame.tuple_of([module, frame.variable_for(steps[-1][1]), clone]))
+        variables[index] = clone
+    return frame.tuple_of(found)
+
+
 class _Flattener(CallFlattener):
     """Sees objects as the traced code has left them. The real ones get those changes only later."""
 
     def __init__(self, frame: dynamo.Frame, box: Definition, copied: set[int]) -> None:
         """``copied`` collects the ids of the objects of which the body gets an up-to-date copy."""
         super().__init__(live=box.effects)
-        self._frame, self._copied = frame, copied
+        self._frame, self._copied, self._floats = frame, copied, box.floats
 
     def is_pending(self, value: Any) -> bool:
         return not self.live and self._frame.is_modified(value)
@@ -121,11 +159,22 @@ class _Flattener(CallFlattener):
         return self._frame.default_device()
 
     def operand(self, value: Any, path: Path, where: str) -> Tree:
+        if isinstance(value, torch.SymFloat) and shapes.hint(value) is not None:
+            return self._float(self._frame.variable_at(value, path), where)
         slot = super().operand(value, path, where)
         if not isinstance(value, torch.Tensor):
             return slot
         kind = self._frame.variable_at(value, path).python_type()
         return AsSubclass(kind, slot) if overrides_torch_function(kind) else slot
+
+    def _float(self, variable: dynamo.Variable, where: str) -> Tree:
+        """A float is a constant, until a new one makes Dynamo compile for the third time."""
+        value = shapes.hint(variable.sym_num)
+        if value in self._floats or self._frame.earlier_compilations() < 2:
+            self._floats.add(value)
+            return super().operand(self._frame.specialised(variable), (None,), where)
+        tensor = self._frame.as_tensor(variable)
+        return Item(super().operand(self._frame.fake(tensor), (tensor,), where))
 
     def attributes(self, value: Any) -> dict[str, Any]:
         self._copied.add(id(value))
@@ -166,7 +215,38 @@ def _guard_settings(
     frame: dynamo.Frame, box: Definition, value: Any, source: Any, is_callee: bool
 ) -> None:
     """Compile again when a setting of an object changes. Dynamo guards the tensors itself."""
-    new_flattener = functools.partial(CallFlattener, live=box.effects)
-    settings = Settings(value, new_flattener, is_callee=is_callee)
-    description = f"the settings of the {type(value).__name__} in box {box.name}"
-    frame.guard(source, settings.hold_for, description)
+    passed: dict[int, Reads] = {}
+
+    def tree_of(value: Any) -> tuple[Tree | None, Reads | None]:
+        flattener, root = (
+            CallFlattener(live=box.effects),
+            value.body if isinstance(value, Definition) and is_callee else value,
+        )
+        try:
+            if root is not value:
+                tree = flattener.body(root, (None,))
+            elif is_callee:
+                tree = flattener.module(value, (None,), type(value).__name__, called=False)
+            else:
+                tree = flattener.state(value, (None,), "")
+        except (Unsupported, AttributeError):  # Another kind of object has taken its place.
+            return None, None
+        return tree, Reads(
+            [root], None, copied=flattener.is_copied, tensors=False, hooks=not is_callee
+        )
+
+    expected = tree_of(value)[0]
+
+    def holds(value: Any) -> bool:
+        """Equal modules share compiled code. Flattening is slow, so each is flattened only once."""
+        root = value.body if is_callee and isinstance(value, Definition) else value
+        if (reads := passed.get(id(value))) and not reads.changes([root]):
+            return True
+        tree, reads = tree_of(value)
+        if len(passed) > _MOST_VALUES:
+            passed.clear()
+        if reads and tree == expected:
+            passed[id(value)] = reads
+        return tree == expected
+
+    frame.guard(source, holds, f"the settings of the {type(value).__name__} in box {box.name}")

@@ -1,4 +1,4 @@
-"""Report Python state that passes between a box and the code that Dynamo compiles around it.
+"""Refuse Python state that passes between a box and the code that Dynamo compiles around it.
 
 Dynamo reads Python objects before its graph runs, and changes them after. A body runs in between,
 so it can go wrong both ways::
@@ -11,24 +11,21 @@ so it can go wrong both ways::
 from __future__ import annotations
 
 import types
-import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from fxkit._boxes.ops.definition import Definition
-from fxkit._boxes.ops.flatten.replicas import READ_AFTER_CALL, LiveModule
-from fxkit._boxes.ops.flatten.signature import Form
-from fxkit._boxes.ops.flatten.tree import subtrees
+from fxkit._boxes.ops.flatten.signature import Signature
+from fxkit._boxes.ops.infer.metadata import OutputMetadata
 from fxkit._compat import dynamo
-from fxkit._errors import is_user_file, user_line
-from fxkit._objects.functions import global_names
+from fxkit._errors import LoweringError, is_user_file, user_line
+from fxkit._objects.functions import assigned_names, global_names, mentioned_names
+from fxkit._objects.reads import CodeThatRan
 from fxkit._objects.walk import walk
 
-#: The code of the user's functions that a body has called, or ``None`` if that is not known.
-CodeThatRan = Collection[types.CodeType] | None
+_MUTATORS = frozenset({"add", "append", "clear", "extend", "insert", "pop", "remove", "update"})
 
 
-def _reachable(box: Definition, form: Form, ran: CodeThatRan = None) -> Iterator[Any]:
+def _reachable(signature: Signature, ran: CodeThatRan | None = None) -> Iterator[Any]:
     """All that the body can reach, or with ``ran``, all that it can reach from that code."""
 
     def is_entered(value: Any) -> bool:
@@ -36,24 +33,23 @@ def _reachable(box: Definition, form: Form, ran: CodeThatRan = None) -> Iterator
             return True
         return value.__code__ in ran or not is_user_file(value.__code__.co_filename)
 
-    found = walk(box.body, *form.shared_objects(), code=True, into=is_entered)
+    found = walk(*signature.roots, code=True, into=is_entered)
     return filter(is_entered, found)
 
 
 def refuse_earlier_changes(
     frame: dynamo.Frame,
-    box: Definition,
-    form: Form,
+    signature: Signature,
     copied: Collection[int],
-    find_code_that_runs: Callable[[], CodeThatRan],
+    metadata: OutputMetadata | None,
 ) -> None:
     """Break the graph if the compiled code has changed Python state that the box can read.
 
     ``copied`` has the ids of the objects of which the body gets an up-to-date copy.
     """
 
-    def stale_names(ran: CodeThatRan) -> Iterator[str]:
-        for value in _reachable(box, form, ran):
+    def stale_names(ran: CodeThatRan | None) -> Iterator[str]:
+        for value in _reachable(signature, ran):
             if isinstance(value, types.FunctionType):
                 code, scope = value.__code__, value.__globals__
                 yield from (n for n in global_names(code) if frame.assigns_global(scope, n))
@@ -63,8 +59,11 @@ def refuse_earlier_changes(
                 yield f"a {type(value).__name__}"
 
     # Much that is in reach is never called, such as the `forward` of a module that is only read.
-    if frame.has_pending_changes() and any(stale_names(None)):
-        for name in stale_names(find_code_that_runs()):
+    box = signature.box
+    takes_one_path = metadata is not None and metadata.origin == "derived" and not box.kernels
+    ran = metadata.reads.ran if metadata and metadata.reads and takes_one_path else None
+    if frame.has_pending_changes():
+        for name in stale_names(ran):
             frame.break_graph(
                 f"Box {box.name} reads Python state, {name}, that the compiled code has just "
                 "changed.",
@@ -72,25 +71,42 @@ def refuse_earlier_changes(
             )
 
 
-def watch_later_uses(frame: dynamo.Frame, box: Definition, form: Form) -> None:
-    """Warn if the compiled code after a box with effects would miss them, or write over them."""
-    modules = [tree.original.value for tree in subtrees(form) if isinstance(tree, LiveModule)]
-    containers = [value for value in _reachable(box, form) if type(value) in (list, set)]
-    untouched = [container for container in containers if not frame.is_modified(container)]
-    read_before, line = frame.sources_read(), user_line()
+def refuse_later_uses(frame: dynamo.Frame, signature: Signature, metadata: OutputMetadata) -> None:
+    """Raise if the compiled code reads or changes Python state that a box with effects changes.
 
-    def check() -> None:
-        # Which attributes the body assigns shows only when it runs, so `LiveModule` warns of those.
-        read_after = frame.sources_read() - read_before if modules else ()
-        for owner, name in frame.attributes_behind(read_after):
-            if any(owner is module for module in modules):
-                READ_AFTER_CALL.setdefault(owner, set()).add(name)
-        if any(map(frame.is_modified, untouched)):
-            warnings.warn(
-                f"Box {box.name} has effects, and the compiled code after it changes a list or "
-                "set that it can reach, which would undo its own changes there. Make both changes "
-                f"in boxes.\n{line}".rstrip(),
-                stacklevel=1,
-            )
+    With ``effects=True`` the body has not run, so it is taken to change each attribute and global
+    that its code assigns, and each list and set if it names a method that changes one.
+    """
+    box, line = signature.box, user_line()
+    reachable = {id(value): value for value in _reachable(signature)} if box.effects else {}
+    called = (
+        f for f in reachable.values() if type(f) is types.FunctionType and f.__name__ != "__init__"
+    )
+    functions = [function for function in called if is_user_file(function.__code__.co_filename)]
+    assigned = {name for function in functions for name in assigned_names(function.__code__)}
+    holders = {*reachable, *(id(function.__globals__) for function in functions)}
+    holders.update(id(getattr(value, "__dict__", value)) for value in reachable.values())
+    changes_containers = any(_MUTATORS & mentioned_names(f.__code__) for f in functions)
+
+    def is_changed(holder: Any, key: Any) -> bool:
+        if key is None and changes_containers and type(holder) in (list, set):
+            return id(holder) in holders
+        if isinstance(holder, type | types.MappingProxyType):  # An instance may get its own.
+            return key is not None and key in {*assigned, *(name for _, name in metadata.changes)}
+        places = id(holder), id(getattr(holder, "__dict__", holder))
+        is_seen = any((place, key) in metadata.changes for place in places)
+        return is_seen or (key in assigned and id(holder) in holders)
+
+    def check(read: Iterator[tuple[Any, Any]]) -> None:
+        for holder, key in read:
+            if is_changed(holder, key):
+                name = f"a {type(holder).__name__}" if key is None else f"`{key}`"
+                raise dynamo.passed_through(
+                    LoweringError(
+                        f"Box {box.name} changes {name}, which the compiled code around it uses "
+                        "too, and would not see the change. Return the value from the box, or use "
+                        f"it in boxes only.\n{line}".rstrip()
+                    )
+                )
 
     frame.at_the_end(check)

@@ -1,0 +1,111 @@
+"""Keep a graph from falling behind the model whose weights and layers it shares.
+
+::
+
+    traced = fxkit.trace(model, (x,))
+    model.temperature = 2.0    # The graph still divides by 1.0,
+    traced(x)                  # so this raises GuardError.
+    model.eval()               # A mode is no error. The graph follows it.
+
+The check runs before ``forward`` and is no node, so that passes do not see it. A copy of the graph
+and a pickle share nothing with the model, and have no check.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fxkit._compat.aot.backends import recompile_unless
+from fxkit._compat.tracing import constant_under_dynamo
+from fxkit._errors import FxkitError, GuardError, user_line
+from fxkit._objects.reads import Reads
+
+#: The attribute of a graph module that holds its ``SharedState``.
+SHARED_STATE = "_shared_state"
+
+_by_id: weakref.WeakValueDictionary[int, SharedState] = weakref.WeakValueDictionary()
+
+
+class Watched(NamedTuple):
+    """Some objects, and what a capture has read of them."""
+
+    roots: Sequence[object]
+    reads: Reads
+    #: Completes "Capture it again:", such as ``"call fxkit.trace"``.
+    remedy: str
+
+    def check(self) -> None:
+        for name, _ in self.reads.changes(self.roots):
+            raise GuardError(
+                f"This graph was captured before a change to {name}, and would go on without it. "
+                f"Undo the change, pass the value as an argument, or {self.remedy} again.\n"
+                f"{user_line()}".rstrip()
+            )
+
+
+@dataclasses.dataclass(eq=False)
+class SharedState:
+    """All that one graph module checks before a call."""
+
+    watched: tuple[Watched, ...] = ()
+    #: Each module of the model that the graph has a copy of, with that copy.
+    twins: tuple[tuple[nn.Module, nn.Module], ...] = ()
+    #: The name of a box whose operator runs on the model's own module, and so on no copy of it.
+    live_box: str = ""
+
+    def __post_init__(self) -> None:
+        self.key = id(self)
+        _by_id[self.key] = self
+        self.accept_modes()
+
+    def accept_modes(self) -> None:
+        """Let the graph's modes stand until the model's change again."""
+        self._modes = [module.training for module, _ in self.twins]
+
+    def check(self) -> None:
+        """Raise ``GuardError`` after a change, and follow the model's ``train()`` or ``eval()``."""
+        for watched in self.watched:
+            watched.check()
+        if not self._has_its_modes():
+            for (module, twin), before in zip(self.twins, self._modes, strict=True):
+                twin.training = twin.training if module.training == before else module.training
+            self.accept_modes()
+
+    def holds(self) -> bool:
+        """Whether ``check`` would do nothing."""
+        return self._has_its_modes() and not any(w.reads.changes(w.roots) for w in self.watched)
+
+    def _has_its_modes(self) -> bool:
+        return self._modes == [module.training for module, _ in self.twins]
+
+    def for_copies(self, copies: dict[int, Any]) -> SharedState:
+        """The same check for a graph whose modules have these copies, by ``id``."""
+        self.check()
+        twins = tuple((module, copies.get(id(twin), twin)) for module, twin in self.twins)
+        return dataclasses.replace(self, twins=twins)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        if self.live_box:
+            raise FxkitError(
+                f"Box {self.live_box} has effects=True, so a copy of its graph would still run on "
+                "the original module. Copy the model first, and lower the copy."
+            )
+
+
+@constant_under_dynamo
+def check_under_dynamo(key: int) -> None:
+    """Check now, while Dynamo traces the graph, and compile again when the check would act."""
+    from fxkit._compat.dynamo import passed_through
+
+    try:
+        _by_id[key].check()
+    except GuardError as error:
+        raise passed_through(error) from None
+    recompile_unless(
+        lambda: key in _by_id and _by_id[key].holds(), "the state that a graph has read"
+    )
