@@ -8,6 +8,7 @@ from fxkit._boxes.marks import box_of
 from fxkit._boxes.registry import Registry
 from fxkit._boxes.wrap import wrap
 from fxkit._errors import FxkitError, GuardError, LoweringError, TraceError
+from fxkit._export.export import export
 from fxkit._files.archive import load, save
 from fxkit._graph.tags import tag_scope, tags
 from fxkit._inspect.audit import AuditReport, AuditRow, audit
@@ -17,6 +18,7 @@ from fxkit._lowering.bodies.aten import body
 from fxkit._lowering.dissolve import dissolve
 from fxkit._lowering.lower import lower
 from fxkit._onnx import to_onnx
+from fxkit._patch.patch import Patch, patch
 from fxkit._recognize.recognize import recognize
 from fxkit._stitch import Link, Piece, Stitched, stitch
 from fxkit._stored import install_stored_paths as _install_stored_paths
@@ -43,6 +45,7 @@ __all__ = [
     "LeafTracer",
     "Link",
     "LoweringError",
+    "Patch",
     "Piece",
     "Registry",
     "Stitched",
@@ -57,8 +60,10 @@ __all__ = [
     "box_of",
     "dissolve",
     "draw",
+    "export",
     "load",
     "lower",
+    "patch",
     "recognize",
     "save",
     "stitch",

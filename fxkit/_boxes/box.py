@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
@@ -26,8 +27,10 @@ from typing_extensions import Self
 
 from fxkit._boxes import pickling
 from fxkit._boxes.names import checked_name, derived_name, named_thing
+from fxkit._boxes.ops import built_ins
 from fxkit._boxes.ops.calls import call_operator, call_uncaptured
 from fxkit._boxes.ops.definition import Definition, Function
+from fxkit._boxes.ops.flatten.parameters import accepts
 from fxkit._boxes.stand_ins import definition_of
 from fxkit._compat import dispatch
 from fxkit._compat.dispatch import fx_state, is_capturing, mode_count
@@ -70,6 +73,8 @@ class Box(Definition, Generic[P, R]):
     recipe: tuple[Any, ...] = ()
     #: ``wrap`` has put it on a module for good.
     is_mark = False
+    #: How far a kernel or a backward may be from the body, beyond the rounding of its dtype.
+    tolerance = 1e-4
 
     def __init__(
         self, body: Callable[P, R], target: Any, options: dict[str, Any], *, is_module: bool = False
@@ -116,7 +121,33 @@ class Box(Definition, Generic[P, R]):
                     break
             else:
                 return self.body(*args, **kwargs) if kwargs else self.body(*args)  # type: ignore[no-any-return]
+        if self.kernels and not kwargs and (kernel := self._kernel_for(args)):
+            result = kernel(*args)
+            return self.body(*args) if result is NotImplemented else result  # type: ignore[no-any-return]
         return self._route(args, kwargs)  # type: ignore[no-any-return]
+
+    def _kernel_for(self, args: tuple[Any, ...]) -> Function | None:
+        """The kernel, if calling it is all there is to do: nobody looks, and no gradient is needed."""
+        is_watched = this_thread.is_busy or fx_state.CURRENT_PATCHER or mode_count()
+        if is_watched or torch.is_grad_enabled() or self.onnx or dispatch.in_forward_ad():
+            return None
+        if len(args) != self._arity or not _NEVER_TRACED.issuperset(map(type, args)):
+            return None
+        is_plain = (
+            isinstance(args[0], Tensor)
+            and not dispatch.in_functorch()
+            and not built_ins.are_diverted()
+        )
+        kernel = (
+            self.kernels.get("cpu" if args[0].is_cpu else args[0].device.type) if is_plain else None
+        )
+        return kernel if kernel and accepts(kernel, len(args), ()) else None
+
+    @functools.cached_property
+    def _arity(self) -> int:
+        """The number of the body's parameters, if a call can give them all by position."""
+        kinds = [p.kind for p in self.parameters.parameters.values()] if self.parameters else []
+        return len(kinds) if kinds and max(kinds) <= inspect.Parameter.POSITIONAL_OR_KEYWORD else -1
 
     def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if this_thread.dissolves is not None and this_thread.dissolves(self):
@@ -207,10 +238,14 @@ class Box(Definition, Generic[P, R]):
         self._register(fake=self._checked("register_fake", function))
         return function
 
-    def register_kernel(self, device: str | torch.device) -> Callable[[F], F]:
+    def register_kernel(
+        self, device: str | torch.device, *, tolerance: float | None = None
+    ) -> Callable[[F], F]:
         """Give a faster forward for one type of device. It may return ``NotImplemented``.
 
         The body still gives the shapes and, by running again in backward, the gradients.
+        :func:`patch` and :func:`audit` compare the kernel and a registered backward with the body.
+        One that approximates on purpose gives a ``tolerance``, as a share of the largest element.
 
         Example:
             >>> cube = fxkit.wrap(lambda x: x**3)
@@ -227,7 +262,11 @@ class Box(Definition, Generic[P, R]):
                 f"{device!r} is no type of device. Write @box.register_kernel('cpu') or 'cuda'."
             ) from None
 
+        if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
+            raise FxkitError(f"tolerance is a number such as 0.01, not {tolerance!r}.")
+
         def register(function: F) -> F:
+            self.tolerance = self.tolerance if tolerance is None else tolerance
             self._register(
                 kernels=self.kernels | {kind: self._checked("register_kernel", function)}
             )

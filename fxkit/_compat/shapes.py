@@ -222,3 +222,15 @@ def pins_a_variable(condition: Any) -> bool:
         and condition.lhs.is_Symbol
         and condition.rhs.is_number
     )
+
+
+def with_hint(number: Any, example: Any) -> Any:
+    """A number from a tensor, for which Python that must know it gets the example's.
+
+    The export notes each such use as an assertion.
+    """
+    if isinstance(number, Symbolic) and hasattr(number, "node") and number.node.hint is None:
+        number.node.shape_env.set_real_tensor_prop_unbacked_vals(number.node.expr, example)
+        if isinstance(number, torch.SymInt) and example >= 0:
+            torch._check(number >= 0)
+    return number

@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import copy
 import functools
 import sys
 import types
@@ -28,7 +29,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fxkit._compat.cpython.monitoring import CallMonitor
-from fxkit._compat.modules import CALL_HOOKS, MEMBERS, NO_HOOKS, PARAMETERS
+from fxkit._compat.modules import CALL_HOOKS, CHILDREN, MEMBERS, NO_HOOKS, PARAMETERS
 from fxkit._errors import is_installed, is_user_file
 from fxkit._objects.equality import ATOMS, is_immutable, is_same
 from fxkit._objects.functions import (
@@ -110,6 +111,7 @@ class Reads:
         ignored: Container[tuple[int, Any]] = (),
         tensors: bool = True,
         hooks: bool = True,
+        live: Container[str] = (),
     ) -> None:
         """Take the first snapshot.
 
@@ -120,11 +122,12 @@ class Reads:
                 included. It says which those are, and only they are looked into.
             ignored: The ``id`` of a dict with a key, or of any container with ``None``, for state
                 that the code itself keeps changing.
-            tensors: Whether a tensor must stay the same one, and not merely a tensor.
+            tensors: Whether a tensor or a module must stay the same one, and not merely be alike.
             hooks: Whether the hooks of the roots themselves count.
+            live: The names of the root's submodules that are called whatever they are.
         """
         self.ran, self._copied, self._ignored = ran, copied, ignored
-        self._tensors, self._hooks = tensors, hooks
+        self._tensors, self._hooks, self._live = tensors, hooks, live
         self._names = ran.names() if ran else frozenset()
         own_names = ran.names(installed=False) if ran else frozenset()
         self._reads_all = not _READS_ALL.isdisjoint(own_names)
@@ -145,6 +148,10 @@ class Reads:
             self._snapshot = new
         return found
 
+    def of_another(self) -> Reads:
+        """The same check, to be made on other roots. They pass if they are alike."""
+        return copy.copy(self)
+
     def _differs(self, way: Way, old: _Snapshot, new: _Snapshot) -> bool:
         before, now = old.values.get(way, ABSENT), new.values.get(way, ABSENT)
         parent = old.values.get(way[:-1], ABSENT), new.values.get(way[:-1], ABSENT)
@@ -155,11 +162,11 @@ class Reads:
         return not self._is_bookkeeping(_resolved(now), is_new=before is ABSENT)
 
     def _is_bookkeeping(self, value: Any, is_new: bool) -> bool:
-        """Whether a value only makes a box, shards a module, or has run as a library's hook."""
+        """Whether a value only makes a box, patches or shards a module, or has run as a library's hook."""
         function = getattr(value, "func", None) or getattr(value, "__func__", value)
         code = getattr(function, "__code__", None)
         if not isinstance(code, types.CodeType):
-            return False
+            return str(getattr(value, "__module__", "")).startswith("fxkit._patch")
         home = function.__globals__.get("__name__", "")
         has_run = is_new and code in (self.ran or ()) and is_installed(code.co_filename)
         return has_run or home.startswith(("fxkit._boxes", "torch.distributed"))
@@ -213,10 +220,12 @@ class _Snapshot:
             self._add_fixed(scope, scope.get("__name__", ""), code.co_filename)
         seen: set[int] = set()
         for position, value in enumerate(self._found):  # It grows meanwhile.
-            is_opened = type(value) not in ATOMS and id(value) not in seen
+            way = self._ways[position]
+            is_live = way[2:3] == (CHILDREN,) and ".".join(map(str, way[3::2])) in reads._live
+            is_new = type(value) not in ATOMS and id(value) not in seen and not is_live
             seen.add(id(value))
-            is_opened = is_opened and self._open(position, value)
-            self.values[self._ways[position]] = self._token(value, is_opened)
+            is_opened = is_new and self._open(position, value)
+            self.values[way] = nn.Module if is_live else self._token(value, is_opened)
             if position == len(self._found) - 1:
                 self._add_namespaces()
         self._ids = list(map(id, self._found))
@@ -362,6 +371,8 @@ class _Snapshot:
             return dict if isinstance(value, dict) else type(value)
         if issubclass(type(value), Tensor) and not self._reads._tensors:
             return Tensor
+        if issubclass(type(value), nn.Module) and not self._reads._tensors:
+            return type(value)
         if type(value).__weakrefoffset__ and not isinstance(value, type | set | list | dict):
             return _Weak(value, self._dead.append)
         return value

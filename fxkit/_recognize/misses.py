@@ -19,8 +19,10 @@ from fxkit._recognize.trials import Comparison, Differs, why_body_fails
 
 
 def explain_miss(search: Search, graphs: Sequence[SearchedGraph]) -> str:
-    """The text of the warning."""
+    """The text of the warning, or ``""`` if the box has matched."""
     pattern = search.pattern
+    if search.calls:
+        return ""
     start = f"Box {pattern.box.name} matches nothing in this graph"
     if not pattern.needs and pattern.failure is not None:
         return f"{start}: on all the tensors that were tried, {why_body_fails(pattern.failure)}."

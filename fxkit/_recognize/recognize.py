@@ -22,8 +22,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias, overload
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias, overload
 
 import torch
 from torch import fx
@@ -46,6 +46,7 @@ from fxkit._recognize.autocast import autocast_of_nodes
 from fxkit._recognize.behaviours import Behaviours
 from fxkit._recognize.misses import explain_miss
 from fxkit._recognize.patterns import Pattern
+from fxkit._recognize.regions import Region
 from fxkit._recognize.replacing import Replacer
 from fxkit._recognize.search import Match, Search, SearchedGraph
 from fxkit._recognize.steps import Steps
@@ -83,7 +84,7 @@ def recognize(
         >>> [fxkit.attributes(node) for node in nodes if fxkit.box_of(node)]
         [{'slope': 1.702}]
     """
-    patterns = [Pattern(box) for box in _checked_boxes(boxes)]
+    patterns = [Pattern(box) for box in checked_boxes(boxes)]
     if isinstance(module, ExportedProgram):
         return _program_like(module, _recognize(module.graph_module, patterns))
     if not isinstance(module, fx.GraphModule):
@@ -94,7 +95,7 @@ def recognize(
     return _recognize(module, patterns)
 
 
-def _checked_boxes(boxes: Any) -> list[Box[..., Any]]:
+def checked_boxes(boxes: Any) -> list[Box[..., Any]]:
     is_several = isinstance(boxes, Iterable) and not isinstance(boxes, str | torch.nn.Module)
     found = list(boxes) if is_several else [boxes]
     for box in found:
@@ -106,27 +107,44 @@ def _checked_boxes(boxes: Any) -> list[Box[..., Any]]:
     return list(dict.fromkeys(found))
 
 
-def _recognize(module: fx.GraphModule, patterns: list[Pattern]) -> fx.GraphModule:
+class Findings(NamedTuple):
+    """What a search has found in a copy of a module, which is not rewritten yet."""
+
+    module: fx.GraphModule
+    graphs: list[SearchedGraph]
+    #: The matches in each of those graphs.
+    matches: list[list[Match]]
+    #: What ``explain`` has said of each box.
+    misses: list[Any]
+
+
+def find(
+    module: fx.GraphModule,
+    patterns: list[Pattern],
+    explain: Callable[[Search, list[SearchedGraph]], Any],
+    is_wanted: Callable[[Steps, Region], bool] = lambda steps, region: True,
+) -> Findings:
+    """Search for each box in turn, among the regions that are wanted."""
     result = copy_graphs(module)
     owners, autocast = _graphs_to_search(result), autocast_of_nodes(result)
     matches: list[list[Match]] = [[] for _ in owners]
     misses = []
     with _leaving_no_trace(patterns):
         behaviours, trials = Behaviours(), Trials()
-        graphs = [
-            SearchedGraph(Steps(owner, behaviours, autocast), _freedom_of(owner))
-            for owner in owners
-        ]
+        steps = (Steps(owner, behaviours, autocast) for owner in owners)
+        graphs = list(map(SearchedGraph, steps, map(_freedom_of, owners)))
         for pattern in patterns:
-            search = Search(pattern, trials, graphs)
-            found = [search.matches_in(graph) for graph in graphs]
-            for its_matches, more in zip(matches, found, strict=True):
-                its_matches += more
-            if not any(found) and not search.calls_before:
-                misses.append(explain_miss(search, graphs))
+            search = Search(pattern, trials, graphs, is_wanted)
+            for graph, its_matches in zip(graphs, matches, strict=True):
+                its_matches += search.matches_in(graph)
+            misses += filter(None, [explain(search, graphs)])
+    return Findings(result, graphs, matches, misses)
 
-    for owner, graph, its_matches in zip(owners, graphs, matches, strict=True):
-        Replacer(owner, graph.steps).replace_all(its_matches)
+
+def _recognize(module: fx.GraphModule, patterns: list[Pattern]) -> fx.GraphModule:
+    result, graphs, matches, misses = find(module, patterns, explain_miss)
+    for graph, its_matches in zip(graphs, matches, strict=True):
+        Replacer(graph.steps).replace_all(its_matches)
     nodes = (node for found in matches for match in found for node in match.region.nodes)
     if layers := [fetch_target(node) for node in nodes if node.op == "call_module"]:
         reads = Reads(layers, CodeThatRan(), tensors=False)  # Their settings are in the calls now.

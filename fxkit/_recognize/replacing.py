@@ -49,8 +49,8 @@ _FIX = "Call recognize on a graph that was traced with an input like this one."
 class Replacer:
     """Rewrites one graph."""
 
-    def __init__(self, owner: fx.GraphModule, steps: Steps) -> None:
-        self._owner, self._graph, self._steps = owner, owner.graph, steps
+    def __init__(self, steps: Steps) -> None:
+        self._owner, self._graph, self._steps = steps.owner, steps.owner.graph, steps
         #: What stands for each result that has been replaced. Later matches name the old nodes.
         self._replaced: dict[fx.Node, fx.Node] = {}
         #: The call for each match, by the last of its results.
@@ -97,7 +97,9 @@ class Replacer:
                     values[index] = self._laid_out(values[index], old, order)
                 elif self._steps.is_written_after(old, last):  # The box may have saved it.
                     values[index] = self._unary(aten.clone.default, values[index], old)
-                old.replace_all_uses_with(values[index])
+            values = self._chosen(match, inputs, values)
+            for old, new in zip(results, values, strict=True):
+                old.replace_all_uses_with(new)
             if "val" in last.meta:
                 with autocasting(match.region.autocast):
                     values = self._make_operator(call, values)
@@ -107,6 +109,10 @@ class Replacer:
             last.prepend(node)
         self._replaced.update(zip(results, values, strict=True))
         self._calls[last] = call
+
+    def _chosen(self, match: Match, inputs: list[fx.Node], values: list[fx.Node]) -> list[fx.Node]:
+        """What takes the place of the region's results. Behind guards, that is the box's own."""
+        return values
 
     def _call(
         self, match: Match, inputs: list[fx.Node], last: fx.Node

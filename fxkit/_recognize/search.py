@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -101,25 +101,30 @@ class Search:
     """Looks for one box in any number of graphs.
 
     Attributes:
-        calls_before: How many calls of the box the graphs had already.
+        calls: How many calls of the box the graphs have, with those that matches will become.
         turned_down: The candidates that were no match, by their first result, with the reason.
     """
 
-    def __init__(self, pattern: Pattern, trials: Trials, graphs: Sequence[SearchedGraph]) -> None:
-        self.pattern, self.trials = pattern, trials
+    def __init__(
+        self,
+        pattern: Pattern,
+        trials: Trials,
+        graphs: Sequence[SearchedGraph],
+        is_wanted: Callable[[Steps, Region], bool],
+    ) -> None:
+        self.pattern, self.trials, self._is_wanted = pattern, trials, is_wanted
         if not pattern.needs and not pattern.learn_from(_SAMPLES, trials):
             # The body takes only certain sizes, so look for some among the graphs' tensors.
             specs = specs_in(e for graph in graphs for e in graph.steps.examples.values())
             pattern.learn_from([s for s in dict.fromkeys(specs) if not is_large([s])], trials)
         self.binder = Binder(pattern, trials)
-        self.calls_before = 0
+        self.calls = 0
         self.turned_down: dict[fx.Node, tuple[Region, str]] = {}
         self._verdicts: dict[Hashable, Verdict | str] = {}
 
     def matches_in(self, graph: SearchedGraph) -> list[Match]:
         """The matches that overlap no earlier one, whose nodes are then claimed."""
         calls = {node for node in graph.steps.position if box_of(node) is self.pattern.box}
-        self.calls_before += len(calls)
         graph.claimed |= calls
         found = []
         for root in self._promising_roots(graph) if self.pattern.needs else ():
@@ -131,6 +136,7 @@ class Search:
             if match := next(filter(None, (self._checked(graph, o) for o in options)), None):
                 found.append(match)
                 graph.claimed.update(match.region.cut.members, waiting_for(match.region.results))
+        self.calls += len(calls) + len(found)
         return found
 
     def _promising_roots(self, graph: SearchedGraph) -> Iterator[fx.Node]:
@@ -238,6 +244,8 @@ class Search:
         verdict = self._verdicts[key]
         if isinstance(verdict, str):
             reason = verdict
+        elif not self._is_wanted(graph.steps, region):
+            reason = "other code needs a matrix product inside it. If that is a result, use drop="
         elif not (reason := why_not_replaceable(graph.steps, region, graph.claimed)):
             return Match(self.pattern, region, binding, verdict)
         self.turned_down.setdefault(region.results[0], (region, reason))

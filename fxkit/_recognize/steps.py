@@ -81,7 +81,7 @@ class Steps(dict[fx.Node, Step]):
         self, owner: fx.GraphModule, behaviours: Behaviours, autocast: Mapping[fx.Node, Autocast]
     ) -> None:
         super().__init__()
-        self._behaviours = behaviours
+        self.owner, self._behaviours = owner, behaviours
         self.examples: dict[fx.Node, Any] = {}
         self.with_tensors: set[fx.Node] = set()
         self.writers: dict[fx.Node, fx.Node] = {}

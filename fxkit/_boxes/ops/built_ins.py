@@ -58,6 +58,11 @@ def is_pytorchs(function: Callable[..., Any]) -> bool:
     return (getattr(function, "__module__", None) or "").partition(".")[0] == "torch"
 
 
+def are_diverted() -> bool:
+    """Whether some registry intercepts one of PyTorch's functions."""
+    return bool(_sites)
+
+
 def box_of_built_in(function: object) -> Any:
     """The box that a function has in this thread, if it is an intercepted built-in."""
     site = _sites.get(function) if isinstance(function, types.BuiltinFunctionType) else None

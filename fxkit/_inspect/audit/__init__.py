@@ -24,7 +24,7 @@ def audit(
     """Run every stage, and report where each box is kept and whether the result equals eager's.
 
     It also covers the functions of ``torch.fx.wrap``, which dissolve after the first stage, and
-    checks each registered backward numerically. A stage that fails is a row, and the others still
+    checks each kernel and registered backward. A stage that fails is a row, and the others still
     run. The model is left unchanged, but a box with effects does run in each stage.
 
     Example:
@@ -45,9 +45,8 @@ def audit(
             verdicts[stage] = stages.verdicts(stage)
     finally:
         _show_progress("")
-    return AuditReport(
-        [AuditRow(box, stage, *verdicts[stage][box]) for box in stages.called for stage in STAGES]
-    )
+    rows = ((box, stage) for box in stages.called for stage in STAGES if box in verdicts[stage])
+    return AuditReport([AuditRow(box, stage, *verdicts[stage][box]) for box, stage in rows])
 
 
 def _show_progress(text: str) -> None:

@@ -22,7 +22,7 @@ from fxkit._objects.thread import thread_state
 
 @dataclass
 class FirstCall:
-    """A box, with the arguments of its first call if it has a backward to check."""
+    """A box, with the arguments of its first call if it has a backward or a kernel to check."""
 
     box: Box[..., Any]
     args: tuple[Any, ...]
@@ -60,7 +60,7 @@ class BoxWatcher(torch.overrides.TorchFunctionMode):
         self, box: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]
     ) -> Any:
         if box.name not in self.called:
-            is_checked = box.backward is not None
+            is_checked = box.backward is not None or box.kernels
             args, kwargs = (
                 tree_map_only(Tensor, copy_of, (args, kwargs)) if is_checked else ((), {})
             )

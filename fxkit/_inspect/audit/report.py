@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 
 from fxkit._stored import stored
 
-STAGES = ("fx", "forward", "backward", "inductor", "export", "onnx", "gradient")
+#: The first is only for the boxes that have a kernel.
+STAGES = ("kernel", "fx", "forward", "backward", "inductor", "export", "onnx", "gradient")
 Status = Literal["kept", "dissolved", "differs", "failed", "skipped"]
 _COLOURS = {"kept": "#1a7f37", "skipped": "#6e7781"}
 
@@ -54,7 +55,7 @@ class AuditReport:
 
     def _grid(self) -> list[list[str]]:
         """The table: a line of headings, then each box with its statuses."""
-        stages = list(dict.fromkeys(row.stage for row in self.rows))
+        stages = [stage for stage in STAGES if any(row.stage == stage for row in self.rows)]
         found = {(row.box, row.stage): row.status for row in self.rows}
         boxes = dict.fromkeys(row.box for row in self.rows)
         lines = [[box, *(found.get((box, stage), "") for stage in stages)] for box in boxes]

@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from fxkit._boxes.marks import box_of
 from fxkit._boxes.names import derived_name
+from fxkit._boxes.verify import why_not_the_body
 from fxkit._compat.aot import backends
 from fxkit._compat.dispatch import tree_map_only
 from fxkit._errors import FxkitError, user_line
@@ -93,6 +94,8 @@ class Stages:
 
     def verdicts(self, stage: str) -> dict[str, Verdict]:
         """The verdict of one stage on each box."""
+        if stage == "kernel":
+            return {name: _kernel(call) for name, call in self.called.items() if call.box.kernels}
         if stage == "gradient":
             return {name: self._gradient(call) for name, call in self.called.items()}
         stages: dict[str, Callable[[], _Findings]] = {
@@ -241,3 +244,8 @@ def _reason(error: Exception) -> str:
         f"{type(error).__name__}: {message}\n{user_line(error)}\nIf this stage cannot trace that "
         "line, put it in a box with fxkit.wrap."
     )
+
+
+def _kernel(call: FirstCall) -> Verdict:
+    why = why_not_the_body(call.box, call.args, call.kwargs, backward=False)
+    return ("differs", f"{why[0].upper()}{why[1:]}") if why else ("kept", "")

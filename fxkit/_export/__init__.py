@@ -1,0 +1,1 @@
+"""Export a call that passes or returns objects, such as a cache."""

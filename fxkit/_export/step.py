@@ -1,0 +1,216 @@
+"""A call of a model as a function from named tensors to named tensors.
+
+::
+
+    model(input_ids=tokens, past_key_values=cache)           # The call,
+    step(input_ids=tokens, past_key_values_layers_0_keys=k)  # and its step, which returns
+    {"logits": ..., "past_key_values_layers_0_keys_next": ...}
+
+The step builds the call's objects around the tensors that it is given, as a box's operator does.
+After the call it takes them apart again, and returns what differs.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxkit._boxes.ops.flatten.constants import same_constant
+from fxkit._boxes.ops.flatten.parameters import schema_names
+from fxkit._boxes.ops.flatten.state import CallFlattener
+from fxkit._boxes.ops.flatten.tree import Constant, Path, Slot, Tree, UnflattenContext, Unsupported
+from fxkit._compat import dispatch, shapes
+from fxkit._errors import FxkitError, first_line, user_line
+from fxkit._objects.dry_run import dry_run
+from fxkit._objects.equality import is_same
+from fxkit._objects.functions import signature_of_function
+from fxkit._objects.state_changes import ABSENT
+from fxkit._objects.structure import attributes_of, is_structure
+
+_NUMBERS = int, float, torch.SymInt, torch.SymFloat
+
+
+class FlatArguments(CallFlattener):
+    """A call's arguments, taken apart.
+
+    Attributes:
+        values: The tensors, and the numbers that count as tensors, by name.
+        constants: All else that a call could change in them, by the path that errors give.
+    """
+
+    def __init__(self, arguments: dict[str, Any], numbers: Collection[str] = ()) -> None:
+        """``numbers`` are the paths of the Python numbers that are to be values."""
+        super().__init__()
+        self.opens_all, self._numbers = True, numbers
+        self.constants: dict[str, Any] = {}
+        try:
+            self._trees = {name: self.flatten(v, (None,), name) for name, v in arguments.items()}
+        except Unsupported as error:
+            raise FxkitError(
+                f"No program can take the argument {error}. It takes tensors, and containers and "
+                "plain objects of them. Leave that one out, or keep it in the model."
+            ) from None
+        own = [index for index, is_state in enumerate(self.is_state) if not is_state]
+        self._slots = dict(zip(schema_names([self.names[i] for i in own]), own, strict=True))
+        self.values = {name: self.leaves[index] for name, index in self._slots.items()}
+
+    def flatten(self, value: Any, path: Path, where: str) -> Tree:
+        if where in self._numbers and isinstance(value, _NUMBERS):
+            return self.operand(value, path, where)
+        tree = super().flatten(value, path, where)
+        if not self.in_state and not isinstance(tree, Slot):
+            is_list = isinstance(value, list | tuple | dict)
+            self.constants[where] = (
+                value if isinstance(tree, Constant) else (type(value), is_list and len(value))
+            )
+        return tree
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The values, with a tensor for each number."""
+        return {name: _as_tensor(value) for name, value in self.values.items()}
+
+    def around(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+        """New arguments with these values in them, and the objects that have been made for that."""
+        leaves = list(self.leaves)
+        for name, index in self._slots.items():
+            leaves[index] = values[name]
+        context = UnflattenContext(leaves)
+        arguments = {name: tree.build(context) for name, tree in self._trees.items()}
+        return arguments, list(context.objects.values())
+
+
+def _as_tensor(value: Any) -> Tensor:
+    dtype = torch.int64 if isinstance(value, int | torch.SymInt) else torch.float64
+    return value if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=dtype)
+
+
+class Step(nn.Module):
+    """A model that takes and returns flat dicts of tensors."""
+
+    def __init__(
+        self, model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        """It makes two dry runs of the model, to see what a call does to its arguments."""
+        super().__init__()
+        self.model, self.training = model, getattr(model, "training", False)
+        self._positional = _names_of_positions(model, len(args))
+        arguments = self._named(args, kwargs)
+        self._numbers: set[str] = set()
+        self._written: set[str] = set()
+        self._observe(FlatArguments(arguments))
+        self._example = FlatArguments(arguments, self._numbers)
+        self.inputs = self._example.tensors()
+        # Each input needs a parameter of its own, since the guards of an export cannot read `**kwargs`.
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        self.forward = functools.partial(Step._forward, self)  # type: ignore[method-assign]
+        self.forward.__signature__ = inspect.Signature(
+            [inspect.Parameter(n, kind) for n in self.inputs]
+        )  # type: ignore[attr-defined]
+
+    def inputs_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The inputs for another call, which must differ from the example only in those."""
+        other = FlatArguments(self._named(args, kwargs), self._numbers)
+        for path in _changed(self._example, other):
+            raise FxkitError(f"The examples differ in {path}, which is no input of the program.")
+        return other.tensors()
+
+    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._positional, args, strict=True)) | dict(kwargs)
+
+    def _call(self, arguments: dict[str, Any]) -> Any:
+        kwargs = {name: v for name, v in arguments.items() if name not in self._positional}
+        return self.model(*(arguments[name] for name in self._positional), **kwargs)
+
+    def _observe(self, example: FlatArguments) -> None:
+        """Find the numbers that a call changes and the tensors that it writes to. Refuse the rest."""
+        copies = {name: value.detach().clone() for name, value in example.values.items()}
+        arguments = example.around(copies)[0]
+        with dry_run(self.model), torch.no_grad():
+            try:
+                self._call(arguments)
+            except Exception as error:
+                raise FxkitError(
+                    f"The model fails on the example ({first_line(error)}).\n{user_line(error)}"
+                ) from error
+            after = FlatArguments(arguments)
+            self._written = {name for name, value in copies.items() if dispatch.version(value)}
+            changed = _changed(example, after)
+            self._numbers = {
+                p
+                for p in changed
+                if all(type(f.constants.get(p)) in (int, float) for f in (example, after))
+            }
+            if others := set(changed) - self._numbers:
+                self._call(arguments)
+                for path in others.intersection(_changed(after, FlatArguments(arguments))):
+                    raise FxkitError(
+                        f"Each call changes {path}, which is neither a tensor nor a number, so no "
+                        "program can pass it on. Keep that state in a tensor of a fixed place."
+                    )
+
+    def _forward(self, *args: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
+        inputs = dict(zip(self.inputs, args, strict=False)) | inputs
+        given = {name: self._given(name, tensor) for name, tensor in inputs.items()}
+        arguments, objects = self._example.around(given)
+        results = dict(_tensors_in(self._call(arguments), "", set(map(id, objects))))
+        names = schema_names([path or "result" for path in results])
+        outputs = dict(zip(names, results.values(), strict=True))
+        for name, value in FlatArguments(arguments, self._numbers).values.items():
+            if (
+                value is not given.get(name)
+                or name in self._written
+                or not isinstance(value, Tensor)
+            ):
+                outputs[f"{name}_next"] = _as_tensor(value)
+        return outputs
+
+    def _given(self, name: str, tensor: Tensor) -> Any:
+        """What the model gets for an input. The program itself writes to none."""
+        example = self._example.values[name]
+        if isinstance(example, Tensor):
+            return tensor.clone() if name in self._written else tensor
+        return shapes.with_hint(tensor.item(), example)
+
+
+def _changed(before: FlatArguments, after: FlatArguments) -> list[str]:
+    paths = before.constants | after.constants
+    pairs = (
+        (path, before.constants.get(path, ABSENT), after.constants.get(path, ABSENT))
+        for path in paths
+    )
+    return [path for path, old, new in pairs if not (is_same(old, new) or same_constant(old, new))]
+
+
+def _names_of_positions(model: Any, count: int) -> list[str]:
+    listed = signature_of_function(
+        model.forward if isinstance(model, nn.Module) else model
+    ).parameters.values()
+    names = [p.name for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [*names, *(f"args[{index}]" for index in range(len(names), count))][:count]
+
+
+def _tensors_in(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
+    """The tensors and numbers of a result by their paths, but for those in the objects ``seen``."""
+    if isinstance(value, (Tensor, *_NUMBERS)) and not isinstance(value, bool):
+        yield path, _as_tensor(value)
+    elif is_structure(value) and id(value) not in seen:
+        seen.add(id(value))
+        if isinstance(value, tuple | list):
+            keys = getattr(value, "_fields", range(len(value)))
+            parts = dict(zip(keys, value, strict=True))
+        else:
+            parts = dict(value) if isinstance(value, dict) else attributes_of(value)
+            parts = {
+                k: v
+                for k, v in parts.items()
+                if isinstance(value, dict) or type(v) not in (int, float)
+            }
+        for key, part in parts.items():
+            yield from _tensors_in(
+                part, f"{path or 'result'}.{key}" if type(key) is int else f"{path}.{key}", seen
+            )

@@ -1,0 +1,1 @@
+"""Put boxes into a live model."""

@@ -1,0 +1,278 @@
+"""What stands in the place of a patched module's ``forward``, and of the functions that it calls.
+
+A call looks for a variant that was traced for its kind of arguments and for settings like the
+module's, traces one if there is none, and else runs the code itself. Equal layers share variants.
+
+Where all of a module's matches lie in functions that its ``forward`` calls, as the rotation does in
+attention, only those are replaced. The ``forward`` then runs as Python, with whatever cache it gets.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import inspect
+import operator
+import threading
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxkit._boxes.ops.built_ins import is_pytorchs
+from fxkit._boxes.ops.infer.metadata import autocasting, current_autocast
+from fxkit._compat import dispatch
+from fxkit._compat.aot.backends import recompile_unless
+from fxkit._compat.modules import own_attributes
+from fxkit._compat.patching import Patches
+from fxkit._compat.tracing import constant_under_dynamo
+from fxkit._errors import TraceError
+from fxkit._objects.functions import assigned_names, global_names, rebound, surroundings
+from fxkit._objects.isolation import TorchGenerators
+from fxkit._objects.reads import Reads
+from fxkit._objects.thread import this_thread
+from fxkit._patch.variants import Mismatch, Variant, as_function, trace_variant
+from fxkit._recognize.patterns import Pattern
+
+#: How many variants one class or function gets. Other calls run its own code.
+_MOST_VARIANTS = 64
+
+
+class _Thread(threading.local):
+    #: Is told of each call of a box, after its module, while ``patch`` runs the example.
+    observer: Callable[..., None] | None = None
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def observed_by(observer: Callable[..., None]) -> Iterator[None]:
+    with Patches() as patches:
+        patches.set(_thread, "observer", observer)
+        yield
+
+
+@contextlib.contextmanager
+def _unpatched(target: Any) -> Iterator[None]:
+    """Have a module and its children run their own code for the length of a block."""
+    with contextlib.ExitStack() as stack:
+        for part in target.modules() if isinstance(target, nn.Module) else ():
+            if isinstance(forward := vars(part).get("forward"), Patched | WithHelpers):
+                stack.callback(vars(part).update, forward=forward)
+                del vars(part)["forward"]
+        yield
+
+
+class Variants:
+    """All that one call of ``patch`` has traced, by class or function and by kind of call."""
+
+    def __init__(self, patterns: list[Pattern], drop: Collection[str]) -> None:
+        self._patterns, self._drop = patterns, drop
+        self.known: dict[Any, dict[Any, list[Variant]]] = {}
+
+    def trace(self, target: Any, args: Any, kwargs: Any) -> Variant:
+        """A new variant, for a call that may lie inside a checkpoint or a dry run."""
+        autocast, has_grad = current_autocast(), torch.is_grad_enabled()
+        with _unpatched(target), dispatch.outside_capture(), autocasting(autocast):
+            try:
+                with warnings.catch_warnings(), torch.set_grad_enabled(has_grad):
+                    warnings.simplefilter("ignore")  # The call itself will show them.
+                    return trace_variant(target, args, kwargs, self._patterns, self._drop)
+            except TraceError:  # No graph can stand for this code, so it runs as it is.
+                return Variant(has_failed=True)
+
+
+def _kind_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """What is quick to see of a call. A variant requires the rest."""
+    values = (*args, *kwargs.values())
+    return (*kwargs, *[(v.dtype, v.ndim) if isinstance(v, Tensor) else v is None for v in values])
+
+
+class Patched:
+    """Calls a module's ``forward`` or a function through its variants."""
+
+    def __init__(
+        self, target: Any, own: Callable[..., Any], variants: Variants, module: nn.Module
+    ) -> None:
+        self.target, self.__wrapped__, self.variants, self.module = target, own, variants, module
+        #: For each kind of call, the variants that have served it, each with this target's check.
+        self.adopted: dict[Any, list[tuple[Variant, Reads | None]]] = {}
+        self._key = type(target) if isinstance(target, nn.Module) else target
+        _by_id[id(self)] = self
+        self.id, self.is_undone = id(self), False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        kind = _kind_of_call(args, kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return self._compiled_call(kind, args, kwargs)
+        if self.is_undone or this_thread.tracer is not None:
+            return self.__wrapped__(*args, **kwargs)
+        for variant in self._candidates(kind, args, kwargs):
+            function = variant.function
+            if function is None:
+                break
+            if _thread.observer and variant.graph:
+                observer = functools.partial(_thread.observer, self.module)
+                function = as_function(variant.graph, self.target, observer)
+            generators = (
+                TorchGenerators() if variant.requires_late and self.module.training else None
+            )
+            try:
+                return function(self.target, *args, **kwargs)
+            except Mismatch:
+                self.adopted[kind].sort(key=lambda entry: entry[0] is variant)
+                if generators:
+                    generators.restore()
+        return self.__wrapped__(*args, **kwargs)
+
+    def _compiled_call(self, kind: Any, args: Any, kwargs: Any) -> Any:
+        index = _index_under_dynamo(self.id, kind)
+        if index >= 0:
+            try:
+                return self.adopted[kind][index][0].function(self.target, *args, **kwargs)  # type: ignore[misc]
+            except Mismatch:
+                pass
+        return self.__wrapped__(*args, **kwargs)
+
+    def _candidates(self, kind: Any, args: Any, kwargs: Any) -> Iterator[Variant]:
+        """The variants whose settings fit: this target's, then its equals', and then a new one."""
+        adopted, roots = self.adopted.setdefault(kind, []), [self.target]
+        for variant, reads in adopted.copy():
+            if reads and not reads.changes(roots):
+                yield variant
+        by_kind = self.variants.known.setdefault(self._key, {})
+        shared = by_kind.setdefault((kind, _settings_of(self.target)), [])
+        for variant in shared.copy():
+            reads = variant.reads and variant.reads.of_another()
+            if not any(variant is old for old, _ in adopted) and not (
+                reads and reads.changes(roots)
+            ):
+                adopted.insert(0, (variant, reads))
+                yield variant
+        may_trace = not dispatch.is_capturing() and not dispatch.in_functorch()
+        if may_trace and sum(map(len, by_kind.values())) < _MOST_VARIANTS:
+            shared.append(variant := self.variants.trace(self.target, args, kwargs))
+            adopted.insert(0, (variant, variant.reads and variant.reads.of_another()))
+            yield variant
+
+    def _variants(self) -> list[Variant]:
+        return [variant for found in self.adopted.values() for variant, _ in found]
+
+    @property
+    def has_matched(self) -> bool:
+        return any(variant.function for variant in self._variants())
+
+    @property
+    def has_failed(self) -> bool:
+        return any(variant.has_failed for variant in self._variants())
+
+    def misses(self) -> list[tuple[str, str]]:
+        return [miss for variant in self._variants() for miss in variant.misses]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        module = copy.deepcopy(self.module, memo)
+        return Patched(module, own_forward(module), self.variants, module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A stored model runs its own code, and needs no fxkit."""
+        return functools.partial, (type(self.module).forward, self.module)
+
+
+_by_id: weakref.WeakValueDictionary[int, Patched] = weakref.WeakValueDictionary()
+
+
+@constant_under_dynamo
+def _index_under_dynamo(key: int, kind: Any) -> int:
+    """The variant that ``torch.compile`` traces, or -1. It compiles again if that goes stale."""
+    patched, roots = _by_id[key], [_by_id[key].target]
+    for index, (variant, reads) in enumerate(patched.adopted.get(kind, ())):
+        if variant.function and reads and not reads.changes(roots):
+            recompile_unless(
+                functools.partial(_still_fits, key, reads), "the settings of a patched module"
+            )
+            return index
+    return -1
+
+
+def _still_fits(key: int, reads: Reads) -> bool:
+    return key in _by_id and not reads.changes([_by_id[key].target])
+
+
+def _settings_of(target: Any) -> Any:
+    """What layers must have in common to be taken for equal, if nothing matches in one of them."""
+    if not isinstance(target, nn.Module):
+        return None
+    switches = [v for v in own_attributes(target).values() if isinstance(v, bool | str | None)]
+    shapes = [parameter.shape for parameter in target.parameters(recurse=False)]
+    return *switches, *shapes, *map(type, target.children())
+
+
+def own_forward(module: nn.Module) -> Callable[..., Any]:
+    return types.MethodType(type(module).forward, module)
+
+
+def helpers_of(module: nn.Module) -> dict[str, Any]:
+    """The functions outside PyTorch that a module's ``forward`` calls by their global names."""
+    inner = inspect.unwrap(type(module).forward)
+    if (
+        not isinstance(inner, types.FunctionType)
+        or assigned_names(inner.__code__) & inner.__globals__.keys()
+    ):
+        return {}
+    named = ((key, value) for key, value in surroundings(inner) if isinstance(key, str))
+    kinds = types.FunctionType, nn.Module
+    return {key: v for key, v in named if isinstance(v, kinds) and not is_pytorchs(v)}
+
+
+class WithHelpers:
+    """A module's own ``forward``, in which some global functions are patched ones."""
+
+    def __init__(self, module: nn.Module, names: Collection[str], variants: Variants) -> None:
+        self.module, self.variants, self.__wrapped__ = module, variants, own_forward(module)
+        helpers = helpers_of(module)
+        self.helpers = {
+            name: Patched(helpers[name], helpers[name], variants, module) for name in names
+        }
+        self._original, self.is_undone = type(module).forward, False
+        inner = inspect.unwrap(self._original)
+        self._scope, self._names = inner.__globals__, global_names(inner.__code__)
+        self._values = list(map(self._scope.get, self._names))
+        self.function = _with_globals(self._original, self.helpers)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or self._is_current():
+            return self.function(self.module, *args, **kwargs)
+        return own_forward(self.module)(*args, **kwargs)
+
+    def _is_current(self) -> bool:
+        """The copy has globals of its own, so it is stale once somebody assigns one of the real ones."""
+        is_same_code = type(self.module).forward is self._original
+        return (
+            is_same_code
+            and not self.is_undone
+            and all(map(operator.is_, map(self._scope.get, self._names), self._values))
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return WithHelpers(copy.deepcopy(self.module, memo), self.helpers, self.variants)
+
+    __reduce__ = Patched.__reduce__
+
+
+def _with_globals(function: Any, values: dict[Any, Any]) -> Any:
+    """A copy of a function, or of its decorators and what they wrap, that sees other globals."""
+    inner = getattr(function, "__wrapped__", None)
+    if not isinstance(function, types.FunctionType):
+        return function
+    if inner is None:
+        copy = rebound(function, values)
+        copy.__globals__.pop("__name__", None)  # Or Dynamo would read the globals of that module.
+        return copy
+    cells = [key for key, held in surroundings(function) if held is inner and type(key) is int]
+    return rebound(function, dict.fromkeys(cells, _with_globals(inner, values)))

@@ -1,0 +1,344 @@
+"""One way to call a module or a function, as a graph in which matches run as their boxes.
+
+The graph has no state. It takes the module as its first argument, so equal layers share it, and it
+finds the weights and the children that the module has now::
+
+    def variant(module, x):
+        gate, up = module.gate_proj(x), module.up_proj(x)
+        ok = gate.dtype == up.dtype                  # The conditions of the match.
+        return module.down_proj(swiglu(gate, up) if ok else module.act_fn(gate) * up)
+
+What the tracer has guarded becomes a ``require``, after which the module's own code takes the call.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from torch import fx, nn
+
+from fxkit._boxes.box import Box
+from fxkit._boxes.sketch import ARGUMENTS
+from fxkit._compat.modules import CALL_HOOKS, is_plain_call
+from fxkit._compat.tracing import codegen_of
+from fxkit._graph import runtime
+from fxkit._graph.module import (
+    ROOT,
+    GraphModule,
+    Subgraph,
+    copy_graphs,
+    copy_modules,
+    graph_modules,
+    subgraph_of,
+)
+from fxkit._graph.names import fresh_name
+from fxkit._graph.outline import outline
+from fxkit._graph.pickling import copy_node
+from fxkit._lowering.calls import fetch_target
+from fxkit._objects.reads import CodeThatRan, Reads
+from fxkit._objects.thread import thread_state
+from fxkit._recognize.misses import nearest_miss
+from fxkit._recognize.patterns import Pattern
+from fxkit._recognize.recognize import Findings, find
+from fxkit._recognize.regions import Region
+from fxkit._recognize.replacing import Replacer
+from fxkit._recognize.search import Match, Search, SearchedGraph
+from fxkit._recognize.steps import Steps
+from fxkit._tracers.tracer import trace
+
+
+class Mismatch(Exception):
+    """The call takes another path than the variant's."""
+
+
+def require(value: Any, aspect: str, expected: Any) -> None:
+    if not runtime.holds(value, aspect, expected):
+        raise Mismatch
+
+
+def require_modes(patterns: list[str], *flags: bool) -> None:
+    require(runtime.modes_are(patterns, *flags), "bool", True)
+
+
+#: Is shown each call of a box in a graph, with a key for its node, before the call is made.
+Observer = Callable[[object, "Box[..., Any]", tuple[Any, ...], dict[str, Any]], None]
+
+
+class Variant(NamedTuple):
+    """A module's ``forward`` or a function, for one kind of call and one state of its settings."""
+
+    #: The graph with its matches replaced, or ``None`` if the code itself is to run.
+    graph: fx.GraphModule | None = None
+    #: That graph as a function of the module, and of the call's arguments.
+    function: Callable[..., Any] | None = None
+    #: What the graph has built in. With no graph, it holds for all layers that look alike.
+    reads: Reads | None = None
+    #: It calls a layer, which may draw random numbers, before its last ``require``.
+    requires_late: bool = False
+    #: For each near miss, the name of the box and the difference.
+    misses: Sequence[tuple[str, str]] = ()
+    #: No graph can stand for the code, although something in it may match.
+    has_failed: bool = False
+
+
+def trace_variant(
+    target: Any, args: Any, kwargs: Any, patterns: list[Pattern], drop: Collection[str]
+) -> Variant:
+    """Trace one call of a module or a function, and search it.
+
+    Children stay calls, unless a match lies across their edge. One that lies within a child is
+    left to that child's own variant.
+    """
+    children = dict(target.named_modules()) if isinstance(target, nn.Module) else {"": target}
+    del children[""]
+    inlined = {
+        name
+        for name, child in children.items()
+        if is_plain_call(child) and not list(child.children())
+    }
+    for _ in range(2):
+        live = children.keys() - inlined
+        leaves = [children[name] for name in live if not isinstance(children[name], _CONTAINERS)]
+        with thread_state(ran=(ran := CodeThatRan())):
+            traced = trace(_without_hooks(target), args, kwargs, leaves=leaves)
+        found = _search(traced, patterns, drop)
+        spanning = [[m for m in matches if _child_around(m) is None] for matches in found.matches]
+        nodes = (node for matches in spanning for match in matches for node in match.region.nodes)
+        inlined, before = inlined & set(map(_path_of, nodes)), inlined
+        if not any(spanning):
+            return Variant(misses=found.misses)
+        if inlined == before:
+            break
+    for graph, matches in zip(found.graphs, spanning, strict=True):
+        _ChoosingReplacer(graph.steps).replace_all(matches)
+    early = _before_last_guard(found.module)
+    if any(_may_change_state(node) for node in early):
+        return Variant(has_failed=True)
+    attributes = (n for g in graph_modules(found.module) for n in g.graph.find_nodes(op="get_attr"))
+    has_constants = any(_is_a_constant(node, target) for node in attributes)
+    called = {name for name in live if not isinstance(children[name], _CONTAINERS)}
+    reads = Reads([target], ran, tensors=has_constants, hooks=False, live=called)
+    return Variant(
+        found.module, as_function(found.module, target), reads, bool(early), found.misses
+    )
+
+
+_CONTAINERS = nn.ModuleList, nn.ModuleDict
+
+
+def _without_hooks(target: Any) -> Any:
+    """A module's hooks run around its ``forward``, and so around the variant."""
+    if not isinstance(target, nn.Module):
+        return target
+    twin = copy_modules([target])[id(target)]
+    vars(twin).update({name: collections.OrderedDict() for name in CALL_HOOKS})
+    return twin
+
+
+def _search(traced: fx.GraphModule, patterns: list[Pattern], drop: Collection[str]) -> Findings:
+    """The matches that are worth making, without the fields in ``drop`` if that gives more."""
+    found = find(traced, patterns, _near_miss, _saves_its_products)
+    lighter = copy_graphs(traced)
+    output = lighter.graph.output_node()
+
+    def without_dropped(value: Any) -> Any:
+        return (
+            {**value, **dict.fromkeys(value.keys() & set(drop))}
+            if isinstance(value, dict)
+            else value
+        )
+
+    for node in output, *output.all_input_nodes:  # One of them builds the result.
+        node.args, node.kwargs = (
+            tuple(map(without_dropped, node.args)),
+            without_dropped(node.kwargs),
+        )
+    is_lighter = lighter.graph.python_code("self").src != traced.graph.python_code("self").src
+    more = find(lighter, patterns, _near_miss, _saves_its_products) if is_lighter else found
+    return more if sum(map(len, more.matches)) > sum(map(len, found.matches)) else found
+
+
+def _saves_its_products(steps: Steps, region: Region) -> bool:
+    """False if other nodes need one of the region's matrix products, which would then run twice."""
+    members, after = region.cut.members, set[fx.Node]()
+    for node in region.nodes:
+        if steps[node].behaviour.traits.products or after.intersection(steps[node].tensor_inputs):
+            after.add(node)
+    return all(members.issuperset(steps.readers(node)) for node in after.difference(region.results))
+
+
+def _near_miss(search: Search, graphs: list[SearchedGraph]) -> tuple[str, str] | None:
+    found = (
+        None
+        if search.calls or not search.pattern.needs
+        else nearest_miss(search, graphs, least=2.0)
+    )
+    is_own = found and len({_path_of(node) for node in found[0].cut.members} - {""}) != 1
+    return (search.pattern.box.name, found[1]) if found and is_own else None
+
+
+def _path_of(node: fx.Node) -> str:
+    """The name of the innermost child whose call has made the node, or ``""``."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    return str(node.target) if node.op == "call_module" else stack[-1][0] if stack else ""
+
+
+def _child_around(match: Match) -> str | None:
+    paths = set(map(_path_of, match.region.cut.members))
+    return None if len(paths) > 1 or "" in paths else paths.pop()
+
+
+def _before_last_guard(module: fx.GraphModule) -> list[fx.Node]:
+    """The calls of layers and the writes that may have been made when a guard fails."""
+    found, calls = list[fx.Node](), list[fx.Node]()
+    for node in module.graph.nodes:
+        inner = [fetch_target(n) for n in node.all_input_nodes if n.op == "get_attr"]
+        paths = [n for path in inner if isinstance(path, Subgraph) for n in path.graph.nodes]
+        for part in *paths, node:
+            if part.target in (runtime.guard, runtime.guard_modes):
+                found = list(calls)
+            elif (
+                part.op == "call_module" or _may_change_state(part) or "dropout" in str(part.target)
+            ):
+                calls.append(part)
+    return found
+
+
+def _may_change_state(node: fx.Node) -> bool:
+    """Whether running the node a second time could show, other than in random numbers."""
+    if node.op == "call_module":
+        has_statistics = any(
+            getattr(m, "track_running_stats", False) for m in fetch_target(node).modules()
+        )
+        return has_statistics or node.meta.get(ARGUMENTS) is not None
+    name = str(getattr(node.target, "__name__", node.target))
+    is_write = (
+        name.endswith("_")
+        and not name.endswith("__")
+        and name not in ("and_", "or_", "not_", "is_")
+    )
+    return is_write or name in (
+        "setitem",
+        "augmented",
+        "store",
+        "refill",
+        "print_text",
+        "call_hook",
+    )
+
+
+def _is_a_constant(node: fx.Node, target: Any) -> bool:
+    """Whether an attribute is the graph's own, such as a tensor that the code found in a global."""
+    is_path = isinstance(fetch_target(node), Subgraph)
+    return not is_path and not (
+        isinstance(target, nn.Module) and hasattr(target, str(node.target).partition(".")[0])
+    )
+
+
+class _ChoosingReplacer(Replacer):
+    """Keeps each region beside its box, for the calls in which the match does not hold."""
+
+    def __init__(self, steps: Steps) -> None:
+        super().__init__(steps)
+        self._conditions: list[fx.Node] = []
+
+    def _guard(self, node: fx.Node, aspect: str, expected: Any, where: str, at: fx.Node) -> None:
+        if aspect not in ("bool", "value"):
+            node = self._graph.call_function(getattr, (node, aspect))
+        is_plain = aspect == "bool" and expected is True
+        self._conditions.append(
+            node if is_plain else self._graph.call_function(operator.eq, (node, expected))
+        )
+
+    def _guard_leaves_instead(self, check: fx.Node, match: Match) -> None:
+        """The region itself still takes any dtype, and the box has its conditions."""
+
+    def _chosen(self, match: Match, inputs: list[fx.Node], values: list[fx.Node]) -> list[fx.Node]:
+        region, graph, paths = match.region, self._graph, []
+        boxed = sorted(_ancestors(values, inputs))
+        for path in (
+            outline(boxed, inputs, values),
+            outline(region.nodes, region.inputs, region.results),
+        ):
+            name = fresh_name("_site", lambda name: hasattr(self._owner, name), numbered=True)
+            vars(self._owner)[name] = subgraph_of(vars(self._owner)[ROOT], path.graph, name)
+            paths.append(graph.create_node("get_attr", name))
+        holds, self._conditions = graph.call_function(all, (self._conditions,)), []
+        site = graph.call_function(runtime.pick, (holds, *paths, *inputs))
+        for node in reversed(boxed):
+            graph.erase_node(node)
+        return [graph.call_function(operator.getitem, (site, at)) for at in range(len(values))]
+
+
+def _ancestors(nodes: Sequence[fx.Node], inputs: Collection[fx.Node]) -> set[fx.Node]:
+    inner = [node for node in nodes if node not in inputs]
+    return set(inner).union(*(_ancestors(node.all_input_nodes, inputs) for node in inner))
+
+
+def as_function(
+    source: fx.GraphModule, target: Any, observer: Observer | None = None
+) -> Callable[..., Any]:
+    """A graph as a function that first takes the module on which it finds its attributes."""
+    graph, copies = fx.Graph(), dict[fx.Node, Any]()
+    graph.set_codegen(copy.deepcopy(codegen_of(source.graph)))
+    module = graph.placeholder("patched_module")
+
+    def fetch(node: fx.Node) -> Any:
+        value, found = fetch_target(node), module
+        if isinstance(value, Subgraph):
+            path = as_function(value, target, observer)
+            return graph.call_function(
+                _named(lambda module: functools.partial(path, module)), (module,)
+            )
+        if _is_a_constant(node, target):
+            return graph.call_function(_named(lambda: value))
+        for name in str(node.target).split("."):
+            found = graph.call_function(getattr, (found, name))
+        return found
+
+    def observed(node: fx.Node, box: Any) -> Callable[..., Any]:
+        return _named(
+            lambda *args, **kwargs: (
+                observer and (observer(node, box, args, kwargs) or box(*args, **kwargs))
+            )
+        )
+
+    for node in source.graph.nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.get)
+        if node.op == "get_attr":
+            is_picked = all(
+                user.target is runtime.pick and node in user.args[1:3] for user in node.users
+            )
+            copies[node] = None if is_picked else fetch(node)
+        elif node.op == "call_module":
+            copies[node] = graph.call_method("__call__", (fetch(node), *args), kwargs)
+        elif node.target is runtime.pick:
+            paths = [as_function(fetch_target(path), target, observer) for path in node.args[1:3]]
+            copies[node] = graph.call_function(_picker(*paths), (args[0], module, *args[3:]))
+        elif node.target is runtime.guard:
+            graph.call_function(require, args[:3])
+        elif node.target is runtime.guard_modes:
+            graph.call_function(require_modes, (args[0], *args[2:]))
+        elif node.target is not runtime.keep:
+            copies[node] = copy_node(node, graph, args, kwargs)
+            if observer and isinstance(node.target, Box):
+                copies[node].target = observed(node, node.target)
+    return GraphModule(nn.Module(), graph, "Variant").forward
+
+
+def _picker(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[..., Any]:
+    def pick(condition: bool, *operands: Any) -> Any:
+        return first(*operands) if condition else second(*operands)
+
+    return pick
+
+
+def _named(function: Callable[..., Any]) -> Callable[..., Any]:
+    """FX names a node and a global after their function, and cannot after a lambda."""
+    function.__name__ = "helper"
+    return function
