@@ -197,6 +197,17 @@ class Sandbox:
                     groups |= dict.fromkeys(group := groups[first] | groups[second], group)
         return [sorted(group) for index, group in groups.items() if index == min(group)]
 
+    def derived_variables(self) -> dict[int, Any]:
+        """The formula for each variable that others determine, as ``n0 * n1`` does after a ``flatten``."""
+        facts = (fact.args for fact in self.conditions() if getattr(fact, "rel_op", "") == "==")
+        sides = (pair for left, right in facts for pair in ((left, right), (right, left)))
+        found = {
+            one: other
+            for one, other in sides
+            if one.is_Symbol and not other.is_Atom and not other.has(one)
+        }
+        return {i: found[variable(i)] for i in range(len(self._variables)) if variable(i) in found}
+
     def bounds(self) -> set[int]:
         """The integers that the code has compared a size with, as in ``if n > 128``."""
         import sympy

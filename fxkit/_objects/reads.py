@@ -330,7 +330,7 @@ class _Snapshot:
                 self._step(position, _itself, None, "the order of its keys")
         elif issubclass(kind, list | tuple | set | frozenset | collections.deque):
             self._step(position, _itself, None)
-        elif kind is contextvars.ContextVar:
+        elif kind is contextvars.ContextVar and self._ways[position] not in self.in_libraries:
             self._step(position, lambda variable: [variable.get(None)], None)
         elif kind.__name__ == "ndarray" and value.nbytes <= _SMALL_ARRAY_BYTES:
             self._step(position, lambda array: [sys.intern(array.tobytes().hex())], None)

@@ -22,7 +22,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxkit._boxes.ops.built_ins import is_pytorchs
 from fxkit._boxes.ops.infer.metadata import autocasting, current_autocast
@@ -38,6 +38,7 @@ from fxkit._objects.reads import Reads
 from fxkit._objects.thread import this_thread
 from fxkit._patch.variants import Mismatch, Variant, as_function, trace_variant
 from fxkit._recognize.patterns import Pattern
+from fxkit._recognize.recognize import Finder
 
 #: How many variants one class or function gets. Other calls run its own code.
 _MOST_VARIANTS = 64
@@ -46,6 +47,7 @@ _MOST_VARIANTS = 64
 class _Thread(threading.local):
     #: Is told of each call of a box, after its module, while ``patch`` runs the example.
     observer: Callable[..., None] | None = None
+    module: nn.Module | None = None
 
 
 _thread = _Thread()
@@ -58,23 +60,43 @@ def observed_by(observer: Callable[..., None]) -> Iterator[None]:
         yield
 
 
+def _in_module(
+    module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with Patches() as patches:
+        patches.set(_thread, "module", module)
+        return function(*args, **kwargs)
+
+
+def _observe(*call: Any) -> None:
+    assert _thread.observer is not None
+    _thread.observer(_thread.module, *call)
+
+
 @contextlib.contextmanager
 def _unpatched(target: Any) -> Iterator[None]:
     """Have a module and its children run their own code for the length of a block."""
-    with contextlib.ExitStack() as stack:
-        for part in target.modules() if isinstance(target, nn.Module) else ():
-            if isinstance(forward := vars(part).get("forward"), Patched | WithHelpers):
-                stack.callback(vars(part).update, forward=forward)
-                del vars(part)["forward"]
+    states = map(vars, target.modules() if isinstance(target, nn.Module) else ())
+    patched = [
+        (s, s["forward"]) for s in states if isinstance(s.get("forward"), Patched | WithHelpers)
+    ]
+    try:
+        for state, _ in patched:
+            del state["forward"]
         yield
+    finally:
+        for state, forward in patched:
+            state["forward"] = forward
 
 
 class Variants:
     """All that one call of ``patch`` has traced, by class or function and by kind of call."""
 
     def __init__(self, patterns: list[Pattern], drop: Collection[str]) -> None:
-        self._patterns, self._drop = patterns, drop
+        self._finder, self._drop = Finder(patterns), drop
         self.known: dict[Any, dict[Any, list[Variant]]] = {}
+        #: For each variant's graph, a function that also tells the thread's observer of its boxes.
+        self.observed: dict[fx.GraphModule, Callable[..., Any]] = {}
 
     def trace(self, target: Any, args: Any, kwargs: Any) -> Variant:
         """A new variant, for a call that may lie inside a checkpoint or a dry run."""
@@ -83,7 +105,7 @@ class Variants:
             try:
                 with warnings.catch_warnings(), torch.set_grad_enabled(has_grad):
                     warnings.simplefilter("ignore")  # The call itself will show them.
-                    return trace_variant(target, args, kwargs, self._patterns, self._drop)
+                    return trace_variant(target, args, kwargs, self._finder, self._drop)
             except TraceError:  # No graph can stand for this code, so it runs as it is.
                 return Variant(has_failed=True)
 
@@ -118,8 +140,10 @@ class Patched:
             if function is None:
                 break
             if _thread.observer and variant.graph:
-                observer = functools.partial(_thread.observer, self.module)
-                function = as_function(variant.graph, self.target, observer)
+                observed = self.variants.observed
+                if variant.graph not in observed:
+                    observed[variant.graph] = as_function(variant.graph, self.target, _observe)
+                function = functools.partial(_in_module, self.module, observed[variant.graph])
             generators = (
                 TorchGenerators() if variant.requires_late and self.module.training else None
             )
@@ -150,10 +174,9 @@ class Patched:
         shared = by_kind.setdefault((kind, _settings_of(self.target)), [])
         for variant in shared.copy():
             reads = variant.reads and variant.reads.of_another()
-            if not any(variant is old for old, _ in adopted) and not (
-                reads and reads.changes(roots)
-            ):
-                adopted.insert(0, (variant, reads))
+            is_new = not any(variant is old for old, _ in adopted)
+            if not reads or (is_new and not reads.changes(roots)):
+                adopted[:0] = [(variant, reads)] * is_new
                 yield variant
         may_trace = not dispatch.is_capturing() and not dispatch.in_functorch()
         if may_trace and sum(map(len, by_kind.values())) < _MOST_VARIANTS:
@@ -173,7 +196,7 @@ class Patched:
         return any(variant.has_failed for variant in self._variants())
 
     def misses(self) -> list[tuple[str, str]]:
-        return [miss for variant in self._variants() for miss in variant.misses]
+        return [miss for variant in self._variants() for miss in variant.misses()]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         module = copy.deepcopy(self.module, memo)

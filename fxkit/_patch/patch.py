@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -50,7 +51,7 @@ class Patch:
         self,
         boxes: Sequence[str],
         places: list[tuple[str, str]],
-        misses: list[str],
+        misses: Callable[[], list[str]],
         forwards: dict[nn.Module, Any],
     ) -> None:
         self._places, self._misses, self._forwards = places, misses, forwards
@@ -81,7 +82,8 @@ class Patch:
         for name, count in self.counts.items():
             lines.append(f"{name}: {count} place{'s' * (count != 1)}")
             lines += _grouped([module for box, module in self._places if box == name])
-        return "\n".join([*lines, *(["Near misses:", *self._misses] if self._misses else [])])
+        misses = self._misses()
+        return "\n".join([*lines, *(["Near misses:", *misses] if misses else [])])
 
 
 def _grouped(names: Iterable[str]) -> list[str]:
@@ -91,6 +93,17 @@ def _grouped(names: Iterable[str]) -> list[str]:
         groups[re.sub(r"(?<=\.)\d+(?=\.)", "*", name)].append(name)
     return [
         f"  {key} ({len(found)})" if found[1:] else f"  {found[0]}" for key, found in groups.items()
+    ]
+
+
+def _near_misses(forwards: dict[str, Patched]) -> list[str]:
+    """A line for each. They take trials to find, so that waits until somebody asks."""
+    found = collections.defaultdict(list)
+    for name, forward in forwards.items():
+        for miss in dict.fromkeys(forward.misses()):
+            found[miss].append(name)
+    return [
+        f"{line}, for {box}: {why}" for (box, why), at in found.items() for line in _grouped(at)
     ]
 
 
@@ -140,10 +153,6 @@ def patch(
         return _run_example(lambda: model(*args, **kwargs), (model, args, kwargs), forwards, check)
 
     calls = run(forwards, check=False)
-    misses = collections.defaultdict(list)
-    for module, forward in forwards.items():
-        for miss in dict.fromkeys(forward.misses()):
-            misses[miss].append(names[module])
     # Functions that hold all of a module's matches take its place, so that it needs no graph.
     counts = collections.Counter(module for module, _ in calls)
     callers = [module for module in free if counts[module] or forwards[module].has_failed]
@@ -154,10 +163,8 @@ def patch(
         used = [name for name, helper in helped[module].helpers.items() if helper.has_matched]
         chosen[module] = WithHelpers(module, used, variants)
     places = [(box, names[module]) for (module, _), box in run(chosen, check=True).items()]
-    lines = [
-        f"{line}, for {box}: {why}" for (box, why), at in misses.items() for line in _grouped(at)
-    ]
-    result = Patch([pattern.box.name for pattern in patterns], places, lines, chosen)
+    misses = functools.partial(_near_misses, {names[m]: forward for m, forward in forwards.items()})
+    result = Patch([pattern.box.name for pattern in patterns], places, misses, chosen)
     if not places:
         taken = (
             ""

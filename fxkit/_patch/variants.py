@@ -43,8 +43,7 @@ from fxkit._lowering.calls import fetch_target
 from fxkit._objects.reads import CodeThatRan, Reads
 from fxkit._objects.thread import thread_state
 from fxkit._recognize.misses import nearest_miss
-from fxkit._recognize.patterns import Pattern
-from fxkit._recognize.recognize import Findings, find
+from fxkit._recognize.recognize import Finder, Findings
 from fxkit._recognize.regions import Region
 from fxkit._recognize.replacing import Replacer
 from fxkit._recognize.search import Match, Search, SearchedGraph
@@ -80,14 +79,14 @@ class Variant(NamedTuple):
     reads: Reads | None = None
     #: It calls a layer, which may draw random numbers, before its last ``require``.
     requires_late: bool = False
-    #: For each near miss, the name of the box and the difference.
-    misses: Sequence[tuple[str, str]] = ()
+    #: Finds the near misses, each as the name of the box and the difference.
+    misses: Callable[[], list[tuple[str, str]]] = list
     #: No graph can stand for the code, although something in it may match.
     has_failed: bool = False
 
 
 def trace_variant(
-    target: Any, args: Any, kwargs: Any, patterns: list[Pattern], drop: Collection[str]
+    target: Any, args: Any, kwargs: Any, finder: Finder, drop: Collection[str]
 ) -> Variant:
     """Trace one call of a module or a function, and search it.
 
@@ -106,14 +105,16 @@ def trace_variant(
         leaves = [children[name] for name in live if not isinstance(children[name], _CONTAINERS)]
         with thread_state(ran=(ran := CodeThatRan())):
             traced = trace(_without_hooks(target), args, kwargs, leaves=leaves)
-        found = _search(traced, patterns, drop)
+        found = _search(traced, finder, drop)
         spanning = [[m for m in matches if _child_around(m) is None] for matches in found.matches]
         nodes = (node for matches in spanning for match in matches for node in match.region.nodes)
         inlined, before = inlined & set(map(_path_of, nodes)), inlined
+        misses = functools.cache(functools.partial(found.explained, _near_miss))
         if not any(spanning):
-            return Variant(misses=found.misses)
+            return Variant(misses=misses)
         if inlined == before:
             break
+    misses()  # The graph is about to change.
     for graph, matches in zip(found.graphs, spanning, strict=True):
         _ChoosingReplacer(graph.steps).replace_all(matches)
     early = _before_last_guard(found.module)
@@ -123,9 +124,7 @@ def trace_variant(
     has_constants = any(_is_a_constant(node, target) for node in attributes)
     called = {name for name in live if not isinstance(children[name], _CONTAINERS)}
     reads = Reads([target], ran, tensors=has_constants, hooks=False, live=called)
-    return Variant(
-        found.module, as_function(found.module, target), reads, bool(early), found.misses
-    )
+    return Variant(found.module, as_function(found.module, target), reads, bool(early), misses)
 
 
 _CONTAINERS = nn.ModuleList, nn.ModuleDict
@@ -140,9 +139,9 @@ def _without_hooks(target: Any) -> Any:
     return twin
 
 
-def _search(traced: fx.GraphModule, patterns: list[Pattern], drop: Collection[str]) -> Findings:
+def _search(traced: fx.GraphModule, finder: Finder, drop: Collection[str]) -> Findings:
     """The matches that are worth making, without the fields in ``drop`` if that gives more."""
-    found = find(traced, patterns, _near_miss, _saves_its_products)
+    found = finder.find(traced, _saves_its_products)
     lighter = copy_graphs(traced)
     output = lighter.graph.output_node()
 
@@ -159,7 +158,7 @@ def _search(traced: fx.GraphModule, patterns: list[Pattern], drop: Collection[st
             without_dropped(node.kwargs),
         )
     is_lighter = lighter.graph.python_code("self").src != traced.graph.python_code("self").src
-    more = find(lighter, patterns, _near_miss, _saves_its_products) if is_lighter else found
+    more = finder.find(lighter, _saves_its_products) if is_lighter else found
     return more if sum(map(len, more.matches)) > sum(map(len, found.matches)) else found
 
 

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxkit._boxes.ops.infer.metadata import Autocast
+from fxkit._boxes.ops.infer.metadata import Autocast, variables_at
 from fxkit._compat import shapes
 from fxkit._recognize.examples import TRIAL_DEVICE, TensorSpec, blanks, count_elements
 from fxkit._recognize.regions import Region
@@ -144,12 +144,12 @@ def on_sizes(comparison: Comparison, examples: Sequence[Any], only_shrunk: bool)
     if only_shrunk and real == _sizes(examples):
         return []
     examples = _without_ones(comparison, examples)
-    groups, limits = _groups_and_limits(comparison, examples)
+    groups, derived, limits = _groups_and_limits(comparison, examples)
     sizes = _sizes(examples)
     found = [
         Condition(read, operator.eq, sizes[read])
         for read in sizes
-        if not any(read in group for group in groups)
+        if read not in derived and not any(read in group for group in groups)
     ]
     for group in groups:
         size, first = sizes[group[0]], max(group, key=real.__getitem__)
@@ -157,7 +157,11 @@ def on_sizes(comparison: Comparison, examples: Sequence[Any], only_shrunk: bool)
         def agrees(
             other: int, trials: Sequence[Trial] = _QUICK, group: list[Read] = group
         ) -> bool | None:
-            return comparison.agrees(_resized(examples, group, other), trials)
+            changed = _resized(examples, group, other)
+            values = variables_at([n for read, n in _sizes(changed).items() if sizes[read] > 1])
+            for read, formula in derived.items():
+                changed = _resized(changed, [read], shapes.evaluate(formula, values))
+            return comparison.agrees(changed, trials)
 
         if not agrees(2 * size, _THOROUGH) or False in (agrees((size + 1) | 1), agrees(1)):
             found += [Condition(read, operator.eq, size) for read in group if real[read] > 1]
@@ -204,8 +208,11 @@ def _without_ones(comparison: Comparison, examples: Sequence[Any]) -> Sequence[A
 
 def _groups_and_limits(
     comparison: Comparison, examples: Sequence[Any]
-) -> tuple[list[list[Read]], list[int]]:
-    """Run both sides with a symbol for each size. A size that either pins is in no group."""
+) -> tuple[list[list[Read]], dict[Read, Any], list[int]]:
+    """Run both sides with a symbol for each size. A size that either pins is in no group.
+
+    Neither is one that follows from others, such as a flattened one. Those come with a formula.
+    """
     sandbox, sizes = shapes.Sandbox(), {r: n for r, n in _sizes(examples).items() if n > 1}
     symbols = dict(zip(sizes, sandbox.sizes(list(sizes.values()), ()), strict=True))
     for read, symbol in symbols.items():
@@ -217,10 +224,13 @@ def _groups_and_limits(
             for ours, theirs in zip(runs[0].result, runs[1].result, strict=True):
                 ours.expand_as(theirs)  # Their sizes are tied too.
     except Exception:  # It takes only plain sizes, so all of them keep their values.
-        return [], []
-    groups = [[list(sizes)[index] for index in group] for group in sandbox.tied_variables()]
+        return [], {}, []
+    reads, formulas = list(sizes), sandbox.derived_variables()
+    derived = {reads[i]: formula for i, formula in formulas.items() if reads[i].aspect == "shape"}
+    groups = [[reads[index] for index in group] for group in sandbox.tied_variables()]
+    groups = [group for group in groups if not derived.keys() & set(group)]
     spelled = {*runs[0].limits, *runs[1].limits, *sandbox.bounds()}
-    return groups, sorted(limit for limit in spelled if 2 < limit < 2**62)
+    return groups, derived, sorted(limit for limit in spelled if 2 < limit < 2**62)
 
 
 def on_ranks(comparison: Comparison, examples: Sequence[Any], is_fixed: bool) -> list[Condition]:

@@ -114,35 +114,44 @@ class Findings(NamedTuple):
     graphs: list[SearchedGraph]
     #: The matches in each of those graphs.
     matches: list[list[Match]]
-    #: What ``explain`` has said of each box.
-    misses: list[Any]
+    searches: list[Search]
+
+    def explained(self, explain: Callable[[Search, list[SearchedGraph]], Any]) -> list[Any]:
+        """What a function has to say of each box. It may run more trials."""
+        with _leaving_no_trace([search.pattern for search in self.searches]):
+            return list(filter(None, [explain(search, self.graphs) for search in self.searches]))
 
 
-def find(
-    module: fx.GraphModule,
-    patterns: list[Pattern],
-    explain: Callable[[Search, list[SearchedGraph]], Any],
-    is_wanted: Callable[[Steps, Region], bool] = lambda steps, region: True,
-) -> Findings:
-    """Search for each box in turn, among the regions that are wanted."""
-    result = copy_graphs(module)
-    owners, autocast = _graphs_to_search(result), autocast_of_nodes(result)
-    matches: list[list[Match]] = [[] for _ in owners]
-    misses = []
-    with _leaving_no_trace(patterns):
-        behaviours, trials = Behaviours(), Trials()
-        steps = (Steps(owner, behaviours, autocast) for owner in owners)
-        graphs = list(map(SearchedGraph, steps, map(_freedom_of, owners)))
-        for pattern in patterns:
-            search = Search(pattern, trials, graphs, is_wanted)
-            for graph, its_matches in zip(graphs, matches, strict=True):
-                its_matches += search.matches_in(graph)
-            misses += filter(None, [explain(search, graphs)])
-    return Findings(result, graphs, matches, misses)
+class Finder:
+    """Searches any number of modules for some boxes. What they have in common is tried once."""
+
+    def __init__(self, patterns: list[Pattern]) -> None:
+        self._behaviours, self._trials = Behaviours(), Trials()
+        self._verdicts: dict[Pattern, dict[Any, Any]] = {pattern: {} for pattern in patterns}
+
+    def find(
+        self,
+        module: fx.GraphModule,
+        is_wanted: Callable[[Steps, Region], bool] = lambda steps, region: True,
+    ) -> Findings:
+        """Search for each box in turn, among the regions that are wanted."""
+        result = copy_graphs(module)
+        owners, autocast = _graphs_to_search(result), autocast_of_nodes(result)
+        found = Findings(result, [], [[] for _ in owners], [])
+        with _leaving_no_trace(list(self._verdicts)):
+            steps = (Steps(owner, self._behaviours, autocast) for owner in owners)
+            found.graphs.extend(map(SearchedGraph, steps, map(_freedom_of, owners)))
+            for pattern, verdicts in self._verdicts.items():
+                search = Search(pattern, self._trials, found.graphs, verdicts, is_wanted)
+                found.searches.append(search)
+                for graph, matches in zip(found.graphs, found.matches, strict=True):
+                    matches += search.matches_in(graph)
+        return found
 
 
 def _recognize(module: fx.GraphModule, patterns: list[Pattern]) -> fx.GraphModule:
-    result, graphs, matches, misses = find(module, patterns, explain_miss)
+    result, graphs, matches, _ = findings = Finder(patterns).find(module)
+    misses = findings.explained(explain_miss)
     for graph, its_matches in zip(graphs, matches, strict=True):
         Replacer(graph.steps).replace_all(its_matches)
     nodes = (node for found in matches for match in found for node in match.region.nodes)

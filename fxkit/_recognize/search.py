@@ -110,6 +110,7 @@ class Search:
         pattern: Pattern,
         trials: Trials,
         graphs: Sequence[SearchedGraph],
+        verdicts: dict[Hashable, Verdict | str],
         is_wanted: Callable[[Steps, Region], bool],
     ) -> None:
         self.pattern, self.trials, self._is_wanted = pattern, trials, is_wanted
@@ -120,7 +121,7 @@ class Search:
         self.binder = Binder(pattern, trials)
         self.calls = 0
         self.turned_down: dict[fx.Node, tuple[Region, str]] = {}
-        self._verdicts: dict[Hashable, Verdict | str] = {}
+        self._verdicts = verdicts
 
     def matches_in(self, graph: SearchedGraph) -> list[Match]:
         """The matches that overlap no earlier one, whose nodes are then claimed."""
