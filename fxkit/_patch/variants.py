@@ -141,7 +141,7 @@ def _without_hooks(target: Any) -> Any:
 
 def _search(traced: fx.GraphModule, finder: Finder, drop: Collection[str]) -> Findings:
     """The matches that are worth making, without the fields in ``drop`` if that gives more."""
-    found = finder.find(traced, _saves_its_products)
+    found = finder.find(traced, _saves_its_products, is_live=True)
     lighter = copy_graphs(traced)
     output = lighter.graph.output_node()
 
@@ -158,7 +158,7 @@ def _search(traced: fx.GraphModule, finder: Finder, drop: Collection[str]) -> Fi
             without_dropped(node.kwargs),
         )
     is_lighter = lighter.graph.python_code("self").src != traced.graph.python_code("self").src
-    more = finder.find(lighter, _saves_its_products) if is_lighter else found
+    more = finder.find(lighter, _saves_its_products, is_live=True) if is_lighter else found
     return more if sum(map(len, more.matches)) > sum(map(len, found.matches)) else found
 
 

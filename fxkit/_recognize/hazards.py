@@ -80,24 +80,30 @@ def _why_circular(steps: Steps, region: Region) -> str:
 
 def _why_written_meanwhile(steps: Steps, region: Region) -> str:
     members = region.cut.members
-    for opaque in _between(steps, steps.opaque, min(members), max(members))[-1:]:
+    between = _between(steps, steps.opaque, min(members), max(members))
+    are_layers = steps.layers_own_their_results and all(n.op == "call_module" for n in between)
+    for opaque in between[-1:]:
         earlier = [member for member in members if member < opaque]
         read = [given for member in earlier for given in steps[member].tensor_inputs]
-        if _can_be_reached(steps, [*earlier, *read]):
+        if _can_be_reached(steps, [*earlier, *read], are_layers):
             return f"the node {opaque.name} stands in its middle, and may write to its tensors"
     return ""
 
 
-def _can_be_reached(steps: Steps, tensors: list[fx.Node]) -> bool:
-    """Whether code that is no step has made one of these tensors or been given it, or a view."""
+def _can_be_reached(steps: Steps, tensors: list[fx.Node], by_layers: bool) -> bool:
+    """Whether code that is no step has made one of these tensors or been given it, or a view.
+
+    ``by_layers`` asks about layers alone, which cannot reach what another layer has returned.
+    """
 
     def is_alias(node: fx.Node) -> bool:
-        return steps[node].behaviour.is_view or steps[node].behaviour.written is not None
+        behaviour = steps[node].behaviour if node in steps else None
+        return behaviour is not None and (behaviour.is_view or behaviour.written is not None)
 
     seen, pending = set(tensors), list(tensors)
     while pending:
         node = pending.pop()
-        if node not in steps:
+        if node not in steps and not (by_layers and node.op == "call_module"):
             return True
         users = steps.readers(node)
         if any(user not in steps and user.op != "output" for user in users):

@@ -133,6 +133,8 @@ class Finder:
         self,
         module: fx.GraphModule,
         is_wanted: Callable[[Steps, Region], bool] = lambda steps, region: True,
+        *,
+        is_live: bool = False,
     ) -> Findings:
         """Search for each box in turn, among the regions that are wanted."""
         result = copy_graphs(module)
@@ -141,6 +143,8 @@ class Finder:
         with _leaving_no_trace(list(self._verdicts)):
             steps = (Steps(owner, self._behaviours, autocast) for owner in owners)
             found.graphs.extend(map(SearchedGraph, steps, map(_freedom_of, owners)))
+            for graph in found.graphs:
+                graph.steps.layers_own_their_results = is_live
             for pattern, verdicts in self._verdicts.items():
                 search = Search(pattern, self._trials, found.graphs, verdicts, is_wanted)
                 found.searches.append(search)

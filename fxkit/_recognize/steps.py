@@ -77,6 +77,10 @@ class Steps(dict[fx.Node, Step]):
         added: The nodes that have been added to read the parameters of layers, by qualified name.
     """
 
+    #: No layer writes to a tensor that another has returned. ``patch`` must assume that anyway,
+    #: since it calls whichever layers a module has by then.
+    layers_own_their_results = False
+
     def __init__(
         self, owner: fx.GraphModule, behaviours: Behaviours, autocast: Mapping[fx.Node, Autocast]
     ) -> None:
