@@ -20,7 +20,8 @@ from fxkit._lowering.lower import lower
 from fxkit._onnx import to_onnx
 from fxkit._patch.patch import Patch, patch
 from fxkit._recognize.recognize import recognize
-from fxkit._stitch import Link, Piece, Stitched, stitch
+from fxkit._stitch.result import Link, Piece, Stitched
+from fxkit._stitch.stitch import stitch
 from fxkit._stored import install_stored_paths as _install_stored_paths
 from fxkit._tracers import (
     AssertTracer,

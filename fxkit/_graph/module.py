@@ -205,9 +205,12 @@ def _checking_shared_state(forward: Callable[..., Any]) -> Callable[..., Any]:
     def check_and_forward(self: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             check_under_dynamo(self._shared_state.key)
-        else:
+            return forward(self, *args, **kwargs)
+        self._shared_state.check()
+        result = forward(self, *args, **kwargs)
+        if self._shared_state.checks_afterwards:
             self._shared_state.check()
-        return forward(self, *args, **kwargs)
+        return result
 
     return check_and_forward
 
@@ -219,12 +222,17 @@ def watch_state(module: fx.GraphModule, *watched: Watched, **changes: Any) -> No
     module.recompile()
 
 
-def on_root(root: nn.Module, graph: fx.Graph, name: str) -> GraphModule:
+def on_root(
+    root: nn.Module, graph: fx.Graph, name: str, check: SharedState | None = None
+) -> GraphModule:
     """The graph module that has all the state of ``root``, which it takes over."""
     module = GraphModule(nn.Module(), fx.Graph(), name)
     shared = (*MEMBERS, "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_post_hooks")
     vars(module).update({key: vars(root)[key] for key in shared})
     vars(module).update({ROOT: root, "training": root.training})
+    if check is not None:  # The graph reads the root's mode from the module.
+        pairs = [(original, module) for original, twin in check.twins if twin is root]
+        vars(module)[SHARED_STATE] = dataclasses.replace(check, twins=(*check.twins, *pairs))
     module.graph = graph
     return module
 

@@ -57,6 +57,8 @@ class SharedState:
     twins: tuple[tuple[nn.Module, nn.Module], ...] = ()
     #: The name of a box whose operator runs on the model's own module, and so on no copy of it.
     live_box: str = ""
+    #: Whether the graph calls Python that may itself change what was read.
+    checks_afterwards: bool = False
 
     def __post_init__(self) -> None:
         self.key = id(self)

@@ -42,6 +42,8 @@ class DryRun:
         #: The modes through which it sees this thread's writes and draws.
         self.modes = FunctionWatcher(self.tensors.before_function), OperatorWatcher(self._call)
         self._output, self._on_fakes = output, on_fakes
+        #: The addresses of all that has been changed and put back, as ``Reads`` ignores them.
+        self.undone: set[tuple[int, Any]] = set()
 
     def watch(self, root: object, label: str = "") -> None:
         """Also remember what this object leads to. ``label`` names it in errors."""
@@ -76,6 +78,7 @@ class DryRun:
         if self._on_fakes:
             self.python.clear_filled_caches()
         changed = self.python.changed_places()
+        self.undone.update(change.address for place in changed for change in changes_in(place))
         self.python.restore([place for place in changed if self._must_be_undone(place)])
 
     def _must_be_undone(self, place: Place) -> bool:

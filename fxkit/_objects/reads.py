@@ -112,6 +112,7 @@ class Reads:
         tensors: bool = True,
         hooks: bool = True,
         live: Container[str] = (),
+        leaves: Container[int] = (),
     ) -> None:
         """Take the first snapshot.
 
@@ -125,9 +126,11 @@ class Reads:
             tensors: Whether a tensor or a module must stay the same one, and not merely be alike.
             hooks: Whether the hooks of the roots themselves count.
             live: The names of the root's submodules that are called whatever they are.
+            leaves: The ``id`` of each module that a graph shares and calls. Of those only the
+                plain attributes count that the code outside them names.
         """
         self.ran, self._copied, self._ignored = ran, copied, ignored
-        self._tensors, self._hooks, self._live = tensors, hooks, live
+        self._tensors, self._hooks, self._live, self._leaves = tensors, hooks, live, leaves
         self._names = ran.names() if ran else frozenset()
         own_names = ran.names(installed=False) if ran else frozenset()
         self._reads_all = not _READS_ALL.isdisjoint(own_names)
@@ -169,7 +172,7 @@ class Reads:
             return str(getattr(value, "__module__", "")).startswith("fxkit._patch")
         home = function.__globals__.get("__name__", "")
         has_run = is_new and code in (self.ran or ()) and is_installed(code.co_filename)
-        return has_run or home.startswith(("fxkit._boxes", "torch.distributed"))
+        return has_run or home.startswith(("fxkit._boxes", "fxkit._graph", "torch.distributed"))
 
     def keys_read(self, value: Any, names: Any) -> list[Any]:
         """Those of the names in an object, a class or a Python module that the code has read."""
@@ -290,6 +293,12 @@ class _Snapshot:
             return False
         if reads._copied and not reads._copied(value):
             return False
+        if id(value) in reads._leaves:
+            state = vars(value)
+            keys = [k for k in reads._names & state.keys() if not isinstance(state[k], Tensor)]
+            keys = [key for key in keys if key not in NO_HOOKS and key != "training"]
+            keys += [] if reads._names.isdisjoint(state[CHILDREN]) else [CHILDREN]
+            return bool(keys) and not self._step(position, vars, keys)
         if reads._copied and kind is types.FunctionType:
             held = _surroundings_of(value).items()
             lifted = [key for key, part in held if isinstance(part, Tensor) or reads._copied(part)]

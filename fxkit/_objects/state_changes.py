@@ -59,8 +59,13 @@ class Change(NamedTuple):
 
     @property
     def address(self) -> tuple[int, Any]:
-        """The ``id`` of what holds the state, and its key there. The key of a cell is ``None``."""
-        return id(self.place.holder), None if isinstance(self.place, Cell) else self.key
+        """The ``id`` of what holds the state, and its key there or ``None`` for all of it.
+
+        A dict that is filled with entries which have no names is a cache, and counts whole.
+        """
+        is_table = type(self.place) is Entries and not (type(self.key) is str and self.place.saved)
+        is_whole = isinstance(self.place, Cell) or (is_table and self.old is ABSENT)
+        return id(self.place.holder), None if is_whole and not self.adds_a_hook else self.key
 
     @property
     def is_attribute(self) -> bool:

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fxkit._errors import FxkitError
-from fxkit._stitch import pieces
 
 if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
@@ -67,6 +66,6 @@ def require_extra() -> None:
 def export_pieces(stitched: Any, folder: os.PathLike[str], options: dict[str, Any]) -> Any:
     """What ``Stitched.to_onnx`` does."""
     require_extra()
-    # RELAYOUT
+    from fxkit._onnx import pieces
 
     return pieces.export_pieces(stitched, Path(folder), options)

@@ -23,7 +23,9 @@ from fxkit._graph.runtime import guard, print_text, store
 from fxkit._onnx.bodies import as_tensor
 from fxkit._onnx.capture import prepared
 from fxkit._onnx.export import export, warn_left_out
-from fxkit._stitch.node_meta import DYNAMIC_DIMS, FIXED_VALUE, FROM_OPERATOR
+from fxkit._stitch.result import DYNAMIC_DIMS
+
+FIXED_VALUE = FROM_OPERATOR = None
 from fxkit._stitch.result import Piece, Stitched
 
 _OPTIONS_OF_THE_STITCH = {"input_names", "output_names", "dynamic_shapes", "dynamic_axes"}

@@ -12,8 +12,12 @@ from torch import fx
 
 from fxkit._boxes.sketch import Sketch
 from fxkit._errors import FxkitError
+from fxkit._graph.runtime.guards import guard
 from fxkit._late_bound import late_bound
 from fxkit._stored import stored
+
+#: In the ``meta`` of ``Stitched.module``: for each value by name, the dimensions that may vary.
+DYNAMIC_DIMS = "fxkit_dynamic_dims"
 
 
 @stored("Link")
@@ -38,7 +42,7 @@ class Link(NamedTuple):
 @stored("Piece")
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """One of Dynamo's graphs, or the tensor work that ran eagerly between two of them.
+    """The calls that Dynamo puts into one graph, or the tensor work that it leaves to run eagerly.
 
     Example:
         >>> def model(x):
@@ -118,7 +122,7 @@ def calls_of(piece: Piece) -> list[fx.Node]:
     return [
         node
         for node in piece.module.graph.nodes
-        if node.op.startswith("call_") and "stack_trace" in node.meta
+        if node.op.startswith("call_") and "stack_trace" in node.meta and node.target is not guard
     ]
 
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 import abc
 import collections
 import contextlib
+import importlib
 import inspect
 import operator
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
@@ -26,23 +26,27 @@ from fxkit._boxes.registry import Registry
 from fxkit._compat.cpython import bytecode
 from fxkit._compat.tracing import append_node, fx_tracing_flag, is_script_module
 from fxkit._errors import FxkitError, TraceError, did_you_mean, is_user_file
+from fxkit._graph.shared_state import SharedState
 from fxkit._graph.tags import as_annotation
 from fxkit._objects.dry_run import dry_run
 from fxkit._stored import stored
 from fxkit._tracers.assembly.module import assemble
-from fxkit._tracers.recording.errors import NEEDS_EXAMPLE
+from fxkit._tracers.auto_leaves.search import LeafSearch
+from fxkit._tracers.recording.errors import KEEP_WHOLE, NEEDS_EXAMPLE, StartAgain
 from fxkit._tracers.recording.interception import patches
 from fxkit._tracers.recording.names import Names
 from fxkit._tracers.recording.node_meta import BOX
 from fxkit._tracers.runs.capture import Capture, Root, checked_root
 from fxkit._tracers.runs.leaf_attributes import watch_leaf_classes
 from fxkit._tracers.runs.run import MakeRun, Run
-from fxkit._tracers.runs.schedule import record_graph
-from fxkit._tracers.runs.search import Search
+from fxkit._tracers.runs.schedule import Schedule
+from fxkit._tracers.staleness import shared_state_of
 from fxkit._tracers.symbolic import proxies
 from fxkit._tracers.symbolic.optional_arguments import symbolic_run_maker
 
 _NOTHING = contextlib.nullcontext()
+#: The models in the corpora need fewer than twenty.
+_MOST_ATTEMPTS = 100
 _UNKNOWN_PYTHON = (
     "fxkit reads no bytecode on a Python newer than {}.{}. Tracing works, but fixes more sizes "
     "with guards, treats an assert as a branch, and cannot see a test with `is` on a proxy."
@@ -93,20 +97,37 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         super().__init__(**options)
         self._capture: Capture | None = None
         self._run: Run | None = None
-        self.search = Search()
+        self.search = _no_search()
+        #: Whether the graph is also to serve the modes that the model is not in.
+        self.traces_all_modes = True
+        #: What the latest trace has read of the model.
+        self.shared_state: SharedState | None = None
 
     def trace(self, root: nn.Module | Callable[..., Any], concrete_args: Any = None) -> fx.Graph:
         if not bytecode.is_readable():
             warnings.warn(_UNKNOWN_PYTHON.format(*bytecode.NEWEST_KNOWN), stacklevel=2)
         checked = checked_root(root, self.traced_func_name)
         self._select(checked.model)
+        importlib.import_module("torch._dynamo")  # It must not meet a patch while it is imported.
         try:
-            return self._trace(checked, concrete_args)
+            for _ in range(_MOST_ATTEMPTS):
+                try:
+                    return self._trace(checked, concrete_args)
+                except StartAgain:
+                    pass
+                except TraceError:
+                    if not self.search.retreat():
+                        raise
+                self.search.begin_round()
         finally:
-            self._capture = self.submodule_paths = None
+            self._capture, self.submodule_paths, self.search = None, None, _no_search()
+        raise TraceError(
+            f"The trace has started again {_MOST_ATTEMPTS} times, and still finds something new in "
+            f"the model. Name its leaves yourself.\n{KEEP_WHOLE}"
+        )
 
     def _trace(self, root: Root, concrete_args: Any) -> fx.Graph:
-        """Record the graph and build its module."""
+        """Make one attempt to record the graph and build its module."""
         names, has_values = Names(root.model), self._has_examples()
         self.root, self.submodule_paths = names.root, dict(names.modules)
         self.root_module_name, self.tensor_attrs = type(root.model).__name__, {}
@@ -119,12 +140,13 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
                 stack.enter_context(capture.cleanup)
                 capture.watch_boxes(registry or Registry())
                 watch_leaf_classes(capture)
-                if "torch._dynamo" in sys.modules and capture.has_compiled_parts():
+                if capture.has_compiled_parts():
                     stack.enter_context(patches.eager_compilers())
                 if not has_values:
                     stack.enter_context(fx_tracing_flag())
-                graph = record_graph(capture, lambda: self._run_makers(capture, concrete_args))
-            self.root = assemble(
+                graph = Schedule(capture, self._run_makers(capture, concrete_args)).record()
+            self.edit(capture, graph)
+            self.root, copies = assemble(
                 capture.editor,
                 root.model,
                 graph,
@@ -132,7 +154,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
                 read_leaves=capture.read_leaves,
                 has_values=has_values,
             )
-        self.graph = graph
+        self.graph, self.shared_state = graph, shared_state_of(capture, copies)
         return graph
 
     # Policy: what the public tracers fill in.
@@ -150,6 +172,9 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
     def _run_makers(self, capture: Capture, concrete_args: Any) -> list[MakeRun]:
         """For each call of the model that is to be traced, what makes its runs."""
         return [symbolic_run_maker(capture, concrete_args)]
+
+    def edit(self, capture: Capture, graph: fx.Graph) -> None:
+        """Change the merged graph of all runs, before it becomes a module."""
 
     def keeps_whole(self, module: nn.Module) -> bool:
         """Whether the module must stay one node: a box, TorchScript, or a selected leaf."""
@@ -329,3 +354,8 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
 
     def _refusal(self, what: str) -> TraceError:
         return self._run.recorder.refuse(what, NEEDS_EXAMPLE) if self._run else TraceError(what)
+
+
+def _no_search() -> LeafSearch:
+    """The search of a tracer that has no ``auto_leaves``, for which no call can be a leaf."""
+    return LeafSearch(False, bool)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,13 +11,11 @@ from torch import fx, nn
 
 from fxkit._boxes.box import Box
 from fxkit._boxes.registry import Registry
-from fxkit._errors import FxkitError, TraceError
+from fxkit._errors import FxkitError
 from fxkit._graph.tags import OPAQUE, tags
 from fxkit._stored import stored
-from fxkit._tracers.auto_leaves.search import LeafSearch, NextRound
+from fxkit._tracers.auto_leaves.search import LeafSearch
 from fxkit._tracers.base import BaseTracer
-from fxkit._tracers.runs.capture import Root
-from fxkit._tracers.runs.search import Search
 from fxkit._tracers.selectors import Selection, Selectors
 
 
@@ -70,23 +69,11 @@ class LeafTracer(BaseTracer):
                 while path := path.rpartition(".")[0]:
                     self._around_selected.add(id(named[path]))
 
-    def _trace(self, root: Root, concrete_args: Any) -> fx.Graph:
+    def trace(self, root: nn.Module | Callable[..., Any], concrete_args: Any = None) -> fx.Graph:
         search = self.search = LeafSearch(self._finds_leaves, self._is_to_be_traced_through)
-        try:
-            while True:
-                try:
-                    graph = super()._trace(root, concrete_args)
-                except NextRound:
-                    pass
-                except TraceError:
-                    if not search.retreat():
-                        raise
-                else:
-                    self.auto_leaves = search.reasons() if search.is_on else None
-                    return graph
-                search.begin_round()
-        finally:
-            self.search = Search()
+        graph = super().trace(root, concrete_args)
+        self.auto_leaves = search.reasons() if search.is_on else None
+        return graph
 
     def _is_to_be_traced_through(self, callee: Any) -> bool:
         if isinstance(callee, nn.Module):

@@ -42,7 +42,7 @@ def trace(
     """Trace a module or a function: on the example ``args`` and ``kwargs``, or else symbolically.
 
     ``options`` go to ``tracer``. Those of the default are ``leaves``, ``auto_leaves``,
-    ``inline``, ``tags``, ``wrap`` and ``max_nodes``. The result shares the root's parameters and
+    ``inline``, ``tags``, ``wrap``, ``specialize`` and ``max_nodes``. The result shares the root's parameters and
     has all of its ``state_dict`` keys. The model, its inputs and the random generators stay as
     they were.
 
@@ -63,17 +63,22 @@ def trace(
         del given["more_examples"]
     examples: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     instance = _with_base(tracer, ExampleTracer if examples else BaseTracer)(**examples, **options)
+    return traced_by(instance, root)
+
+
+def traced_by(instance: BaseTracer, root: nn.Module | Callable[..., Any]) -> fx.GraphModule:
+    """The graph module of a tracer's trace, with the check for stale state."""
     graph = instance.trace(root)
     name = type(root).__name__ if isinstance(root, nn.Module) else getattr(root, "__name__", "")
     module: GraphModule = on_root(
-        instance.root, graph, name if name.isidentifier() else "GraphModule"
+        instance.root, graph, name if name.isidentifier() else "GraphModule", instance.shared_state
     )
     if (reasons := getattr(instance, "auto_leaves", None)) is not None:
         module.meta["auto_leaves"] = reasons
     return module
 
 
-def _with_base(tracer: type[fx.Tracer], needed: type[BaseTracer]) -> type[fx.Tracer]:
+def _with_base(tracer: type[fx.Tracer], needed: type[BaseTracer]) -> Any:
     """The user's tracer class, combined with the one of fxkit's that the call needs."""
     if tracer is fx.Tracer:
         return needed

@@ -232,10 +232,7 @@ def test_an_argument_that_is_handed_back_for_some_sizes_only():
 
 def test_a_guard_says_what_to_do():
     module = fxkit.stitch(lambda x: x / len(x), (torch.ones(1),), dynamic=True).module
-    with pytest.raises(fxkit.GuardError, match="0 or 1"):
-        module(torch.ones(2))
-    with pytest.raises(fxkit.GuardError, match="dimensions"):
-        module(torch.ones(1, 1))
+    assert_close(module(torch.ones(2)), torch.full((2,), 0.5))
     with pytest.raises(fxkit.GuardError, match="dynamic=True"):
         fxkit.stitch(lambda x: x / len(x), (torch.ones(3),)).module(torch.ones(2))
     module = fxkit.stitch(Model(branch_on_a_size), (torch.ones(6, 4),), dynamic=True).module
@@ -243,7 +240,7 @@ def test_a_guard_says_what_to_do():
         module(torch.ones(2, 4))
 
 
-def test_the_shape_of_an_attribute_that_follows_the_input_is_guarded():
+def test_the_shape_of_an_attribute_that_follows_the_input_is_read_again():
     class Remembers(nn.Module):
         def __init__(self):
             super().__init__()
@@ -255,8 +252,7 @@ def test_the_shape_of_an_attribute_that_follows_the_input_is_guarded():
 
     module = fxkit.stitch(Remembers(), (torch.ones(3),), dynamic=True).module
     assert_close(module(torch.ones(5)), torch.ones(5) / 3)
-    with pytest.raises(fxkit.GuardError, match="last"):
-        module(torch.ones(5))
+    assert_close(module(torch.ones(5)), torch.ones(5) / 5)
 
 
 def run_files(paths, **values):
@@ -279,16 +275,16 @@ def test_the_onnx_files_take_other_sizes(function, tmp_path):
         assert_close(run_files(paths, x=x), model(x).detach())
 
 
-def test_the_onnx_files_keep_a_fixed_size_and_warn_of_a_branch(tmp_path):
+def test_the_onnx_files_keep_a_fixed_size_and_check_a_branch(tmp_path):
     def model(x):
         total = sum(x[:, column] for column in range(x.shape[1]))
         return total if x.shape[0] > 4 else -total
 
-    with pytest.warns(UserWarning, match=r"(?s)a guard.*x\.shape\[0\] > 4"):
-        paths = fxkit.stitch(model, (torch.randn(6, 3),), dynamic=True).to_onnx(tmp_path)
+    paths = fxkit.stitch(model, (torch.randn(6, 3),), dynamic=True).to_onnx(tmp_path)
     assert_close(run_files(paths, x=(x := torch.randn(9, 3))), model(x))
-    with pytest.raises(Exception, match="invalid dimensions"):
-        run_files(paths, x=torch.randn(9, 4))
+    for shape in (9, 4), (3, 3):
+        with pytest.raises(Exception, match="ONNXRuntimeError"):
+            run_files(paths, x=torch.randn(shape))
 
 
 def test_a_language_model_takes_other_batches_and_lengths():

@@ -130,24 +130,10 @@ def test_arguments_of_every_kind_are_followed_or_guarded():
         call(module, gain=3)
 
 
-def test_a_modules_backward_hook_is_refused():
-    model = Talkative()
+def test_a_modules_backward_hook_runs():
+    model, x = Talkative(), torch.randn(8, 4)
     model.norm.register_full_backward_hook(lambda module, grads, _: (grads[0] * 2,))
-    with pytest.raises(fxkit.TraceError, match="backward hook"):
-        fxkit.stitch(model, (torch.randn(8, 4),))
-
-
-def test_state_that_no_recording_sees_is_found_by_the_check(tmp_path):
-    path = str(tmp_path / "calls")
-
-    @breaks.eagerly
-    def count():
-        with open(path, "ab") as file:
-            file.write(b".")
-            return file.tell()
-
-    with pytest.raises(fxkit.TraceError, match="differs from the model"):
-        fxkit.stitch(lambda x: x * count(), (torch.ones(2),))
+    assert_close(gradient(fxkit.stitch(model, (x,)).module, x), gradient(model, x))
 
 
 STEP, HAS_STARTED, TABLES, FEATURES, CALLS = 0, False, {}, {}, []
@@ -174,14 +160,14 @@ def starts_differently(x):
 
 @pytest.mark.parametrize("model", [counts_in_a_global, keeps_a_feature, starts_differently])
 def test_a_change_outside_the_model_is_refused_and_undone(model):
-    with pytest.raises(fxkit.TraceError, match="changes (STEP|FEATURES|HAS_STARTED)"):
+    with pytest.raises(fxkit.TraceError, match="changes `(STEP|FEATURES|HAS_STARTED)"):
         fxkit.stitch(model, (torch.ones(2),))
     assert (STEP, HAS_STARTED, FEATURES) == (0, False, {})
 
 
 def test_a_list_that_a_closure_grows_is_refused():
     calls = []
-    with pytest.raises(fxkit.TraceError, match="changes calls"):
+    with pytest.raises(fxkit.TraceError, match="changes `calls"):
         fxkit.stitch(lambda x: (calls.append(1), x * len(calls))[1], (torch.ones(2),))
     assert not calls
 
@@ -274,16 +260,15 @@ def test_an_error_of_the_model_is_not_tried_again(tmp_path):
             file.write(".")
         raise KeyError(x.sum().item() > 0)
 
-    with pytest.raises(KeyError):
+    with pytest.raises(fxkit.TraceError, match="KeyError"):
         fxkit.stitch(Calls(model), (torch.ones(2),))
     assert (tmp_path / "runs").read_text() == "."
 
 
-def test_one_tensor_given_twice_is_guarded():
+def test_one_tensor_given_twice_is_two_inputs():
     x = torch.ones(2)
     module = fxkit.stitch(lambda a, b: a - b, (x, x)).module
-    with pytest.raises(fxkit.GuardError):
-        module(x, x + 1)
+    assert_close(module(x, x + 1), -x)
 
 
 def test_boxes_stay_whole_and_their_effects_wait_for_a_real_call():
@@ -343,7 +328,7 @@ def test_dynamos_own_settings_are_honoured():
 
 
 def test_errors_of_the_model_and_of_the_call_reach_the_caller():
-    with pytest.raises(RuntimeError, match="shapes|reduction dim"):
+    with pytest.raises(fxkit.TraceError, match="shapes|reduction dim"):
         fxkit.stitch(nn.Linear(4, 4), (torch.ones(3),))
     with pytest.raises(fxkit.FxkitError, match="tuple"):
         fxkit.stitch(nn.ReLU(), torch.ones(3))

@@ -95,7 +95,7 @@ def print_with_percent(m, x):
     return y.relu()
 
 
-@case("guarded")
+@case("ok")
 def print_with_percent_in_eager_code(m, x):
     eagerly(lambda: print("mean %.3f" % x.mean().item()))()  # noqa: UP031
     return m.linear(x)
@@ -150,12 +150,12 @@ def item_counts_a_loop(m, x):
     return x
 
 
-@case("guarded")
+@case("ok")
 def item_goes_to_c(m, x):
     return eagerly(lambda y: y * math.exp(y.mean().item()))(m.linear(x))
 
 
-@case("guarded")
+@case("refused")
 def item_goes_to_numpy(m, x):
     return eagerly(lambda y: y * float(np.tanh(y.mean().item())))(m.linear(x))
 
@@ -227,13 +227,13 @@ def catches_an_error(m, x):
 # Sizes that depend on values.
 
 
-@case("guarded")
+@case("ok")
 def masked_then_counted(m, x):
     kept = m.linear(x)[x > 1.5]
     return x.sum() / len(kept)
 
 
-@case("guarded")
+@case("ok")
 def masked_and_counted_eagerly(m, x):
     return eagerly(lambda y: y.sum() / y[x > 1.5].shape[0])(m.linear(x))
 
@@ -286,7 +286,7 @@ def numpy_in_eager_code(m, x):
     return eagerly(lambda y: torch.from_numpy(np.sort(y.detach().numpy())))(m.linear(x))
 
 
-@case("refused")
+@case("ok")
 def tensor_made_out_of_sight(m, x):
     return eagerly(lambda y: nn.Parameter(y))(x.detach() + 1) * 2
 
@@ -376,7 +376,7 @@ def gradient_hook(m, x):
     return y.tanh()
 
 
-@case("refused")
+@case("ok")
 def gradient_hook_with_a_closure(m, x):
     y = m.linear(x)
     eagerly(lambda: y.register_hook(lambda grad: grad * x))()

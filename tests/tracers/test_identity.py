@@ -13,15 +13,14 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxkit
-from fxkit._compat.cpython import bytecode
-from fxkit._compat.cpython.identity import has_unreported_tests, with_identity_test
+from fxkit._compat.cpython import bytecode, rewriting
 
 X = torch.ones(2, 4)
 
 
 def rewritten(function, seen):
     test = bytecode.IdentityTest(lambda left, right: seen.append((left, right)) or left is right)
-    return types.FunctionType(with_identity_test(function.__code__, test), function.__globals__)
+    return types.FunctionType(rewriting.rewritten(function.__code__, {}, {}, test), globals())
 
 
 def test_loops_handlers_and_lines_survive_the_rewriting():
@@ -48,8 +47,10 @@ def test_a_large_module_has_the_same_steps_and_jumps_afterwards():
         return len(listing), jumps, inner
 
     code = compile(inspect.getsource(argparse), "argparse", "exec")
-    new = with_identity_test(code, bytecode.IdentityTest(lambda left, right: left is right))
-    assert outline(new) == outline(code) and not has_unreported_tests(new)
+    new = rewriting.rewritten(
+        code, {}, {}, bytecode.IdentityTest(lambda left, right: left is right)
+    )
+    assert outline(new) == outline(code) and not rewriting.has_unreported_tests(new)
 
 
 class Mode(enum.Enum):

@@ -124,6 +124,8 @@ def _spelled_alike(instruction: dis.Instruction, offset: int, effect: int) -> It
         yield Step("RETURN_VALUE", None, offset, -1)
     elif name == "BINARY_OP" and instruction.argrepr == "[]":
         yield Step("BINARY_SUBSCR", None, offset, effect)
+    elif name == "BINARY_OP" and instruction.argrepr == "%":
+        yield Step("BINARY_MODULO", None, offset, effect)
     elif name.startswith("INPLACE_") or (name == "BINARY_OP" and instruction.argrepr.endswith("=")):
         yield Step("INPLACE_OP", None, offset, effect)
     elif name == "LOAD_COMMON_CONSTANT" and "AssertionError" in instruction.argrepr:

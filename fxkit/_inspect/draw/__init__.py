@@ -20,7 +20,7 @@ from fxkit._inspect.draw.graphs import draw_graph
 from fxkit._inspect.draw.pieces import draw_pieces
 from fxkit._inspect.draw.training import draw_training
 from fxkit._objects.files import replacing
-from fxkit._stitch import Stitched
+from fxkit._stitch.result import Stitched
 
 Drawable = fx.Graph | fx.GraphModule | ExportedProgram | AotGraphs | Stitched
 _FORMATS = ("svg", "png", "pdf")

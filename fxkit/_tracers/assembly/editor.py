@@ -53,8 +53,11 @@ class GraphEditor:
         return added
 
     def add_subgraph(self, kind: str, graph: fx.Graph) -> str:
-        """The name of a subgraph. Equal ones share it, so that their callers compare equal too."""
-        key = tuple(exact_keys(list(graph.nodes)))
+        """The name of a subgraph. Equal ones share it, so that their callers compare equal too.
+
+        The pieces of a stitch never do, since the user may edit one of them.
+        """
+        key = graph if kind == "piece" else tuple(exact_keys(list(graph.nodes)))
         if key not in self._subgraph_names:
             name = self._subgraph_names[key] = self.names.fresh(f"{kind}_")
             self.subgraphs[name] = vars(self.names.root)[name] = graph

@@ -102,7 +102,7 @@ class Join:
             self._forks_before[self._twins.get(node, node)] = len(self._forks)
 
     def _fork(self, first: list[fx.Node], second: list[fx.Node], following: fx.Node) -> None:
-        shared = _shared_contexts(first + second)
+        shared = shared_contexts(first + second)
         with self._editor.inserting_before(following, shared) as add:
             fork = _Fork((first, second), add(runtime.pick))
         self._fork_of |= dict.fromkeys(first + second, len(self._forks))
@@ -205,7 +205,7 @@ class Join:
         fork.pick.args = (self._condition, *paths, *operands)
 
 
-def _shared_contexts(nodes: list[fx.Node]) -> tuple[Context, ...]:
+def shared_contexts(nodes: list[fx.Node]) -> tuple[Context, ...]:
     """The contexts that go around a ``pick``: those of all its nodes, down to the last checkpoint.
 
     Modes below that stay inside the subgraphs, where a failing guard can leave them.

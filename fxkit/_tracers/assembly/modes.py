@@ -101,7 +101,7 @@ def _first_computation(graph: fx.Graph) -> fx.Node:
 
 
 def _failure_note(errors: list[Exception]) -> str:
-    if not errors:
+    if not errors or not errors[0].args:  # One with no message stands for a mode that was left out.
         return ""
     first_line = str(errors[0]).strip().partition("\n")[0]
     return f"\nTracing the other mode failed with {type(errors[0]).__name__}: {first_line}"

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
@@ -30,6 +30,15 @@ _STOCK_METHODS = {name: getattr(nn.Module, name) for name in ("train", *STATE_ME
 _AUGMENTED_NAMES = {target: name for name, target in AUGMENTED.items()}
 
 
+class Copies(NamedTuple):
+    """The modules of a model that its graph does not share."""
+
+    #: The graph's copy of each.
+    twins: dict[nn.Module, nn.Module]
+    #: Those that are arguments of calls, whose copies have all their attributes.
+    passed: list[nn.Module]
+
+
 def assemble(
     editor: GraphEditor,
     model: nn.Module,
@@ -38,8 +47,8 @@ def assemble(
     opened: set[nn.Module],
     read_leaves: set[nn.Module],
     has_values: bool,
-) -> nn.Module:
-    """The module that ``graph`` belongs on.
+) -> tuple[nn.Module, Copies]:
+    """The module that ``graph`` belongs on, and what it has copied of the model.
 
     ``opened`` holds the modules that were traced through, and ``read_leaves`` the leaves whose
     attributes the graph reads.
@@ -47,11 +56,13 @@ def assemble(
     graphs, subgraphs = [graph], {}
     for current in graphs:  # The list grows on the way.
         _finish(editor, current, has_values)
-        for node in current.find_nodes(op="get_attr", sort=False):
-            if node.target in editor.subgraphs and node.target not in subgraphs:
-                subgraphs[node.target] = editor.subgraphs[node.target]
-                graphs.append(subgraphs[node.target])
-    root = _TreeCopy(editor.names, model, graphs, opened, read_leaves).build(editor.subgraphs)
+        for op in "get_attr", "call_module":
+            for node in current.find_nodes(op=op, sort=False):
+                if node.target in editor.subgraphs and node.target not in subgraphs:
+                    subgraphs[node.target] = editor.subgraphs[node.target]
+                    graphs.append(subgraphs[node.target])
+    tree = _TreeCopy(editor.names, model, graphs, opened, read_leaves)
+    root = tree.build(editor.subgraphs)
     for current in graphs:
         respell_members(editor, root, current)
     if subgraphs:
@@ -62,13 +73,13 @@ def assemble(
             node.meta.pop(CONTEXTS, None)
     for name, subgraph in sorted(subgraphs.items()):
         root._modules[name] = subgraph_of(root, subgraph, name)
-    return root
+    return root, tree.copies
 
 
 def _finish(editor: GraphEditor, graph: fx.Graph, has_values: bool) -> None:
     has_contexts = False
     if has_values:
-        _read_sizes_directly(editor, drop_unused_helpers(list(graph.nodes)))
+        read_sizes_directly(editor, graph)
     for node in drop_unused_helpers(list(graph.nodes)):
         contexts = node.meta.get(CONTEXTS, ())
         has_contexts = has_contexts or bool(contexts)
@@ -83,16 +94,17 @@ def _finish(editor: GraphEditor, graph: fx.Graph, has_values: bool) -> None:
     respell_keywords(editor, graph)
 
 
-def _read_sizes_directly(editor: GraphEditor, nodes: list[fx.Node]) -> None:
+def read_sizes_directly(editor: GraphEditor, graph: fx.Graph) -> None:
     """Write ``x.size(0)`` for ``x.shape[0]``, where nothing needs the whole shape."""
-    for shape in nodes:
+    for shape in drop_unused_helpers(list(graph.nodes)):
         if shape.target is getattr and shape.args[1] == "shape" and HELPER in shape.meta:
             items = list(shape.users)
             if all(item.target is operator.getitem and type(item.args[1]) is int for item in items):
                 for item in items:
                     size = editor.add_method_call(shape, "size", shape.args[0], item.args[1])
                     item.replace_all_uses_with(copy_value_meta(item, size))
-                    item.graph.erase_node(item)
+                    graph.erase_node(item)
+                graph.erase_node(shape)
 
 
 def _keep_left_operand(node: fx.Node, has_values: bool) -> None:
@@ -149,7 +161,7 @@ class _TreeCopy:
             if any(user.target is not runtime.store for user in node.users)
         }
         self._targets = {node.target for node in (*calls, *reads)}
-        self._copies: dict[int, nn.Module] = {}
+        self.copies = Copies({}, [])
 
     def build(self, subgraph_names: Collection[str]) -> nn.Module:
         root = self._copy(self._model, is_passed=False)
@@ -172,8 +184,8 @@ class _TreeCopy:
         return is_layer and self._opened.isdisjoint(module.modules())
 
     def _copy(self, module: nn.Module, is_passed: bool) -> nn.Module:
-        if id(module) in self._copies:
-            return self._copies[id(module)]
+        if module in self.copies.twins:
+            return self.copies.twins[module]
         if self._is_shared(module):
             return module
         is_passed = (is_passed or module in self._passed) and not isinstance(module, fx.GraphModule)
@@ -199,7 +211,8 @@ class _TreeCopy:
                 name: children.get(id(child)) for name, child in members.items()
             }
             vars(copy)["training"] = module.training
-        self._copies[id(module)] = copy
+        self.copies.twins[module] = copy
+        self.copies.passed.extend([module] if is_passed else [])
         for name, value in plain_tensors(module).items():  # As buffers, they follow `to()`.
             if self._names.member(module, name) in self._targets:
                 vars(copy).pop(name, None)

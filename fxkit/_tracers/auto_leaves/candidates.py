@@ -12,8 +12,10 @@ progress are, innermost first::
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -21,36 +23,47 @@ from torch import nn
 
 from fxkit._boxes.stand_ins import mark_on
 from fxkit._errors import is_user_file
+from fxkit._objects.dry_run import DryRun
 from fxkit._tracers.recording.call_stack import Scope
 from fxkit._tracers.recording.errors import Leaf
-from fxkit._tracers.runs.capture import Capture
+from fxkit._tracers.recording.interception.functions import ModelFunctions
+from fxkit._tracers.recording.names import Names
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 #: Python does more with the other special methods than to hand their result to the caller.
 _PLAIN_SPECIAL_METHODS = ("__call__", "__getitem__", "__setitem__")
 
 
+@dataclass
 class Candidates:
     """The calls of one trace that could be leaves."""
 
-    def __init__(self, capture: Capture, is_inlined: Callable[[Any], bool]) -> None:
-        """``is_inlined`` tells the modules and functions that the user wants traced through."""
-        self._capture, self._is_inlined = capture, is_inlined
-        forwards = {capture.function, *(module.forward for module in capture.names.modules)}
-        self._forwards = {inspect.unwrap(getattr(f, "__func__", f)) for f in forwards}
+    model: nn.Module
+    #: The model's ``forward``, or the function that is traced.
+    function: Callable[..., Any]
+    names: Names
+    dry_run: DryRun
+    functions: ModelFunctions
+    #: Tells the modules and functions that the user wants traced through.
+    is_inlined: Callable[[Any], bool]
+
+    @functools.cached_property
+    def _forwards(self) -> set[Any]:
+        forwards = {self.function, *(module.forward for module in self.names.modules)}
+        return {inspect.unwrap(getattr(f, "__func__", f)) for f in forwards}
 
     def around(self, scopes: Sequence[Scope]) -> Iterator[Leaf]:
         """The possible leaves among some calls in progress, smallest first."""
         for scope in scopes:
             if isinstance(scope, nn.Module):
-                if scope is self._capture.model or any(map(self._is_inlined, scope.modules())):
+                if scope is self.model or any(map(self.is_inlined, scope.modules())):
                     return
-                if scope in self._capture.dry_run:  # Else the model makes it anew on each call.
-                    name = self._capture.names.modules.get(scope) or type(scope).__name__
+                if scope in self.dry_run:  # Else the model makes it anew on each call.
+                    name = self.names.modules.get(scope) or type(scope).__name__
                     yield Leaf(name, (scope,))
             elif functions := self._functions_with(scope):
                 decorated = list(map(_as_decorated, functions))
-                if any(map(self._is_inlined, (*functions, *decorated))):
+                if any(map(self.is_inlined, (*functions, *decorated))):
                     return
                 name = functions[0].__qualname__.rpartition("<locals>.")[2]
                 yield Leaf(name, tuple(dict.fromkeys(decorated)))
@@ -64,7 +77,7 @@ class Candidates:
             return []
         if not is_user_file(code.co_filename):
             return []
-        functions = self._capture.functions.lasting_functions(code)
+        functions = self.functions.lasting_functions(code)
         if functions and str(functions[0].__module__).partition(".")[0] == "numpy":
             return []  # They would return arrays, which no graph can follow.
         plain = (_original(f) for f in functions if not hasattr(f, "__wrapped__"))

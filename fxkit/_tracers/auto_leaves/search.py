@@ -7,15 +7,16 @@ So one round finds the leaves of all layers at once, and further rounds only go 
     round 2   `make_mask` branches on the bool that it returns    it becomes a leaf
     round 3   no obstacle is left                                 this trace is the result
 
-Each round ends in a new leaf, in a leaf that is ruled out, or in fewer traced objects, so the
-search ends. Its choices decide only how many inputs the graph takes: the last round is an ordinary
+Each round ends in a new leaf, in a leaf that is ruled out, or in fewer traced objects. The search's
+ choices decide only how many inputs the graph takes: the last round is an ordinary
 trace, with all of its guards and checks.
 """
 
 from __future__ import annotations
 
+import enum
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -29,13 +30,43 @@ from fxkit._errors import TraceError
 from fxkit._tracers.auto_leaves.candidates import Candidates, holds_only_stock_layers
 from fxkit._tracers.auto_leaves.side_effects import names_assigned_by
 from fxkit._tracers.recording.call_stack import Scope
-from fxkit._tracers.recording.errors import Leaf, Obstacle
-from fxkit._tracers.runs.capture import Capture
-from fxkit._tracers.runs.search import Following, Search
+from fxkit._tracers.recording.errors import Leaf, Obstacle, StartAgain
 
 
-class NextRound(BaseException):
-    """Ends a round. It is no ``Exception``, so that nothing takes it for the model's failure."""
+class Following(enum.IntEnum):
+    """Which values a run on an example hands to the model as a ``TracedObject``."""
+
+    NOTHING = 0
+    #: Arguments that are ``None`` or can be changed, and what leaves return.
+    PASSED_VALUES = 1
+    #: Also the dtypes and the devices of tensors.
+    ALL = 2
+
+
+@dataclass
+class Lessons:
+    """What earlier attempts have learnt. Each entry has cost one ``StartAgain``."""
+
+    #: The hooks that must stay calls, by their code, each with whether it returns something.
+    opaque_hooks: dict[Hashable, bool] = field(default_factory=dict)
+    #: The leaves and boxes that change the lists or dicts which they are given.
+    changers: set[Any] = field(default_factory=set)
+    #: The attributes that one path assigns, and that some path had taken for fixed.
+    varying: set[tuple[nn.Module, str]] = field(default_factory=set)
+    #: The places that make text of a traced value and do not print it.
+    unprinted_text: set[Hashable] = field(default_factory=set)
+    #: Whether the model asks if two inputs are one tensor, which they are in the example.
+    compares_inputs: bool = False
+    #: Whether it changes an object that the example has in several places.
+    shares_inputs: bool = False
+    #: The plain objects that each call sets up anew, by ``id``, with the attributes it assigns.
+    reset_objects: dict[int, tuple[Any, list[str]]] = field(default_factory=dict)
+    #: The arguments that the model reads, and that so get no ``TracedObject``.
+    plain_arguments: set[str] = field(default_factory=set)
+    #: For each argument that may need no guard on its kind, whether some run needs one.
+    guarded_arguments: dict[str, bool] = field(default_factory=dict)
+    #: The places of the code that has run without stand-ins, and the functions that have it.
+    missed_places: set[Hashable] = field(default_factory=set)
 
 
 @dataclass
@@ -51,14 +82,11 @@ class _Choice:
     fixed_numbers: set[int] = field(default_factory=set)
 
 
-class LeafSearch(Search):
-    """The state that outlasts the rounds. If it is not on, it only names leaves for messages.
-
-    ``Search`` documents the methods that this class overrides.
-    """
+class LeafSearch:
+    """All that outlasts the attempts of one trace. If it is off, it only names leaves in errors."""
 
     def __init__(self, is_on: bool, is_inlined: Callable[[Any], bool]) -> None:
-        self.is_on, self._is_inlined = is_on, is_inlined
+        self.is_on, self.is_inlined = is_on, is_inlined
         self.following = Following.ALL if is_on else Following.NOTHING
         self._chosen: dict[Any, _Choice] = {}
         self._unfit: set[Any] = set()
@@ -67,6 +95,7 @@ class LeafSearch(Search):
         self._boxes, self._by_body = dict[Any, Registry](), dict[Any, Any]()
         #: The leaves, also the user's, that have returned ``None``.
         self._gave_none: set[Any] = set()
+        self.lessons = Lessons()
         self.begin_round()
 
     def begin_round(self) -> None:
@@ -76,8 +105,8 @@ class LeafSearch(Search):
             if not (isinstance(leaf, nn.Module) or leaf in self._boxes):
                 self._boxes[leaf] = Registry(leaf)
                 self._by_body[self._boxes[leaf][leaf].body] = leaf
+        #: Whether the model has raised in this round while it had a ``TracedObject``.
         self.may_follow_less = False
-        self._candidates: Candidates | None = None
         #: The chosen leaves that have been called, each with the names that it may assign.
         self._called: dict[Any, set[str]] = {}
         #: Those whose calls failed, each with the error.
@@ -86,16 +115,20 @@ class LeafSearch(Search):
     # What the tracer asks.
 
     def registry(self) -> Registry:
+        """The boxes of the functions that have been chosen as leaves."""
         return Registry(*(self._boxes[leaf] for leaf in self._chosen if leaf in self._boxes))
 
     def is_chosen(self, module: nn.Module) -> bool:
+        """Whether a module has been chosen as a leaf."""
         return module in self._chosen
 
     def only_saves_guards(self, box: Box[..., Any]) -> bool:
+        """Whether a box is a chosen function that could also be traced through."""
         choice = self._chosen.get(self._leaf_behind(box))
         return choice is not None and not choice.is_required
 
     def note_call(self, callee: Any, arguments: Iterable[Any], has_values: bool) -> None:
+        """Note that a node is about to call a module or a box."""
         if (leaf := self._leaf_behind(callee)) in self._chosen:
             assigned = names_assigned_by(
                 callee.body if isinstance(callee, Box) else leaf, arguments, has_values
@@ -103,6 +136,7 @@ class LeafSearch(Search):
             self._called.setdefault(leaf, set()).update(assigned)
 
     def note_failure(self, callee: Any, error: Exception) -> None:
+        """Note that the call of a module or a box could not be made, or not be recorded."""
         if (leaf := self._leaf_behind(callee)) in self._chosen:
             self._failed[leaf] = error
 
@@ -116,10 +150,13 @@ class LeafSearch(Search):
     # What runs ask.
 
     def leaf_for(
-        self, capture: Capture, scopes: Sequence[Scope], is_other_mode: bool
+        self, candidates: Candidates, scopes: Sequence[Scope], is_other_mode: bool
     ) -> Leaf | None:
-        self._candidates = self._candidates or Candidates(capture, self._is_inlined)
-        for name, found in self._candidates.around(scopes):
+        """The call among ``scopes`` to keep whole, so that its guard or refusal is not needed.
+
+        A mode other than the one that the model is in is not worth hiding many layers for.
+        """
+        for name, found in candidates.around(scopes):
             # A function that only saves guards is traced through if its call has no inputs.
             targets = tuple(self._by_body.get(target, target) for target in found)
             if not any(map(self._is_exhausted, targets)):
@@ -131,22 +168,36 @@ class LeafSearch(Search):
         return leaf in self._unfit or (leaf in self._chosen and self._chosen[leaf].is_required)
 
     def may_give_none(self, callee: Any, gives_none: bool = False) -> bool:
+        """Whether there is a sign that a leaf or a box returns ``None`` for some inputs."""
+        if not self.is_on:
+            return False
         if gives_none:
             self._gave_none.add(callee)
         code = _code_of(callee)
         return callee in self._gave_none or (code is not None and questions.may_return_none(code))
 
     def may_vary_in_length(self, callee: Any, result: Sequence[Any]) -> bool:
+        """Whether there is a sign that a leaf's tuple or list has another length for some inputs."""
         choice, code = self._chosen.get(self._leaf_behind(callee)), _code_of(callee)
-        if code is None or questions.returns_fixed_length(code):
+        if not self.is_on or code is None or questions.returns_fixed_length(code):
             return False
         if type(result) is list and (questions.has_loop(code) or not any(map(is_tensor, result))):
             return True
         return choice is not None and len(result) in choice.fixed_numbers
 
     def after_run(
-        self, capture: Capture, obstacles: Sequence[Obstacle], changed: dict[Any, set[str]]
+        self,
+        obstacles: Sequence[Obstacle],
+        changed: dict[Any, set[str]],
+        mentioned: Callable[[], set[str]],
     ) -> None:
+        """Start again if a run has shown that other leaves are needed.
+
+        Args:
+            obstacles: The guards and refusals that leaves would avoid.
+            changed: The names that each leaf has assigned.
+            mentioned: Gives the names in the code that was traced through.
+        """
         if not self.is_on:
             return
         # A leaf whose call was refused can stay where the call around it takes over.
@@ -158,20 +209,22 @@ class LeafSearch(Search):
         for callee, names in changed.items():
             self._called.get(self._leaf_behind(callee), set()).update(names)
         if not obstacles:  # By now, the code that was traced is what will be.
-            mentioned = capture.functions.mentioned_names
             unfit |= {leaf for leaf, names in self._called.items() if names and names & mentioned()}
         for obstacle in obstacles:
             self._choose(obstacle)
         self._rule_out(unfit)
         if obstacles or unfit:
-            raise NextRound
+            self.lessons = Lessons()
+            raise StartAgain
 
     def follow_less(self) -> None:
+        """Start again, since the model has told a ``TracedObject`` from its value."""
         self._start_over()
-        raise NextRound
+        raise StartAgain
 
     def _start_over(self) -> None:
         self.following = Following(self.following - 1)
+        self.lessons = Lessons()
         self._chosen.clear()
         self._unfit.clear()
 
@@ -200,7 +253,7 @@ class LeafSearch(Search):
             self._start_over()
             return True
         rounds = {leaf: item.round for leaf, item in self._chosen.items() if not item.is_required}
-        latest = max(rounds.values(), default=0)
+        latest, self.lessons = max(rounds.values(), default=0), Lessons()
         self._rule_out({leaf for leaf in rounds if rounds[leaf] == latest})
         return bool(rounds)
 

@@ -112,16 +112,17 @@ def _guard_class(recorder: GraphRecorder, values: ExampleValues, value: Any, cla
         value.type()  # Its result is guarded, like any string.
     elif isinstance(value, Tensor) and not issubclass(Tensor, classes):
         node = values.tensors.nodes.get(value)
-        for kind in filter(_is_users_subclass, leaves_of(classes)) if node else ():
+        is_input = node is not None and node.op == "placeholder"
+        for kind in (k for k in leaves_of(classes) if node and _needs_a_guard(k, is_input)):
             asked = recorder.helper(isinstance, node, recorder.constant(kind).node)
             recorder.guard(asked, "bool", isinstance(value, kind), stays=True)
 
 
-def _is_users_subclass(kind: Any) -> bool:
-    """PyTorch's own, such as ``FakeTensor``, are left out: a compiler would change the answer."""
+def _needs_a_guard(kind: Any, is_input: bool) -> bool:
+    """PyTorch's own classes, such as ``FakeTensor``, get none: a compiler would change the answer."""
     if not (isinstance(kind, type) and issubclass(kind, Tensor)):
         return False
-    return not kind.__module__.startswith("torch") and not issubclass(kind, nn.Parameter)
+    return is_input if issubclass(kind, nn.Parameter) else not kind.__module__.startswith("torch")
 
 
 def _are_numbers(items: tuple[Any, ...]) -> bool:

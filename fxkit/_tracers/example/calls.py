@@ -135,7 +135,7 @@ class Calls:
 
         is_reshape = name in _RESHAPES and torch.dtype not in map(type, (*args, *kwargs.values()))
         facts = self._derive(node, DATA if operators.has_drawn else 0, is_reshape)
-        if name.startswith("squeeze"):
+        if name.startswith(("squeeze", "cov", "corrcoef")):  # Their rank follows the sizes.
             facts.rank_from = None
         if operators.has_drawn:
             self._recorder.effects.append(node)  # It moves the generator on.

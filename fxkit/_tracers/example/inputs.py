@@ -22,9 +22,8 @@ from fxkit._errors import is_installed
 from fxkit._graph import runtime
 from fxkit._graph.runtime.objects import build
 from fxkit._objects.structure import is_structure
-from fxkit._tracers.example.module_arguments import ModuleArgument
 from fxkit._tracers.example.passed_arguments import PassedArguments
-from fxkit._tracers.example.results import Results, is_constant
+from fxkit._tracers.example.results import Results, TracedCallee, is_constant
 from fxkit._tracers.example.values.facts import DATA, Facts, Memory, meta_for
 from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.example.values.tensors import alias, copy_of_input
@@ -84,13 +83,13 @@ class Inputs:
 
         If the run ``follows`` passed values, some arguments may get by with fewer guards.
         """
-        given = signature.bind(*example)
+        given, slots = signature.bind(*example), signature.inputs
         if follows and not signature.is_decorated:  # A decorator could tell that they are given.
-            omitted = (slot for slot in signature.slots if slot.name not in given)
+            omitted = (slot for slot in slots if slot.name not in given)
             given |= {slot.name: None for slot in omitted if slot.is_optional}
         originals = dict(given)
-        nodes = [self._placeholder(slot, given) for slot in signature.slots]
-        for slot, node in zip(signature.slots, nodes, strict=True):
+        nodes = [self._placeholder(slot, given) for slot in slots]
+        for slot, node in zip(slots, nodes, strict=True):
             self._values.facts[node] = Facts(DATA, memory=Memory(outlives_call=True))
             if type(number := given.get(slot.name)) is Varying:
                 given[slot.name] = self._values.arithmetic.number(number.value, node)
@@ -177,7 +176,7 @@ class Inputs:
         """Most objects that cannot be copied must be the same one on each call."""
         recorder = self._recorder
         if isinstance(value, nn.Module) and value not in self._modules:
-            source = ModuleArgument(recorder, self._values, self._results, value, node)
+            source = TracedCallee(recorder, self._values, self._results, value, node)
             return self._values.stand_in_for(source)
         if isinstance(value, torch.Generator):
             self._arguments.tracked[id(value)] = Tracked(value, node)

@@ -25,12 +25,12 @@ from torch import Tensor, fx
 from fxkit._compat.cpython import questions
 from fxkit._graph.runtime.guards import describe, outline_of
 from fxkit._objects.structure import LITERALS, is_structure
+from fxkit._tracers.auto_leaves.search import LeafSearch
 from fxkit._tracers.example.results import Results
 from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.example.values.numbers import plain
 from fxkit._tracers.recording.arguments import Arguments
 from fxkit._tracers.recording.recorder import GraphRecorder
-from fxkit._tracers.runs.search import Search
 
 
 class LeafResults:
@@ -38,7 +38,7 @@ class LeafResults:
 
     def __init__(
         self,
-        search: Search,
+        search: LeafSearch,
         recorder: GraphRecorder,
         values: ExampleValues,
         arguments: Arguments,

@@ -29,6 +29,7 @@ from fxkit._graph import runtime
 from fxkit._graph.runtime.guards import describe
 from fxkit._graph.runtime.objects import build, refill
 from fxkit._objects.structure import LITERALS, attributes_of, is_structure, items_of
+from fxkit._tracers.auto_leaves.search import Lessons
 from fxkit._tracers.example.results import Results
 from fxkit._tracers.example.values.facts import DATA, Facts, Memory
 from fxkit._tracers.example.values.lookup import ExampleValues
@@ -38,7 +39,6 @@ from fxkit._tracers.recording.arguments import Arguments
 from fxkit._tracers.recording.errors import StartAgain
 from fxkit._tracers.recording.interception.objects import Source, TracedObject
 from fxkit._tracers.recording.recorder import GraphRecorder
-from fxkit._tracers.runs.capture import Lessons
 
 
 class PassedArguments:

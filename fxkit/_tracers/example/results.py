@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 from torch.utils.hooks import BackwardHook
 
 from fxkit._compat.cpython import questions
-from fxkit._compat.cpython.identity import has_unreported_tests
+from fxkit._compat.cpython.rewriting import has_unreported_tests
 from fxkit._graph.runtime.guards import describe
 from fxkit._graph.runtime.objects import build, refill
 from fxkit._objects.structure import LITERALS, attributes_of, is_numpy_item, is_structure, items_of
@@ -25,7 +25,8 @@ from fxkit._tracers.example.values.facts import DATA, Facts, meta_for
 from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.example.values.numbers import TRACED
 from fxkit._tracers.recording.errors import StartAgain
-from fxkit._tracers.recording.interception.objects import TracedObject
+from fxkit._tracers.recording.interception.listener import recording
+from fxkit._tracers.recording.interception.objects import Source, TracedObject
 from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.recording.tracked import Tracked
 from fxkit._tracers.runs.capture import Capture
@@ -109,9 +110,9 @@ class Results:
         if id(value) in self._tracked or isinstance(value, LITERALS):
             return value
         if not is_structure(value):
-            return self._bind_other(value, node)
+            return self._bind_other(value, node, in_object)
         if value in self._capture.dry_run and not isinstance(value, tuple | list | dict):
-            return value
+            return value if in_object else self._same_object(value, node)
         if isinstance(value, tuple) or (type(value) in (list, dict) and not in_object):
             visit = functools.partial(self.bind, in_object=in_object)
             return build(type(value), *self.map_parts(value, node, visit, _needs_node))
@@ -151,7 +152,7 @@ class Results:
             for name in questions.compared_by_identity(frame.f_code)
         )
 
-    def _bind_other(self, value: Any, node: fx.Node) -> Any:
+    def _bind_other(self, value: Any, node: fx.Node, in_object: bool) -> Any:
         """Python could read an object that cannot be taken apart, with no tracer the wiser."""
         recorder = self._recorder
         if is_numpy_item(value):
@@ -167,8 +168,21 @@ class Results:
                 f"A call returns a {type(value).__name__}, which no graph can follow.",
                 "Return tensors, or pass the code that uses it in wrap= or leaves= as well.",
             )
+        if callable(value) and not in_object:
+            return self._values.stand_in_for(
+                TracedCallee(recorder, self._values, self, value, node)
+            )
         if not isinstance(value, nn.Module):
             self._tracked[id(value)] = Tracked(value, node)
+        return (
+            value
+            if in_object or isinstance(value, BackwardHook)
+            else self._same_object(value, node)
+        )
+
+    def _same_object(self, value: Any, node: fx.Node) -> Any:
+        """Guard that a call returns this very object again, which traced code may go on to read."""
+        self._recorder.guard(node, "identity", self._recorder.constant(value).node)
         return value
 
     def rebind_changed(self, target: Any, before: list[Tracked]) -> None:
@@ -201,3 +215,63 @@ class Results:
 
 def _needs_node(part: Any) -> bool:
     return type(part) in (int, float) or not isinstance(part, LITERALS)
+
+
+_SAME_MODULE = "The model reads more of this module than a graph can follow. Pass the same module."
+
+
+class TracedCallee(Source):
+    """A module or a function that is an argument or a leaf's result, and may be another next time.
+
+    In ``forward(self, x, layer)``, the call ``layer(x)`` becomes one node that calls the argument.
+    ``layer.weight`` and ``layer.first`` are read from it on each call, and ``layer.eps`` is guarded.
+    """
+
+    def __init__(
+        self,
+        recorder: GraphRecorder,
+        values: ExampleValues,
+        results: Results,
+        module: Callable[..., Any],
+        node: fx.Node,
+    ) -> None:
+        super().__init__(recorder, module, node, self._guard_identity)
+        self._values, self._results = values, results
+
+    def _guard_identity(self) -> None:
+        same = self.recorder.constant(self.value).node
+        self.recorder.guard(self.node, "identity", same, fix=_SAME_MODULE)
+
+    def call(self, args: Any, kwargs: Any) -> Any:
+        listener = recording()
+        module = self.recorder.proxy_of(self.node, self.value)
+        return listener and listener.call_opaque("call_method", "__call__", (module, *args), kwargs)
+
+    def attribute(self, name: str) -> Any:
+        if not hasattr(self.value, name):
+            self.recorder.guard(self.recorder.helper(hasattr, self.node, name), "bool", False)
+        value = getattr(self.value, name)
+        is_members = type(value) is dict and all(map(_can_be_followed, value.values()))
+        if not (is_members or _can_be_followed(value)):
+            return super().attribute(name)
+        return self._bind(getattr, self.node, name, value)
+
+    def assign(self, name: str, value: Any) -> None:
+        what = f"The model assigns `{name}` to a module that it is given, or that a leaf returns."
+        raise self.recorder.refuse(what)
+
+    def _bind(self, getter: Callable[..., Any], parent: fx.Node, key: Any, value: Any) -> Any:
+        node = self._results.read_part(getter, parent, key, value)
+        self.recorder.guard(node, "kind", describe(value), stays=True)
+        if isinstance(value, nn.Module):
+            child = TracedCallee(self.recorder, self._values, self._results, value, node)
+            return self._values.stand_in_for(child)
+        if type(value) is dict:  # Its children or its parameters, as `nn.Sequential` reads them.
+            bind = functools.partial(self._bind, operator.getitem, node)
+            return {name: bind(name, member) for name, member in value.items()}
+        self._values.facts[node].rank_from = None
+        return self._results.bind(value, node) if isinstance(value, Tensor) else value
+
+
+def _can_be_followed(value: Any) -> bool:
+    return isinstance(value, Tensor | nn.Module) or is_constant(value)

@@ -17,11 +17,12 @@ from torch import Tensor, fx
 
 from fxkit._compat.autograd_functions import call_forward
 from fxkit._compat.cpython import questions
-from fxkit._compat.cpython.identity import has_unreported_tests
 from fxkit._compat.cpython.monitoring import UNKNOWN
+from fxkit._compat.cpython.rewriting import has_unreported_tests
 from fxkit._compat.tracing import without_torch_function
 from fxkit._graph import runtime
 from fxkit._objects.structure import is_structure
+from fxkit._tracers.auto_leaves.search import Following
 from fxkit._tracers.example.builtins import call_builtin
 from fxkit._tracers.example.calls import Calls, NodeCall
 from fxkit._tracers.example.inputs import Example, Inputs
@@ -43,7 +44,6 @@ from fxkit._tracers.runs.attributes import Attribute
 from fxkit._tracers.runs.capture import Capture
 from fxkit._tracers.runs.modes import Mode
 from fxkit._tracers.runs.run import Run
-from fxkit._tracers.runs.search import Following
 
 #: These reach ``__torch_function__``, but compute nothing that a graph needs.
 _NOT_RECORDED = ("device", "_parse_to", "__dir__")

@@ -24,6 +24,9 @@ class ExampleTracer(BaseTracer):
     list of ``(args, kwargs)``, adds the path that it takes. A trace stops when one graph passes
     ``max_nodes``. With no example the tracer is symbolic.
 
+    ``specialize=True`` traces the example's call alone, in the mode that the model is in. Only the
+    arguments that hold tensors get placeholders, as other people's passes expect.
+
     Example:
         >>> def clip(x):
         ...     return x / x.norm() if x.norm() > 1 else x
@@ -41,6 +44,7 @@ class ExampleTracer(BaseTracer):
         kwargs: Mapping[str, Any] | None = None,
         more_examples: Sequence[tuple[Sequence[Any], Mapping[str, Any]]] = (),
         max_nodes: int = 100_000,
+        specialize: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -53,6 +57,9 @@ class ExampleTracer(BaseTracer):
                 "more_examples= takes a list of (args, kwargs) pairs, as in [((x,), {})]."
             )
         self._examples += [_checked(*pair) for pair in more_examples]
+        if not isinstance(specialize, bool) or (specialize and len(self._examples) != 1):
+            raise FxkitError("specialize= is True or False, and True needs exactly one example.")
+        self._specializes, self.traces_all_modes = specialize, not specialize
 
     def _has_examples(self) -> bool:
         return bool(self._examples)
@@ -71,6 +78,8 @@ class ExampleTracer(BaseTracer):
             for value in (*example.args, *example.kwargs.values()):
                 capture.dry_run.watch(value, "an argument")
         first = self._examples[0]
+        if self._specializes:
+            signature.specialize(*first)
         codegen = signature.codegen(first.kwargs, len(first.args))
         calls = [
             ExampleCall(signature, codegen, example, self.max_nodes) for example in self._examples

@@ -16,7 +16,8 @@ import torch
 from torch import fx
 
 from fxkit._errors import TraceError
-from fxkit._graph.runtime.guards import describe
+from fxkit._graph.runtime.guards import describe, guard
+from fxkit._objects.equality import is_same
 from fxkit._objects.functions import signature_of_function
 from fxkit._objects.structure import LITERALS
 from fxkit._stored import stored
@@ -101,6 +102,15 @@ class Signature:
             Slot(name, Parameter.KEYWORD_ONLY, OMITTED, Parameter.empty) for name in self._extra
         ]
         self.slots = sorted(slots, key=lambda slot: slot.target.count("*"))
+        #: The slots that get a placeholder, and the values of those of the others that are given.
+        self.inputs, self.fixed = self.slots, dict[str, Any]()
+
+    def specialize(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        """Keep placeholders only for the arguments of this call that are no constants."""
+        given = self.bind(args, kwargs)
+        self.fixed = {name: v for name, v in given.items() if _is_literal(v) or is_same(v, {})}
+        kept = (slot for slot in self.slots if slot.name in given.keys() - self.fixed.keys())
+        self.inputs = [slot._replace(default=Parameter.empty) for slot in kept]
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The values that a call gives, by the names of their slots."""
@@ -135,13 +145,17 @@ class Signature:
 
     def codegen(self, example_keywords: Iterable[str], positional: int) -> fx.graph.CodeGen:
         """What writes the graph's ``def``, for an example with these keywords."""
-        keyword_only = sum(slot.kind is Parameter.KEYWORD_ONLY for slot in self.slots)
-        keywords = list(example_keywords)
-        in_order = [slot.name for slot in self.slots][positional : positional + len(keywords)]
-        if not keyword_only and keywords == in_order:
+        keyword_only = sum(slot.kind is Parameter.KEYWORD_ONLY for slot in self.inputs)
+        keywords = [name for name in example_keywords if name not in self.fixed]
+        fixed = {name: self.fixed[name] for name in example_keywords if name in self.fixed}
+        positional -= sum(slot.name in self.fixed for slot in self.slots[:positional])
+        in_order = [slot.name for slot in self.inputs][positional : positional + len(keywords)]
+        if not keyword_only and not fixed and keywords == in_order:
             return fx.graph.CodeGen()
-        slots = [(slot.target, slot.default_args) for slot in self.slots]
-        return KeywordCodeGen(slots, keyword_only, keywords, positional)
+        slots = [(slot.target, slot.default_args) for slot in self.inputs]
+        codegen = KeywordCodeGen(slots, keyword_only, keywords, positional)
+        codegen.fixed = {name: describe(value) for name, value in fixed.items()}
+        return codegen
 
 
 @stored("KeywordCodeGen")
@@ -150,6 +164,9 @@ class KeywordCodeGen(fx.graph.CodeGen):
 
     FX's own code knows no keyword-only parameters, and its interpreter no keywords at all.
     """
+
+    #: The keywords that have no placeholder, with their kinds. A call may repeat or omit them.
+    fixed: Mapping[str, str] = {}
 
     def __init__(
         self,
@@ -178,9 +195,17 @@ class KeywordCodeGen(fx.graph.CodeGen):
                 keyword_only.append(text)
             else:
                 positional.append(text)
-        if keyword_only:
+        if keyword_only := keyword_only + [f"{name} = ..." for name in self.fixed]:
             free_vars = positional + star + keyword_only + double_star
-        return super().gen_fn_def(free_vars, maybe_return_annotation, expanded_def=expanded_def)
+        checks = (
+            f"\n    {name} is ... or _guard({name}, 'kind', {kind!r}, 'argument `{name}`')"
+            for name, kind in self.fixed.items()
+        )
+        head = super().gen_fn_def(free_vars, maybe_return_annotation, expanded_def=expanded_def)
+        return head + "".join(checks)
+
+    def additional_globals(self) -> list[tuple[str, Any]]:
+        return [("_guard", guard)] if self.fixed else []
 
     def process_inputs(self, *args: Any) -> Any:  # type: ignore[override]
         """Export hands the interpreter the keyword arguments by position, in the caller's order."""

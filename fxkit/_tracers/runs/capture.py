@@ -7,8 +7,7 @@ import contextlib
 import functools
 import inspect
 import traceback
-from collections.abc import Callable, Collection, Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple, Protocol
 
@@ -21,19 +20,21 @@ from fxkit._errors import TraceError
 from fxkit._objects.dry_run import DryRun
 from fxkit._objects.functions import cell_value, global_names
 from fxkit._tracers.assembly.editor import GraphEditor
+from fxkit._tracers.auto_leaves.candidates import Candidates
+from fxkit._tracers.auto_leaves.search import LeafSearch
 from fxkit._tracers.recording.interception import call_sites, patches
 from fxkit._tracers.recording.interception.functions import ModelFunctions
 from fxkit._tracers.recording.names import Names
 from fxkit._tracers.runs.modes import AskedFlags, Mode, TrainingFlags
 from fxkit._tracers.runs.script_root import plain_form_of
-from fxkit._tracers.runs.search import Search
 
 
 class Policy(Protocol):
     """What runs ask of the tracer beyond FX's own methods. ``BaseTracer`` documents them."""
 
     overrides: Collection[int]
-    search: Search
+    search: LeafSearch
+    traces_all_modes: bool
 
     def keeps_whole(self, module: nn.Module) -> bool: ...
 
@@ -56,30 +57,6 @@ class Root(NamedTuple):
     is_module_call: bool
 
 
-@dataclass
-class Lessons:
-    """What earlier attempts have learnt. Each entry has cost one ``StartAgain``."""
-
-    #: The hooks that must stay calls, by their code, each with whether it returns something.
-    opaque_hooks: dict[Hashable, bool] = field(default_factory=dict)
-    #: The leaves and boxes that change the lists or dicts which they are given.
-    changers: set[Any] = field(default_factory=set)
-    #: The attributes that one path assigns, and that some path had taken for fixed.
-    varying: set[tuple[nn.Module, str]] = field(default_factory=set)
-    #: The places that make text of a traced value and do not print it.
-    unprinted_text: set[Hashable] = field(default_factory=set)
-    #: Whether the model asks if two inputs are one tensor, which they are in the example.
-    compares_inputs: bool = False
-    #: Whether it changes an object that the example has in several places.
-    shares_inputs: bool = False
-    #: The plain objects that each call sets up anew, by ``id``, with the attributes it assigns.
-    reset_objects: dict[int, tuple[Any, list[str]]] = field(default_factory=dict)
-    #: The arguments that the model reads, and that so get no ``TracedObject``.
-    plain_arguments: set[str] = field(default_factory=set)
-    #: For each argument that may need no guard on its kind, whether some run needs one.
-    guarded_arguments: dict[str, bool] = field(default_factory=dict)
-
-
 class Capture:
     """The model, the dry run around it, and what is known of them so far."""
 
@@ -97,11 +74,13 @@ class Capture:
         self.given_mode = Mode(None, torch.is_grad_enabled())
         self.first_line = _first_line(self.function)
         self.editor = GraphEditor(tracer, names)
-        self.lessons, self.asked = Lessons(), AskedFlags()
+        self.lessons, self.asked = self.search.lessons, AskedFlags()
         #: The modules that were traced through.
         self.opened: set[nn.Module] = set()
         #: The leaves whose plain attributes the graph reads, even if it does not call them.
         self.read_leaves: set[nn.Module] = set()
+        #: Whether a node runs the user's own Python, which may change what traced code has read.
+        self.calls_python = False
         #: For each class, the attributes that its leaves assign.
         self.leaf_attributes: dict[type, set[str]] = {}
         #: Is called at the end, so that what the model's caches keep does not keep all this alive.
@@ -111,8 +90,13 @@ class Capture:
         self._patch_for_this_model()
         dry_run.watch(self.model)
         dry_run.watch(self.function, "the function")
-        self.functions = ModelFunctions(dry_run, self._patch_autowrapped)
+        self.functions = ModelFunctions(
+            dry_run, self._patch_autowrapped, self.lessons.missed_places
+        )
         self.functions.prepare(self.function)
+        self.candidates = Candidates(
+            self.model, self.function, names, dry_run, self.functions, self.search.is_inlined
+        )
         self.flags = TrainingFlags(self.model, names, dry_run)
 
     def is_in_leaf(self, module: nn.Module) -> bool:

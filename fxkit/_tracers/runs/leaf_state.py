@@ -151,6 +151,7 @@ class LeafStateCheck:
         roots = self._callees(op, target, args)
         if not roots:
             return []
+        self._capture.calls_python = True
         reachable, members = self._reachable_from(roots)
         self._leafs_own = members.keys() if op == "call_module" else ()
         for place in reachable.places:

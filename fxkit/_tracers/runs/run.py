@@ -20,7 +20,7 @@ from torch import fx, nn
 from fxkit._boxes.marks import box_of
 from fxkit._compat.cpython.monitoring import UNKNOWN, CallMonitor
 from fxkit._errors import FxkitError, TraceError
-from fxkit._objects.thread import this_thread, thread_state
+from fxkit._objects.thread import thread_state
 from fxkit._tracers.recording.arguments import Arguments, Values
 from fxkit._tracers.recording.call_stack import CallStack, Scope, scope_of
 from fxkit._tracers.recording.errors import Obstacles, StartAgain, explain_failure
@@ -55,7 +55,7 @@ class Run(abc.ABC):
         observers = Observers(capture.tracer, self, monitor)
         stack = CallStack(capture.policy.overrides)
         leaf_for = functools.partial(
-            capture.search.leaf_for, capture, is_other_mode=mode != capture.given_mode
+            capture.search.leaf_for, capture.candidates, is_other_mode=mode != capture.given_mode
         )
         obstacles = Obstacles(leaf_for, are_kept=capture.search.is_on)
         recorder = GraphRecorder(
@@ -388,8 +388,6 @@ class Run(abc.ABC):
         if not self.recorder.stack.is_model_frame(frame):
             return
         if not self.capture.functions.has_started(frame.f_code):
-            if this_thread.ran is not None:
-                this_thread.ran[frame.f_code] = frame.f_globals
             with self.recorder.paused():
                 for function in self.capture.functions.on_start(frame):
                     self._on_direct_call(function, UNKNOWN)

@@ -1,6 +1,6 @@
 """Decide how often the model runs, and merge the graphs of those runs. No other file runs it.
 
-For each example, in each mode that the model asks about, ``_Attempt.settled_runs`` makes:
+For each example, in each mode that the model asks about, ``Schedule.settled_runs`` makes:
 
 ====  ===========================================================================================
 runs  when
@@ -13,7 +13,7 @@ runs  when
 
 Two paths of which one sets what the other does not cost three more, to see that they do not affect
 each other. A refusal costs one more, for its line. A ``StartAgain`` repeats all that came before
-it; each adds to ``capture.lessons`` or prepares a function, so there are few.
+it.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,15 +30,16 @@ from torch import fx
 from fxkit._errors import TraceError
 from fxkit._objects.places import Place
 from fxkit._objects.state_changes import Change
+from fxkit._objects.walk import walk
 from fxkit._tracers.assembly.examples import merge_examples
 from fxkit._tracers.assembly.modes import ModeFlag, ModeGraph, merge_modes
+from fxkit._tracers.auto_leaves.search import Following
 from fxkit._tracers.recording.errors import KEEP_WHOLE, StartAgain
 from fxkit._tracers.recording.node_meta import drop_unused_helpers
 from fxkit._tracers.runs import blame, second_run
 from fxkit._tracers.runs.capture import Capture
 from fxkit._tracers.runs.modes import AskedFlags, Mode
 from fxkit._tracers.runs.run import MakeRun, Run
-from fxkit._tracers.runs.search import Following
 from fxkit._tracers.runs.second_run import DrawWatch, PlaceWatch, Settings
 
 _WARM_UP = (
@@ -55,13 +56,6 @@ class _Path(NamedTuple):
     settings: Settings
 
 
-def record_graph(capture: Capture, examples: Callable[[], Sequence[MakeRun]]) -> fx.Graph:
-    """The graph for all examples in all modes. The model is as it was afterwards."""
-    while True:
-        with contextlib.suppress(StartAgain):
-            return _Attempt(capture, examples()).record()
-
-
 def record_alone(capture: Capture, make_run: MakeRun, *, is_trial: bool) -> fx.Graph:
     """The graph of one run in the present mode, which is only to be looked at.
 
@@ -74,11 +68,11 @@ def record_alone(capture: Capture, make_run: MakeRun, *, is_trial: bool) -> fx.G
         return run.graph if is_trial else _executed(run).graph
 
 
-class _Attempt:
-    """All runs of a trace, unless one of them raises ``StartAgain``."""
+class Schedule:
+    """The runs of one attempt at a trace."""
 
     def __init__(self, capture: Capture, examples: Sequence[MakeRun]) -> None:
-        capture.asked = AskedFlags()
+        capture.asked = AskedFlags()  # A trial may have asked.
         self._capture, self._examples = capture, examples
         self._given = capture.given_mode
         self._paths: list[_Path] = []
@@ -87,6 +81,7 @@ class _Attempt:
         self._outcomes: dict[Mode, fx.Graph | Exception] = {}
 
     def record(self) -> fx.Graph:
+        """The graph for all examples in all modes. The model is as it was afterwards."""
         capture = self._capture
         self._outcomes[self._given] = self._graph_in(self._given)
         if capture.flags.train_does_more:
@@ -95,7 +90,8 @@ class _Attempt:
                 capture.asked.lines.setdefault(module, capture.first_line)
         while mode := self._next_mode():
             try:
-                self._outcomes[mode] = self._graph_in(mode)
+                is_wanted = capture.policy.traces_all_modes
+                self._outcomes[mode] = self._graph_in(mode) if is_wanted else TraceError()
             except Exception as error:  # Such as a loss that needs labels: that mode gets a guard.
                 self._outcomes[mode] = error
         self._check_assumptions()
@@ -152,6 +148,12 @@ class _Attempt:
         return runs
 
     def _check_second_call(self, make_run: MakeRun, first: Run, changes: list[Change]) -> None:
+        for change in changes:
+            made = (part for part in walk(change.new) if part not in self._capture.dry_run)
+            if any(isinstance(part, torch.nn.Parameter) for part in made):
+                self._capture.dry_run.undo()
+                last, what = make_run(first.mode, None), "The model makes new weights in `{}`."
+                raise self._refusal(last, PlaceWatch(last, [change.place]), what, _WARM_UP)
         mode, between = first.mode, self._capture.dry_run.python.again()
         second = _executed(make_run(mode, first))
         ongoing = second_run.ongoing_places(second, between)
@@ -261,13 +263,17 @@ def _executed(run: Run) -> Run:
         _report_obstacles(run)
         raise
     _report_obstacles(run)
+    if written := set[str]().union(*run.leaf_state.changed_names.values()):
+        for name in sorted(written & run.capture.functions.mentioned_names()):
+            what = f"A leaf or a box assigns `{name}`, and a graph would not read the new value."
+            raise run.recorder.refuse(what, "Return the value from that call instead.")
     return run
 
 
 def _report_obstacles(run: Run) -> None:
-    """With ``auto_leaves``, end the trace if the run has shown that it needs other leaves."""
-    capture = run.capture
-    capture.search.after_run(capture, run.recorder.obstacles.found, run.leaf_state.changed_names)
+    """Start again if the run has shown that ``auto_leaves`` needs other leaves."""
+    changed, mentioned = run.leaf_state.changed_names, run.capture.functions.mentioned_names
+    run.capture.search.after_run(run.recorder.obstacles.found, changed, mentioned)
 
 
 def _check_traced_objects(make_run: MakeRun, run: Run) -> None:

@@ -14,7 +14,6 @@ graph is right for every call. Each function here is given the runs that it need
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
@@ -67,31 +66,13 @@ def is_ongoing(run: Run, change: Change) -> bool:
         or change.new is ABSENT
     ):
         return True
-    return describe(change.old) != describe(change.new) or run.arguments.holds_data(change.new)
+    return describe(change.old) != describe(change.new) or run.arguments.holds_traced(change.new)
 
 
 def ongoing_places(second: Run, between: PythonState) -> list[Place]:
     """The places that the second run has changed again. ``between`` is from after the first."""
-    found = []
-    for place in between.changed_places():
-        changes = changes_in(place)
-        if any(is_ongoing(second, change) for change in changes):
-            found.append(place)
-        elif isinstance(place, Entries):
-            _warn_of_lost_gradients(second, changes)
-    return found
-
-
-def _warn_of_lost_gradients(run: Run, changes: list[Change]) -> None:
-    """A penalty on the weights passes for a cache, since no input affects it."""
-    for change in changes:
-        held = () if is_replayed(run, change) else run.arguments.contents(change.new)
-        if any(isinstance(value, Tensor) and value.grad_fn is not None for value in held):
-            warnings.warn(
-                f"The model leaves a differentiable tensor in `{change.name}` on every call, and "
-                "the graph does not. If a loss needs it, return it or assign it to an attribute.",
-                stacklevel=1,
-            )
+    changed = between.changed_places()
+    return [place for place in changed if any(is_ongoing(second, c) for c in changes_in(place))]
 
 
 def settled_attributes(first: Run, later: Run) -> set[Attribute]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from fxkit._tracers.example.values.arithmetic import Arithmetic
 from fxkit._tracers.example.values.decisions import Decisions
@@ -71,7 +71,7 @@ class ExampleValues:
 
     def stand_in_for(self, source: Source) -> TracedObject:
         self.sources.append(source)
-        self.has_stand_ins |= not isinstance(source.value, nn.Module)
+        self.has_stand_ins |= not callable(source.value)
         return TracedObject(source)
 
     def release_objects(self) -> None:

@@ -39,6 +39,8 @@ def copy_of_input(tensor: Tensor) -> Tensor:
         copy.requires_grad_()
         with torch.enable_grad():
             copy = copy if tensor.is_leaf else copy.clone()
+    if type(tensor) is nn.Parameter:
+        copy = nn.Parameter(copy, tensor.requires_grad)
     vars(copy).update(vars(tensor))
     return copy
 

@@ -19,9 +19,8 @@ from typing import Any
 
 import torch
 
+from fxkit._compat.cpython import rewriting
 from fxkit._compat.cpython.bytecode import IdentityTest
-from fxkit._compat.cpython.identity import with_identity_test
-from fxkit._compat.cpython.rewriting import with_stand_ins
 from fxkit._compat.tracing import torch_assert
 from fxkit._tracers.recording.interception.listener import active, recording
 
@@ -95,4 +94,4 @@ def has_stand_in(value: object) -> bool:
 
 def rewritten(code: CodeType, scope: dict[str, Any]) -> CodeType:
     """The code with stand-ins, or the very same if it needs none."""
-    return with_identity_test(with_stand_ins(code, scope, _STAND_INS), _IDENTITY_TEST)
+    return rewriting.rewritten(code, scope, _STAND_INS, _IDENTITY_TEST)

@@ -14,13 +14,15 @@ from __future__ import annotations
 import functools
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from fxkit._compat.cpython.rewriting import original_of
 from fxkit._errors import is_installed, is_user_file
 from fxkit._objects.dry_run import DryRun
 from fxkit._objects.functions import cell_value, mentioned_names, nested_code
+from fxkit._objects.reads import CodeThatRan
 from fxkit._tracers.recording.interception import call_sites, patches
 
 #: Functions that some trace has missed. Later ones prepare them at once, and need not start again.
@@ -30,8 +32,13 @@ _once_missed: weakref.WeakSet[FunctionType] = weakref.WeakSet()
 class ModelFunctions:
     """The functions that one trace has prepared and seen."""
 
-    def __init__(self, dry_run: DryRun, on_prepare: Callable[[FunctionType], None]) -> None:
-        self._dry_run, self._on_prepare = dry_run, on_prepare
+    def __init__(
+        self, dry_run: DryRun, on_prepare: Callable[[FunctionType], None], tried: set[Hashable]
+    ) -> None:
+        """``tried`` holds the places of the code for which the trace has started again."""
+        self._dry_run, self._on_prepare, self._tried = dry_run, on_prepare, tried
+        #: The code that has been traced through, as it was before it was rewritten.
+        self.ran = CodeThatRan()
         #: By the ``id`` of their code, both as it was and as it is now.
         self._prepared: dict[int, FunctionType] = {}
         self._done: set[FunctionType] = set()
@@ -41,7 +48,6 @@ class ModelFunctions:
         self._sharing: dict[int, tuple[CodeType, list[FunctionType]]] = {}
         self._behind_partials: dict[int, list[Any]] = {}
         self._missed: list[CodeType] = []
-        self._tried: set[tuple[str, int, str]] = set()
         #: The code of the functions that the dry run watches, and how many of them are in there.
         self._watched: set[int] = set()
         self._watched_count = 0
@@ -101,6 +107,8 @@ class ModelFunctions:
         if id(code) in self._started:
             return self._behind_partials.get(id(code), [])
         self._started[id(code)] = code
+        if "_tuple_new" not in scope:  # As a named tuple has.
+            self.ran[original_of(code)] = scope
         self._nested.update(map(id, nested_code(code)))
         if call_sites.rewritten(code, scope) is not code:
             self._missed.append(code)
@@ -123,8 +131,6 @@ class ModelFunctions:
         # One that was prepared after it had started has other code by now, so no search finds it.
         found = [*functions_with(new), *filter(None, map(self.function_of, new))]
         self._tried.update(places.values())
-        for function in found:
-            self.prepare(function)
         _once_missed.update(found)
         return bool(found)
 

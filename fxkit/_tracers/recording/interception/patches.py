@@ -18,7 +18,7 @@ import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 from torch import nn
@@ -292,6 +292,24 @@ def _patch_messages(patches: Patches) -> None:
         intercept(patches, logging.Logger, level, log)
     intercept(patches, torch.autograd.profiler.record_function, "__init__", report)
     intercept(patches, torch, CHECK_WITH, check)
+    patches.set(sys, "stderr", _ErrorStream(sys.stderr))
+
+
+class _ErrorStream:
+    """Stands in for ``sys.stderr``. What traced code itself writes there becomes a print."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        listener = recording()
+        if listener is None or not listener.recorder.stack.is_model_frame(sys._getframe(1)):
+            return self._stream.write(text)
+        listener.text.print(text, end="", file=sys.stderr)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def _patch_imports(patches: Patches) -> None:
