@@ -143,3 +143,19 @@ def checked_kwargs(kwargs: object) -> dict[str, Any]:
 def first_line(error: BaseException) -> str:
     """An error's type, and the first line of its message."""
     return f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+
+
+def checked_examples(examples: Any) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+    """The ``args`` and ``kwargs`` of each of ``more_examples=``."""
+    if not isinstance(examples, list | tuple) or not all(map(_is_pair, examples)):
+        raise FxkitError("more_examples= takes a list of (args, kwargs) pairs, as in [((x,), {})].")
+    return [(checked_args(args), checked_kwargs(kwargs)) for args, kwargs in examples]
+
+
+def _is_pair(example: Any) -> bool:
+    return (
+        isinstance(example, tuple | list)
+        and len(example) == 2
+        and isinstance(example[0], tuple | list | None)
+        and isinstance(example[1], Mapping | None)
+    )

@@ -1,7 +1,7 @@
 """``fxkit.aot_graphs``: trace a model's training step into one joint graph, and split that.
 
 The model runs only here, on fake tensors. Whatever it does then besides calling operators, such as
-printing or counting, would be missing from every step, and ``effects.py`` refuses it.
+printing or counting, would be missing from every step, and is refused.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxkit._aot.calling import CallingConvention, InputLayout, flatten_inputs, state_of, traits_of
-from fxkit._aot.effects import FIX, StepEffects
-from fxkit._aot.functional import FunctionalModel, move_lines_to_stack_traces
+from fxkit._aot.functional import FIX, FunctionalModel, move_lines_to_stack_traces, watching_effects
 from fxkit._aot.graphs import AotGraphs
 from fxkit._aot.split import split
 from fxkit._boxes.ops.infer.metadata import current_autocast
 from fxkit._compat.dispatch import FakeTensor, FakeTensorMode, storage_id
 from fxkit._errors import FxkitError, TraceError, checked_args, checked_kwargs, user_line
+from fxkit._tracers.judge import lost_notes, lost_state
 
 
 def aot_graphs(
@@ -66,8 +66,7 @@ def aot_graphs(
     module = nn.Module() if owner is None else owner
     state = state_of(module)
     given = flatten_inputs(model, args, kwargs)
-    effects = StepEffects(model, args, kwargs)
-    function = FunctionalModel(model, module, given.tree, loss_index, effects)
+    function = FunctionalModel(model, module, given.tree, loss_index)
     forward = model.forward if isinstance(model, nn.Module) else model
     with _explaining_dynamic_shapes():
         mode, fake_args, fake_kwargs = aot.fake_inputs(forward, args, kwargs, dynamic_shapes)
@@ -76,10 +75,13 @@ def aot_graphs(
         inputs = flatten_inputs(model, fake_args, fake_kwargs).tensors
         inputs = [_dense_fake(mode, tensor) for tensor in inputs]
         fakes = [*(_fake(mode, tensor) for tensor in state.values()), *inputs]
-        with effects.watching():  # For backward. Each run of forward has a watch of its own.
+        with watching_effects(
+            function.changes, model, args, kwargs
+        ):  # For backward. Each run of forward has a watch of its own.
             joint = aot.joint_graph(function, mode, fakes, dict(decompositions or {}) or None)
 
-    effects.refuse_changes()
+    for change in lost_notes(function.changes, model, args, kwargs):
+        raise lost_state(change.name)
     _refuse_frozen_state(joint.module, state)
     if not joint.gradients and owner is None:
         raise FxkitError(

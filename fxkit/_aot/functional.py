@@ -7,9 +7,10 @@ Only the loss keeps its gradient, so that the joint graph has one backward.
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -18,7 +19,6 @@ import torch.fx.traceback
 from torch import Tensor, fx, nn
 
 from fxkit._aot.calling import state_of
-from fxkit._aot.effects import StepEffects
 from fxkit._boxes.ops.flatten.tree import (
     SINGLE,
     Flattened,
@@ -33,6 +33,8 @@ from fxkit._compat.patching import Patches
 from fxkit._compat.watching import skip_frames_under_dynamo
 from fxkit._errors import FxkitError, TraceError, format_line, is_user_file, user_line
 from fxkit._lowering.calls import call_node_by_node
+from fxkit._objects.dry_run import dry_run
+from fxkit._objects.state_changes import Change
 
 #: The descriptor of ``tensor.data``, whose ``__get__`` and ``__set__`` reach function modes.
 _DATA = vars(Tensor.__base__)["data"]
@@ -49,7 +51,6 @@ class FunctionalModel:
         module: nn.Module,
         inputs: Tree,
         loss_index: int,
-        effects: StepEffects,
     ) -> None:
         self._model, self._state = model, state_of(module)
         #: Each entry of a module's dicts of parameters and buffers. Tied weights have several.
@@ -60,7 +61,9 @@ class FunctionalModel:
             for name, tensor in table.items()
             if tensor is not None
         ]
-        self._inputs, self._loss_index, self._effects = inputs, loss_index, effects
+        self._inputs, self._loss_index = inputs, loss_index
+        #: What the calls have done to Python state.
+        self.changes: list[Change] = []
         #: The structure of the model's result, and the position of the loss among its leaves.
         self.result: Tree = SINGLE
         self.loss = 0
@@ -72,7 +75,7 @@ class FunctionalModel:
         traced = dict(zip(map(id, self._state.values()), old_state, strict=True))
         args, kwargs = self._inputs.build(UnflattenContext(inputs))
         # `torch.func.functional_call` fails to put back a module that has two names.
-        with self._effects.watching(args, kwargs), Patches() as patches:
+        with watching_effects(self.changes, self._model, args, kwargs), Patches() as patches:
             for table, name, tensor in self._slots:
                 patches.set_item(table, name, traced[id(tensor)])
             with _TracingMode(traced, sys._getframe()):
@@ -204,3 +207,27 @@ def move_lines_to_stack_traces(joint: fx.GraphModule) -> None:
             node.stack_trace = next(filter(None, sources), None)
         if custom:
             node.meta["custom"] = custom
+
+
+FIX = "make that code a box, with fxkit.wrap or a Registry, or pass fxkit.trace(model, args)."
+
+
+@contextlib.contextmanager
+def watching_effects(changes: list[Change], *roots: object) -> Iterator[None]:
+    """A dry run that refuses prints and draws, and adds its changes of Python state to a list."""
+    with dry_run(*roots, on_fakes=True) as run:
+        yield
+        if line := run.printed.strip().partition("\n")[0]:
+            raise TraceError(
+                f"The model prints {line!r}, which its graphs would not. To keep that, {FIX}"
+            )
+        if run.draws.from_python:
+            raise TraceError(
+                f"The model draws from Python's or NumPy's generator. To keep that, {FIX}"
+            )
+        if run.draws.from_torch:  # An operator on fake tensors draws nothing.
+            raise TraceError(
+                "The model seeds PyTorch's generator, which its graphs would not. Seed it "
+                "before each step instead."
+            )
+        changes += run.changes()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import types
@@ -9,6 +10,7 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -111,3 +113,10 @@ def contents(module: nn.Module) -> list[Any]:
     for table in filter(None, _tables_of(state)):
         found += (*table, *table.values())
     return found
+
+
+def with_state(
+    model: nn.Module, tensors: dict[str, Tensor]
+) -> contextlib.AbstractContextManager[Any]:
+    """A block in which a module has other parameters and buffers, as in ``functional_call``."""
+    return torch.nn.utils.stateless._reparametrize_module(model, tensors, tie_weights=True)

@@ -6,7 +6,8 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     FakeTensorMode,
 )
+
+from fxkit._compat.patching import Patches
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 #: Stands in for a size that depends on a tensor's data.
@@ -36,12 +39,14 @@ def hint(value: Any) -> Any:
     return value.node.hint if isinstance(value, Symbolic) else value
 
 
-def estimate(value: Any) -> int:
-    """A likely value of a size, which is enough to tell the order of strides."""
+def estimate(value: Any, unknown: int = LIKELY_SIZE) -> Any:
+    """The value that a number has in the example, with ``unknown`` for what depends on data."""
     if (example := hint(value)) is not None:
-        return int(example)
-    formula = value.node.expr
-    return int(formula.subs(dict.fromkeys(formula.free_symbols, LIKELY_SIZE)))
+        return example
+    env = value.node.shape_env
+    formula = value.node.expr.xreplace(env.backed_var_to_val | env.real_tensor_prop_unbacked_vals)
+    kind = float if isinstance(value, torch.SymFloat) else int
+    return kind(formula.subs(dict.fromkeys(formula.free_symbols, unknown)))
 
 
 def variable(index: int) -> Any:
@@ -240,8 +245,59 @@ def with_hint(number: Any, example: Any) -> Any:
 
     The export notes each such use as an assertion.
     """
-    if isinstance(number, Symbolic) and hasattr(number, "node") and number.node.hint is None:
+    if type(number) in (torch.SymInt, torch.SymFloat) and number.node.hint is None:
         number.node.shape_env.set_real_tensor_prop_unbacked_vals(number.node.expr, example)
         if isinstance(number, torch.SymInt) and example >= 0:
             torch._check(number >= 0)
     return number
+
+
+def note_fixed_floats(patches: Patches, note: Callable[[torch.SymFloat], None]) -> None:
+    """Have ``note`` called with each symbolic float that is replaced with its example."""
+    from torch.fx.experimental.sym_node import SymNode
+
+    original = SymNode.guard_float
+
+    def guard_float(node: SymNode, *place: Any) -> Any:
+        note(torch.SymFloat(node))
+        return original(node, *place)
+
+    patches.set(SymNode, "guard_float", guard_float)
+
+
+def is_settled_from_two(condition: Any) -> bool:
+    """Whether a condition has one answer for all sizes of 2 or more, as ``n * m > m`` has."""
+    import sympy
+
+    if not isinstance(condition, sympy.Rel) or not isinstance(condition.lhs, sympy.Expr):
+        return isinstance(condition, bool)
+    from_two = {s: sympy.Dummy(integer=True, nonnegative=True) + 2 for s in condition.free_symbols}
+    difference = (condition.lhs - condition.rhs).xreplace(from_two)
+    return difference.is_polynomial() and not condition.func(difference.expand(), 0).free_symbols
+
+
+@contextlib.contextmanager
+def without_logging() -> Iterator[None]:
+    """A block in which an export does not report each use of ``with_hint``, nor a size of 1."""
+    from torch._export import non_strict_utils
+    from torch.fx.experimental import symbolic_shapes
+
+    with Patches() as patches:
+        for module in symbolic_shapes, non_strict_utils:
+            patches.set(module.log, "disabled", True)
+        yield
+
+
+def export_for_all_paths(*args: Any, **options: Any) -> Any:
+    """``torch.export.export``, with no guard for a size that only decides the length of a slice.
+
+    Such a guard would keep out the inputs of every path but the example's. In that mode export
+    also guards that sizes are not 1, which it otherwise just assumes, so those guards are dropped.
+    """
+    from torch.fx.experimental import _config
+
+    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        program = torch.export.export(*args, **options)
+    not_one = re.compile(r".* != 1|\(?(\d+) ?\*.* != \1")
+    program._guards_code = [code for code in program._guards_code if not not_one.fullmatch(code)]
+    return program

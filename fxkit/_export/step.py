@@ -12,7 +12,6 @@ After the call it takes them apart again, and returns what differs.
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -24,14 +23,16 @@ from fxkit._boxes.ops.flatten.constants import same_constant
 from fxkit._boxes.ops.flatten.parameters import schema_names
 from fxkit._boxes.ops.flatten.state import CallFlattener
 from fxkit._boxes.ops.flatten.tree import Constant, Path, Slot, Tree, UnflattenContext, Unsupported
-from fxkit._compat import dispatch, shapes
+from fxkit._compat import dispatch
 from fxkit._errors import FxkitError, first_line, user_line
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.equality import is_same
 from fxkit._objects.functions import signature_of_function
-from fxkit._objects.state_changes import ABSENT
+from fxkit._objects.state_changes import ABSENT, Change
 from fxkit._objects.structure import attributes_of, is_structure
+from fxkit._tracers.judge import lost_notes, lost_state
 
+Tensors = dict[str, Tensor]
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat
 
 
@@ -70,10 +71,6 @@ class FlatArguments(CallFlattener):
             )
         return tree
 
-    def tensors(self) -> dict[str, Tensor]:
-        """The values, with a tensor for each number."""
-        return {name: _as_tensor(value) for name, value in self.values.items()}
-
     def around(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
         """New arguments with these values in them, and the objects that have been made for that."""
         leaves = list(self.leaves)
@@ -84,40 +81,50 @@ class FlatArguments(CallFlattener):
         return arguments, list(context.objects.values())
 
 
-def _as_tensor(value: Any) -> Tensor:
+def set_forward(
+    module: nn.Module, function: Callable[[dict[str, Any]], Tensors], names: Collection[str]
+) -> None:
+    """Give a module a parameter for each name, since an export's guards cannot read ``**kwargs``."""
+
+    def forward(*args: Any, **kwargs: Any) -> Tensors:
+        return function(dict(zip(names, args, strict=False)) | kwargs)
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    vars(forward)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in names])
+    vars(module)["forward"] = forward
+
+
+def as_tensor(value: Any) -> Tensor:
+    """A tensor as it is, and a number as a tensor with no dimensions."""
     dtype = torch.int64 if isinstance(value, int | torch.SymInt) else torch.float64
     return value if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=dtype)
 
 
 class Step(nn.Module):
-    """A model that takes and returns flat dicts of tensors."""
+    """A model that takes named tensors and numbers, and returns a flat dict of tensors."""
 
     def __init__(
         self, model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
-        """It makes two dry runs of the model, to see what a call does to its arguments."""
+        """It makes up to two dry runs of the model, to see what a call does to its arguments."""
         super().__init__()
         self.model, self.training = model, getattr(model, "training", False)
         self._positional = _names_of_positions(model, len(args))
         arguments = self._named(args, kwargs)
         self._numbers: set[str] = set()
         self._written: set[str] = set()
-        self._observe(FlatArguments(arguments))
+        lost_notes(self._observe(FlatArguments(arguments)), model, args, kwargs)
         self._example = FlatArguments(arguments, self._numbers)
-        self.inputs = self._example.tensors()
-        # Each input needs a parameter of its own, since the guards of an export cannot read `**kwargs`.
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        self.forward = functools.partial(Step._forward, self)  # type: ignore[method-assign]
-        self.forward.__signature__ = inspect.Signature(
-            [inspect.Parameter(n, kind) for n in self.inputs]
-        )  # type: ignore[attr-defined]
+        #: The example's tensors, and the numbers that a call changes.
+        self.values = self._example.values
+        set_forward(self, self._step, self.values)
 
-    def inputs_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The inputs for another call, which must differ from the example only in those."""
+    def values_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The values of another call, which may differ from the example only in those."""
         other = FlatArguments(self._named(args, kwargs), self._numbers)
         for path in _changed(self._example, other):
             raise FxkitError(f"The examples differ in {path}, which is no input of the program.")
-        return other.tensors()
+        return other.values
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return dict(zip(self._positional, args, strict=True)) | dict(kwargs)
@@ -126,18 +133,23 @@ class Step(nn.Module):
         kwargs = {name: v for name, v in arguments.items() if name not in self._positional}
         return self.model(*(arguments[name] for name in self._positional), **kwargs)
 
-    def _observe(self, example: FlatArguments) -> None:
-        """Find the numbers that a call changes and the tensors that it writes to. Refuse the rest."""
+    def _observe(self, example: FlatArguments) -> list[Change]:
+        """Find the numbers that a call changes in its arguments, and the tensors that it writes to.
+
+        Returns what it changes in the model.
+        """
         copies = {name: value.detach().clone() for name, value in example.values.items()}
         arguments = example.around(copies)[0]
-        with dry_run(self.model), torch.no_grad():
+        with dry_run(self.model) as run, torch.no_grad():
             try:
                 self._call(arguments)
             except Exception as error:
                 raise FxkitError(
                     f"The model fails on the example ({first_line(error)}).\n{user_line(error)}"
                 ) from error
-            after = FlatArguments(arguments)
+            if run.draws.from_python:
+                raise lost_state("Python's or NumPy's generator")
+            after, changes = FlatArguments(arguments), run.changes()
             self._written = {name for name, value in copies.items() if dispatch.version(value)}
             changed = _changed(example, after)
             self._numbers = {
@@ -152,10 +164,11 @@ class Step(nn.Module):
                         f"Each call changes {path}, which is neither a tensor nor a number, so no "
                         "program can pass it on. Keep that state in a tensor of a fixed place."
                     )
+        return [change for change in changes if not change.adds_a_hook]
 
-    def _forward(self, *args: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
-        inputs = dict(zip(self.inputs, args, strict=False)) | inputs
-        given = {name: self._given(name, tensor) for name, tensor in inputs.items()}
+    def _step(self, values: dict[str, Any]) -> Tensors:
+        # The program itself writes to no input.
+        given = {name: x.clone() if name in self._written else x for name, x in values.items()}
         arguments, objects = self._example.around(given)
         results = dict(_tensors_in(self._call(arguments), "", set(map(id, objects))))
         names = schema_names([path or "result" for path in results])
@@ -166,15 +179,8 @@ class Step(nn.Module):
                 or name in self._written
                 or not isinstance(value, Tensor)
             ):
-                outputs[f"{name}_next"] = _as_tensor(value)
+                outputs[f"{name}_next"] = as_tensor(value)
         return outputs
-
-    def _given(self, name: str, tensor: Tensor) -> Any:
-        """What the model gets for an input. The program itself writes to none."""
-        example = self._example.values[name]
-        if isinstance(example, Tensor):
-            return tensor.clone() if name in self._written else tensor
-        return shapes.with_hint(tensor.item(), example)
 
 
 def _changed(before: FlatArguments, after: FlatArguments) -> list[str]:
@@ -197,7 +203,7 @@ def _names_of_positions(model: Any, count: int) -> list[str]:
 def _tensors_in(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
     """The tensors and numbers of a result by their paths, but for those in the objects ``seen``."""
     if isinstance(value, (Tensor, *_NUMBERS)) and not isinstance(value, bool):
-        yield path, _as_tensor(value)
+        yield path, as_tensor(value)
     elif is_structure(value) and id(value) not in seen:
         seen.add(id(value))
         if isinstance(value, tuple | list):

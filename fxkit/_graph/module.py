@@ -23,6 +23,7 @@ from typing import Any
 import torch
 import torch.fx.traceback
 from torch import fx, nn
+from torch.export import ExportedProgram
 
 from fxkit._compat.tracing import MEMBERS
 from fxkit._graph.pickling import copy_graph, graph_from_state, graph_state
@@ -315,3 +316,21 @@ def copy_attributes(source: nn.Module, target: nn.Module, copies: dict[int, Any]
         elif id(value) not in copies and kind in (list, set):
             copies[id(value)] = kind(map(swap, value))
         vars(target)[name] = swap(value)
+
+
+def program_like(program: ExportedProgram, module: fx.GraphModule) -> ExportedProgram:
+    """An exported program like another, with this graph module."""
+    result = ExportedProgram(
+        root=module,
+        graph=module.graph,
+        graph_signature=copy.deepcopy(program.graph_signature),
+        state_dict=dict(program.state_dict),
+        range_constraints=dict(program.range_constraints),
+        module_call_graph=copy.deepcopy(program.module_call_graph),
+        example_inputs=program.example_inputs,
+        constants=dict(program.constants),
+        verifiers=program.verifiers,
+    )
+    # The constructor takes none of the conditions on the inputs' sizes.
+    vars(result).update({key: value for key, value in vars(program).items() if "guards" in key})
+    return result

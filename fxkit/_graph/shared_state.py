@@ -15,12 +15,13 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from fxkit._compat.aot.backends import recompile_unless
+from fxkit._compat.modules import MEMBERS
 from fxkit._compat.tracing import constant_under_dynamo
 from fxkit._errors import FxkitError, GuardError, user_line
 from fxkit._objects.reads import Reads
@@ -39,13 +40,8 @@ class Watched(NamedTuple):
     #: Completes "Capture it again:", such as ``"call fxkit.trace"``.
     remedy: str
 
-    def check(self) -> None:
-        for name, _ in self.reads.changes(self.roots):
-            raise GuardError(
-                f"This graph was captured before a change to {name}, and would go on without it. "
-                f"Undo the change, pass the value as an argument, or {self.remedy} again.\n"
-                f"{user_line()}".rstrip()
-            )
+    #: Whether the graph has all the members that were read in its copies of the modules.
+    is_a_trace: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,8 +67,12 @@ class SharedState:
 
     def check(self) -> None:
         """Raise ``GuardError`` after a change, and follow the model's ``train()`` or ``eval()``."""
-        for watched in self.watched:
-            watched.check()
+        for name, remedy in self._changes():
+            raise GuardError(
+                f"This graph was captured before a change to {name}, and would go on without it. "
+                f"Undo the change, pass the value as an argument, or {remedy} again.\n"
+                f"{user_line()}".rstrip()
+            )
         if not self._has_its_modes():
             for (module, twin), before in zip(self.twins, self._modes, strict=True):
                 twin.training = twin.training if module.training == before else module.training
@@ -80,7 +80,18 @@ class SharedState:
 
     def holds(self) -> bool:
         """Whether ``check`` would do nothing."""
-        return self._has_its_modes() and not any(w.reads.changes(w.roots) for w in self.watched)
+        return self._has_its_modes() and not any(self._changes())
+
+    def _changes(self) -> Iterator[tuple[str, str]]:
+        for roots, reads, remedy, is_a_trace in self.watched:
+            changes = reads.changes(roots, self._uses) if is_a_trace else reads.changes(roots)
+            yield from ((change.name, remedy) for change in changes)
+
+    def _uses(self, member: object) -> bool:
+        """False for a member of the model that has been replaced in the graph too, as by ``to``."""
+        tables = (vars(twin)[name] for _, twin in self.twins for name in MEMBERS)
+        held = [*dict(self.twins), *(value for table in tables for value in table.values())]
+        return member is not None and any(member is value for value in held)
 
     def _has_its_modes(self) -> bool:
         return self._modes == [module.training for module, _ in self.twins]

@@ -30,6 +30,7 @@ from torch import Tensor, nn
 
 from fxkit._compat.cpython.monitoring import CallMonitor
 from fxkit._compat.modules import CALL_HOOKS, CHILDREN, MEMBERS, NO_HOOKS, PARAMETERS
+from fxkit._compat.tracing import is_script_module
 from fxkit._errors import is_installed, is_user_file
 from fxkit._objects.equality import ATOMS, is_immutable, is_same
 from fxkit._objects.functions import (
@@ -139,14 +140,25 @@ class Reads:
         self._snapshot = _Snapshot(self, roots)
         self.unguarded = self._snapshot.unguarded
 
-    def changes(self, roots: Sequence[object]) -> list[Changed]:
-        """What differs from the snapshot. The roots stand where the first ones did."""
+    def changes(
+        self, roots: Sequence[object], is_in_use: Callable[[Any], bool] = lambda member: True
+    ) -> list[Changed]:
+        """What differs from the snapshot. The roots stand where the first ones did.
+
+        A parameter, a buffer or a child that has been replaced counts only if it ``is_in_use``.
+        """
         old = self._snapshot
         if old.is_intact(roots):
             return []
         new = _Snapshot(self, roots)
         ways = (way for way in old.values | new.values if self._differs(way, old, new))
-        found = [Changed(_label(way), old.values.get(way, ABSENT)) for way in ways]
+        found = [
+            Changed(_label(way), before)
+            for way in ways
+            if type(before := old.values.get(way, ABSENT)) is not _Weak
+            or way[-2] not in MEMBERS
+            or is_in_use(before())
+        ]
         if not found:  # Only equal values have taken the place of the old ones.
             self._snapshot = new
         return found
@@ -291,7 +303,7 @@ class _Snapshot:
         kind, reads = type(value), self._reads
         if (id(value), None) in reads._ignored or issubclass(kind, (Tensor, *LITERALS)):
             return False
-        if reads._copied and not reads._copied(value):
+        if is_script_module(value) or (reads._copied and not reads._copied(value)):
             return False
         if id(value) in reads._leaves:
             state = vars(value)

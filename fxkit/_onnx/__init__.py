@@ -32,8 +32,11 @@ def to_onnx(
 
     A box's node calls an ONNX function that holds its body, and has the box's
     :func:`attributes`. ``register_onnx``, or the ``symbolic`` of an ``autograd.Function``, gives
-    the nodes instead. Prints, effects and guards are left out, with a warning that names each
-    line. A failed export leaves ``path`` as it was.
+    the nodes instead. A guard becomes nodes that fail in the runtime. Prints and effects are left
+    out, with a warning that names each line. A failed export leaves ``path`` as it was.
+
+    A call that passes or returns objects, or has ``dynamic=True``, is exported as by
+    :func:`export`, and the file has that program's names.
 
     Args:
         model: A module, a function, a traced or lowered module, or an ``ExportedProgram``.

@@ -23,6 +23,8 @@ def as_tensor(value: Any) -> Tensor:
     """A tensor as it is, and a number as ONNX passes it."""
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, tuple | list):  # A shape.
+        return torch.stack(list(map(as_tensor, value)))
     return torch.scalar_tensor(value, dtype=_DTYPES[type(value)])
 
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -25,10 +24,11 @@ from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops.operator import Operator, operator_of
 from fxkit._boxes.registry import Registry
 from fxkit._compat import dynamo
-from fxkit._compat.export.onnx import note_fixed_floats, subclasses_of, tensor_tables
+from fxkit._compat.dispatch import tree_leaves
+from fxkit._compat.export.onnx import subclasses_of, tensor_tables
 from fxkit._compat.patching import Patches
-from fxkit._compat.tracing import is_known_to_hold
-from fxkit._errors import is_user_file, user_line
+from fxkit._errors import user_line
+from fxkit._export.branches import assert_branch, checking_branches, drop_needless_assertions
 from fxkit._graph.module import copy_graphs, graph_modules
 from fxkit._graph.runtime import apply_function
 from fxkit._graph.tags import OPAQUE, annotating, tags
@@ -37,17 +37,19 @@ from fxkit._lowering.lower import lower
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.places import Place
 from fxkit._objects.python_state import PythonState
+from fxkit._objects.state_changes import Change, Verdict, changes_in
+from fxkit._objects.structure import is_structure
 from fxkit._objects.thread import this_thread, thread_state
 from fxkit._onnx.examples import ExampleResults
 from fxkit._onnx.legacy import SymbolicCall, tensors_in
-from fxkit._onnx.state import ChangeLog, Example, are_caches, refuse_if_it_matters
 from fxkit._onnx.symbolics import Fragment, build_fragment, stand_in
+from fxkit._tracers.judge import lost_notes, lost_state
 
 #: The key, in ``node.meta["custom"]``, of the line that called a box.
 LINE = "fxkit.line"
 #: Is told what ONNX cannot hold, and the line that it comes from.
 Omit = Callable[[str, str], None]
-_OTHER_SIDE = "the other side of a branch on a size"
+Example = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 
 def prepared(model: fx.GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> nn.Module:
@@ -108,7 +110,7 @@ class Capture:
     ) -> None:
         """``example`` is the model with its arguments. ``can_run`` says that those are real."""
         self._example, self._opset, self._domains = example, opset, domains
-        self._can_run, self._draws_from_python = can_run, False
+        self._can_run = can_run
         self._examples, self._omit = examples, omit
         #: The graph knows a fragment by its number, which lasts as long as the fragment does.
         self._fragments: list[Fragment] = []
@@ -129,92 +131,37 @@ class Capture:
         The example is run only if there is a symbolic, and then before the export starts again:
         in its midst, the model's tensors are swapped for fake ones.
         """
-        log = ChangeLog()
-        with _symbolic_functions_as_boxes():
-            with log.watching(self._example[0]):
-                try:
-                    program = self._export_in_dry_run(export)
-                except _NeedsExample:
-                    self._examples.record()
-                    program = self._export_in_dry_run(export)
-            self._judge_state(log, program, functools.partial(self._export_in_dry_run, export))
+        model = self._example[0]
+        with _symbolic_functions_as_boxes(), _changes_in_calls_of(model) as changes:
+            try:
+                program = self._export_in_dry_run(export)
+            except _NeedsExample:
+                self._examples.record()
+                program = self._export_in_dry_run(export)
+        by_symbolics = {place.key for place in self._left_by_symbolics}
+        changes = [change for change in changes if change.place.key not in by_symbolics]
+        for change in lost_notes(changes, *self._example) if self._can_run else changes:
+            self._omit(f"the update of {change.name}", "")
+        drop_needless_assertions(program.graph_module)
         return program
 
     def _export_in_dry_run(self, export: Callable[[], ExportedProgram]) -> ExportedProgram:
-        with dry_run(*self._example, on_fakes=True) as run, self._as_tracer():
+        with (
+            dry_run(*self._example, on_fakes=True) as run,
+            checking_branches(small_sizes=True),
+            thread_state(tracer=self, printed=_NotingPrints(self._omit)),
+            Patches() as patches,
+        ):
+            for kind in Tensor, torch.SymFloat:
+                patches.set(kind, "__format__", _formatting_without_digits(kind.__format__))
             program = export()
-            self._draws_from_python = run.draws.from_python
+            if run.draws.from_python:
+                raise lost_state("Python's or NumPy's generator")
             if run.draws.from_torch:  # An operator on fake tensors draws nothing.
                 self._omit("the seeding of PyTorch's generator", "")
         for place in self._left_by_symbolics:
             place.restore()
         return program
-
-    def _judge_state(
-        self, log: ChangeLog, program: ExportedProgram, export: Callable[[], ExportedProgram]
-    ) -> None:
-        """Refuse, warn of or accept what the model has done to Python state; see ``state.py``."""
-        by_symbolics = {place.key for place in self._left_by_symbolics}
-        changes = [change for change in log.in_model if change.place.key not in by_symbolics]
-        if changes and self._can_run and are_caches(changes, self._example):
-            changes = []
-        suspects = [change.name for change in changes]
-        if self._draws_from_python:
-            suspects.append("Python's or NumPy's generator")
-            self._omit("a draw from Python's or NumPy's generator", "")
-        if suspects and self._can_run:
-            refuse_if_it_matters(suspects[0], self._example, program, export)
-        for change in *changes, *log.in_arguments:
-            self._omit(f"the update of {change.name}", "")
-
-    @contextlib.contextmanager
-    def _as_tracer(self) -> Iterator[None]:
-        """Be this thread's tracer. The patches leave every other thread's calls as they are.
-
-        The exporter drops the checks for what it has assumed of sizes, and has no hook for that.
-        """
-
-        thread = threading.get_ident()
-
-        def note_float() -> None:
-            if threading.get_ident() == thread:
-                self._omit("how a float argument follows a size", user_line())
-
-        with Patches() as patches:
-            for kind in Tensor, torch.SymInt, torch.SymFloat:
-                patches.set(kind, "__format__", _formatting_without_digits(kind.__format__))
-            for number in torch.SymBool, torch.SymInt:
-                patches.set(number, "__bool__", self._noting_branches(number.__bool__))
-            for method in "__repr__", "__format__":
-                patches.set(torch.SymInt, method, self._noting_text(getattr(torch.SymInt, method)))
-            note_fixed_floats(patches, note_float)
-            with thread_state(tracer=self, printed=_NotingPrints(self._omit)):
-                yield
-
-    def _noting_branches(self, original: Callable[[Any], bool]) -> Callable[[Any], bool]:
-        def truth(condition: Any) -> bool:
-            caller = sys._getframe(1).f_code.co_filename
-            if this_thread.tracer is self and is_user_file(caller):
-                is_bool = isinstance(condition, torch.SymBool)
-                self._note_if_open(condition if is_bool else condition != 0)
-            return original(condition)
-
-        return truth
-
-    def _noting_text(self, original: Callable[..., str]) -> Callable[..., str]:
-        """Text that is made of a dynamic size reads ``s0``, so nothing may be computed from it."""
-
-        def text(size: Any, *spec: str) -> str:
-            if this_thread.tracer is self and is_user_file(sys._getframe(1).f_code.co_filename):
-                self._omit("the digits of a dynamic size", user_line())
-            return original(size, *spec)
-
-        return text
-
-    def _note_if_open(self, condition: Any) -> None:
-        """Note a condition on sizes that is true for some inputs and false for others."""
-        if not (is_known_to_hold(condition) or is_known_to_hold(torch.sym_not(condition))):
-            self._omit(_OTHER_SIDE, user_line())
 
     def call_box(self, box: Box[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Put a call of a box into the graph that is being exported."""
@@ -227,8 +174,8 @@ class Capture:
             if tensors := call.result_tensors(example):
                 return stand_in(self.fragment(call, tensors), call, example)
         for value in (*args, *kwargs.values()):
-            if isinstance(value, torch.SymBool):
-                self._note_if_open(value)
+            if isinstance(value, torch.SymBool):  # The operator takes a plain one.
+                assert_branch(value, bool(value), user_line())
         # Export notes only the lines of methods named forward. A traced module brings its own.
         has_line = fx.traceback.get_current_meta().get("stack_trace")
         with thread_state(tracer=None), annotating({} if has_line else {LINE: user_line()}):
@@ -251,16 +198,60 @@ class Capture:
             yield
 
 
+class ReturnsObjects(BaseException):
+    """Ends the export of a model whose result holds an object that ``torch.export`` refuses."""
+
+
+def holds_objects(values: Any) -> bool:
+    """Whether an object that is no pytree, such as a cache, lies in some values."""
+    return any(map(is_structure, tree_leaves(values)))
+
+
+@contextlib.contextmanager
+def _changes_in_calls_of(model: nn.Module) -> Iterator[list[Change]]:
+    """Gives what this thread's latest call of a model has done to the model's Python state.
+
+    ``torch.export`` puts a module's attributes back, so the changes are read as the call ends.
+    """
+    thread, states, changes = threading.get_ident(), list[PythonState](), list[Change]()
+
+    def before(model: nn.Module, args: Any) -> None:
+        if threading.get_ident() == thread:  # Export keeps notes in the attributes of tensors.
+            states.append(PythonState(model, into=lambda value: not isinstance(value, Tensor)))
+
+    def after(model: nn.Module, args: Any, result: Any) -> None:
+        if threading.get_ident() == thread:
+            if holds_objects(result):
+                raise ReturnsObjects
+            found = (
+                change for place in states.pop().changed_places() for change in changes_in(place)
+            )
+            changes[:] = filter(_is_the_models, found)
+
+    with model.register_forward_pre_hook(before, prepend=True), model.register_forward_hook(after):
+        yield changes
+
+
+def _is_the_models(change: Change) -> bool:
+    """False for a library's own doing, and for a buffer, whose update the program has."""
+    is_buffer = change.is_attribute and change.place.holder is not vars(change.place.owner)
+    return not (change.verdict is Verdict.IGNORE or change.adds_a_hook or is_buffer)
+
+
+def symbolic_functions() -> Registry:
+    """The boxes of all ``autograd.Function``s that have a ``symbolic``."""
+    return Registry(*(k for k in subclasses_of(torch.autograd.Function) if hasattr(k, "symbolic")))
+
+
 @contextlib.contextmanager
 def _symbolic_functions_as_boxes() -> Iterator[None]:
     """Send each call of an ``autograd.Function`` that has a ``symbolic`` to this thread's export.
 
     The patch is on ``forward``, because ``apply`` is often looked up long before it is called.
     """
-    kinds = [kind for kind in subclasses_of(torch.autograd.Function) if hasattr(kind, "symbolic")]
-    registry = Registry(*kinds)
+    registry = symbolic_functions()
     # A subclass must get the forward that it inherits, and not the patch of its base.
-    forwards = {kind: _diverted(registry[kind], kind.forward) for kind in kinds}
+    forwards = {kind: _diverted(registry[kind], kind.forward) for kind in registry}
     with Patches() as patches:
         for kind, forward in forwards.items():
             patches.set(kind, "forward", staticmethod(forward))

@@ -28,15 +28,16 @@ from torch.onnx import ONNXProgram
 
 from fxkit._boxes.ops.operator import Operator, operands_of, operator_of
 from fxkit._compat.export import onnx as exporter
+from fxkit._compat.shapes import needs_values
 from fxkit._errors import FxkitError, is_user_file, user_line
-from fxkit._graph.module import graph_modules
-from fxkit._graph.runtime.guards import check_op
+from fxkit._graph.module import copy_graphs, graph_modules, program_like
 from fxkit._graph.runtime.printing import print_op
 from fxkit._lowering.attributes import attributes
 from fxkit._lowering.bodies.python import python_body
 from fxkit._objects.functions import signature_of_function
 from fxkit._onnx.bodies import BodyModule, operand_values
-from fxkit._onnx.capture import LINE, Capture, prepared
+from fxkit._onnx.capture import LINE, Capture
+from fxkit._onnx.checks import keep_assertions, refuse_lost_updates, tie_checks_to_output
 from fxkit._onnx.examples import ExampleResults
 from fxkit._onnx.functions import fill_in
 from fxkit._onnx.legacy import SymbolicCall, tensors_in
@@ -65,9 +66,9 @@ class Conversion:
         self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]
     ) -> ONNXProgram:
         """Convert the user's model."""
-        if isinstance(model, fx.GraphModule):
-            model = prepared(model, args, kwargs)
-        elif not isinstance(model, nn.Module | ExportedProgram):
+        if isinstance(model, ExportedProgram):  # Its graph is about to be edited.
+            model = program_like(model, copy_graphs(model.graph_module))
+        elif not isinstance(model, nn.Module):
             model = _module_of(model)
         if self._is_example_real:
             function = model.module() if isinstance(model, ExportedProgram) else model
@@ -102,8 +103,9 @@ class Conversion:
         self.omitted[what, where] = None
 
     def _remove_effects(self, program: ExportedProgram) -> None:
-        """Remove guards, asserts, prints and the boxes that are called for their effects."""
+        """Remove prints, and the boxes that are called for their effects."""
         for owner in graph_modules(program.graph_module):
+            keep_assertions(owner)
             for node in reversed(owner.graph.nodes):
                 if effect := _effect_of(node):
                     self._omit(*effect)
@@ -115,9 +117,7 @@ class Conversion:
         self, capture: Capture, sites: list[CallSite], program: ExportedProgram
     ) -> exporter.Translations:
         """Put a placeholder in place of each call of a box, and return their translations."""
-        signature = program.graph_signature
-        updated = *signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()
-        for name in updated:
+        for name in refuse_lost_updates(program):
             self._omit(f"the update of {name}", "")
         translations: exporter.Translations = {}
         for owner in graph_modules(program.graph_module):
@@ -128,6 +128,7 @@ class Conversion:
                     node.target, node.args, node.kwargs = translate, tuple(inputs), {}
                     translations[translate] = translate
                     sites.append(site)
+            translations |= tie_checks_to_output(program, owner)
         return translations
 
     def _site_of(self, node: fx.Node, capture: Capture) -> Placed | None:
@@ -177,14 +178,8 @@ class Conversion:
 def _effect_of(node: fx.Node) -> tuple[str, str] | None:
     """What a node does besides computing, and the user's line for it."""
     operator = operator_of(node.target)
-    if node.target is check_op:
-        _, message, is_assert = node.args
-        place = re.search(r"(?m)^  \S.*(\n    .*)?", str(message))
-        return "an assert" if is_assert else "a guard", place[0] if place else _line_of(node)
     if node.target is print_op:
         return f"a print of {node.args[0]!r}", _line_of(node)
-    if exporter.is_assertion(node):
-        return "an assert", _line_of(node)
     if operator and operator.box.effects and not operator.plan.written:
         return f"the effects of {operator.box.name}", _line_of(node)
     return None
@@ -249,7 +244,7 @@ def _explained(error: BaseException) -> FxkitError:
         return type(cause)(*cause.args)
     summary = str(cause).strip().partition("\n")[0]
     advice = ""
-    if exporter.needs_a_value(cause):
+    if needs_values(cause):
         advice = "\nFor a branch on a value, export fxkit.trace(model, args, more_examples=...)."
     return FxkitError(
         f"The export failed. {type(cause).__name__}: {summary}\n{user_line(cause)}{advice}"

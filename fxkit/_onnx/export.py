@@ -11,22 +11,28 @@ from typing import Any
 
 import onnx
 import torch
+from torch import fx
 from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
 from fxkit._compat.export.onnx import default_opset
 from fxkit._errors import FxkitError, checked_kwargs, did_you_mean
+from fxkit._export.export import export as export_step
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.equality import difference
 from fxkit._objects.files import replacing
 from fxkit._objects.functions import signature_of_function
+from fxkit._onnx.capture import ReturnsObjects, holds_objects, prepared, symbolic_functions
 from fxkit._onnx.conversion import Conversion
 from fxkit._onnx.legacy import tensors_in
+from fxkit._tracers.judge import refuse_state_that_is_read
 
 #: PyTorch's exporter keeps its state in globals.
 _one_at_a_time = threading.RLock()
 #: The options of ``torch.onnx.export`` that only concern the file, with fxkit's defaults.
 _SAVING = {"export_params": True, "keep_initializers_as_inputs": False, "external_data": False}
+#: With one of these, the model is exported as by ``fxkit.export``.
+_FOR_STEPS = {"dynamic", "more_examples"}
 
 
 def export(
@@ -41,14 +47,26 @@ def export(
     """Do what ``to_onnx`` says. The model is never run on an example that is not real."""
     _check_arguments(model, args, path, options)
     args, kwargs, options = tuple(args), checked_kwargs(kwargs), dict(options)
+    if options.get("dynamic") is False:
+        del options["dynamic"]
     saving = {name: options.pop(name, default) for name, default in _SAVING.items()}
     verify = options.pop("verify", False)
     opset = options.pop("opset_version", None) or default_opset()
     conversion = Conversion(opset, options.pop("custom_opsets", None) or {}, is_example_real)
+    if isinstance(model, fx.GraphModule):
+        refuse_state_that_is_read(model)
+        model = prepared(model, args, kwargs)
 
     with contextlib.nullcontext() if path is None else replacing(path) as scratch:
         with _one_at_a_time:
-            program = conversion.run(model, args, kwargs, options)
+            program = None
+            if not (options.keys() & _FOR_STEPS or holds_objects((args, kwargs))):
+                with contextlib.suppress(ReturnsObjects):
+                    program = conversion.run(model, args, kwargs, _names_of(model) | options)
+            if program is None:
+                model = _step_of(model, args, kwargs, options)
+                args, kwargs = model.example_inputs
+                program = conversion.run(model, args, kwargs, _names_of(model) | options)
         if verify:
             _verify(program, model, args, kwargs)
         for what, where in conversion.omitted:
@@ -56,6 +74,24 @@ def export(
         if scratch is not None:
             program.save(scratch, include_initializers=saving.pop("export_params"), **saving)
     return program
+
+
+def _step_of(model: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> ExportedProgram:
+    """The program of ``fxkit.export``, which takes its own out of the options."""
+    own = {name: options.pop(name) for name in (*_FOR_STEPS, "dynamic_shapes") if name in options}
+    if isinstance(model, ExportedProgram):
+        return model
+    with symbolic_functions():
+        return export_step(model, args, kwargs, **own)
+
+
+def _names_of(model: Any) -> dict[str, list[str]]:
+    """The names of the inputs and outputs of a program that has a flat dict of each."""
+    if not isinstance(model, ExportedProgram):
+        return {}
+    (args, inputs), outputs = (spec.unflatten([0] * spec.num_leaves) for spec in model.call_spec)
+    is_flat = not args and type(outputs) is dict and not any([*inputs.values(), *outputs.values()])
+    return {"input_names": list(inputs), "output_names": list(outputs)} if is_flat else {}
 
 
 def warn_left_out(what: str, where: str) -> None:
@@ -72,7 +108,7 @@ def _check_arguments(model: object, args: object, path: object, options: dict[st
         raise FxkitError("path is a file name. For bytes, use the result's model_proto.")
     if not options.get("dynamo", True):
         raise FxkitError("Call torch.onnx.export(dynamo=False) itself. It honours register_onnx.")
-    known = signature_of_function(torch.onnx.export).parameters.keys() - {"f"}
+    known = signature_of_function(torch.onnx.export).parameters.keys() - {"f"} | _FOR_STEPS
     for name in options.keys() - known:
         raise FxkitError(f"to_onnx has no option {name!r}.{did_you_mean(name, [*known, 'path'])}")
     opset = options.get("opset_version")

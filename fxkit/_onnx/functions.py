@@ -8,19 +8,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, NameFixPass
+from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass, NameFixPass
 
 from fxkit._errors import FxkitError
 from fxkit._graph.names import fresh_name
+from fxkit._onnx.checks import MESSAGE_KEY
 from fxkit._onnx.sites import BOX_KEY, PENDING, CallSite
 
 #: The domain of the functions that hold a symbolic's nodes, until they are inlined.
 _SPLICED = "fxkit.spliced"
+#: A symbolic's tensor with more elements is taken for a weight.
+_LARGEST_CONSTANT = 256
 
 
 def fill_in(model: ir.Model, sites: Sequence[CallSite]) -> None:
     """Replace every placeholder in ``model``."""
-    library = _Library(model)
+    library = _Library(model, [site.build() for site in sites])
     for node in [node for node in _all_nodes(model) if node.domain == PENDING]:
         site = sites[int(node.op_type.removeprefix("call_"))]
         namespace, _, name = site.name.partition("::")
@@ -31,6 +34,10 @@ def fill_in(model: ir.Model, sites: Sequence[CallSite]) -> None:
         node.attributes.update({attribute.name: attribute for attribute in given})
         node.metadata_props[BOX_KEY] = site.name
     InlinePass(lambda function: function.domain == _SPLICED)(model)
+    if any(site.is_spliced for site in sites):  # Only an initializer can move to external data.
+        LiftConstantsToInitializersPass(size_limit=_LARGEST_CONSTANT)(model)
+    for node in _all_nodes(model):
+        node.name = node.metadata_props.get(MESSAGE_KEY, node.name)
     _import_used_opsets(model)
     NameFixPass()(model)
 
@@ -53,8 +60,15 @@ def _all_nodes(model: ir.Model) -> Iterator[ir.Node]:
 class _Library:
     """The functions of a model, among which no two are equal."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, parts: Sequence[ir.Model]) -> None:
+        """``parts`` will go into the model. No function may take the name of a node of theirs."""
         self._model = model
+        self._reserved = {
+            node.op_identifier()
+            for part in parts
+            for node in _all_nodes(part)
+            if node.op_identifier() not in part.functions
+        }
         self._by_source: dict[tuple[ir.Model, tuple[str, ...]], ir.Function] = {}
         self._by_contents: dict[tuple[str, str, bytes], ir.Function] = {}
 
@@ -87,7 +101,8 @@ class _Library:
         key = domain, name, _normalised_contents(function)
         if key not in self._by_contents:
             functions = self._model.functions
-            function.name = fresh_name(name, lambda taken: (domain, taken, "") in functions)
+            taken = self._reserved.union(functions)
+            function.name = fresh_name(name, lambda wanted: (domain, wanted, "") in taken)
             self._import_opsets({**graph.opset_imports, domain: 1}, name)
             functions[function.identifier()] = self._by_contents[key] = function
         return self._by_contents[key]
@@ -125,7 +140,11 @@ def _normalised_contents(function: ir.Function) -> bytes:
     values = list(function.inputs)
     for number, node in enumerate(ir.traversal.RecursiveGraphIterator(function)):
         node.name = f"node_{number}"
-        kept = {key: value for key, value in node.metadata_props.items() if key == BOX_KEY}
+        kept = {
+            key: value
+            for key, value in node.metadata_props.items()
+            if key in (BOX_KEY, MESSAGE_KEY)
+        }
         node.metadata_props.clear()
         node.metadata_props.update(kept)
         values += node.outputs

@@ -1,36 +1,39 @@
 """Export the pieces of a stitch, so that their files chain by the names of their values.
 
 A piece takes parameters and Python numbers as arguments. Its file holds the parameters, and takes
-each number as a scalar tensor. What lies between the pieces, such as prints and guards, is in no
-file, and a warning says so.
+each number as a scalar tensor. A print lies between the pieces and is in no file, which a warning
+says.
 """
 
 from __future__ import annotations
 
 import operator
+import re
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
+from torch.onnx import ONNXProgram
 
 from fxkit._boxes.sketch import TensorSketch
 from fxkit._errors import FxkitError
-from fxkit._graph.module import ROOT
+from fxkit._graph.module import ROOT, graph_modules
 from fxkit._graph.names import fresh_name
 from fxkit._graph.runtime import guard, print_text, store
 from fxkit._onnx.bodies import as_tensor
 from fxkit._onnx.capture import prepared
 from fxkit._onnx.export import export, warn_left_out
-from fxkit._stitch.result import DYNAMIC_DIMS
-
-FIXED_VALUE = FROM_OPERATOR = None
-from fxkit._stitch.result import Piece, Stitched
+from fxkit._stitch.result import DYNAMIC_DIMS, Piece, Stitched
+from fxkit._tracers.judge import lost_state, refuse_state_that_is_read
+from fxkit._tracers.recording.node_meta import last_line
 
 _OPTIONS_OF_THE_STITCH = {"input_names", "output_names", "dynamic_shapes", "dynamic_axes"}
 #: The value that a piece without results returns, since a runtime wants an output.
 _DONE = "piece.done"
+_PIECE = re.compile(r"piece_\d+\.onnx(\.data)?")
 
 
 def export_pieces(stitched: Stitched, folder: Path, options: dict[str, Any]) -> list[Path]:
@@ -47,6 +50,8 @@ def export_pieces(stitched: Stitched, folder: Path, options: dict[str, Any]) -> 
         )
     if folder.exists() and not folder.is_dir():
         raise FxkitError(f"{str(folder)!r} is a file. Give a folder.")
+    refuse_state_that_is_read(stitched.module)
+    _check_between_pieces(stitched)
     digits = len(str(len(stitched.pieces) - 1))
     files = {
         f"piece_{index:0{digits}}.onnx": _PieceFile(stitched, piece)
@@ -57,37 +62,34 @@ def export_pieces(stitched: Stitched, folder: Path, options: dict[str, Any]) -> 
     with tempfile.TemporaryDirectory(dir=existing, prefix=".fxkit-") as scratch:
         for name, file in files.items():
             try:
-                export(file, file.example(), None, Path(scratch, name), file.options() | options)
+                chosen = file.options() | options
+                file.refuse_updates(export(file, file.example(), None, Path(scratch, name), chosen))
             except FxkitError as error:
                 raise FxkitError(f"Cannot export {name}. {error}") from error
-        _warn_between_pieces(stitched, {name for file in files.values() for name in file.inputs})
         folder.mkdir(parents=True, exist_ok=True)
+        earlier = {path for path in folder.iterdir() if _PIECE.fullmatch(path.name)}
         for written in Path(scratch).iterdir():
-            written.replace(folder / written.name)
+            if (target := folder / written.name) in earlier:
+                shutil.copymode(target, written)
+            earlier.discard(written.replace(target))
+        for path in earlier:
+            path.unlink()
     return [folder / name for name in files]
 
 
-def _warn_between_pieces(stitched: Stitched, file_inputs: set[str]) -> None:
-    """Warn of each print, assignment and guard that is in no file."""
-    owners = [owner for owner in stitched.module.modules() if isinstance(owner, fx.GraphModule)]
+def _check_between_pieces(stitched: Stitched) -> None:
+    """Warn of each print and assignment that is in no file, and refuse such a branch."""
+    pieces = {piece.module for piece in stitched.pieces}
+    owners = [owner for owner in graph_modules(stitched.module) if owner not in pieces]
     for node in (node for owner in owners for node in owner.graph.nodes):
         if node.target is print_text:
-            warn_left_out("a print", node.meta["stack_trace"])
+            warn_left_out("a print", last_line(node))
         elif node.target is store:
             warn_left_out(f"the update of {node.args[1]}", "")
-        elif node.target is guard and _is_missed(node, file_inputs):
-            warn_left_out("a guard", f"  {node.args[3]}")
-
-
-def _is_missed(node: fx.Node, file_inputs: set[str]) -> bool:
-    """Whether a guard is on a decision of the model's, which no runtime checks.
-
-    A runtime checks the types and the fixed sizes of a file's inputs. What an operator assumes
-    about sizes, it assumes in any export.
-    """
-    has_users_line = str(node.args[3]).startswith("File")
-    is_checked = node.meta.get(FIXED_VALUE) in file_inputs
-    return has_users_line and not is_checked and not node.meta.get(FROM_OPERATOR)
+        elif node.target is guard and str(node.args[3]).startswith("File"):
+            raise FxkitError(  # The guards of earlier releases lie between the pieces.
+                f"No file would check this guard.\n  {node.args[3]}\nStitch the model again."
+            )
 
 
 class _PieceFile(nn.Module):
@@ -109,6 +111,20 @@ class _PieceFile(nn.Module):
             if name not in self._examples:
                 self._add_state(name, _attribute_of(stitched, name))
         self.piece = prepared(piece.module, (), {})
+        for update in self.piece.graph.find_nodes(op="call_function", target=store):
+            warn_left_out(f"the update of {update.args[1]}", "")
+            self.piece.graph.erase_node(update)
+        self.piece.recompile()
+        self._others = {
+            name for other in stitched.pieces if other is not piece for name in other.inputs
+        }
+
+    def refuse_updates(self, program: ONNXProgram) -> None:
+        """Refuse the update of a buffer that another piece takes."""
+        updated = program.exported_program.graph_signature.buffers_to_mutate.values()
+        for name, attribute in self._state.items():
+            if attribute in updated and name in self._others:
+                raise lost_state(name)
 
     def _add_state(self, name: str, value: object) -> None:
         wanted = f"model_{name.replace('.', '_')}"
@@ -137,7 +153,7 @@ class _PieceFile(nn.Module):
         for name, tensor in zip(self.inputs, tensors, strict=True):
             is_tensor = isinstance(self._examples[name], TensorSketch)
             # A write to an input is a new value, which has a name of its own.
-            values[name] = tensor.clone() if is_tensor else tensor.item()
+            values[name] = tensor.clone() if is_tensor else tensor.tolist()
         results = self.piece(*(values[name] for name in self._piece.inputs))
         values |= zip(self._piece.outputs, results, strict=True)
         values[_DONE] = True

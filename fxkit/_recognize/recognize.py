@@ -20,7 +20,6 @@ tensors, and a region that gives the same values and gradients becomes a call of
 from __future__ import annotations
 
 import contextlib
-import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias, overload
@@ -36,7 +35,7 @@ from fxkit._compat import shapes
 from fxkit._compat.dispatch import outside_capture, tree_leaves
 from fxkit._compat.dispatch.contexts import sdpa_backends
 from fxkit._errors import FxkitError, LoweringError
-from fxkit._graph.module import copy_graphs, graph_modules, watch_state
+from fxkit._graph.module import copy_graphs, graph_modules, program_like, watch_state
 from fxkit._graph.shared_state import Watched
 from fxkit._lowering.calls import SKETCH, fetch_target, has_noted_value, noted_value
 from fxkit._objects.dry_run import dry_run
@@ -86,7 +85,7 @@ def recognize(
     """
     patterns = [Pattern(box) for box in checked_boxes(boxes)]
     if isinstance(module, ExportedProgram):
-        return _program_like(module, _recognize(module.graph_module, patterns))
+        return program_like(module, _recognize(module.graph_module, patterns))
     if not isinstance(module, fx.GraphModule):
         raise LoweringError(
             f"recognize takes an fx.GraphModule or an ExportedProgram, not a "
@@ -216,17 +215,3 @@ def _freedom_of(owner: fx.GraphModule) -> Freedom:
     numbers = (n for v in values for n in (v.shape if isinstance(v, torch.Tensor) else [v]))
     is_symbolic = any(isinstance(number, shapes.Symbolic) for number in numbers)
     return Freedom.NUMBERS if is_symbolic else Freedom.NONE
-
-
-def _program_like(program: ExportedProgram, module: fx.GraphModule) -> ExportedProgram:
-    return ExportedProgram(
-        root=module,
-        graph=module.graph,
-        graph_signature=copy.deepcopy(program.graph_signature),
-        state_dict=dict(program.state_dict),
-        range_constraints=dict(program.range_constraints),
-        module_call_graph=copy.deepcopy(program.module_call_graph),
-        example_inputs=program.example_inputs,
-        constants=dict(program.constants),
-        verifiers=program.verifiers,
-    )

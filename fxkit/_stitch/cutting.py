@@ -30,7 +30,14 @@ from fxkit._stitch.breaks import Stretch
 from fxkit._stitch.result import DYNAMIC_DIMS, Link, Piece, Stitched
 from fxkit._tracers.assembly.editor import GraphEditor
 from fxkit._tracers.assembly.joining import shared_contexts
-from fxkit._tracers.recording.node_meta import CHECKPOINT, CONTEXTS, EFFECT, SKETCH, leaves_of
+from fxkit._tracers.recording.node_meta import (
+    CHECKPOINT,
+    CONTEXTS,
+    EFFECT,
+    SKETCH,
+    last_line,
+    leaves_of,
+)
 
 _ON_OBJECTS = runtime.print_text, runtime.store, runtime.refill, runtime.build, runtime.keep
 
@@ -196,11 +203,6 @@ class Cutter:
         return Stitched(
             tuple(pieces), tuple(links), module, taken, given, examples, self._aliased_at
         )
-
-
-def last_line(node: fx.Node) -> str:
-    """The model's innermost line for a node, as a traceback shows it."""
-    return "\n".join((node.stack_trace or "").splitlines()[-2:])
 
 
 def _path_of(node: Any) -> str:

@@ -27,14 +27,14 @@ def shared_state_of(capture: Capture, copies: Copies) -> SharedState:
     }
     roots = [capture.model if capture.is_module_call else capture.function]
     leaves = {id(module) for module in modules if module not in twins}
-    watched = [Watched(roots, Reads(roots, ran, ignored=ignored, leaves=leaves), _REMEDY)]
+    watched = [Watched(roots, Reads(roots, ran, ignored=ignored, leaves=leaves), _REMEDY, True)]
 
     def is_copied(value: Any) -> bool:
         return value in twins if isinstance(value, nn.Module) else isinstance(value, _CONTAINERS)
 
     if copies.passed:
         reads = Reads(copies.passed, None, copied=is_copied, ignored=ignored)
-        watched.append(Watched(copies.passed, reads, _REMEDY))
+        watched.append(Watched(copies.passed, reads, _REMEDY, True))
     pairs = list(twins.items())
     for graph in capture.opened:  # One that was traced through has read a model of its own.
         if inner := vars(graph).get(SHARED_STATE):

@@ -118,10 +118,12 @@ def test_what_is_left_out_is_named_with_its_line(path, capsys):
         fxkit.to_onnx(talks, (x,), path)
         fxkit.to_onnx(fxkit.trace(branches, (x,)), (x,), path)
     said = "\n".join(str(one.message) for one in caught)
-    for line in ("x.mean():.2f", "note(x)", "x.sum() > 0", 'print("branch'):
+    for line in ("x.mean():.2f", "note(x)", 'print("branch'):
         assert line in said
     assert not log and not capsys.readouterr().out
     assert_matches(path, torch.sin, x=torch.rand(3))
+    with pytest.raises(Exception, match=r"(?s)x.sum\(\) > 0.*out of data bounds"):
+        run(path, x=-x)
 
 
 def test_a_branch_on_a_value_is_explained():
@@ -311,13 +313,17 @@ def test_llama_keeps_each_rms_norm_as_one_node(path):
     assert_matches(path, model, input_ids=torch.randint(99, (3, 9)))
 
 
-def test_a_branch_on_a_size_that_varies_is_named(path):
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("bound", [1, 4])
+def test_a_branch_on_a_size_that_varies_is_checked_in_the_runtime(path, bound, traced):
     def model(x):
-        return x.sin() if x.shape[0] > 4 and x.shape[1] == 2 else x
+        return x.sin() if x.shape[0] > bound and x.shape[1] == 2 else x
 
-    with pytest.warns(UserWarning, match=r"(?s)branch on a size.*x.shape\[0\] > 4"):
-        fxkit.to_onnx(model, (torch.ones(6, 2),), path, dynamic_shapes=BATCH)
+    x = torch.ones(6, 2)
+    fxkit.to_onnx(fxkit.trace(model, (x,)) if traced else model, (x,), path, dynamic_shapes=BATCH)
     assert_matches(path, model, x=torch.randn(9, 2))
+    with pytest.raises(Exception, match=r"x.shape\[0\] > bound"):
+        run(path, x=x[:bound])
 
 
 def test_a_box_with_more_operands_than_a_schema_has_arguments_is_one_node(path, tmp_path):
@@ -330,12 +336,14 @@ def test_a_box_with_more_operands_than_a_schema_has_arguments_is_one_node(path, 
     assert_close(fxkit.load(tmp_path / "wide.pt2").module()(x), model(x))
 
 
-@pytest.mark.parametrize("number", [lambda size: size**-0.5, lambda size: size > 3])
-def test_a_number_that_a_box_fixes_is_warned_of(number):
-    scale = fxkit.wrap(lambda x, factor: x * factor)
-    model = Calls(lambda x: scale(x, number(x.shape[0]))).eval()
-    with pytest.warns(UserWarning, match="ONNX cannot hold .* a size"):
-        fxkit.to_onnx(model, (torch.ones(5, 4),), dynamic_shapes=BATCH)
+def test_a_number_that_a_box_takes_from_a_size_is_not_frozen(path):
+    scale, x = fxkit.wrap(lambda x, factor: x * factor), torch.ones(5, 4)
+    with pytest.raises(fxkit.TraceError, match="plain float"):
+        fxkit.to_onnx(lambda x: scale(x, x.shape[0] ** -0.5), (x,), dynamic_shapes=BATCH)
+    fxkit.to_onnx(lambda x: scale(x, x.shape[0] > 3), (x,), path, dynamic_shapes=BATCH)
+    assert_matches(path, torch.clone, x=torch.randn(9, 4))
+    with pytest.raises(Exception, match="branch on a size"):
+        run(path, x=x[:2])
 
 
 def test_a_boxs_attributes_are_those_of_its_node_also_inside_a_function(path):
@@ -383,8 +391,8 @@ def test_a_forward_with_a_symbolic_sees_only_the_real_example(path):
     assert_matches(path, lambda x: -4 * x, x=torch.randn(2))
 
 
-def test_text_that_is_made_of_a_dynamic_size_is_warned_of():
-    with pytest.warns(UserWarning, match="digits of a dynamic size"):
+def test_text_that_is_made_of_a_dynamic_size_is_refused():
+    with pytest.raises(fxkit.TraceError, match="text of a size"):
         fxkit.to_onnx(
             lambda x: x * len(str(x.shape[0])), (torch.ones(3),), dynamic_shapes=({0: "n"},)
         )
@@ -400,10 +408,9 @@ def test_a_counter_is_not_frozen_into_the_file(path, is_used):
             return x * (self.calls if is_used else 3)
 
     model = Counting().eval()
-    refused = pytest.raises(fxkit.TraceError, match=r"Counting\.calls")
-    with refused if is_used else pytest.warns(UserWarning, match=r"update of Counting\.calls"):
+    with pytest.raises(fxkit.TraceError, match=r"Counting\.calls"):
         fxkit.to_onnx(model, (torch.ones(2),), path)
-    assert model.calls == 0 and path.exists() != is_used
+    assert model.calls == 0 and not path.exists()
 
 
 @pytest.mark.parametrize(

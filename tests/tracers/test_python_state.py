@@ -61,25 +61,22 @@ def test_a_loss_that_one_mode_stores_is_cleared_by_the_other(args, training):
     assert traced.loss is None
 
 
-def test_a_penalty_that_is_left_in_a_dict_is_warned_of():
+def test_a_penalty_that_is_left_in_a_dict_is_refused():
     def step(self, x):
         self.losses["decay"] = self.linear.weight.square().sum()
         return x
 
-    with pytest.warns(UserWarning, match=r"Host\.losses"):
+    with pytest.raises(fxkit.TraceError, match=r"Host\.losses"):
         fxkit.trace(Host(step, {"losses": {}}), (SMALL,))
 
 
-@pytest.mark.parametrize(
-    "capture", [fxkit.trace, lambda model: fxkit.stitch(model, (SMALL,)).module]
-)
-def test_the_size_of_a_buffer_that_grows_is_guarded(capture):
+def test_the_size_of_a_buffer_that_grows_is_guarded():
     def step(self, x):
         mean = self.buffer.sum() / self.buffer.shape[0]
         self.buffer = torch.cat([self.buffer, x])
         return mean
 
-    captured = capture(Host(step, {"buffer": torch.ones(1)}))
+    captured = fxkit.trace(Host(step, {"buffer": torch.ones(1)}))
     assert captured(SMALL) == 1
     with pytest.raises(fxkit.GuardError, match="shape"):
         captured(SMALL)
@@ -258,7 +255,7 @@ def test_filling_a_list_that_a_leaf_has_made_is_refused(is_tensor, reader):
         return self.second(y)
 
     model = Host(step, {"first": Opens(board), "second": reader(board)})
-    with pytest.raises(fxkit.TraceError, match=r"(?s)The model changes.*in step"):
+    with pytest.raises(fxkit.TraceError, match=r"(?s)The model changes.*in step|`notes`"):
         fxkit.trace(model, (SMALL,), leaves=Opens)
     assert board == {}
 

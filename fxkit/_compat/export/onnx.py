@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
-from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, optimization_hint
 
 from fxkit._compat.patching import Patches
+from fxkit._compat.shapes import estimate
 
 Translations = dict[Callable[..., Any], Callable[..., Any]]
 
@@ -86,11 +85,6 @@ def known_value(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.constant if isinstance(tensor, FakeTensor) else tensor
 
 
-def example_size(size: int | torch.SymInt) -> int:
-    """The value that a size has in the example, or a likely one."""
-    return optimization_hint(size, fallback=2)
-
-
 def unknown_size(example: int) -> Any:
     """A size for a fake kernel that only the runtime knows.
 
@@ -101,17 +95,6 @@ def unknown_size(example: int) -> Any:
     return size
 
 
-def is_assertion(node: fx.Node) -> bool:
-    """Whether the node is one of the checks that the exporter drops without a word."""
-    aten = torch.ops.aten
-    return node.target in (aten._assert_async.default, aten._assert_async.msg)
-
-
-def needs_a_value(error: BaseException) -> bool:
-    """Whether an export has failed because the model asks what a fake tensor holds."""
-    return isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException)
-
-
 def subclasses_of(kind: Any) -> list[Any]:
     """All classes that derive from this one, however indirectly."""
     found = [below for child in kind.__subclasses__() for below in (child, *subclasses_of(child))]
@@ -120,7 +103,7 @@ def subclasses_of(kind: Any) -> list[Any]:
 
 def empty_example(fake: torch.Tensor) -> torch.Tensor:
     """An uninitialised tensor with the sizes that a fake one has in the example."""
-    sizes = list(map(example_size, fake.shape))
+    sizes = [estimate(size, 2) for size in fake.shape]
     return torch.empty(sizes, dtype=fake.dtype, device=fake.device)
 
 
@@ -129,15 +112,3 @@ def default_opset() -> int:
     from torch.onnx import _constants
 
     return _constants.ONNX_DEFAULT_OPSET
-
-
-def note_fixed_floats(patches: Patches, note: Callable[[], None]) -> None:
-    """Call ``note`` when a float that follows a dynamic size is replaced with its example."""
-    original = SymNode.guard_float
-
-    def guard_float(node: SymNode, *place: Any) -> Any:
-        if node.expr.free_symbols:
-            note()
-        return original(node, *place)
-
-    patches.set(SymNode, "guard_float", guard_float)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
+from fxkit._compat.shapes import expression
 from fxkit._compat.tracing import (
     constant_under_dynamo,
     is_in_dispatch_mode,
@@ -210,7 +211,9 @@ def _is_captured(ok: Any) -> bool:
 
 def _check_later(ok: Any, message: str, is_assert: bool, modes: Entered | None) -> None:
     if not isinstance(ok, Tensor):
-        if is_known_to_hold(ok):
+        # Export takes a size to be 2 or more, and then lets its program run on smaller ones.
+        is_exported = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+        if expression(ok) is True if is_exported else is_known_to_hold(ok):
             return
         ok = torch.scalar_tensor(ok, dtype=torch.bool)
     # An exported program that raises inside `no_grad` would leave it switched on.

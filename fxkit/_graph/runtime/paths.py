@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,21 +27,17 @@ def pick(condition: Any, first: Any, second: Any, *operands: Any) -> Any:
         return (first if condition else second)(*operands)
     if not torch.compiler.is_dynamo_compiling():
         first, second = first.for_dynamo(), second.for_dynamo()
-    return torch.cond(condition, _unaliased(first, operands), _unaliased(second, operands))
+    return torch.cond(
+        condition,
+        lambda: tuple([unaliased(result) for result in first(*operands)]),
+        lambda: tuple([unaliased(result) for result in second(*operands)]),
+    )
 
 
-def _unaliased(path: Callable[..., Any], operands: tuple[Any, ...]) -> Callable[[], Any]:
-    """``torch.cond`` refuses a path whose result is a view of an operand, or has other strides."""
-
-    def run() -> tuple[Any, ...]:
-        return tuple(
-            result.clone(memory_format=torch.contiguous_format)
-            if isinstance(result, Tensor)
-            else result
-            for result in path(*operands)
-        )
-
-    return run
+def unaliased(result: Any) -> Any:
+    """A path's result for ``torch.cond``, which refuses a view of an operand, or other strides."""
+    is_tensor = isinstance(result, Tensor)
+    return result.clone(memory_format=torch.contiguous_format) if is_tensor else result
 
 
 @stored("choose")

@@ -24,6 +24,7 @@ from fxkit._tracers.recording.node_meta import (
     HELPER,
     constant_key,
     drop_unused_helpers,
+    last_line,
     leaves_of,
 )
 
@@ -87,9 +88,8 @@ def _check_same_question(listings: list[_Listing], position: int) -> None:
         }
         if len(questions) == 1:
             return
-    where = "\n".join((guards[0].stack_trace or "").splitlines()[-2:])
     what = "The examples take different paths here, for no reason that a graph can test."
-    raise refusal(what, where)
+    raise refusal(what, last_line(guards[0]))
 
 
 def _branch(

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fxkit._errors import FxkitError, checked_args, checked_kwargs
+from fxkit._errors import FxkitError, checked_args, checked_examples, checked_kwargs
 from fxkit._stored import stored
 from fxkit._tracers.base import BaseTracer
 from fxkit._tracers.example.inputs import Example
@@ -51,12 +51,10 @@ class ExampleTracer(BaseTracer):
         if type(max_nodes) is not int or max_nodes < 1:
             raise FxkitError(f"max_nodes= takes a positive int, not {max_nodes!r}.")
         self.max_nodes = max_nodes
-        self._examples = [] if args is None and kwargs is None else [_checked(args, kwargs)]
-        if not isinstance(more_examples, list | tuple) or not all(map(_is_pair, more_examples)):
-            raise FxkitError(
-                "more_examples= takes a list of (args, kwargs) pairs, as in [((x,), {})]."
-            )
-        self._examples += [_checked(*pair) for pair in more_examples]
+        self._examples = []
+        if args is not None or kwargs is not None:
+            self._examples.append(Example(checked_args(args), checked_kwargs(kwargs)))
+        self._examples += [Example(*pair) for pair in checked_examples(more_examples)]
         if not isinstance(specialize, bool) or (specialize and len(self._examples) != 1):
             raise FxkitError("specialize= is True or False, and True needs exactly one example.")
         self._specializes, self.traces_all_modes = specialize, not specialize
@@ -85,16 +83,3 @@ class ExampleTracer(BaseTracer):
             ExampleCall(signature, codegen, example, self.max_nodes) for example in self._examples
         ]
         return [functools.partial(ExampleRun, capture, call) for call in calls]
-
-
-def _is_pair(example: Any) -> bool:
-    return (
-        isinstance(example, tuple | list)
-        and len(example) == 2
-        and isinstance(example[0], tuple | list | None)
-        and isinstance(example[1], Mapping | None)
-    )
-
-
-def _checked(args: object, kwargs: object) -> Example:
-    return Example(checked_args(args), checked_kwargs(kwargs))

@@ -69,3 +69,8 @@ def arguments_key(
     if isinstance(value, slice):
         return "slice", arguments_key((value.start, value.stop, value.step), of_node, of_constant)
     return of_constant(value)
+
+
+def last_line(node: fx.Node) -> str:
+    """The model's innermost line for a node, as a traceback shows it."""
+    return "\n".join((node.stack_trace or "").splitlines()[-2:])

@@ -20,7 +20,7 @@ from fxkit._tracers.recording.call_stack import CallStack, line_of
 from fxkit._tracers.recording.contexts import Contexts
 from fxkit._tracers.recording.errors import KEEP_WHOLE, Obstacles, brief, refusal
 from fxkit._tracers.recording.names import Names
-from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER
+from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER, last_line
 from fxkit._tracers.recording.observers import Observers
 
 _COMPARES_INPUTS = (
@@ -240,8 +240,7 @@ class GraphRecorder:
         """The model's current line, as a traceback shows it."""
         if frame := self.stack.innermost():
             return line_of(frame)
-        trace = (self.source.stack_trace if self.source else None) or ""
-        return "\n".join(trace.splitlines()[-2:]) or self._home
+        return (self.source and last_line(self.source)) or self._home
 
     def refuse(self, what: str, fix: str = KEEP_WHOLE, where: str = "") -> TraceError:
         """The error to raise. The run fails with it even if the model catches it."""

@@ -341,7 +341,8 @@ class Run(abc.ABC):
     def call_wrapped(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A function of ``torch.fx.wrap`` is a node if it is given a traced value."""
         with self.recorder.paused():
-            needs_node = self.arguments.holds_traced((args, kwargs))
+            given = self.arguments.contents((args, kwargs))
+            needs_node = any(self.values.is_traced(v) or isinstance(v, nn.Parameter) for v in given)
         if not needs_node:
             return function(*args, **kwargs)
         record = functools.partial(self.call_opaque, "call_function", function, args, kwargs)
