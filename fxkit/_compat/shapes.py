@@ -298,6 +298,6 @@ def export_for_all_paths(*args: Any, **options: Any) -> Any:
 
     with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         program = torch.export.export(*args, **options)
-    not_one = re.compile(r".* != 1|\(?(\d+) ?\*.* != \1")
+    not_one = re.compile(r".* (!= 1|> 1|>= 2)|\(?(\d+) ?\*.* != \2")
     program._guards_code = [code for code in program._guards_code if not not_one.fullmatch(code)]
     return program
