@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import functools
 import os
+import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -159,3 +162,49 @@ def _is_pair(example: Any) -> bool:
         and isinstance(example[0], tuple | list | None)
         and isinstance(example[1], Mapping | None)
     )
+
+
+def check_model(function: str, model: object) -> None:
+    """Raise unless the ``model`` of a public function is a module or a function."""
+    if isinstance(model, type) or not callable(model):
+        what = (
+            f"the class {model.__name__}"
+            if isinstance(model, type)
+            else f"a {type(model).__name__}"
+        )
+        raise FxkitError(f"{function} takes a module or a function, not {what}.")
+
+
+def check_node(function: str, node: object) -> None:
+    """Raise unless the argument of a public function is one node."""
+    if not isinstance(node, fx.Node):
+        raise FxkitError(
+            f"{function}() takes one fx.Node, not a {type(node).__name__}. "
+            "Loop over `module.graph.nodes`."
+        )
+
+
+@contextlib.contextmanager
+def explaining(kind: type[FxkitError], what: str, fix: str = "") -> Iterator[None]:
+    """Turn any other error in a block into one that says what failed, on which line, and the fix."""
+    try:
+        yield
+    except FxkitError:
+        raise
+    except Exception as error:
+        raise kind(f"{what} ({first_line(error)}).\n{user_line(error)}\n{fix}".rstrip()) from error
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """A block for a run that the user has not asked for."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def last_line(node: fx.Node) -> str:
+    """The user's innermost line in a node's stack trace, or else its innermost line, or ``""``."""
+    frames = list(re.finditer(r'File "(.*)", line \d+.*(\n    \S.*)?', node.stack_trace or ""))
+    users = [frame for frame in frames if is_user_file(frame[1])] or frames
+    return f"  {users[-1][0]}" if users else ""

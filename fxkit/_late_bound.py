@@ -19,5 +19,4 @@ _PATHS = {
 
 def late_bound(name: str) -> Callable[..., Any]:
     """Import and return one function of the table."""
-    function: Callable[..., Any] = pkgutil.resolve_name(_PATHS[name])
-    return function
+    return pkgutil.resolve_name(_PATHS[name])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ from fxkit._boxes.ops.flatten.state import CallFlattener
 from fxkit._boxes.ops.flatten.tree import Constant, Container, Dictionary, Tree, Unsupported
 from fxkit._boxes.ops.infer.metadata import Autocast, Order, current_autocast, layout_of, with_order
 from fxkit._compat.dispatch import overlap
-from fxkit._errors import FxkitError, GuardError
-from fxkit._objects.functions import signature_of_function
+from fxkit._errors import FxkitError, GuardError, explaining
+from fxkit._objects.functions import names_of_positions, signature_of_function
 
 
 def state_of(module: nn.Module) -> dict[str, Tensor]:
@@ -39,7 +39,13 @@ class FlatInputs(NamedTuple):
 
 def flatten_inputs(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> FlatInputs:
     """Take a call of the model apart. It does not matter which arguments are given by keyword."""
-    args, kwargs, names = _by_position(model, args, kwargs)
+    with (
+        explaining(FxkitError, "The arguments do not fit the model"),
+        contextlib.suppress(ValueError),
+    ):
+        bound = signature_of_function(getattr(model, "forward", model)).bind(*args, **kwargs)
+        args, kwargs = bound.args, bound.kwargs  # A built-in has no signature to do this by.
+    names = names_of_positions(model, len(args))
     flattener = CallFlattener()
     try:
         positional = tuple(flattener.flatten(arg, (None,), names[i]) for i, arg in enumerate(args))
@@ -52,28 +58,6 @@ def flatten_inputs(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> F
     keywords = Dictionary(dict, tuple(map(Constant, named)), tuple(named.values()))
     tree = Container(tuple, (Container(tuple, positional), keywords))
     return FlatInputs(tree, flattener.leaves, flattener.names)
-
-
-def _by_position(
-    model: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Sequence[Any], dict[str, Any], list[str]]:
-    """The call with as many arguments by position as can be, and a name for each of those."""
-    names = []
-    try:
-        signature = signature_of_function(model.forward if isinstance(model, nn.Module) else model)
-    except ValueError:  # A built-in has none.
-        pass
-    else:
-        try:
-            bound = signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise FxkitError(f"The arguments do not fit the model: {error}.") from None
-        args, kwargs = bound.args, bound.kwargs
-        kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-        names = [
-            name for name, parameter in signature.parameters.items() if parameter.kind in kinds
-        ]
-    return args, kwargs, [*names, *(f"args[{index}]" for index in range(len(names), len(args)))]
 
 
 class InputLayout(NamedTuple):

@@ -6,8 +6,7 @@ printing or counting, would be missing from every step, and is refused.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +18,14 @@ from fxkit._aot.graphs import AotGraphs
 from fxkit._aot.split import split
 from fxkit._boxes.ops.infer.metadata import current_autocast
 from fxkit._compat.dispatch import FakeTensor, FakeTensorMode, storage_id
-from fxkit._errors import FxkitError, TraceError, checked_args, checked_kwargs, user_line
+from fxkit._errors import (
+    FxkitError,
+    TraceError,
+    check_model,
+    checked_args,
+    checked_kwargs,
+    explaining,
+)
 from fxkit._tracers.judge import lost_notes, lost_state
 
 
@@ -54,8 +60,7 @@ def aot_graphs(
     """
     from fxkit._compat.aot import joint as aot  # It imports Dynamo.
 
-    if not callable(model):
-        raise FxkitError(f"aot_graphs takes a module or a function, not a {type(model).__name__}.")
+    check_model("aot_graphs", model)
     if not isinstance(decompositions, Mapping | None):
         raise FxkitError(
             "decompositions is a dict from operators to functions, "
@@ -68,16 +73,17 @@ def aot_graphs(
     given = flatten_inputs(model, args, kwargs)
     function = FunctionalModel(model, module, given.tree, loss_index)
     forward = model.forward if isinstance(model, nn.Module) else model
-    with _explaining_dynamic_shapes():
+    with explaining(FxkitError, "dynamic_shapes does not fit the arguments"):
         mode, fake_args, fake_kwargs = aot.fake_inputs(forward, args, kwargs, dynamic_shapes)
 
-    with _explaining_failure():
+    with explaining(
+        TraceError, "AOTAutograd cannot trace the model", f"If that needs real values, {FIX}"
+    ):
         inputs = flatten_inputs(model, fake_args, fake_kwargs).tensors
         inputs = [_dense_fake(mode, tensor) for tensor in inputs]
         fakes = [*(_fake(mode, tensor) for tensor in state.values()), *inputs]
-        with watching_effects(
-            function.changes, model, args, kwargs
-        ):  # For backward. Each run of forward has a watch of its own.
+        # This watch is for backward. Each run of forward has one of its own.
+        with watching_effects(function.changes, model, args, kwargs):
             joint = aot.joint_graph(function, mode, fakes, dict(decompositions or {}) or None)
 
     for change in lost_notes(function.changes, model, args, kwargs):
@@ -142,25 +148,3 @@ def _refuse_frozen_state(joint: fx.GraphModule, state: dict[str, Tensor]) -> Non
                 "that it keeps, so the graphs would take it for a constant. Read it from its "
                 "module on every call."
             )
-
-
-@contextlib.contextmanager
-def _explaining_dynamic_shapes() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise FxkitError(f"dynamic_shapes does not fit the arguments: {error}") from error
-
-
-@contextlib.contextmanager
-def _explaining_failure() -> Iterator[None]:
-    try:
-        yield
-    except FxkitError:
-        raise
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise TraceError(
-            f"AOTAutograd cannot trace the model: {type(error).__name__}: {reason}\n"
-            f"{user_line(error)}\nIf that code needs real values, {FIX}"
-        ) from error

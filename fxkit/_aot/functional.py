@@ -30,7 +30,7 @@ from fxkit._boxes.ops.flatten.tree import (
 from fxkit._compat.dispatch import tree_leaves, tree_map_only
 from fxkit._compat.modules import BUFFERS, PARAMETERS
 from fxkit._compat.patching import Patches
-from fxkit._compat.watching import skip_frames_under_dynamo
+from fxkit._compat.watching import hidden_from_dynamo
 from fxkit._errors import FxkitError, TraceError, format_line, is_user_file, user_line
 from fxkit._lowering.calls import call_node_by_node
 from fxkit._objects.dry_run import dry_run
@@ -155,6 +155,7 @@ class _TracingMode(torch.overrides.TorchFunctionMode):
         #: Each tensor whose ``.data`` was read, with the alias that this gave.
         self._aliases: list[tuple[Tensor, Tensor]] = []
 
+    @hidden_from_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # As it is for the branches of `torch.cond`.
             return func(*args, **(kwargs or {}))
@@ -190,9 +191,6 @@ class _TracingMode(torch.overrides.TorchFunctionMode):
                 lines.append(f"{format_line(frame, lineno)}\n")
         of_node = fx.traceback.get_current_meta().get("stack_trace") or ""
         return f"{of_node}{''.join(reversed(lines))}"
-
-
-skip_frames_under_dynamo(_TracingMode.__torch_function__)
 
 
 def move_lines_to_stack_traces(joint: fx.GraphModule) -> None:

@@ -96,8 +96,7 @@ class AotGraphs:
         return f"AotGraphs(forward: {forward} nodes, backward: {backward} nodes)"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        bundle: dict[str, str] = late_bound("mimebundle")(self)
-        return bundle
+        return late_bound("mimebundle")(self)
 
 
 def _with_own_memory(gradient: Any, taken: set[int]) -> Any:

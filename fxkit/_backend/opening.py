@@ -27,7 +27,7 @@ from fxkit._compat.dispatch import FakeTensorMode, tree_leaves, tree_map_only
 from fxkit._graph.module import graph_modules
 from fxkit._lowering.bodies.inlining import inline
 from fxkit._lowering.bodies.python import python_body
-from fxkit._lowering.calls import fetch_target, has_noted_value, noted_value, operator_call
+from fxkit._lowering.calls import call_of, fetch_target, has_noted_value, noted_value, operator_call
 from fxkit._objects.dry_run import dry_run
 
 #: The target and the arguments of each node.
@@ -38,11 +38,11 @@ _UNKNOWN: Any = object()
 
 def calls_in(module: fx.GraphModule) -> Calls:
     """What each node calls now, to tell later which ones a pass has changed."""
-    return {node: _call_of(node) for owner in graph_modules(module) for node in owner.graph.nodes}
-
-
-def _call_of(node: fx.Node) -> tuple[Any, ...]:
-    return node.target, node.args, node.kwargs
+    return {
+        node: (node.target, node.args, node.kwargs)
+        for owner in graph_modules(module)
+        for node in owner.graph.nodes
+    }
 
 
 class Opener:
@@ -169,13 +169,9 @@ class Opener:
         def filled_in(arguments: Any, inputs: Any) -> Any:
             return fx.map_arg(arguments, dict(zip(node.all_input_nodes, inputs, strict=True)).get)
 
-        def call_box(*inputs: Any) -> Any:
-            args, kwargs = filled_in((node.args, node.kwargs), inputs)
-            return node.target(*args, **kwargs)  # type: ignore[operator]
-
         call = operator_call(node)
         if call is None:  # A pass has put in the box itself. Its trace is a call of its operator.
-            return trace_above_autograd(call_box, values, mode, [box])
+            return trace_above_autograd(call_of(node), values, mode, [box])
 
         operands = list(filled_in(call.operands, values))
         signature = call.operator.plan.signature

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from fxkit._compat.dispatch import (
     tree_leaves,
     tree_map_only,
 )
-from fxkit._errors import first_line
+from fxkit._errors import first_line, without_warnings
 from fxkit._lowering.calls import fetch_target
 from fxkit._objects.dry_run import dry_run
 
@@ -68,8 +67,7 @@ def trace_above_autograd(
             return list(tree_map_only(Tensor, fresh_like, inputs))
 
     try:
-        with dry_run(*roots, on_fakes=True), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Dynamo has run the same code, and has warned.
+        with dry_run(*roots, on_fakes=True), without_warnings():
             with make_fx.ignoring_new_symbols(mode):
                 module = make_fx.trace_on_fakes(function, fresh_inputs(), mode, pre_dispatch=True)
             _write_out_constants(module)

@@ -113,18 +113,18 @@ class Box(Definition, Generic[P, R]):
         if is_dynamo_compiling():
             from fxkit._boxes.ops.under_dynamo.call import call
 
-            return call(self, args, kwargs)  # type: ignore[no-any-return]
+            return call(self, args, kwargs)
         # An eager call on tensors and numbers must cost next to nothing.
         if self.is_bare and not (this_thread.is_busy or fx_state.CURRENT_PATCHER or mode_count()):
             for value in (*args, *kwargs.values()) if kwargs else args:
                 if type(value) not in _NEVER_TRACED:
                     break
             else:
-                return self.body(*args, **kwargs) if kwargs else self.body(*args)  # type: ignore[no-any-return]
+                return self.body(*args, **kwargs) if kwargs else self.body(*args)
         if self.kernels and not kwargs and (kernel := self._kernel_for(args)):
             result = kernel(*args)
-            return self.body(*args) if result is NotImplemented else result  # type: ignore[no-any-return]
-        return self._route(args, kwargs)  # type: ignore[no-any-return]
+            return self.body(*args) if result is NotImplemented else result
+        return self._route(args, kwargs)
 
     def _kernel_for(self, args: tuple[Any, ...]) -> Function | None:
         """The kernel, if calling it is all there is to do: nobody looks, and no gradient is needed."""

@@ -73,7 +73,7 @@ class Site:
         """That of this thread's tracer, else of an enabled registry, else one from ``wrap``."""
         registry = this_thread.registry
         if registry is not None and self.target in registry:
-            return registry[self.target]  # type: ignore[no-any-return]
+            return registry[self.target]
         below = self.body if isinstance(self.body, Box) else mark_on(self.body)
         return self.enabled or (below if isinstance(below, Box) else None)
 

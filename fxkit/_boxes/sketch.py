@@ -20,6 +20,8 @@ from fxkit._boxes.ops.flatten.tree import (
 )
 from fxkit._stored import stored
 
+#: What the node's value was on the example, without its data. ``lower`` reads it.
+SKETCH = "fxkit_sketch"
 #: The key in a node's ``meta`` for its ``ArgumentSketch``.
 ARGUMENTS = "fxkit_arguments"
 

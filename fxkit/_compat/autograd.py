@@ -132,10 +132,9 @@ def run_backward(
     keep_graph: bool,
 ) -> tuple[Tensor | None, ...]:
     """``torch.autograd.grad`` with ``allow_unused=True``, less its checks in Python."""
-    gradients: tuple[Tensor | None, ...] = torch.autograd.graph._engine_run_backward(
+    return torch.autograd.graph._engine_run_backward(
         tuple(roots), tuple(grads), keep_graph, False, tuple(inputs), True, accumulate_grad=False
     )
-    return gradients
 
 
 def saved_tensor_hooks() -> object:

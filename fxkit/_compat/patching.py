@@ -13,7 +13,8 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, MutableMapping
 from typing import Any, ClassVar
 
-_ABSENT: Any = object()
+#: Stands for the value of an entry or a variable that does not exist.
+ABSENT: Any = object()
 
 
 class PatchLog:
@@ -48,10 +49,10 @@ class Patches(contextlib.ExitStack):
 
     def set(self, owner: object, name: str, value: object) -> None:
         """Set an attribute. One that a class only inherited is deleted again afterwards."""
-        old = vars(owner).get(name, _ABSENT) if isinstance(owner, type) else getattr(owner, name)
+        old = vars(owner).get(name, ABSENT) if isinstance(owner, type) else getattr(owner, name)
 
         def put(value: object) -> None:
-            if value is not _ABSENT:
+            if value is not ABSENT:
                 setattr(owner, name, value)
             elif name in vars(owner):
                 delattr(owner, name)
@@ -62,12 +63,12 @@ class Patches(contextlib.ExitStack):
         """Set an entry. One that was not there is removed again afterwards."""
 
         def put(value: object) -> None:
-            if value is _ABSENT:
+            if value is ABSENT:
                 mapping.pop(key, None)
             else:
                 mapping[key] = value
 
-        self._apply(_Patch(mapping, key, mapping.get(key, _ABSENT), put), value)
+        self._apply(_Patch(mapping, key, mapping.get(key, ABSENT), put), value)
 
     def _apply(self, patch: _Patch, value: object) -> None:
         # An interrupt while the stack closes costs it one callback, so each is there twice.

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 from torch import fx, nn
+from torch._ops import OpOverload
 from torch.fx import _symbolic_trace
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.nn.modules import module as _module
@@ -21,14 +22,12 @@ from fxkit._compat.watching import OperatorWatcher
 F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
 
-OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 HigherOrderOperator = torch._ops.HigherOrderOperator
 force_recompile = _LazyGraphModule.force_recompile
 is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 #: Whether autograd knows a tensor as a view, and so passes its gradient on to the base.
 is_view = torch.Tensor._is_view
-without_torch_function = torch._C.DisableTorchFunction
 
 #: ``torch.jit.ScriptFunction``, or ``None`` where this torch lacks it.
 ScriptFunction: Any = getattr(torch.jit, "ScriptFunction", None)
@@ -37,19 +36,13 @@ _SCRIPT_MODULES = (torch.jit.ScriptModule,) if hasattr(torch.jit, "ScriptModule"
 torch_assert = torch._assert
 CHECK_WITH = "_check_with"
 
-#: The attributes of a module that hold hooks which run when it is called.
-CALL_HOOKS = (
-    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
-    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
-    *("_backward_pre_hooks", "_backward_hooks"),
-)
-#: Those that hold hooks which run when its state is saved or loaded.
+#: The attributes of a module that hold hooks which run when its state is saved or loaded.
 STATE_HOOKS = (
     *("_state_dict_hooks", "_state_dict_pre_hooks"),
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
 )
 #: Those that hold its state and its children.
-MEMBERS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+STATE_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 #: The methods through which a class can save and load state in a way of its own.
 STATE_METHODS = ("get_extra_state", "_save_to_state_dict", "_load_from_state_dict")
 
@@ -149,11 +142,6 @@ put_on_function_mode = _C._push_on_torch_function_stack
 
 
 # Operators.
-
-
-def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor of which autograd knows it as a view, or else the tensor itself."""
-    return tensor if tensor._base is None else tensor._base
 
 
 def is_mutating_operator(target: Any) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,17 @@ from torch.utils._pytree import tree_leaves
 
 _C: Any = torch._C
 without_torch_function = torch._C.DisableTorchFunction
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """Keep Dynamo out of this function's frames and all below them, at no cost to a call."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 class OperatorWatcher(TorchDispatchMode):
@@ -52,6 +63,7 @@ class FunctionWatcher(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._before = before
 
+    @hidden_from_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             self._before(func, args)
@@ -86,17 +98,6 @@ def set_lowest_function_mode(mode: torch.overrides.TorchFunctionMode, is_on: boo
         for kept in [*others[:lower], mode, *others[lower:]] if is_on else others:
             _C._push_on_torch_function_stack(kept)
     return was_on
-
-
-def skip_frames_under_dynamo(*functions: Callable[..., Any]) -> None:
-    """Keep Dynamo from compiling these functions, and all that they call, as frames."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    for function in functions:
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-
-skip_frames_under_dynamo(FunctionWatcher.__torch_function__)
 
 
 def is_decomposition(frame: FrameType) -> bool:
@@ -170,3 +171,14 @@ def may_draw(operator: Any) -> bool:
     """Whether an operator may draw random numbers. Only ATen's say so reliably."""
     is_aten = isinstance(operator, torch._ops.OpOverload) and operator.namespace in ("aten", "prim")
     return not is_aten or torch.Tag.nondeterministic_seeded in operator.tags
+
+
+def call_draws(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call of one of ATen's operators draws. Attention may, but only with a dropout."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    named, switches = (
+        named_arguments(operator, args, kwargs),
+        ("dropout_p", "dropout", "train", "training"),
+    )
+    return not any(named.get(name, True) in (0, False) for name in switches)

@@ -12,7 +12,6 @@ After the call it takes them apart again, and returns what differs.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,11 +23,12 @@ from fxkit._boxes.ops.flatten.parameters import schema_names
 from fxkit._boxes.ops.flatten.state import CallFlattener
 from fxkit._boxes.ops.flatten.tree import Constant, Path, Slot, Tree, UnflattenContext, Unsupported
 from fxkit._compat import dispatch
-from fxkit._errors import FxkitError, first_line, user_line
+from fxkit._compat.patching import ABSENT
+from fxkit._errors import FxkitError, explaining
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.equality import is_same
-from fxkit._objects.functions import signature_of_function
-from fxkit._objects.state_changes import ABSENT, Change
+from fxkit._objects.functions import names_of_positions, taking
+from fxkit._objects.state_changes import Change
 from fxkit._objects.structure import attributes_of, is_structure
 from fxkit._tracers.judge import lost_notes, lost_state
 
@@ -89,9 +89,7 @@ def set_forward(
     def forward(*args: Any, **kwargs: Any) -> Tensors:
         return function(dict(zip(names, args, strict=False)) | kwargs)
 
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    vars(forward)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in names])
-    vars(module)["forward"] = forward
+    vars(module)["forward"] = taking(names, forward)
 
 
 def as_tensor(value: Any) -> Tensor:
@@ -109,7 +107,7 @@ class Step(nn.Module):
         """It makes up to two dry runs of the model, to see what a call does to its arguments."""
         super().__init__()
         self.model, self.training = model, getattr(model, "training", False)
-        self._positional = _names_of_positions(model, len(args))
+        self._positional = names_of_positions(model, len(args))
         arguments = self._named(args, kwargs)
         self._numbers: set[str] = set()
         self._written: set[str] = set()
@@ -141,12 +139,8 @@ class Step(nn.Module):
         copies = {name: value.detach().clone() for name, value in example.values.items()}
         arguments = example.around(copies)[0]
         with dry_run(self.model) as run, torch.no_grad():
-            try:
+            with explaining(FxkitError, "The model fails on the example"):
                 self._call(arguments)
-            except Exception as error:
-                raise FxkitError(
-                    f"The model fails on the example ({first_line(error)}).\n{user_line(error)}"
-                ) from error
             if run.draws.from_python:
                 raise lost_state("Python's or NumPy's generator")
             after, changes = FlatArguments(arguments), run.changes()
@@ -190,14 +184,6 @@ def _changed(before: FlatArguments, after: FlatArguments) -> list[str]:
         for path in paths
     )
     return [path for path, old, new in pairs if not (is_same(old, new) or same_constant(old, new))]
-
-
-def _names_of_positions(model: Any, count: int) -> list[str]:
-    listed = signature_of_function(
-        model.forward if isinstance(model, nn.Module) else model
-    ).parameters.values()
-    names = [p.name for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return [*names, *(f"args[{index}]" for index in range(len(names), count))][:count]
 
 
 def _tensors_in(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:

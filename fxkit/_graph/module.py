@@ -13,6 +13,7 @@ The root is what keeps the model's own ``train()``, ``state_dict`` keys and plai
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -25,11 +26,12 @@ import torch.fx.traceback
 from torch import fx, nn
 from torch.export import ExportedProgram
 
-from fxkit._compat.tracing import MEMBERS
+from fxkit._compat.tracing import STATE_TABLES
 from fxkit._graph.pickling import copy_graph, graph_from_state, graph_state
 from fxkit._graph.runtime.modes import enter_mode, leave_after_error
 from fxkit._graph.shared_state import SHARED_STATE, SharedState, Watched, check_under_dynamo
 from fxkit._late_bound import late_bound
+from fxkit._objects.functions import signature_of_function
 from fxkit._stored import stored
 
 #: The attribute that holds the stand-in for the traced model, in which targets are also looked up.
@@ -126,8 +128,7 @@ class GraphModule(fx.GraphModule):
         return result
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        bundle: dict[str, str] = late_bound("mimebundle")(self)
-        return bundle
+        return late_bound("mimebundle")(self)
 
     def __copy__(self) -> GraphModule:
         return copy_graphs(self)
@@ -228,7 +229,12 @@ def on_root(
 ) -> GraphModule:
     """The graph module that has all the state of ``root``, which it takes over."""
     module = GraphModule(nn.Module(), fx.Graph(), name)
-    shared = (*MEMBERS, "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+    shared = (
+        *STATE_TABLES,
+        "_state_dict_hooks",
+        "_state_dict_pre_hooks",
+        "_load_state_dict_post_hooks",
+    )
     vars(module).update({key: vars(root)[key] for key in shared})
     vars(module).update({ROOT: root, "training": root.training})
     if check is not None:  # The graph reads the root's mode from the module.
@@ -274,8 +280,7 @@ def _containers(module: fx.GraphModule) -> list[nn.Module]:
 
 def copy_graphs(module: fx.GraphModule) -> GraphModule:
     """A copy with new graphs and containers, but the same parameters, buffers and leaves."""
-    result: GraphModule = copy_modules(_containers(module))[id(module)]
-    return result
+    return copy_modules(_containers(module))[id(module)]
 
 
 def copy_modules(originals: Iterable[nn.Module]) -> dict[int, Any]:
@@ -334,3 +339,20 @@ def program_like(program: ExportedProgram, module: fx.GraphModule) -> ExportedPr
     # The constructor takes none of the conditions on the inputs' sizes.
     vars(result).update({key: value for key, value in vars(program).items() if "guards" in key})
     return result
+
+
+def module_of(function: Callable[..., Any]) -> nn.Module:
+    """A module with the function's signature, from which the inputs take their names."""
+    if isinstance(function, nn.Module):
+        return function
+    module = nn.Module().eval()
+    if isinstance(owner := getattr(function, "__self__", None), nn.Module):
+        module.owner = owner
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    with contextlib.suppress(ValueError):  # A built-in has none.
+        forward.__signature__ = signature_of_function(function)  # type: ignore[attr-defined]
+    module.forward = forward
+    return module

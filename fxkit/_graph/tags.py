@@ -14,7 +14,7 @@ import torch
 import torch.fx.traceback
 from torch import fx
 
-from fxkit._errors import FxkitError
+from fxkit._errors import FxkitError, check_node
 from fxkit._objects.thread import this_thread
 
 OPAQUE = "opaque"
@@ -87,11 +87,7 @@ def tags(node: fx.Node) -> Tags:
         >>> fxkit.tags(sin)
         {'cheap', 'wave'}
     """
-    if not isinstance(node, fx.Node):
-        raise FxkitError(
-            f"tags() takes one fx.Node, not a {type(node).__name__}. "
-            "Loop over `module.graph.nodes`."
-        )
+    check_node("tags", node)
     return Tags(node)
 
 
@@ -111,8 +107,7 @@ def tag_scope(name: str) -> contextlib.AbstractContextManager[Any]:
     check_tag(name)
     if not torch.compiler.is_dynamo_compiling():
         if tagging := getattr(this_thread.tracer, "tagging", None):
-            scope: contextlib.AbstractContextManager[Any] = tagging([name])
-            return scope
+            return tagging([name])
         if not (torch.fx.traceback.has_preserved_node_meta() or torch.compiler.is_exporting()):
             return contextlib.nullcontext()
         return annotating({_PREFIX + name: True})

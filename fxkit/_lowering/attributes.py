@@ -23,7 +23,7 @@ from fxkit._boxes.ops.flatten.signature import call_module
 from fxkit._boxes.stand_ins import unmarked
 from fxkit._boxes.targets import Apply, call_own_forward
 from fxkit._compat.modules import own_attributes
-from fxkit._errors import FxkitError
+from fxkit._errors import FxkitError, check_node
 from fxkit._graph.tags import OPAQUE, tags
 from fxkit._lowering.calls import fetch_target, operator_call
 from fxkit._objects.functions import signature_of_function
@@ -45,11 +45,7 @@ def attributes(node: fx.Node) -> dict[str, Any]:
         >>> [fxkit.attributes(node)["eps"] for node in program.graph.nodes if fxkit.box_of(node)]
         [0.5]
     """
-    if not isinstance(node, fx.Node):
-        raise FxkitError(
-            f"attributes() takes one fx.Node, not a {type(node).__name__}. "
-            "Loop over `module.graph.nodes`."
-        )
+    check_node("attributes", node)
     module, function, args, kwargs = _users_call(node)
     found = {} if module is None else dict(_settings(module))
     for name, value in _named_arguments(function, args, kwargs):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -13,11 +15,8 @@ from fxkit._boxes.ops.operator import Operator, operator_of
 from fxkit._compat.aot import make_fx
 from fxkit._compat.dispatch import schema_of
 from fxkit._compat.modules import is_plain_call
-from fxkit._graph.interpreter import Interpreter
 from fxkit._graph.tags import OPAQUE, tags
 
-#: The key, in ``node.meta``, of what an example tracer has noted of the node's value.
-SKETCH = "fxkit_sketch"
 #: The key of the sketches of the operands that ``lower`` planned an operator's node for.
 OPERAND_SKETCHES = "fxkit_operands"
 
@@ -93,20 +92,34 @@ def home_of(target: object) -> str:
     return getattr(target, "__module__", None) or ""
 
 
-class BoxKeepingInterpreter(Interpreter):
-    """Calls a child graph module that is a box, instead of stepping into it."""
+class Interpreter(fx.Interpreter):
+    """Also steps into children that are graph modules and no boxes, and leaves errors as they are."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        bound = inspect.signature(self.module.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        names = {
+            node: str(node.target).strip("*") for node in self.graph.find_nodes(op="placeholder")
+        }
+        if hasattr(self.module, "_in_spec") or not set(names.values()) <= bound.arguments.keys():
+            return self.run(*bound.arguments.values())
+        return self.run(initial_env={node: bound.arguments[name] for node, name in names.items()})
 
     def call_module(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         child = self.fetch_attr(target)
-        if box_of(child) is not None:
-            return child(*args, **kwargs)
-        return super().call_module(target, args, kwargs)
+        if isinstance(child, fx.GraphModule) and is_plain_call(child) and box_of(child) is None:
+            return type(self)(child).call(args, kwargs)
+        return child(*args, **kwargs)
 
 
 def call_node_by_node(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a model. A graph module is interpreted, which hands on its tags and its lines."""
     if isinstance(model, fx.GraphModule) and is_plain_call(model) and box_of(model) is None:
-        return BoxKeepingInterpreter(model).call(args, kwargs)
+        return Interpreter(model).call(args, kwargs)
     return model(*args, **kwargs)
 
 
@@ -127,3 +140,16 @@ def noted_value(node: fx.Node) -> Any:
 def has_noted_value(node: fx.Node) -> bool:
     """Whether :func:`noted_value` finds one."""
     return "val" in node.meta or "example_value" in node.meta
+
+
+def call_of(node: fx.Node) -> Callable[..., Any]:
+    """A node's call as a function of the values of its input nodes."""
+
+    def call(*inputs: Any) -> Any:
+        values = dict(zip(node.all_input_nodes, inputs, strict=True))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        if make_fx.is_functionalizing(node):
+            return make_fx.call_functionalized(*args, **kwargs)
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    return call

@@ -11,7 +11,6 @@ The body is always ``python_body`` of the operator. How it is traced depends on 
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Hashable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -25,7 +24,7 @@ from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.targets import Apply
 from fxkit._compat import shapes
 from fxkit._compat.aot import make_fx
-from fxkit._errors import FxkitError, LoweringError, user_line
+from fxkit._errors import FxkitError, LoweringError, explaining
 from fxkit._graph.module import copy_graphs, graph_modules
 from fxkit._lowering.bodies.aten import Chosen, Untraceable, aten_body, body_arguments
 from fxkit._lowering.bodies.examples import example_args, example_of
@@ -33,10 +32,12 @@ from fxkit._lowering.bodies.inlining import inline
 from fxkit._lowering.bodies.python import python_body, why_untraceable
 from fxkit._lowering.bodies.selection import as_selectors, selects
 from fxkit._lowering.calls import OPERAND_SKETCHES, OperatorCall, fetch_target, operator_call
+from fxkit._objects.functions import taking
 from fxkit._objects.thread import thread_state
 from fxkit._tracers import trace
 from fxkit._tracers.example.inputs import Varying
 
+_KEEP_IT = "Name the other boxes in boxes= to keep it."
 Graphs = TypeVar("Graphs", bound=fx.GraphModule | ExportedProgram | AotGraphs)
 
 
@@ -66,7 +67,7 @@ def dissolve(module_or_program: Graphs, boxes: Any = None) -> Graphs:
                 _check(node, box, isinstance(module_or_program, ExportedProgram))
         return cast("Graphs", _dissolved(module_or_program, chosen))
     except Untraceable as error:
-        problem = f"cannot be dissolved: {error.reason}. Name the other boxes in boxes= to keep it."
+        problem = f"cannot be dissolved: {error.reason}. {_KEEP_IT}"
         raise error.box.error(problem, error.__cause__) from error.__cause__
 
 
@@ -80,8 +81,7 @@ def _dissolved(graphs: fx.GraphModule | ExportedProgram | AotGraphs, chosen: Cho
 
 def _module_with_all_boxes(graphs: object) -> fx.GraphModule:
     if isinstance(graphs, ExportedProgram):
-        module: fx.GraphModule = graphs.graph_module
-        return module
+        return graphs.graph_module
     if isinstance(graphs, AotGraphs):
         return graphs.joint
     if isinstance(graphs, fx.GraphModule):
@@ -132,16 +132,9 @@ def _check(node: fx.Node, box: Definition, is_program: bool) -> None:
 
 
 def _dissolve_program(program: ExportedProgram, chosen: Chosen) -> ExportedProgram:
-    try:
-        with thread_state(dissolves=chosen):
-            result: ExportedProgram = program.run_decompositions({})
-    except FxkitError:
-        raise
-    except Exception as error:
-        raise LoweringError(
-            f"A box of this program cannot be dissolved: {error}\n{user_line(error)}\n"
-            "Name the other boxes in boxes= to keep it."
-        ) from error
+    failing = explaining(LoweringError, "A box of this program cannot be dissolved", _KEEP_IT)
+    with failing, thread_state(dissolves=chosen):
+        result: ExportedProgram = program.run_decompositions({})
     for node in _nodes(result.graph_module):
         if (box := box_of(node)) and chosen(box):
             raise Untraceable(box, "it takes no tensor, or the program is in inference mode")
@@ -212,10 +205,7 @@ def _trace_for_any_input(node: fx.Node, call: OperatorCall, chosen: Chosen) -> f
         args = [supplied.get(index, arg) for index, arg in enumerate(call.args)]
         return python_body(call.operator)(*args)
 
-    # The tracer makes one placeholder for each parameter.
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter(f"operand_{index}", kind) for index in positions]
-    body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    body = taking([f"operand_{index}" for index in positions], body)
     examples = example_args(node, call)
     try:
         with thread_state(dissolves=chosen):

@@ -14,9 +14,9 @@ from torch import Tensor, fx, nn
 
 from fxkit._boxes.ops.flatten.state import CallFlattener
 from fxkit._boxes.ops.flatten.tree import Unsupported
-from fxkit._boxes.sketch import sketch
+from fxkit._boxes.sketch import SKETCH, sketch
 from fxkit._compat import shapes
-from fxkit._compat.dispatch import tree_leaves, tree_map_only
+from fxkit._compat.dispatch import tree_map_only
 from fxkit._compat.modules import BUFFERS, PARAMETERS, derived_attributes
 from fxkit._errors import (
     FxkitError,
@@ -24,15 +24,14 @@ from fxkit._errors import (
     checked_args,
     checked_kwargs,
     did_you_mean,
-    user_line,
+    explaining,
 )
 from fxkit._graph.module import Subgraph, copy_graphs, graph_modules, watch_state
 from fxkit._graph.runtime import pick, run_checkpointed
 from fxkit._graph.shared_state import Watched
 from fxkit._graph.tags import OPAQUE, check_tag, tags
 from fxkit._lowering.calls import (
-    SKETCH,
-    BoxKeepingInterpreter,
+    Interpreter,
     fetch_target,
     has_noted_value,
     is_selected,
@@ -43,6 +42,7 @@ from fxkit._lowering.regions import RegionMaker
 from fxkit._lowering.rewriting import Rewriter
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.reads import CodeThatRan, Reads
+from fxkit._objects.structure import tensors_in
 
 #: Is shown a node and its arguments before it runs, and gives a function that takes its result.
 Visit = Callable[[fx.Node, ValueOf], Callable[[Any], object]]
@@ -199,7 +199,7 @@ def _run_example(
     """Run the module with no lasting effect, and visit each wanted node when it first runs."""
     unvisited = set(wanted)
 
-    class Visiting(BoxKeepingInterpreter):
+    class Visiting(Interpreter):
         def run_node(self, node: fx.Node) -> Any:
             if node not in unvisited:
                 return super().run_node(node)
@@ -219,16 +219,11 @@ def _run_example(
                 _try_other_path(Visiting(other).run, module, operands)
             return Visiting(taken).run(*operands)
 
-    with dry_run(module, args, kwargs):
-        try:
-            Visiting(module).call(args, kwargs)
-        except FxkitError:
-            raise
-        except Exception as error:
-            raise LoweringError(
-                f"The module fails on the example given to lower: {type(error).__name__}: {error}\n"
-                f"{user_line(error)}"
-            ) from error
+    with (
+        dry_run(module, args, kwargs),
+        explaining(LoweringError, "The module fails on the example given to lower"),
+    ):
+        Visiting(module).call(args, kwargs)
 
 
 def _has_unseen_node(path: fx.GraphModule, unvisited: set[fx.Node]) -> bool:
@@ -246,9 +241,8 @@ def _try_other_path(run: Callable[..., Any], module: fx.GraphModule, operands: l
     The values may not suit it. It then fails, and planning its other nodes asks for annotations. On
     an accelerator a kernel that rejects a value can end the process, so there it runs on fakes.
     """
-    tensors = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, Tensor)]
     with contextlib.suppress(Exception):
-        if all(tensor.device.type in ("cpu", "meta") for tensor in tensors):
+        if all(tensor.device.type in ("cpu", "meta") for tensor in tensors_in(operands)):
             with dry_run(module, operands):
                 run(*operands)
         else:

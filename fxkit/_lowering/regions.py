@@ -17,7 +17,6 @@ draws random numbers; otherwise it is cut there too. Purity is found by running 
 from __future__ import annotations
 
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -28,7 +27,7 @@ from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops.flatten.tree import Constant
 from fxkit._boxes.ops.infer.metadata import Purity
-from fxkit._boxes.sketch import sketch
+from fxkit._boxes.sketch import SKETCH, sketch
 from fxkit._boxes.targets import box_in_namespace
 from fxkit._compat import shapes
 from fxkit._compat.dispatch import tree_leaves
@@ -36,8 +35,9 @@ from fxkit._graph.outline import copy_value_meta, outline
 from fxkit._graph.pickling import graph_from_state, graph_state
 from fxkit._graph.runtime import augmented, guard
 from fxkit._graph.tags import OPAQUE, tags
-from fxkit._lowering.calls import SKETCH, is_runtime_helper, is_selected
+from fxkit._lowering.calls import is_runtime_helper, is_selected
 from fxkit._lowering.planning.planner import Planner
+from fxkit._objects.functions import taking
 from fxkit._stored import stored
 
 
@@ -48,9 +48,7 @@ class Region:
     def __init__(self, name: str, graph: fx.Graph) -> None:
         """The graph's nodes are named by their position, so that equal graphs read the same."""
         self.__name__, self._graph = name, graph
-        names = [node.name for node in graph.find_nodes(op="placeholder")]
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        self.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+        taking([node.name for node in graph.find_nodes(op="placeholder")], self)
         # The generated function never reads its `self`, since modules come in as arguments.
         self._forward = type(fx.GraphModule(nn.Module(), graph)).forward
         self._text = name, *(repr((node.args, node.kwargs)) for node in graph.nodes)

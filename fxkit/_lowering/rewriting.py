@@ -35,12 +35,13 @@ from fxkit._boxes.ops.flatten.tree import (
 from fxkit._boxes.ops.plan import Plan
 from fxkit._boxes.ops.register.define import define
 from fxkit._compat.modules import MEMBERS
+from fxkit._errors import last_line
 from fxkit._graph.names import fresh_name
 from fxkit._graph.outline import VALUE_KEYS, copy_value_meta
 from fxkit._graph.runtime import guard
 from fxkit._graph.runtime.objects import refill, store
 from fxkit._lowering.calls import OPERAND_SKETCHES
-from fxkit._lowering.planning.planner import Lowering, last_line_of
+from fxkit._lowering.planning.planner import Lowering
 from fxkit._tracers.recording.errors import brief
 
 #: One step of a path: ``getattr`` or ``operator.getitem``, and its key.
@@ -125,7 +126,7 @@ class Rewriter:
             for given, structure in assumed.items():
                 # The operator takes one form of a container, and has its constants built in.
                 if given not in self._replaced:
-                    where = brief(last_line_of(node) or f"node {node.name}")
+                    where = brief(last_line(node) or f"node {node.name}")
                     self._graph.call_function(guard, (given, "structure", structure, where))
             operands = [
                 self._operand(value, path, plan.signature.box)

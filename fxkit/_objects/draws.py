@@ -109,11 +109,6 @@ class Draws:
                 generator.settle(ours=True)
         return any(generator.moved_by_us for generator in self.by_module.values())
 
-    def keep(self) -> None:
-        """Leave the generators where they are now, for a dry run around this one to rewind."""
-        for generator in (self._torch, *self.by_module.values()):
-            generator.moved_by_others = True
-
     def rewind(self) -> None:
         """Put back each generator that only this thread has moved."""
         if self.from_torch:

@@ -29,7 +29,7 @@ from fxkit._objects.draws import Draws
 from fxkit._objects.isolation import muted
 from fxkit._objects.places import Place
 from fxkit._objects.python_state import PythonState
-from fxkit._objects.state_changes import Change, Verdict, changes_in
+from fxkit._objects.state_changes import Change, changes_in
 from fxkit._objects.tensor_state import TensorState
 from fxkit._objects.thread import thread_state
 
@@ -67,9 +67,9 @@ class DryRun:
         return self._output.getvalue()
 
     def changes(self) -> list[Change]:
-        """The changes to Python state so far, but for those whose verdict is to ignore them."""
+        """The changes to Python state so far, but for the harmless ones."""
         found = (change for place in self.python.changed_places() for change in changes_in(place))
-        return [change for change in found if change.verdict is not Verdict.IGNORE]
+        return [change for change in found if not change.is_harmless]
 
     def undo(self) -> None:
         """Put everything back now. The run goes on, and can be undone again."""
@@ -87,7 +87,7 @@ class DryRun:
             return True
         changes = changes_in(place)
         has_tensor = self._on_fakes and PythonState(*(c.new for c in changes)).tensors
-        return bool(has_tensor) or any(c.verdict is not Verdict.IGNORE for c in changes)
+        return bool(has_tensor) or any(not c.is_harmless for c in changes)
 
     def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.tensors.before_operator(operator, args, kwargs)

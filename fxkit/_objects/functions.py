@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import inspect
-import itertools
 import math
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-EMPTY: Any = object()
+from fxkit._compat.patching import ABSENT
 
+#: Copies share it, so that they compare equal.
+_EMPTY_CELL = types.CellType()
 #: The key under which the globals of a ``rebound`` copy have those that they were copied from.
 ORIGINAL_GLOBALS = "__fxkit_globals__"
 
@@ -73,11 +75,11 @@ def nested_code(code: types.CodeType) -> list[types.CodeType]:
 
 
 def cell_value(cell: types.CellType) -> Any:
-    """What a closure's variable holds, or ``EMPTY`` if it is not assigned yet."""
+    """What a closure's variable holds, or ``ABSENT`` if it is not assigned yet."""
     try:
         return cell.cell_contents
     except ValueError:
-        return EMPTY
+        return ABSENT
 
 
 def surroundings(function: types.FunctionType) -> Iterator[tuple[int | str, Any]]:
@@ -87,10 +89,14 @@ def surroundings(function: types.FunctionType) -> Iterator[tuple[int | str, Any]
     yield from ((name, scope[name]) for name in global_names(function.__code__) if name in scope)
 
 
+def _cell_for(value: Any) -> types.CellType:
+    return _EMPTY_CELL if value is ABSENT else types.CellType(value)
+
+
 def rebound(function: types.FunctionType, values: dict[int | str, Any]) -> types.FunctionType:
-    """A copy of the function that sees other values in some cells and globals."""
+    """A copy of the function that sees other values in some cells and globals, or ``ABSENT``."""
     cells = enumerate(function.__closure__ or ())
-    closure = tuple(types.CellType(values[i]) if i in values else cell for i, cell in cells)
+    closure = tuple(_cell_for(values[i]) if i in values else cell for i, cell in cells)
     scope = function.__globals__
     if named := {name: value for name, value in values.items() if isinstance(name, str)}:
         scope = {ORIGINAL_GLOBALS: scope} | scope | named
@@ -118,8 +124,8 @@ def same_function(first: Any, second: Any) -> bool:
         return True
     # Two scopes can drift apart later, except in what they import.
     return all(
-        (value := first.__globals__.get(name, EMPTY)) is second.__globals__.get(name, EMPTY)
-        and (value is EMPTY or isinstance(value, types.ModuleType) or callable(value))
+        (value := first.__globals__.get(name, ABSENT)) is second.__globals__.get(name, ABSENT)
+        and (value is ABSENT or isinstance(value, types.ModuleType) or callable(value))
         for name in global_names(first.__code__)
     )
 
@@ -144,26 +150,17 @@ def code_text(code: types.CodeType, ordered: Callable[[Any], Any] | None = None)
     return f"({code.co_code!r}, [{', '.join(map(text, code.co_consts))}], {names!r})"
 
 
-def returns_a_value(function: Any) -> bool:
-    """Whether a ``return`` statement has a value. A lambda has no choice, so it does not count."""
-    code = getattr(function, "__code__", None)
-    if code is None or code.co_name == "<lambda>":
-        return False
-    steps = list(dis.get_instructions(code))
-    return any(
-        (step.opname == "RETURN_CONST" and step.argval is not None)
-        or (step.opname == "RETURN_VALUE" and (last.opname, last.argval) != ("LOAD_CONST", None))
-        for last, step in zip(steps, steps[1:], strict=False)  # noqa: RUF007
-    )
+def taking(names: Iterable[str], function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, which from now on shows tracers one parameter for each name."""
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    vars(function)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in names])
+    return function
 
 
-def compares_identities(code: types.CodeType) -> bool:
-    """Whether the code has an ``is`` between two values of which the second is no constant."""
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    return any(step.opname == "IS_OP" and last.opname != "LOAD_CONST" for last, step in pairs)
-
-
-def assigned_names(code: types.CodeType) -> set[str]:
-    """The attributes and the globals that the code assigns to."""
-    steps = dis.get_instructions(code)
-    return {step.argval for step in steps if step.opname in ("STORE_ATTR", "STORE_GLOBAL")}
+def names_of_positions(model: Any, count: int) -> list[str]:
+    """The name of each of the first positional parameters of a module or a function."""
+    names: list[str] = []
+    with contextlib.suppress(ValueError):  # A built-in has no signature.
+        listed = signature_of_function(getattr(model, "forward", model)).parameters.values()
+        names += [p.name for p in listed if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return [*names, *(f"args[{index}]" for index in range(len(names), count))][:count]

@@ -7,7 +7,7 @@ import io
 import pickle
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO
 
 import torch
@@ -76,21 +76,24 @@ def _devices_in_use() -> list[torch.device]:
     return [torch.device(accelerator.type, index) for index in range(module.device_count())]
 
 
-class _ThreadStream:
-    """Stands in for ``sys.stdout``, so that muting one thread leaves the others audible."""
+class DivertedStream:
+    """Stands in for ``sys.stdout`` or ``sys.stderr``, and asks where each write is to go."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO, destination: Callable[[], Any]) -> None:
+        """``destination()`` gives another stream, or ``None`` for the usual one."""
+        self._stream, self._destination = stream, destination
 
     def write(self, text: str) -> int:
-        return (this_thread.printed or self._stream).write(text)
+        return (self._destination() or self._stream).write(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
 
 _thread_stream = SharedPatches(
-    lambda patches: patches.set(sys, "stdout", _ThreadStream(sys.stdout))
+    lambda patches: patches.set(
+        sys, "stdout", DivertedStream(sys.stdout, lambda: this_thread.printed)
+    )
 )
 
 

@@ -28,15 +28,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxkit._compat.patching import ABSENT
 from fxkit._errors import FxkitError
 from fxkit._objects.equality import identical, is_same
+from fxkit._objects.functions import cell_value
 from fxkit._objects.structure import attributes_of, builtin_base, stored_items
 
 _NAMESPACES = ("SimpleNamespace", "Namespace", "UserDict", "UserList", "_local")
 _LEFT_ALONE = {"torch", "fxkit", "numpy", "logging", "threading", "queue", "_io", "enum"}
 _LEFT_ALONE |= {"_pytest", "pluggy"}  # Under pytest, each `assert` leads to the whole session.
 _SEQUENCE_ITERATORS: tuple[type, ...] = type(iter([])), type(iter(())), type(iter(range(0)))
-_ABSENT: Any = object()
 
 _DYNAMOS_GLOBALS = "__compiled_fn", "__resume_at"
 
@@ -104,7 +105,7 @@ class Entries(Place):
         return not (identical(now.values(), self.saved.values()) and identical(now, self.saved))
 
     def children(self) -> Iterable[tuple[Any, Any]]:
-        return self.saved.items()  # type: ignore[no-any-return]
+        return self.saved.items()
 
     def accept(self, keys: Iterable[Any]) -> None:
         """Take what these entries hold now for what they have always held."""
@@ -117,7 +118,7 @@ class Entries(Place):
 
     def changed_keys(self) -> list[Any]:
         now, saved = self.read(), self.saved
-        return [key for key in saved | now if now.get(key, _ABSENT) is not saved.get(key, _ABSENT)]
+        return [key for key in saved | now if now.get(key, ABSENT) is not saved.get(key, ABSENT)]
 
 
 class Variable(Entries):
@@ -197,10 +198,7 @@ class Cell(Entries):
         return [(self.name, value) for value in self.saved.values()]
 
     def read(self) -> dict[Any, Any]:
-        try:
-            return {"": self.holder.cell_contents}
-        except ValueError:  # It is not assigned yet.
-            return {}
+        return {} if (value := cell_value(self.holder)) is ABSENT else {"": value}
 
     def write(self, saved: dict[Any, Any]) -> None:
         if saved:

@@ -30,6 +30,7 @@ from torch import Tensor, nn
 
 from fxkit._compat.cpython.monitoring import CallMonitor
 from fxkit._compat.modules import CALL_HOOKS, CHILDREN, MEMBERS, NO_HOOKS, PARAMETERS
+from fxkit._compat.patching import ABSENT
 from fxkit._compat.tracing import is_script_module
 from fxkit._errors import is_installed, is_user_file
 from fxkit._objects.equality import ATOMS, is_immutable, is_same
@@ -41,7 +42,6 @@ from fxkit._objects.functions import (
     surroundings,
 )
 from fxkit._objects.places import has_visible_attributes
-from fxkit._objects.state_changes import ABSENT
 from fxkit._objects.structure import LITERALS, attributes_of
 from fxkit._objects.thread import thread_state
 from fxkit._objects.walk import file_of, fixed_children, walk

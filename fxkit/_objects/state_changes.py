@@ -1,44 +1,13 @@
-"""The one policy for Python state that a model changes while it is captured.
-
-A graph does not run the model's Python again, so each change gets one of three verdicts::
-
-    self.scale = 2.0        # IGNORE, if it was 2.0 before
-    self.last = x.mean()    # REPLAY: the graph must assign it too
-    self.calls += 1         # REFUSE
-
-A capture that cannot replay an assignment refuses it. A capture that runs the model a second time
-may also accept a change that ``may_be_a_cache``, if that run changes nothing more and computes the
-same.
-"""
+"""A change of Python state: one entry of a place, with its old and its new value."""
 
 from __future__ import annotations
 
-import enum
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
-
 from fxkit._compat.modules import BUFFERS, CALL_HOOKS, derived_attributes
+from fxkit._compat.patching import ABSENT
 from fxkit._objects.equality import is_same
 from fxkit._objects.places import Cell, Entries, Place, Variable
-from fxkit._objects.walk import walk
-
-
-class _Absent:
-    def __repr__(self) -> str:
-        return "ABSENT"
-
-
-#: Stands for the value of an entry that does not exist.
-ABSENT: Any = _Absent()
-
-
-class Verdict(enum.Enum):
-    #: It makes no difference to any later call.
-    IGNORE = enum.auto()
-    #: It assigns tensors to an attribute or a buffer of a module.
-    REPLAY = enum.auto()
-    REFUSE = enum.auto()
 
 
 class Change(NamedTuple):
@@ -79,30 +48,22 @@ class Change(NamedTuple):
         return isinstance(self.place, Entries) and (self.old is ABSENT or self.old is None)
 
     @property
-    def verdict(self) -> Verdict:
-        if is_same(self.old, self.new) or self._is_derived():
-            return Verdict.IGNORE
-        # A library fills its own caches and registries when it is first used.
-        if self.place.is_library and self.may_be_a_cache:
-            return Verdict.IGNORE
-        if self.is_attribute and not isinstance(self.new, nn.Module | nn.Parameter):
-            values = walk(self.new, into=lambda value: not isinstance(value, nn.Module))
-            if isinstance(self.old, Tensor) or any(isinstance(value, Tensor) for value in values):
-                return Verdict.REFUSE if self.new is ABSENT else Verdict.REPLAY
-        return Verdict.REFUSE
+    def is_harmless(self) -> bool:
+        """Whether it makes no difference to any later call.
+
+        PyTorch computes some attributes anew before each call, as ``weight_norm`` does, and a library
+        fills its own caches and registries when it is first used.
+        """
+        owner = self.place.owner if self.is_attribute else None
+        is_derived = owner is not None and self.key in derived_attributes(vars(owner), hooks=True)
+        is_librarys_cache = self.place.is_library and self.may_be_a_cache
+        return is_same(self.old, self.new) or is_derived or is_librarys_cache
 
     @property
     def adds_a_hook(self) -> bool:
         """Whether it registers a hook on a module, as libraries do during their first call."""
         state = {} if self.place.owner is None else vars(self.place.owner)
         return self.old is ABSENT and any(self.place.holder is state.get(n) for n in CALL_HOOKS)
-
-    def _is_derived(self) -> bool:
-        """Whether PyTorch computes it anew before each call, as ``weight_norm`` does."""
-        owner = self.place.owner
-        if owner is None or not self.is_attribute:
-            return False
-        return self.key in derived_attributes(vars(owner), hooks=True)
 
 
 def changes_in(place: Place) -> list[Change]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import BackwardHook
 
+from fxkit._compat.dispatch import tree_leaves
 from fxkit._compat.tracing import constant_under_dynamo
 
 #: Values that generated code can spell out.
@@ -98,3 +99,8 @@ def attributes_of(value: Any) -> dict[str, Any]:
     if isinstance(value, collections.defaultdict):
         found["default_factory"] = value.default_factory
     return found
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """The tensors of a pytree, in order."""
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -6,23 +6,16 @@ import contextlib
 import io
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-
-
-class Recorder(Protocol):
-    """A tracer, as a box sees it."""
-
-    def call_box(self, box: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Record one call of ``box``. For a module's box, the module is the first argument."""
 
 
 class _Thread(threading.local):
     #: Some attribute below has been set. Every call of a box reads this one, and only this one.
     is_busy = False
-    #: The fxkit tracer that is recording. It is ``None`` inside a leaf or a box.
-    tracer: Recorder | None = None
+    #: The tracer whose ``call_box`` gets each call of a box. It is ``None`` inside a leaf or a box.
+    tracer: Any = None
     #: The registry that this tracer was given as ``wrap=``.
     registry: Any = None
     #: A ``dry_run`` is under way, so a box with effects gives zeros instead of running.

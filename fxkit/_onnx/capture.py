@@ -37,11 +37,11 @@ from fxkit._lowering.lower import lower
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.places import Place
 from fxkit._objects.python_state import PythonState
-from fxkit._objects.state_changes import Change, Verdict, changes_in
-from fxkit._objects.structure import is_structure
+from fxkit._objects.state_changes import Change, changes_in
+from fxkit._objects.structure import is_structure, tensors_in
 from fxkit._objects.thread import this_thread, thread_state
 from fxkit._onnx.examples import ExampleResults
-from fxkit._onnx.legacy import SymbolicCall, tensors_in
+from fxkit._onnx.legacy import SymbolicCall
 from fxkit._onnx.symbolics import Fragment, build_fragment, stand_in
 from fxkit._tracers.judge import lost_notes, lost_state
 
@@ -235,7 +235,7 @@ def _changes_in_calls_of(model: nn.Module) -> Iterator[list[Change]]:
 def _is_the_models(change: Change) -> bool:
     """False for a library's own doing, and for a buffer, whose update the program has."""
     is_buffer = change.is_attribute and change.place.holder is not vars(change.place.owner)
-    return not (change.verdict is Verdict.IGNORE or change.adds_a_hook or is_buffer)
+    return not (change.is_harmless or change.adds_a_hook or is_buffer)
 
 
 def symbolic_functions() -> Registry:

@@ -12,9 +12,7 @@ the same three stages.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,25 +20,25 @@ import onnx
 import onnx.version_converter
 import onnx_ir as ir
 import torch
-from torch import fx, nn
+from torch import fx
 from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
 from fxkit._boxes.ops.operator import Operator, operands_of, operator_of
 from fxkit._compat.export import onnx as exporter
 from fxkit._compat.shapes import needs_values
-from fxkit._errors import FxkitError, is_user_file, user_line
-from fxkit._graph.module import copy_graphs, graph_modules, program_like
+from fxkit._errors import FxkitError, last_line, user_line
+from fxkit._graph.module import copy_graphs, graph_modules, module_of, program_like
 from fxkit._graph.runtime.printing import print_op
 from fxkit._lowering.attributes import attributes
 from fxkit._lowering.bodies.python import python_body
-from fxkit._objects.functions import signature_of_function
+from fxkit._objects.structure import tensors_in
 from fxkit._onnx.bodies import BodyModule, operand_values
 from fxkit._onnx.capture import LINE, Capture
 from fxkit._onnx.checks import keep_assertions, refuse_lost_updates, tie_checks_to_output
 from fxkit._onnx.examples import ExampleResults
 from fxkit._onnx.functions import fill_in
-from fxkit._onnx.legacy import SymbolicCall, tensors_in
+from fxkit._onnx.legacy import SymbolicCall
 from fxkit._onnx.sites import PENDING, CallSite, onnx_attributes
 from fxkit._onnx.symbolics import Fragment, fragment_of
 
@@ -68,8 +66,8 @@ class Conversion:
         """Convert the user's model."""
         if isinstance(model, ExportedProgram):  # Its graph is about to be edited.
             model = program_like(model, copy_graphs(model.graph_module))
-        elif not isinstance(model, nn.Module):
-            model = _module_of(model)
+        else:
+            model = module_of(model)
         if self._is_example_real:
             function = model.module() if isinstance(model, ExportedProgram) else model
             self._examples = ExampleResults(function, args, kwargs)
@@ -211,28 +209,8 @@ def _in_older_opset(model: ir.Model, opset: int) -> ir.Model:
         ) from error
 
 
-def _module_of(function: Callable[..., Any]) -> nn.Module:
-    """A module with the function's signature, from which the inputs take their names."""
-    module = nn.Module().eval()
-    if isinstance(owner := getattr(function, "__self__", None), nn.Module):
-        module.owner = owner
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    with contextlib.suppress(ValueError):  # A built-in has none.
-        forward.__signature__ = signature_of_function(function)  # type: ignore[attr-defined]
-    module.forward = forward
-    return module
-
-
 def _line_of(node: fx.Node) -> str:
-    """The user's innermost line in the node's stack trace."""
-    if line := node.meta.get("custom", {}).get(LINE):
-        return str(line)
-    frames = re.finditer(r'File "(.*)", line \d+.*(\n    \S.*)?', node.stack_trace or "")
-    users = [f"  {frame[0]}" for frame in frames if is_user_file(frame[1])]
-    return users[-1] if users else ""
+    return node.meta.get("custom", {}).get(LINE) or last_line(node)
 
 
 def _explained(error: BaseException) -> FxkitError:

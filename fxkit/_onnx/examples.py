@@ -11,14 +11,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxkit._boxes.box import Box
-from fxkit._boxes.ops.infer.real_runs import MadeUpRuns
+from fxkit._boxes.ops.infer.real_runs import FILLS, Fill, MadeUpRuns
 from fxkit._compat import shapes
 from fxkit._compat.dispatch import has_values, outside_capture, tree_leaves, tree_map_only, version
 from fxkit._compat.export.onnx import empty_example, known_value
@@ -102,8 +102,7 @@ def _run(call: SymbolicCall, tensors: Sequence[Tensor]) -> tuple[Any, bool]:
 
 def _on_made_up_values(call: SymbolicCall) -> tuple[Any, bool]:
     runs, failures = MadeUpRuns(()), []
-    # Random numbers suit most arithmetic, zeros every index, and an identity matrix linear algebra.
-    for fill in _noise_or_zeros, torch.ones_like, _identity_like:
+    for fill in FILLS:
         with dry_run(call.box, call.arguments):
             tensors = [_made_up(tensor, fill) for tensor in call.tensors]
             try:
@@ -113,20 +112,9 @@ def _on_made_up_values(call: SymbolicCall) -> tuple[Any, bool]:
     raise _unknown_result(call, "made-up values", failures[0]) from failures[0]
 
 
-def _made_up(fake: Tensor, fill: Callable[[Tensor], Tensor]) -> Tensor:
-    constant = known_value(fake)
-    return fill(empty_example(fake)) if constant is None else constant.detach().clone()
-
-
-def _noise_or_zeros(like: Tensor) -> Tensor:
-    return torch.rand_like(like) if like.is_floating_point() else torch.zeros_like(like)
-
-
-def _identity_like(like: Tensor) -> Tensor:
-    tensor = torch.zeros_like(like)
-    if tensor.ndim > 1:
-        tensor.diagonal(dim1=-2, dim2=-1).fill_(1)
-    return tensor
+def _made_up(fake: Tensor, fill: Fill) -> Tensor:
+    tensor, constant = empty_example(fake), known_value(fake)
+    return tensor.copy_(fill(tensor, torch.Generator()) if constant is None else constant)
 
 
 def _on_fakes(call: SymbolicCall) -> tuple[Any, bool]:

@@ -16,15 +16,15 @@ from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
 from fxkit._compat.export.onnx import default_opset
-from fxkit._errors import FxkitError, checked_kwargs, did_you_mean
+from fxkit._errors import FxkitError, check_model, checked_kwargs, did_you_mean
 from fxkit._export.export import export as export_step
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.equality import difference
 from fxkit._objects.files import replacing
 from fxkit._objects.functions import signature_of_function
+from fxkit._objects.structure import tensors_in
 from fxkit._onnx.capture import ReturnsObjects, holds_objects, prepared, symbolic_functions
 from fxkit._onnx.conversion import Conversion
-from fxkit._onnx.legacy import tensors_in
 from fxkit._tracers.judge import refuse_state_that_is_read
 
 #: PyTorch's exporter keeps its state in globals.
@@ -102,8 +102,8 @@ def warn_left_out(what: str, where: str) -> None:
 def _check_arguments(model: object, args: object, path: object, options: dict[str, Any]) -> None:
     if not isinstance(args, tuple | list):
         raise FxkitError(f"args is a tuple, not a {type(args).__name__}: to_onnx(model, (x,)).")
-    if not callable(model) and not isinstance(model, ExportedProgram):
-        raise FxkitError(f"to_onnx takes a module or a function, not a {type(model).__name__}.")
+    if not isinstance(model, ExportedProgram):
+        check_model("to_onnx", model)
     if not isinstance(path, str | os.PathLike | None):
         raise FxkitError("path is a file name. For bytes, use the result's model_proto.")
     if not options.get("dynamo", True):

@@ -18,6 +18,7 @@ from fxkit._compat.dispatch import tree_leaves, tree_map_only
 from fxkit._compat.export.onnx import outside_jit_trace
 from fxkit._errors import FxkitError
 from fxkit._objects.functions import signature_of_function
+from fxkit._objects.structure import tensors_in
 
 #: Takes a graph context and a value for each tensor argument, and gives the result's values.
 FlatSymbolic = Callable[..., Any]
@@ -32,11 +33,6 @@ def call_with_symbolic(box: Box[..., Any], args: tuple[Any, ...], kwargs: dict[s
     call = SymbolicCall(box, args, kwargs)
     outputs = apply_symbolic(call.name, call.emit, call.tensors, call.result_tensors(result))
     return with_tensors(result, outputs)
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    """The tensors of a pytree, in order."""
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def with_tensors(tree: Any, replacements: Sequence[Any]) -> Any:
@@ -125,7 +121,7 @@ def apply_symbolic(
             on_results(results)
             return results[0] if len(results) == 1 else tuple(results)
 
-    return Symbolic.apply(*inputs)  # type: ignore[no-any-return]
+    return Symbolic.apply(*inputs)
 
 
 def _accept_tensors(g: Any) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.onnx import ONNXProgram
 
 from fxkit._boxes.sketch import TensorSketch
-from fxkit._errors import FxkitError
+from fxkit._errors import FxkitError, last_line
 from fxkit._graph.module import ROOT, graph_modules
 from fxkit._graph.names import fresh_name
 from fxkit._graph.runtime import guard, print_text, store
@@ -28,7 +28,6 @@ from fxkit._onnx.capture import prepared
 from fxkit._onnx.export import export, warn_left_out
 from fxkit._stitch.result import DYNAMIC_DIMS, Piece, Stitched
 from fxkit._tracers.judge import lost_state, refuse_state_that_is_read
-from fxkit._tracers.recording.node_meta import last_line
 
 _OPTIONS_OF_THE_STITCH = {"input_names", "output_names", "dynamic_shapes", "dynamic_axes"}
 #: The value that a piece without results returns, since a runtime wants an output.

@@ -10,12 +10,11 @@ Its fake kernel gives each result the sizes that ONNX has inferred, and leaves t
 
 from __future__ import annotations
 
-import contextlib
 import io
 import itertools
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,7 +25,7 @@ from torch import fx, nn
 
 from fxkit._compat.dispatch import outside_capture
 from fxkit._compat.export.onnx import empty_example, known_value, unknown_size
-from fxkit._errors import FxkitError
+from fxkit._errors import FxkitError, explaining
 from fxkit._onnx.legacy import SymbolicCall, apply_symbolic, with_tensors
 
 
@@ -126,7 +125,11 @@ def build_fragment(
             return apply_symbolic(call.name, emit, inputs, examples, note_sizes)
 
     file: Any = io.BytesIO()
-    with outside_capture(), _explaining_failure(call.name), warnings.catch_warnings():
+    with (
+        outside_capture(),
+        explaining(FxkitError, f"The symbolic of {call.name} failed"),
+        warnings.catch_warnings(),
+    ):
         warnings.filterwarnings("ignore", module=r"torch\.")
         warnings.filterwarnings("ignore", category=DeprecationWarning)
         torch.onnx.export(
@@ -152,13 +155,3 @@ def build_fragment(
         outputs.append(_Output(known, example.dtype, example.device))
     used = [names.index(value.name) for value in model.graph.inputs]
     return Fragment(call.name, model, used, outputs)
-
-
-@contextlib.contextmanager
-def _explaining_failure(name: str) -> Iterator[None]:
-    try:
-        yield
-    except FxkitError:
-        raise
-    except Exception as error:
-        raise FxkitError(f"The symbolic of {name} failed: {error!r}") from error

@@ -16,7 +16,6 @@ import inspect
 import operator
 import threading
 import types
-import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -28,11 +27,12 @@ from fxkit._boxes.ops.built_ins import is_pytorchs
 from fxkit._boxes.ops.infer.metadata import autocasting, current_autocast
 from fxkit._compat import dispatch
 from fxkit._compat.aot.backends import recompile_unless
+from fxkit._compat.cpython.assignments import assigned_variables
 from fxkit._compat.modules import own_attributes
 from fxkit._compat.patching import Patches
 from fxkit._compat.tracing import constant_under_dynamo
-from fxkit._errors import TraceError
-from fxkit._objects.functions import assigned_names, global_names, rebound, surroundings
+from fxkit._errors import TraceError, without_warnings
+from fxkit._objects.functions import global_names, rebound, surroundings
 from fxkit._objects.isolation import TorchGenerators
 from fxkit._objects.reads import Reads
 from fxkit._objects.thread import this_thread
@@ -103,8 +103,7 @@ class Variants:
         autocast, has_grad = current_autocast(), torch.is_grad_enabled()
         with _unpatched(target), dispatch.outside_capture(), autocasting(autocast):
             try:
-                with warnings.catch_warnings(), torch.set_grad_enabled(has_grad):
-                    warnings.simplefilter("ignore")  # The call itself will show them.
+                with without_warnings(), torch.set_grad_enabled(has_grad):
                     return trace_variant(target, args, kwargs, self._finder, self._drop)
             except TraceError:  # No graph can stand for this code, so it runs as it is.
                 return Variant(has_failed=True)
@@ -245,7 +244,7 @@ def helpers_of(module: nn.Module) -> dict[str, Any]:
     inner = inspect.unwrap(type(module).forward)
     if (
         not isinstance(inner, types.FunctionType)
-        or assigned_names(inner.__code__) & inner.__globals__.keys()
+        or assigned_variables(inner.__code__) & inner.__globals__.keys()
     ):
         return {}
     named = ((key, value) for key, value in surroundings(inner) if isinstance(key, str))

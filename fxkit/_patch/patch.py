@@ -15,7 +15,12 @@ from typing_extensions import Self
 from fxkit._boxes.verify import why_not_the_body
 from fxkit._compat import dispatch
 from fxkit._compat.patching import Patches
-from fxkit._errors import FxkitError, checked_args, checked_kwargs, first_line, user_line
+from fxkit._errors import (
+    FxkitError,
+    checked_args,
+    checked_kwargs,
+    explaining,
+)
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.thread import thread_state
 from fxkit._patch.forwards import (
@@ -199,15 +204,9 @@ def _run_example(
     with Patches() as patches:
         for module, forward in forwards.items():
             patches.set_item(vars(module), "forward", forward)
-        try:
-            # Until a kernel has been compared with its body, the body gives the values.
-            unchecked = thread_state(dissolves=None if check else lambda box: not box.effects)
-            with dry_run(*roots), observed_by(observe), torch.no_grad(), unchecked:
-                call()
-        except FxkitError:
-            raise
-        except Exception as error:
-            raise FxkitError(
-                f"The model fails on the example given to patch ({first_line(error)}).\n{user_line(error)}"
-            ) from error
+        # Until a kernel has been compared with its body, the body gives the values.
+        unchecked = thread_state(dissolves=None if check else lambda box: not box.effects)
+        failing = explaining(FxkitError, "The model fails on the example given to patch")
+        with failing, dry_run(*roots), observed_by(observe), torch.no_grad(), unchecked:
+            call()
     return calls

@@ -48,6 +48,7 @@ from fxkit._recognize.regions import Region
 from fxkit._recognize.replacing import Replacer
 from fxkit._recognize.search import Match, Search, SearchedGraph
 from fxkit._recognize.steps import Steps
+from fxkit._tracers.recording.torch_calls import writes_in_place
 from fxkit._tracers.tracer import trace
 
 
@@ -215,20 +216,14 @@ def _may_change_state(node: fx.Node) -> bool:
             getattr(m, "track_running_stats", False) for m in fetch_target(node).modules()
         )
         return has_statistics or node.meta.get(ARGUMENTS) is not None
-    name = str(getattr(node.target, "__name__", node.target))
-    is_write = (
-        name.endswith("_")
-        and not name.endswith("__")
-        and name not in ("and_", "or_", "not_", "is_")
+    changing = (
+        runtime.augmented,
+        runtime.store,
+        runtime.refill,
+        runtime.print_text,
+        runtime.call_hook,
     )
-    return is_write or name in (
-        "setitem",
-        "augmented",
-        "store",
-        "refill",
-        "print_text",
-        "call_hook",
-    )
+    return node.target in changing or writes_in_place(node.target, node.kwargs)
 
 
 def _is_a_constant(node: fx.Node, target: Any) -> bool:

@@ -36,6 +36,7 @@ from fxkit._recognize.examples import (
 )
 from fxkit._recognize.operators import Traits, traits_of
 from fxkit._recognize.runs import Run
+from fxkit._tracers.recording.node_meta import leaves_of
 
 #: The Python modules whose functions are PyTorch's operators or plain arithmetic.
 _STOCK = frozenset(
@@ -184,7 +185,7 @@ class _Call:
         return self._target(*args, **kwargs)
 
     def behaviour(self, examples: list[Any], noted: Any, checks_dtypes: bool) -> Behaviour | None:
-        constants = _leaves_of(self._arguments)
+        constants = leaves_of(self._arguments)
         if not all(isinstance(constant, (_Input, *LITERALS)) for constant in constants):
             return None
         if len({spec.device for spec in specs_in([noted, *examples]) if spec.shape}) > 1:
@@ -209,7 +210,7 @@ class _Call:
             return None
 
         parts = self._layer.modules() if self._layer is not None else ()
-        settings = _leaves_of([own_attributes(part) for part in parts])
+        settings = leaves_of([own_attributes(part) for part in parts])
         floats = [value for value in (*constants, *settings, *examples) if type(value) is float]
         integers = [value for value in (*constants, *settings) if type(value) is int]
         # The region's trials share their inputs, so a call that works in place gets a copy.
@@ -287,13 +288,6 @@ def _constant_behaviour(tensor: Tensor) -> Behaviour:
         False,
         False,
     )
-
-
-def _leaves_of(arguments: Any) -> list[Any]:
-    """Like ``tree_leaves``, but it also looks into slices."""
-    found: list[Any] = []
-    fx.node.map_aggregate(arguments, found.append)
-    return found
 
 
 def _outline_of(example: Any, with_dtypes: bool) -> Any:

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxkit._boxes.sketch import TensorSketch, TreeSketch
+from fxkit._boxes.ops.infer.metadata import order_of
+from fxkit._boxes.sketch import SKETCH, TensorSketch, TreeSketch
 from fxkit._compat import shapes
 from fxkit._compat.aot.make_fx import is_plain_fake
-from fxkit._lowering.calls import SKETCH, fetch_target, has_noted_value, noted_value
+from fxkit._lowering.calls import fetch_target, has_noted_value, noted_value
 from fxkit._objects.structure import LITERALS
 
 #: Stands for a value that the graph does not know, or that no trial can make up.
@@ -68,7 +69,7 @@ def describe(value: object) -> Any:
         is_plain = type(value) in (Tensor, nn.Parameter) or is_plain_fake(value)
         if not is_plain or value.layout is not torch.strided or value.is_nested:
             return UNKNOWN
-        return _spec(value.shape, value.stride(), value.dtype, value.device)
+        return _spec(value)
     if isinstance(value, tuple | list):
         items = [describe(item) for item in value]
         if any(item is UNKNOWN for item in items):
@@ -81,7 +82,7 @@ def describe(value: object) -> Any:
 
 def _from_sketch(sketch: object) -> Any:
     if isinstance(sketch, TensorSketch) and sketch.stride is not None:
-        return _spec(sketch.shape, sketch.stride, sketch.dtype, sketch.device)
+        return _spec(sketch)
     if not isinstance(sketch, TreeSketch):
         return UNKNOWN
     if not any(isinstance(leaf, TensorSketch) for leaf in sketch.leaves):
@@ -90,18 +91,12 @@ def _from_sketch(sketch: object) -> Any:
     return UNKNOWN if any(item is UNKNOWN for item in items) else items
 
 
-def _spec(
-    shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device
-) -> Any:
-    sizes = tuple(map(shapes.hint, shape))
+def _spec(tensor: Tensor | TensorSketch) -> Any:
+    sizes = tuple(map(shapes.hint, tensor.shape))
     if None in sizes:
         return UNKNOWN
-    steps = [shapes.estimate(stride) for stride in strides]
-    # The stride of a dimension with one element, or of an expanded one, says nothing.
-    placed = [dim for dim, size in enumerate(sizes) if size > 1 and steps[dim]]
-    by_stride = iter(sorted(placed, key=lambda dim: -steps[dim]))
-    order = tuple(next(by_stride) if dim in placed else dim for dim in range(len(sizes)))
-    return TensorSpec(sizes, dtype, device, order)
+    strides = tensor.stride() if isinstance(tensor, Tensor) else tensor.stride or ()
+    return TensorSpec(sizes, tensor.dtype, tensor.device, order_of(sizes, strides))
 
 
 def specs_in(examples: Iterable[Any]) -> list[TensorSpec]:

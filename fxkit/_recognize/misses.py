@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from torch import fx
 
-from fxkit._errors import FxkitError, is_user_file
+from fxkit._errors import FxkitError, last_line
 from fxkit._graph.tags import OPAQUE, tags
 from fxkit._lowering.calls import fetch_target
 from fxkit._recognize.bindings import Nearest
@@ -39,7 +39,7 @@ def explain_miss(search: Search, graphs: Sequence[SearchedGraph]) -> str:
     last = max(region.results)
     lines = [
         f"{start}. The closest region ends at the node {last.name}:",
-        line_of(last),
+        line_or_call(last),
         f"{reason[0].upper()}{reason[1:].rstrip('.')}.",
     ]
     in_region, in_body = notable(region.names), notable(pattern.names)
@@ -66,15 +66,9 @@ def _layers_kept_whole(graphs: Sequence[SearchedGraph]) -> list[str]:
     return [f"Nothing inside {listed} is searched, unless you trace {way}."] if names else []
 
 
-def line_of(node: fx.Node) -> str:
-    """The innermost line of the user's code that made a node, or else the node's own call."""
-    lines = (node.stack_trace or "").rstrip().splitlines()
-    starts = [index for index, line in enumerate(lines) if line.lstrip().startswith('File "')]
-    users = [index for index in starts if is_user_file(lines[index].split('"')[1])]
-    if not starts:
-        return f"  {node.format_node()}"
-    start = (users or starts)[-1]
-    return "\n".join(["  " + lines[start].strip(), *lines[start + 1 : start + 2]])
+def line_or_call(node: fx.Node) -> str:
+    """The user's line that made a node, or else the node's own call."""
+    return last_line(node) or f"  {node.format_node()}"
 
 
 def _taken_earlier(search: Search, graphs: Sequence[SearchedGraph]) -> tuple[Region, str] | None:

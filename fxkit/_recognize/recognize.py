@@ -31,13 +31,14 @@ from torch.export import ExportedProgram
 from fxkit._boxes.box import Box
 from fxkit._boxes.marks import box_of
 from fxkit._boxes.ops.definition import Definition
+from fxkit._boxes.sketch import SKETCH
 from fxkit._compat import shapes
 from fxkit._compat.dispatch import outside_capture, tree_leaves
 from fxkit._compat.dispatch.contexts import sdpa_backends
-from fxkit._errors import FxkitError, LoweringError
+from fxkit._errors import FxkitError, LoweringError, without_warnings
 from fxkit._graph.module import copy_graphs, graph_modules, program_like, watch_state
 from fxkit._graph.shared_state import Watched
-from fxkit._lowering.calls import SKETCH, fetch_target, has_noted_value, noted_value
+from fxkit._lowering.calls import fetch_target, has_noted_value, noted_value
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.reads import CodeThatRan, Reads
 from fxkit._objects.thread import thread_state
@@ -180,9 +181,8 @@ def _leaving_no_trace(patterns: list[Pattern]) -> Iterator[None]:
         torch.enable_grad(),
         # The CPU's fused attention trusts its sizes, and writes past the end for a wrong one.
         sdpa_backends("MATH"),
-        warnings.catch_warnings(),
+        without_warnings(),
     ):
-        warnings.simplefilter("ignore")  # They would be about tensors that the user never made.
         yield
 
 

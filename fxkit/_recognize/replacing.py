@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxkit._boxes.ops.infer.metadata import autocasting, current_autocast
-from fxkit._boxes.sketch import sketch
+from fxkit._boxes.sketch import SKETCH, sketch
 from fxkit._compat import shapes
 from fxkit._compat.aot import make_fx
 from fxkit._compat.dispatch import tree_map_only
@@ -31,10 +31,10 @@ from fxkit._graph.outline import copy_value_meta
 from fxkit._graph.runtime import enter_mode, guard, leave_mode
 from fxkit._graph.tags import tags
 from fxkit._lowering.bodies.inlining import inline
-from fxkit._lowering.calls import SKETCH, fetch_target, has_noted_value, noted_value
+from fxkit._lowering.calls import call_of, fetch_target, has_noted_value, noted_value
 from fxkit._recognize.conditions import Condition, Read
 from fxkit._recognize.hazards import waiting_for
-from fxkit._recognize.misses import line_of
+from fxkit._recognize.misses import line_or_call
 from fxkit._recognize.patterns import Leaf
 from fxkit._recognize.search import Match
 from fxkit._recognize.steps import Steps
@@ -180,16 +180,13 @@ class Replacer:
             Tensor, lambda t: t if make_fx.is_plain_fake(t) else mode.from_tensor(t), values
         )
 
-        def call_box(*inputs: Any) -> Any:
-            given = dict(zip(nodes, inputs, strict=True))
-            args, kwargs = fx.map_arg((call.args, call.kwargs), given.__getitem__)
-            return call.target(*args, **kwargs)  # type: ignore[operator]
-
         geometry = [(value.shape, value.stride(), value.dtype, value.device) for value in values]
         arguments = fx.map_arg((call.args, call.kwargs), lambda node: f"input {nodes.index(node)}")
         key = call.target, repr((arguments, geometry)), current_autocast()
         if key not in self._traces:
-            self._traces[key] = make_fx.trace_on_fakes(call_box, values, mode, pre_dispatch=True)
+            self._traces[key] = make_fx.trace_on_fakes(
+                call_of(call), values, mode, pre_dispatch=True
+            )
         holder = self._graph.call_function(tuple, (results,))  # Its arguments follow the change.
         for node in inline(call, self._traces[key], nodes):
             _placed_like(call, node)
@@ -209,11 +206,13 @@ class Replacer:
         if has_noted_value(last):
             self._check_symbols(condition, inputs, text, last)
         elif left.aspect in _INHERITED_ASPECTS and compare is operator.eq and len(reads) == 1:
-            self._guard(inputs[left.input], left.aspect, right, f"{text}:\n{line_of(last)}", last)
+            self._guard(
+                inputs[left.input], left.aspect, right, f"{text}:\n{line_or_call(last)}", last
+            )
         else:
             sides = [self._read(side, inputs) for side in (left, right)]
             holds = self._graph.call_function(compare, tuple(sides))
-            self._guard(holds, "bool", True, f"{text}:\n{line_of(last)}", last)
+            self._guard(holds, "bool", True, f"{text}:\n{line_or_call(last)}", last)
 
     def _check_symbols(
         self, condition: Condition, inputs: list[fx.Node], text: str, last: fx.Node
@@ -273,7 +272,7 @@ class Replacer:
                 flag = self._graph.create_node("get_attr", f"{path}.training")
                 name = match.pattern.box.name
                 where = f"Box {name} matches only if {path}.training == {part.training}"
-                self._guard(flag, "bool", part.training, f"{where}:\n{line_of(last)}", last)
+                self._guard(flag, "bool", part.training, f"{where}:\n{line_or_call(last)}", last)
 
     def _erase(self, match: Match) -> None:
         """Erase the region's steps and what only they have used, but for those that others use."""

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from fxkit._compat import dispatch
 from fxkit._compat.dispatch import OpOverload, schema_of, storage_id, tree_leaves, tree_map_only
-from fxkit._compat.watching import OperatorWatcher, named_arguments, written_tensors
+from fxkit._compat.watching import OperatorWatcher, call_draws, named_arguments, written_tensors
+from fxkit._objects.structure import tensors_in
 from fxkit._recognize.examples import TRIAL_DEVICE, double_of
 from fxkit._recognize.operators import REDUCTIONS, Branch, branches_of
 
@@ -111,7 +112,7 @@ class Run:
         self.written: set[int] = set()
         self._stands_for, self._notes_branches = stands_for, notes_branches
         self._may_write = may_write
-        tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
+        tensors = tensors_in(inputs)
         self._device = tensors[0].device if tensors else TRIAL_DEVICE
         self._inputs = set(map(storage_id, tensors))
         self._made: set[int] = set()
@@ -139,7 +140,7 @@ class Run:
         if facts.is_view:
             return operator(*args, **kwargs)
 
-        draws = facts.may_draw and _draws(named_arguments(operator, args, kwargs))
+        draws = facts.may_draw and call_draws(operator, args, kwargs)
         self._note(operator, facts, args, kwargs, draws)
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": self._device}
@@ -209,15 +210,9 @@ class Run:
         return arg
 
 
-def _draws(named: dict[str, Any]) -> bool:
-    """Whether an operator that may draw does so with these arguments."""
-    return named.get("dropout_p") != 0 and named.get("train") is not False
-
-
 def _limits_in(named: dict[str, Any]) -> Iterator[int]:
     """Neither the 8 in ``x / 8`` nor that in ``x.view(-1, 8)`` is a limit, but that in ``i < 8`` is."""
-    tensors = [leaf for leaf in tree_leaves(list(named.values())) if isinstance(leaf, Tensor)]
-    is_on_floats = any(tensor.is_floating_point() for tensor in tensors)
+    is_on_floats = any(tensor.is_floating_point() for tensor in tensors_in(named))
     for name, value in named.items():
         is_operand = is_on_floats and name in ("self", "other", "exponent", "value", "min", "max")
         if not is_operand and not name.startswith(("dim", "size", "shape", "ignore", "reduction")):

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, fx
 
 from fxkit._compat.watching import OperatorWatcher, without_torch_function
-from fxkit._errors import TraceError, first_line, user_line
+from fxkit._errors import TraceError, explaining
 from fxkit._objects.dry_run import dry_run
 
 if TYPE_CHECKING:
@@ -82,12 +82,12 @@ def _run_under_dynamo(
 
         return run
 
-    try:
-        with dry_run(model, args, kwargs), OperatorWatcher(note).in_this_thread():
-            frames.run_under_dynamo(model, args, kwargs, backend)
-    except Exception as error:
-        raise TraceError(
-            f"The model fails under Dynamo ({first_line(error)}).\n{user_line(error)}\n"
-            "Keep that code whole with fxkit.wrap."
-        ) from error
+    with (
+        explaining(
+            TraceError, "The model fails under Dynamo", "Keep that code whole with fxkit.wrap."
+        ),
+        dry_run(model, args, kwargs),
+        OperatorWatcher(note).in_this_thread(),
+    ):
+        frames.run_under_dynamo(model, args, kwargs, backend)
     return keys, stretches

@@ -22,7 +22,8 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fxkit._boxes.sketch import TensorSketch
+from fxkit._boxes.sketch import SKETCH, TensorSketch
+from fxkit._errors import last_line
 from fxkit._graph import runtime
 from fxkit._graph.names import fresh_name
 from fxkit._graph.outline import copy_value_meta, free_variables, used_outside
@@ -30,14 +31,7 @@ from fxkit._stitch.breaks import Stretch
 from fxkit._stitch.result import DYNAMIC_DIMS, Link, Piece, Stitched
 from fxkit._tracers.assembly.editor import GraphEditor
 from fxkit._tracers.assembly.joining import shared_contexts
-from fxkit._tracers.recording.node_meta import (
-    CHECKPOINT,
-    CONTEXTS,
-    EFFECT,
-    SKETCH,
-    last_line,
-    leaves_of,
-)
+from fxkit._tracers.recording.node_meta import CHECKPOINT, CONTEXTS, EFFECT, leaves_of
 
 _ON_OBJECTS = runtime.print_text, runtime.store, runtime.refill, runtime.build, runtime.keep
 

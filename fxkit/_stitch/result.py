@@ -97,8 +97,7 @@ class Stitched:
         """
         if not isinstance(folder, str | os.PathLike):
             raise FxkitError(f"folder is the path of a folder, not a {type(folder).__name__}.")
-        paths: list[Path] = late_bound("export_pieces")(self, Path(folder), options)
-        return paths
+        return late_bound("export_pieces")(self, Path(folder), options)
 
     def __repr__(self) -> str:
         table = [("piece", "kind", "calls", "takes", "ended by")]
@@ -113,8 +112,7 @@ class Stitched:
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        bundle: dict[str, str] = late_bound("mimebundle")(self)
-        return bundle
+        return late_bound("mimebundle")(self)
 
 
 def calls_of(piece: Piece) -> list[fx.Node]:

@@ -11,9 +11,10 @@ from typing import Any
 
 from torch import fx, nn
 
+from fxkit._boxes.sketch import SKETCH
 from fxkit._compat.dispatch import storage_id
 from fxkit._compat.watching import OperatorWatcher, written_tensors
-from fxkit._errors import FxkitError, checked_args, checked_kwargs
+from fxkit._errors import FxkitError, check_model, checked_args, checked_kwargs
 from fxkit._graph import runtime
 from fxkit._stitch.breaks import operator_key, stretches_of
 from fxkit._stitch.cutting import Cutter, groups_of
@@ -21,7 +22,6 @@ from fxkit._stitch.result import Stitched
 from fxkit._tracers.assembly.module import read_sizes_directly
 from fxkit._tracers.asserts import AssertTracer
 from fxkit._tracers.example.tracer import ExampleTracer
-from fxkit._tracers.recording.node_meta import SKETCH
 from fxkit._tracers.runs.capture import Capture
 from fxkit._tracers.tracer import traced_by
 
@@ -60,10 +60,7 @@ def stitch(
         largest: 0.0
         tensor([0., 0., 0.])
     """
-    if isinstance(model, type):
-        raise FxkitError(f"stitch takes a module or a function, not the class {model.__name__}.")
-    if not callable(model):
-        raise FxkitError(f"stitch takes a module or a function, not a {type(model).__name__}.")
+    check_model("stitch", model)
     if args is None:
         raise FxkitError("stitch needs an example. Pass its arguments as a tuple, or () for none.")
     if not isinstance(dynamic, bool):

@@ -12,7 +12,7 @@ import contextlib
 import importlib
 import inspect
 import operator
-import warnings
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -47,10 +47,6 @@ from fxkit._tracers.symbolic.optional_arguments import symbolic_run_maker
 _NOTHING = contextlib.nullcontext()
 #: The models in the corpora need fewer than twenty.
 _MOST_ATTEMPTS = 100
-_UNKNOWN_PYTHON = (
-    "fxkit reads no bytecode on a Python newer than {}.{}. Tracing works, but fixes more sizes "
-    "with guards, treats an assert as a branch, and cannot see a test with `is` on a proxy."
-)
 
 
 class _TracerType(abc.ABCMeta):
@@ -104,8 +100,11 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         self.shared_state: SharedState | None = None
 
     def trace(self, root: nn.Module | Callable[..., Any], concrete_args: Any = None) -> fx.Graph:
-        if not bytecode.is_readable():
-            warnings.warn(_UNKNOWN_PYTHON.format(*bytecode.NEWEST_KNOWN), stacklevel=2)
+        if sys.version_info[:2] > bytecode.NEWEST_KNOWN:
+            raise TraceError(
+                "fxkit cannot read the bytecode of this Python, and a trace would miss its tests "
+                "with `is`. Trace with Python {}.{} or older.".format(*bytecode.NEWEST_KNOWN)
+            )
         checked = checked_root(root, self.traced_func_name)
         self._select(checked.model)
         importlib.import_module("torch._dynamo")  # It must not meet a patch while it is imported.

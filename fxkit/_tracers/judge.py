@@ -13,18 +13,16 @@ and all captures give one answer. That costs a trace, but only for a model that 
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
-from fxkit._errors import TraceError
+from fxkit._errors import TraceError, last_line, without_warnings
 from fxkit._graph import runtime
 from fxkit._graph.module import graph_modules
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.state_changes import Change
-from fxkit._tracers.recording.node_meta import last_line
 from fxkit._tracers.tracer import trace
 
 _FIX = (
@@ -43,8 +41,7 @@ def lost_notes(
     """
     if not changes:
         return []
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The capture itself has shown the model's warnings.
+    with without_warnings():  # The capture itself has shown the model's warnings.
         try:
             traced = trace(model, args, kwargs)
         except TraceError as error:

@@ -19,7 +19,7 @@ import contextlib
 import threading
 import types
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,16 +27,11 @@ from torch import Tensor, autograd
 
 from fxkit._boxes.ops.definition import Definition
 from fxkit._compat.dispatch import is_capturing
-from fxkit._compat.watching import set_lowest_function_mode, skip_frames_under_dynamo
+from fxkit._compat.watching import hidden_from_dynamo, set_lowest_function_mode
 from fxkit._objects.functions import global_names, rebound
 
-
-class Site(Protocol):
-    """Calls the box of a function if it has one in this thread, and else the function."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
-
-    def box(self) -> Definition | None: ...
+#: A ``sites.Site``, which calls the box of a function if it has one in this thread.
+Site = Any
 
 
 #: The site of each of PyTorch's functions that some registry intercepts now.
@@ -100,6 +95,7 @@ def _functional_callers(built_ins: dict[Any, Site]) -> Iterator[tuple[Any, Calla
 
 
 class _Diverting(torch.overrides.TorchFunctionMode):
+    @hidden_from_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for function, replacement in _replacements:  # Dynamo cannot hash every `func`.
             if func is function:
@@ -115,7 +111,6 @@ def _starts_eager_backward(func: object, types: Collection[type]) -> bool:
     return is_backward and set(types) <= {Tensor} and not is_capturing()
 
 
-skip_frames_under_dynamo(_Diverting.__torch_function__)
 _MODE = _Diverting()
 
 

@@ -110,14 +110,12 @@ def eager_randomness() -> contextlib.AbstractContextManager[Any]:
     """Have Inductor draw the numbers that eager draws."""
     from torch._inductor import config
 
-    patch: contextlib.AbstractContextManager[Any] = config.patch(fallback_random=True)
-    return patch
+    return config.patch(fallback_random=True)
 
 
 def with_options(backend: Backend, **options: Any) -> Backend:
     """The backend with the ``mode`` and the ``options`` that ``torch.compile`` was given."""
     if options and backend is lookup_backend("inductor"):
         mode, patches = options.get("mode"), options.get("options")
-        inductor: Backend = torch._TorchCompileInductorWrapper(mode, patches, None)
-        return inductor
+        return torch._TorchCompileInductorWrapper(mode, patches, None)
     return functools.partial(backend, **options)

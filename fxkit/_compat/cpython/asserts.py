@@ -15,7 +15,7 @@ from __future__ import annotations
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from fxkit._compat.cpython.bytecode import Step, index_at, steps
+from fxkit._compat.cpython.bytecode import Step, index_at, steps, truth_test
 
 _FAILURE = "LOAD_ASSERTION_ERROR"
 
@@ -35,24 +35,10 @@ class AssertTest(NamedTuple):
 
 def assert_test(frame: FrameType) -> AssertTest | None:
     """What hangs on the truth test that a frame is making, or ``None`` if it is in no assert."""
-    code, listing = frame.f_code, steps(frame.f_code)
-    if not listing:
+    code, listing, test = frame.f_code, steps(frame.f_code), truth_test(frame)
+    if test is None or (failure := _failure_ahead(listing, test[0])) is None:
         return None
-    index = index_at(code, frame.f_lasti)
-    if listing[index].name == "COMPARE_OP":
-        index += 1
-    jump = listing[index]
-    if jump.name not in ("POP_JUMP_IF_TRUE", "POP_JUMP_IF_FALSE"):
-        return None
-    failure = _failure_ahead(listing, index)
-    if failure is None:
-        return None
-
-    jumps_if = jump.name == "POP_JUMP_IF_TRUE"
-    leads_to = {
-        jumps_if: _skip_tidying(code, index_at(code, jump.value)),
-        not jumps_if: _skip_tidying(code, index + 1),
-    }
+    index, leads_to = test[0], {answer: _skip_tidying(code, at) for answer, at in test[1].items()}
     offset, message = listing[failure].offset, _constant_message(listing, failure)
     for outcome in (True, False):
         # Most versions of Python give a chained comparison its own copy of the failure.

@@ -15,7 +15,6 @@ from __future__ import annotations
 import bisect
 import dis
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -70,11 +69,6 @@ class IdentityTest:
         return self._answer(*operands)
 
 
-def is_readable() -> bool:
-    """Whether this Python's bytecode is known. If not, every function seems to have no steps."""
-    return sys.version_info[:2] <= NEWEST_KNOWN
-
-
 def per_code(function: Callable[[CodeType], T]) -> Callable[[CodeType], T]:
     """Cache a function of a code object, by identity and for as long as the code lives.
 
@@ -97,7 +91,7 @@ def steps(code: CodeType) -> tuple[Step, ...]:
     """The code's own instructions, without those of the functions inside it."""
     found: list[Step] = []
     start, carried = None, 0
-    for instruction in dis.get_instructions(code) if is_readable() else ():
+    for instruction in dis.get_instructions(code):
         start = instruction.offset if start is None else start
         carried += dis.stack_effect(instruction.opcode, instruction.arg)
         if instruction.opname not in _PREFIXES:
@@ -143,10 +137,20 @@ def index_at(code: CodeType, offset: int) -> int:
     return index
 
 
-def current(frame: FrameType) -> Step | None:
+def current(frame: FrameType) -> Step:
     """The instruction that a frame is running."""
-    listing = steps(frame.f_code)
-    return listing[index_at(frame.f_code, frame.f_lasti)] if listing else None
+    return steps(frame.f_code)[index_at(frame.f_code, frame.f_lasti)]
+
+
+def truth_test(frame: FrameType) -> tuple[int, dict[bool, int]] | None:
+    """The position of the jump for which a frame asks a truth value, and where each answer leads."""
+    code, listing = frame.f_code, steps(frame.f_code)
+    index = index_at(code, frame.f_lasti)
+    index += listing[index].name == "COMPARE_OP"
+    if (jump := listing[index]).name not in ("POP_JUMP_IF_TRUE", "POP_JUMP_IF_FALSE"):
+        return None
+    jumps_if = jump.name == "POP_JUMP_IF_TRUE"
+    return index, {jumps_if: index_at(code, jump.value), not jumps_if: index + 1}
 
 
 def consumer(listing: tuple[Step, ...], index: int) -> tuple[int, int] | None:

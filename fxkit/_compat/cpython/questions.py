@@ -1,7 +1,4 @@
-"""What a function does with a value, where Python does not tell the value itself.
-
-Where no bytecode is read, each function here gives the answer that keeps a guard, if there is one.
-"""
+"""What a function does with a value, where Python does not tell the value itself."""
 
 from __future__ import annotations
 
@@ -9,7 +6,7 @@ import collections
 import dis
 import itertools
 from types import CodeType, FrameType
-from typing import Literal
+from typing import Any, Literal
 
 from fxkit._compat.cpython import bytecode
 from fxkit._compat.cpython.bytecode import Step, per_code, steps
@@ -33,20 +30,14 @@ _MOST_ASSIGNMENTS = 3
 
 def is_at_operator(frame: FrameType) -> bool:
     """Whether the source says ``a + b`` here, and not ``a.add(b)``."""
-    opcode = frame.f_code.co_code[frame.f_lasti]
-    return bytecode.is_readable() and dis.opname[opcode].startswith(_OPERATORS)
-
-
-def _consumer_index(frame: FrameType) -> int | None:
-    code = frame.f_code
-    found = bytecode.consumer(steps(code), bytecode.index_at(code, frame.f_lasti))
-    return None if found is None else found[0]
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(_OPERATORS)
 
 
 def consuming(frame: FrameType) -> Step | None:
-    """The instruction that takes the value, such as the call in ``f(x.dtype)``."""
-    index = _consumer_index(frame)
-    return None if index is None else steps(frame.f_code)[index]
+    """The instruction that takes a frame's next value, such as the call in ``f(x.dtype)``."""
+    listing = steps(frame.f_code)
+    found = bytecode.consumer(listing, bytecode.index_at(frame.f_code, frame.f_lasti))
+    return found and listing[found[0]]
 
 
 def is_unpacked(frame: FrameType) -> bool:
@@ -57,32 +48,17 @@ def is_unpacked(frame: FrameType) -> bool:
 
 def raises_otherwise(frame: FrameType, outcome: bool) -> bool:
     """Whether the other outcome of a truth test leads straight to a ``raise``."""
-    code, listing = frame.f_code, steps(frame.f_code)
-    if not listing:
-        return False
-    index = bytecode.index_at(code, frame.f_lasti)
-    if listing[index].name == "COMPARE_OP":
-        index += 1
-    jump = listing[index]
-    if jump.name not in ("POP_JUMP_IF_TRUE", "POP_JUMP_IF_FALSE"):
-        return False
-    has_jumped = outcome == (jump.name == "POP_JUMP_IF_TRUE")
-    for step in listing[index + 1 if has_jumped else bytecode.index_at(code, jump.value) :]:
-        if step.is_jump or step.name.startswith(("RETURN", "RAISE")):
-            return step.name.startswith("RAISE")
-    return False
+    test = bytecode.truth_test(frame)
+    following = steps(frame.f_code)[test[1][not outcome] :] if test else ()
+    ends = (step for step in following if step.is_jump or step.name.startswith(("RETURN", "RAISE")))
+    return any(step.name.startswith("RAISE") for step in itertools.islice(ends, 1))
 
 
 def expects_unhashable(frame: FrameType) -> bool:
     """Whether a call is made by code that catches ``TypeError``, as caches of shapes do."""
-    step = bytecode.current(frame)
-    return (
-        step is not None
-        and step.name == "CALL"
-        and any(
-            load.value == "TypeError" and match.name == "CHECK_EXC_MATCH"
-            for load, match in itertools.pairwise(steps(frame.f_code))
-        )
+    return bytecode.current(frame).name == "CALL" and any(
+        load.value == "TypeError" and match.name == "CHECK_EXC_MATCH"
+        for load, match in itertools.pairwise(steps(frame.f_code))
     )
 
 
@@ -92,8 +68,6 @@ def text_use(frame: FrameType) -> TextUse:
     ``"raised"``: it only goes into exceptions, or nowhere. ``"passed"``: it also goes into calls
     whose results are dropped, as in ``show(f"{n} rows")``. ``"other"``: anything else.
     """
-    if not steps(frame.f_code):
-        return "other"
     return _text_use(frame.f_code, bytecode.index_at(frame.f_code, frame.f_lasti), 0)
 
 
@@ -124,31 +98,6 @@ def _text_use(code: CodeType, index: int, assignments: int) -> TextUse:
     # The body of `lambda: print(f"{x}")` returns what a later call gives.
     returns_a_call = last.name == "RETURN_VALUE" and listing[end - 1].name == "CALL"
     return "passed" if returns_a_call and index < end - 1 else "other"
-
-
-def loop_line(frame: FrameType, earlier: int) -> int | None:
-    """The first line of the innermost loop that holds both the current and an earlier offset."""
-    low, high = sorted((earlier, frame.f_lasti))
-    loops = [
-        (step.value, step.offset)
-        for step in steps(frame.f_code)
-        if step.is_jump and step.value <= low and high <= step.offset
-    ]
-    ends = max(loops, default=())  # The test of a `while` is at its end, that of a `for` first.
-    lines = [
-        line
-        for start, stop, line in frame.f_code.co_lines()
-        if line and any(start <= offset < stop for offset in ends)
-    ]
-    return min(lines, default=None)
-
-
-def passes_on_or_raises(code: CodeType, offset: int) -> bool:
-    """Whether an instruction is a call of the form ``f(*args, **kwargs)``, or a ``raise``."""
-    listing, index = steps(code), bytecode.index_at(code, offset)
-    if not listing or listing[index].name.startswith("RAISE"):
-        return True
-    return listing[index].name == "CALL" and listing[index - 1].name == "DICT_MERGE"
 
 
 # A function as a whole.
@@ -188,9 +137,9 @@ def may_compare_objects(code: CodeType) -> bool:
             return True
         if step.name == "IS_OP":
             root = next(load for load in reversed(listing[:index]) if load.name != "LOAD_ATTR")
-            if root.name in ("LOAD_LOCAL", "BINARY_SUBSCR"):
+            if root.name in ("LOAD_LOCAL", "BINARY_SUBSCR", "CALL"):
                 return True
-    return not bytecode.is_readable()
+    return False
 
 
 @per_code
@@ -222,7 +171,7 @@ def has_loop(code: CodeType) -> bool:
 @per_code
 def has_patterns(code: CodeType) -> bool:
     """Whether it has a ``match`` statement that asks for a class, which no object is told of."""
-    return any(step.name.startswith("MATCH_") for step in steps(code)) or not bytecode.is_readable()
+    return any(step.name.startswith("MATCH_") for step in steps(code))
 
 
 @per_code
@@ -244,7 +193,7 @@ def may_change_its_arguments(code: CodeType) -> bool:
             return True
         if _is_subscripted_for_a_change(listing, index):
             return True
-    return not bytecode.is_readable()
+    return False
 
 
 def _is_subscripted_for_a_change(listing: tuple[Step, ...], index: int) -> bool:
@@ -257,3 +206,12 @@ def _is_subscripted_for_a_change(listing: tuple[Step, ...], index: int) -> bool:
         if depth <= 1 or step.is_jump:
             return False
     return False
+
+
+def returns_a_value(function: Any) -> bool:
+    """Whether a ``return`` statement has a value. A lambda has no choice, so it does not count."""
+    code = getattr(function, "__code__", None)
+    pairs = itertools.pairwise(steps(code) if code and code.co_name != "<lambda>" else ())
+    return any(
+        end.name == "RETURN_VALUE" and load[:2] != ("LOAD_CONST", None) for load, end in pairs
+    )

@@ -57,7 +57,7 @@ def rewritten(
     chosen = {callee: found for callee in _all_callees(code) if (found := stand_in_for(*callee))}
     versions, key = _versions(code), (test, *chosen.items())
     if key not in versions:
-        new = _rewrite(code, chosen, test) if bytecode.is_readable() else code
+        new = _rewrite(code, chosen, test)
         versions[key] = None if new is code else new
     return versions[key] or code
 

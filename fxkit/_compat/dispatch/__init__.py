@@ -48,7 +48,6 @@ from fxkit._compat.dispatch.captures import (
 from fxkit._compat.dispatch.compilers import (
     forbid_recomputing_last_call,
     forget_compiled_code,
-    hidden_from_dynamo,
     keep_through_dead_code_elimination,
     keep_twins_apart,
     order_effects,
@@ -81,8 +80,8 @@ from fxkit._compat.dispatch.operators import (
     flop_counting_mode,
     has_flop_formula,
     is_collective,
-    is_default_generator,
     is_defined,
+    is_own_generator,
     is_process_group,
     schema_of,
 )
@@ -99,6 +98,7 @@ from fxkit._compat.dispatch.subclasses import (
     real_object,
     waited,
 )
+from fxkit._compat.watching import hidden_from_dynamo
 
 __all__ = [
     "PYTREE_NODES",
@@ -136,9 +136,9 @@ __all__ = [
     "is_aten_tracer",
     "is_capturing",
     "is_collective",
-    "is_default_generator",
     "is_defined",
     "is_ordinary",
+    "is_own_generator",
     "is_plain_with_values",
     "is_process_group",
     "is_real_tensor",

@@ -66,8 +66,7 @@ def wants_operators() -> bool:
 
 
 def fake_mode() -> FakeTensorMode | None:
-    mode: FakeTensorMode | None = _C._get_dispatch_mode(_MODE_KEYS.FAKE)
-    return mode
+    return _C._get_dispatch_mode(_MODE_KEYS.FAKE)
 
 
 def in_torch_compile() -> bool:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -15,7 +14,6 @@ from fxkit._compat.patching import Patches, SharedPatches
 
 _C: Any = torch._C
 _MODE_KEYS = _C._TorchDispatchModeKey
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def keep_through_dead_code_elimination(target: Any) -> None:
@@ -33,14 +31,6 @@ def forbid_recomputing_last_call(*, in_checkpoints: bool) -> None:
                 if in_checkpoints or "recompute" not in kept.meta:
                     kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
             return
-
-
-def hidden_from_dynamo(function: F) -> F:
-    """Keep Dynamo out of this function's frames and all below them, at no cost to a call."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
 
 
 def forget_compiled_code() -> None:

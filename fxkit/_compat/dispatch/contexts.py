@@ -41,10 +41,7 @@ def autograd_restored() -> contextlib.AbstractContextManager[None]:
     if not _is_excluded(_AUTOGRAD):
         return _NOTHING
     excluded = _C._dispatch_tls_local_exclude_set() & _autocast_keys().add(_PRE_DISPATCH)
-    guard: contextlib.AbstractContextManager[None] = _C._ForceDispatchKeyGuard(
-        _C._dispatch_tls_local_include_set(), excluded
-    )
-    return guard
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 
 
 #: Fake tensors log each operator that fails, and inference expects some to.
@@ -104,8 +101,7 @@ def torch_function_restored() -> contextlib.AbstractContextManager[None]:
     """
     if torch_function_is_enabled() or _C._is_torch_function_all_disabled():
         return _NOTHING
-    guard: contextlib.AbstractContextManager[None] = _C._EnableTorchFunction()
-    return guard
+    return _C._EnableTorchFunction()
 
 
 def sdpa_backends(*backends: str | int) -> contextlib.AbstractContextManager[Any]:

@@ -27,13 +27,13 @@ def is_process_group(value: object) -> bool:
     return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
 
 
-def is_default_generator(generator: torch.Generator) -> bool:
-    """Whether it is the global generator of its device."""
-    device = generator.device
-    if device.type == "cpu":
-        return bool(generator._cdata == torch.default_generator._cdata)  # type: ignore[attr-defined]
-    defaults = getattr(torch.get_device_module(device), "default_generators", ())
-    return any(generator._cdata == default._cdata for default in defaults)  # type: ignore[attr-defined]
+def is_own_generator(value: object) -> bool:
+    """Whether it is a generator other than the global one of its device."""
+    if not isinstance(value, torch.Generator):
+        return False
+    on_devices = getattr(torch.get_device_module(value.device), "default_generators", ())
+    shared: Any = torch.default_generator, *on_devices
+    return all(value._cdata != other._cdata for other in shared)  # type: ignore[attr-defined]
 
 
 def flop_counting_mode() -> type:

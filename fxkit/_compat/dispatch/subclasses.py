@@ -57,7 +57,7 @@ def real_behind(value: Any) -> Tensor | None:
     converter = value.fake_mode.fake_tensor_converter.meta_converter
     for real, key in list(converter.describer.lookup_tensor.items()):
         if converter.tensor_memo.get(key) is value and has_values(real):
-            return real  # type: ignore[no-any-return]
+            return real
     return None
 
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fxkit._errors import FxkitError, checked_args, checked_kwargs
+from fxkit._errors import check_model, checked_args, checked_kwargs
 from fxkit._inspect.audit.report import STAGES, AuditReport, AuditRow
 from fxkit._inspect.audit.stages import Stages
 from fxkit._inspect.audit.trial import Trial
@@ -33,8 +33,7 @@ def audit(
         box         fx    forward  backward  inductor  export  onnx  gradient
         docs::tanh  kept  kept     kept      kept      kept    kept  skipped
     """
-    if not callable(model):
-        raise FxkitError(f"audit takes a module or a function, not a {type(model).__name__}.")
+    check_model("audit", model)
     stages = Stages(Trial(model, checked_args(args), checked_kwargs(kwargs)))
     if not stages.called:
         return AuditReport([])

@@ -15,7 +15,7 @@ from fxkit._boxes.ops.operator import operator_of
 from fxkit._boxes.registry import Registry
 from fxkit._compat.dispatch import functions_wrapped_by_fx, tree_map_only
 from fxkit._graph.tags import OPAQUE
-from fxkit._inspect.audit.trial import copy_of, tensors_in
+from fxkit._inspect.audit.trial import copy_of, tensors_of
 from fxkit._lowering.calls import fetch_target, is_selected
 from fxkit._objects.thread import thread_state
 
@@ -68,7 +68,7 @@ class BoxWatcher(torch.overrides.TorchFunctionMode):
             self.called[box.name] = FirstCall(box, args, kwargs, is_for_fx_only)
         with thread_state(tracer=None):  # A box inside a box is part of it.
             result = run()
-        self.called[box.name].returns_no_tensor = not tensors_in(result)
+        self.called[box.name].returns_no_tensor = not tensors_of(result)
         return result
 
 

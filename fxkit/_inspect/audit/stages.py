@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +17,7 @@ from fxkit._boxes.names import derived_name
 from fxkit._boxes.verify import why_not_the_body
 from fxkit._compat.aot import backends
 from fxkit._compat.dispatch import tree_map_only
-from fxkit._errors import FxkitError, user_line
+from fxkit._errors import FxkitError, explaining, user_line
 from fxkit._graph.tags import OPAQUE
 from fxkit._inspect.audit.calls import BoxWatcher, FirstCall
 from fxkit._inspect.audit.gradient import CannotCheck, wrong_gradient
@@ -80,14 +81,10 @@ class Stages:
     def __init__(self, trial: Trial) -> None:
         self._trial, self._model = trial, trial.model
         self._watcher = BoxWatcher(trial.model)
-        self._through_aot: _Compiled | Exception | None = None
-        try:
+        with explaining(
+            FxkitError, "The model fails in eager mode, so there is nothing to compare with"
+        ):
             self._eager = trial.run(self._watcher.call_model, backward=True)
-        except Exception as error:
-            raise FxkitError(
-                f"The model fails in eager mode, so there is nothing to compare with: "
-                f"{type(error).__name__}: {error}\n{user_line(error)}"
-            ) from error
         self._is_random = trial.has_drawn
         #: The boxes that the model calls, by name.
         self.called = self._watcher.called
@@ -125,25 +122,19 @@ class Stages:
         )
 
     def _forward(self) -> _Findings:
-        step = self._step_through_aot()
+        step = self._step_through_aot
         return _Findings(step.forward, first_difference(self._eager, step.outcome, "result"))
 
     def _backward(self) -> _Findings:
-        step = self._step_through_aot()
+        step = self._step_through_aot
         why = "No gradient flows through its operator in this example."
         difference = first_difference(self._eager, step.outcome, "the gradient")
         return _Findings(step.backward, difference, dict.fromkeys(step.forward, why))
 
+    @functools.cached_property
     def _step_through_aot(self) -> _Compiled:
-        """One compilation serves two stages, and so does its error."""
-        if self._through_aot is None:
-            try:
-                self._through_aot = self._compile(inductor=False)
-            except Exception as error:
-                self._through_aot = error
-        if isinstance(self._through_aot, Exception):
-            raise self._through_aot
-        return self._through_aot
+        """One compilation serves two stages."""
+        return self._compile(inductor=False)
 
     def _inductor(self) -> _Findings:
         step = self._compile(inductor=True)

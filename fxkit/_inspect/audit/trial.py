@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -12,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from fxkit._compat.dispatch import tree_leaves, tree_map_only
+from fxkit._errors import without_warnings
+from fxkit._graph.module import module_of
 from fxkit._objects.dry_run import DryRun, dry_run
 from fxkit._objects.equality import difference, largest_magnitude
 from fxkit._objects.isolation import RandomState
-from fxkit._objects.structure import attributes_of
+from fxkit._objects.structure import attributes_of, tensors_in
 from fxkit._objects.thread import thread_state
 
 T = TypeVar("T")
@@ -28,19 +29,22 @@ class Trial:
     """A model with its example. Every run starts from the same state and random numbers."""
 
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.model: nn.Module = model if isinstance(model, nn.Module) else _FunctionModule(model)
+        self.model = module_of(model)
         #: Whether the latest run drew from PyTorch's generators.
         self.has_drawn = False
         self._example = args, kwargs
 
     def copy_of_example(self) -> Example:
         """The arguments with tensors of their own, which a run may write to."""
-        example: Example = tree_map_only(Tensor, copy_of, self._example)
-        return example
+        return tree_map_only(Tensor, copy_of, self._example)
 
     def capture(self, capture: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], T]) -> T:
         """Call ``capture(model, args, kwargs)``. Only ``torch.export`` does not clean up itself."""
-        with quietly(), dry_run(self.model, self._example, on_fakes=True):
+        with (
+            without_warnings(),
+            torch.enable_grad(),
+            dry_run(self.model, self._example, on_fakes=True),
+        ):
             return capture(self.model, *self.copy_of_example())
 
     def run(
@@ -48,8 +52,12 @@ class Trial:
     ) -> Outcome:
         """Call the model or what was made of it, and with ``backward`` take a gradient too."""
         args, kwargs = self.copy_of_example()
-        with quietly(), self._undone_afterwards(function, is_compiled) as run:
-            trained = {f"input {i}": value for i, value in enumerate(tensors_in((args, kwargs)))}
+        with (
+            without_warnings(),
+            torch.enable_grad(),
+            self._undone_afterwards(function, is_compiled) as run,
+        ):
+            trained = {f"input {i}": value for i, value in enumerate(tensors_of((args, kwargs)))}
             trained |= dict(self.model.named_parameters())
             trained = {name: tensor for name, tensor in trained.items() if tensor.requires_grad}
             for tensor in trained.values():
@@ -57,7 +65,7 @@ class Trial:
             result = function(*args, **kwargs)
             self.has_drawn, outcome = run.draws.from_torch, results_of(result)
             if backward:
-                losses = [_loss(tensor) for tensor in tensors_in(result) if tensor.requires_grad]
+                losses = [_loss(tensor) for tensor in tensors_of(result) if tensor.requires_grad]
                 torch.autograd.backward(losses)
                 outcome |= {f"the gradient of {name}": t.grad for name, t in trained.items()}
             return outcome
@@ -80,42 +88,14 @@ class Trial:
                 generators.restore()
 
 
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Run with gradients on and warnings off. What matters of those is in the report."""
-    with warnings.catch_warnings(), torch.enable_grad():
-        warnings.simplefilter("ignore")
-        yield
-
-
-class _FunctionModule(nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
-
-
 def copy_of(tensor: Tensor) -> Tensor:
     """A leaf with the same values, which requires a gradient if the tensor does."""
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors of a pytree, in order, with those of any dataclasses in it."""
-    found = []
-    for leaf in tree_leaves(value):
-        if isinstance(leaf, Tensor):
-            found.append(leaf)
-        elif dataclasses.is_dataclass(type(leaf)):
-            found += tensors_in(attributes_of(leaf))
-    return found
-
-
 def results_of(result: Any) -> Outcome:
     """A copy of each tensor in a model's result."""
-    tensors = enumerate(tensors_in(result))
+    tensors = enumerate(tensors_of(result))
     return {f"result {index}": tensor.detach().clone() for index, tensor in tensors}
 
 
@@ -138,3 +118,11 @@ def first_difference(expected: Outcome, found: Outcome, prefix: str = "") -> str
         elif text := difference(want, got, least_scale=least_scale):
             return f"{name} differs from eager: {text}"
     return ""
+
+
+def tensors_of(result: Any) -> list[Tensor]:
+    """The tensors of a pytree, in order, with those of any dataclasses in it."""
+    parts = (
+        attributes_of(v) if dataclasses.is_dataclass(type(v)) else v for v in tree_leaves(result)
+    )
+    return tensors_in(list(parts))

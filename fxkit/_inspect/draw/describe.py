@@ -10,9 +10,8 @@ import torch
 from torch import fx
 
 from fxkit._boxes.ops.operator import operator_of
-from fxkit._boxes.sketch import TreeSketch
+from fxkit._boxes.sketch import SKETCH, TreeSketch
 from fxkit._graph.runtime import pick, run_checkpointed
-from fxkit._lowering.calls import SKETCH
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 #: From this many on, the parameters and buffers of one call are drawn as one.

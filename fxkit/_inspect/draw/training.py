@@ -95,8 +95,7 @@ def _side(
 
 def _label_of(node: fx.Node) -> tuple[str, str]:
     """The role and the name of a parameter or a buffer. All else counts as an input."""
-    label: tuple[str, str] = node.meta.get(INPUT_LABEL, ("input", node.name))
-    return label
+    return node.meta.get(INPUT_LABEL, ("input", node.name))
 
 
 def _draw_cards(

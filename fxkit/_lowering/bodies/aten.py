@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,13 +16,13 @@ from fxkit._compat import shapes
 from fxkit._compat.aot import make_fx
 from fxkit._compat.aot.recurrent import training_recurrent_layers
 from fxkit._compat.dispatch import outside_capture, schema_of, tree_leaves
-from fxkit._errors import FxkitError, LoweringError, first_line
+from fxkit._errors import LoweringError, check_node, first_line
 from fxkit._graph.module import GraphModule
 from fxkit._graph.tags import OPAQUE, tags
 from fxkit._lowering.bodies.examples import SymbolicInputs, example_args, example_of
 from fxkit._lowering.bodies.inlining import inline
 from fxkit._lowering.bodies.python import python_body, why_untraceable
-from fxkit._lowering.calls import OPERAND_SKETCHES, OperatorCall, operator_call
+from fxkit._lowering.calls import OPERAND_SKETCHES, OperatorCall, call_of, operator_call
 from fxkit._objects.dry_run import dry_run
 from fxkit._objects.thread import thread_state
 
@@ -56,11 +55,7 @@ def body(node: fx.Node) -> fx.GraphModule:
         >>> [inner.name for inner in fxkit.body(node).graph.nodes]
         ['input_1', 'silu', 'output']
     """
-    if not isinstance(node, fx.Node):
-        raise FxkitError(
-            f"body() takes one fx.Node, not a {type(node).__name__}. "
-            "Loop over `module.graph.nodes`."
-        )
+    check_node("body", node)
     call = operator_call(node)
     if call is None and (box_of(node) is not None or OPAQUE in tags(node)):
         raise LoweringError(f"The node {node.name} is no operator yet. Call fxkit.lower first.")
@@ -142,7 +137,7 @@ def _traced(
 ) -> fx.GraphModule:
     function, arguments = python_body(call.operator), body_arguments(node, call)
     if make_fx.is_functionalizing(node):
-        function = functools.partial(_call_functionalized, node)
+        function = call_of(node)
         examples = list(map(example_of, arguments))
         bases = fx.map_arg(node.kwargs["_all_bases"], example_of)
         if make_fx.addresses_memory(node) and not all(map(_fills_its_memory, tree_leaves(bases))):
@@ -160,14 +155,6 @@ def _traced(
 
 def _fills_its_memory(tensor: torch.Tensor) -> bool:
     return layout_of(tensor)[1] and shapes.hint(tensor.storage_offset()) == 0
-
-
-def _call_functionalized(node: fx.Node, *inputs: Any) -> Any:
-    """Do what the wrapper of a mutable operator does, given the values of its input nodes."""
-    values = dict(zip(node.all_input_nodes, inputs, strict=True))
-    kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
-    op: Any = node.args[0]
-    return make_fx.call_functionalized(op, **kwargs)
 
 
 def _taking_the_nodes_arguments(

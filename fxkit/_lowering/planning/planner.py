@@ -41,16 +41,17 @@ from fxkit._boxes.ops.flatten.tree import (
 from fxkit._boxes.ops.infer.inference import NeedsRealInput, infer_metadata, needs_of
 from fxkit._boxes.ops.infer.metadata import OutputMetadata, Purity
 from fxkit._boxes.ops.plan import Plan, composite_plan, functional_plan, with_flags_built_in
-from fxkit._boxes.sketch import ARGUMENTS, Sketch, sketch
+from fxkit._boxes.sketch import ARGUMENTS, SKETCH, Sketch, sketch
 from fxkit._boxes.targets import box_in_namespace, new_box, whole_call_box
 from fxkit._compat import dispatch, shapes
 from fxkit._compat.modules import is_plain_call
-from fxkit._errors import FxkitError, LoweringError
+from fxkit._errors import FxkitError, LoweringError, last_line
 from fxkit._graph.runtime.guards import describe
 from fxkit._graph.tags import OPAQUE, tags
-from fxkit._lowering.calls import SKETCH, fetch_target, home_of, is_runtime_helper
+from fxkit._lowering.calls import fetch_target, home_of, is_runtime_helper
 from fxkit._lowering.planning.annotations import UNKNOWN, AnnotatedExamples
 from fxkit._lowering.planning.python_calls import PythonCalls, differs_on_fakes
+from fxkit._objects.structure import tensors_in
 from fxkit._stored import stored
 
 ValueOf = Callable[[fx.Node], Any]
@@ -120,7 +121,7 @@ class Planner:
 
         def finish(result: Any) -> Lowering | None:
             if metadata and result is not UNKNOWN and differs_on_fakes(result, metadata):
-                self.python_calls.add(node, signature.box.name, last_line_of(node))
+                self.python_calls.add(node, signature.box.name, last_line(node))
                 return None
             with _naming(node):
                 if metadata is None:
@@ -271,8 +272,7 @@ def _may_compute_tensors(node: fx.Node, value_of: ValueOf) -> bool:
     """False for arithmetic on numbers, and for picking a tensor out of a container."""
     if node.target in (operator.getitem, getattr) and isinstance(node.args[0], fx.Node):
         return isinstance(value_of(node.args[0]), Tensor)
-    values = dispatch.tree_leaves([value_of(given) for given in node.all_input_nodes])
-    has_tensor = any(isinstance(value, Tensor) for value in values)
+    has_tensor = bool(tensors_in([value_of(given) for given in node.all_input_nodes]))
     return has_tensor or home_of(node.target).startswith("torch")
 
 
@@ -358,18 +358,13 @@ def _needs_example(node: fx.Node, what: str) -> LoweringError:
     )
 
 
-def last_line_of(node: fx.Node) -> str:
-    """The innermost entry of a node's stack trace, or ``""`` if it has none."""
-    return "\n".join((node.stack_trace or "").rstrip().splitlines()[-2:])
-
-
 @contextlib.contextmanager
 def _naming(node: fx.Node) -> Iterator[None]:
     """Name the node, and the line that made it, in an error."""
     try:
         yield
     except LoweringError as error:
-        line = last_line_of(node)
+        line = last_line(node)
         source = f", from\n{line}" if line else "."
         error.args = (f"{error}\nThis is the node {node.name}{source}",)
         raise

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from fxkit._errors import last_line
 from fxkit._graph import runtime
 from fxkit._tracers.assembly.editor import GraphEditor
 from fxkit._tracers.assembly.joining import Join
@@ -24,7 +25,6 @@ from fxkit._tracers.recording.node_meta import (
     HELPER,
     constant_key,
     drop_unused_helpers,
-    last_line,
     leaves_of,
 )
 

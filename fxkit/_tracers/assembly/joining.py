@@ -21,7 +21,7 @@ from typing import Any
 
 from torch import fx
 
-from fxkit._boxes.sketch import sketch
+from fxkit._boxes.sketch import SKETCH, sketch
 from fxkit._graph import runtime
 from fxkit._graph.outline import copy_value_meta, free_variables
 from fxkit._graph.pickling import copy_node
@@ -30,7 +30,6 @@ from fxkit._tracers.assembly.pairing import Pairs
 from fxkit._tracers.recording.node_meta import (
     CHECKPOINT,
     CONTEXTS,
-    SKETCH,
     Context,
     arguments_key,
     leaves_of,

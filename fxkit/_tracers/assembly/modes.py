@@ -13,20 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fxkit._boxes.sketch import sketch
+from fxkit._errors import first_line
 from fxkit._graph import runtime
 from fxkit._tracers.assembly.editor import GraphEditor
 from fxkit._tracers.assembly.joining import Join
-from fxkit._tracers.assembly.pairing import call_key, exact_keys, pair_throughout
+from fxkit._tracers.assembly.pairing import exact_keys, pair_throughout
 from fxkit._tracers.recording.errors import brief
-from fxkit._tracers.recording.node_meta import (
-    CONTEXTS,
-    SKETCH,
-    arguments_key,
-    constant_key,
-    leaves_of,
-    type_key,
-)
 
 
 class ModeFlag(NamedTuple):
@@ -49,19 +41,12 @@ class ModeGraph(NamedTuple):
     outcome: fx.Graph | Exception
 
 
-def merge_modes(
-    editor: GraphEditor, flags: list[ModeFlag], modes: list[ModeGraph], are_independent: bool
-) -> fx.Graph:
-    """The first mode's graph, extended by the others.
-
-    The flags ``are_independent`` if each was read by its own module, and none calls another.
-    """
+def merge_modes(editor: GraphEditor, flags: list[ModeFlag], modes: list[ModeGraph]) -> fx.Graph:
+    """The first mode's graph, extended by the others."""
     graphs = {mode.pattern: mode.outcome for mode in modes if isinstance(mode.outcome, fx.Graph)}
     errors = [mode.outcome for mode in modes if isinstance(mode.outcome, Exception)]
     graph = next(iter(graphs.values()))
-    if len(modes) == 1 or (
-        are_independent and not errors and _choose_numbers(editor, flags, graphs)
-    ):
+    if len(modes) == 1:
         return graph
 
     groups: dict[Hashable, tuple[fx.Graph, list[str]]] = {}
@@ -96,78 +81,10 @@ def merge_modes(
 
 
 def _first_computation(graph: fx.Graph) -> fx.Node:
-    node: fx.Node = next(node for node in graph.nodes if node.op != "placeholder")
-    return node
+    return next(node for node in graph.nodes if node.op != "placeholder")
 
 
 def _failure_note(errors: list[Exception]) -> str:
     if not errors or not errors[0].args:  # One with no message stands for a mode that was left out.
         return ""
-    first_line = str(errors[0]).strip().partition("\n")[0]
-    return f"\nTracing the other mode failed with {type(errors[0]).__name__}: {first_line}"
-
-
-def _choose_numbers(
-    editor: GraphEditor, flags: list[ModeFlag], graphs: dict[str, fx.Graph]
-) -> bool:
-    """Merge graphs that differ only in numbers inside the modules that asked, if they do.
-
-    That is so for ``self.p if self.training else 0.0``. Each number then follows its own module's
-    flag, and any mixture of modes works with no guard.
-    """
-    listings = [list(graph.nodes) for graph in graphs.values()]
-    if len(set(map(len, listings))) > 1:
-        return False
-    index_of = {flag.path: index for index, flag in enumerate(flags)}
-    edits = []
-    for row, keys in zip(
-        zip(*listings, strict=True), zip(*map(exact_keys, listings), strict=True), strict=True
-    ):
-        if len(set(keys)) == 1:
-            continue
-        stack = [path for path, _ in row[0].meta.get("nn_module_stack", {}).values()]
-        index = next((index_of[path] for path in [*reversed(stack), ""] if path in index_of), None)
-        if index is None:
-            return False
-        # Nodes whose module has the same flag must be equal, and the two kinds almost so.
-        by_flag = {pattern[index]: node for pattern, node in zip(graphs, row, strict=True)}
-        outcomes = {(pattern[index], key) for pattern, key in zip(graphs, keys, strict=True)}
-        if (
-            len(outcomes) != 2
-            or len(by_flag) != 2
-            or not _differ_in_numbers(by_flag["t"], by_flag["f"])
-        ):
-            return False
-        edits.append((row[0], flags[index], by_flag["t"], by_flag["f"]))
-    for edit in edits:
-        _insert_choices(editor, *edit)
-    return True
-
-
-def _differ_in_numbers(first: fx.Node, second: fx.Node) -> bool:
-    def key(node: fx.Node) -> Hashable:
-        return arguments_key((node.args, node.kwargs), lambda used: used.name, of_constant)
-
-    def of_constant(value: Any) -> Hashable:
-        return type_key(value) if type(value) is float else constant_key(value)
-
-    return call_key(first) == call_key(second) and key(first) == key(second)
-
-
-def _insert_choices(
-    editor: GraphEditor, node: fx.Node, flag: ModeFlag, training: fx.Node, evaluating: fx.Node
-) -> None:
-    """Replace each argument of ``node`` that differs between the other two by a ``choose`` node."""
-    sides = (leaves_of((side.args, side.kwargs)) for side in (training, evaluating))
-    pairs = zip(*sides, strict=True)
-
-    def merged(value: Any) -> Any:
-        pair = next(pairs)
-        if type(value) is not float or repr(pair[0]) == repr(pair[1]):
-            return value
-        with editor.inserting_before(node, node.meta.get(CONTEXTS, ())) as add:
-            choice = add(runtime.choose, add(flag.target), *pair)
-        choice.meta[SKETCH] = sketch(value)
-        return choice
-
-    node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), merged)
+    return f"\nTracing the other mode failed with {first_line(errors[0])}"

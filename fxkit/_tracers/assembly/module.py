@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
-from fxkit._compat.modules import plain_tensors
-from fxkit._compat.tracing import CALL_HOOKS, MEMBERS, STATE_HOOKS, STATE_METHODS
+from fxkit._compat.modules import CALL_HOOKS, plain_tensors
+from fxkit._compat.tracing import STATE_HOOKS, STATE_METHODS, STATE_TABLES
 from fxkit._graph import runtime
 from fxkit._graph.module import ROOT, Subgraph, copy_attributes, subgraph_of
 from fxkit._graph.outline import copy_value_meta
@@ -206,7 +206,7 @@ class _TreeCopy:
                 vars(copy)[name].clear()
         else:
             copy = nn.Module()
-            vars(copy).update({name: vars(module)[name].copy() for name in MEMBERS})
+            vars(copy).update({name: vars(module)[name].copy() for name in STATE_TABLES})
             vars(copy)["_modules"] = {
                 name: children.get(id(child)) for name, child in members.items()
             }

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxkit._compat.tracing import without_torch_function
+from fxkit._compat.watching import without_torch_function
 from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.example.values.numbers import TRACED, TracedFloat, TracedInt
 from fxkit._tracers.recording.interception.call_sites import CLOCKS

@@ -20,11 +20,17 @@ from fxkit._boxes.box import Box
 from fxkit._boxes.sketch import ARGUMENTS, sketch_arguments
 from fxkit._compat.cpython import questions
 from fxkit._compat.dispatch import storage_id, version
-from fxkit._compat.tracing import without_torch_function
-from fxkit._compat.watching import OperatorWatcher, may_draw, written_tensors
+from fxkit._compat.dispatch.operators import is_own_generator
+from fxkit._compat.watching import (
+    OperatorWatcher,
+    may_draw,
+    without_torch_function,
+    written_tensors,
+)
 from fxkit._graph import runtime
 from fxkit._graph.runtime.guards import describe
 from fxkit._objects.structure import LITERALS, is_structure
+from fxkit._objects.tracked import Tracked
 from fxkit._tracers.example.leaf_results import LeafResults
 from fxkit._tracers.example.results import Results
 from fxkit._tracers.example.values.facts import DATA, NO_INPUTS, STATE, Facts, meta_for
@@ -36,8 +42,7 @@ from fxkit._tracers.recording.interception.listener import active
 from fxkit._tracers.recording.interception.objects import value_of
 from fxkit._tracers.recording.node_meta import EFFECT, HELPER, leaves_of
 from fxkit._tracers.recording.recorder import GraphRecorder
-from fxkit._tracers.recording.torch_calls import SEEDING, is_own_generator, name_of, writes_in_place
-from fxkit._tracers.recording.tracked import Tracked
+from fxkit._tracers.recording.torch_calls import SEEDING, name_of, writes_in_place
 from fxkit._tracers.runs.attributes import Assignments
 from fxkit._tracers.runs.capture import Capture
 from fxkit._tracers.runs.leaf_state import LeafStateCheck
@@ -76,8 +81,7 @@ class NodeCall(NamedTuple):
     def callee(self) -> Callable[..., Any]:
         if self.op == "call_method":
             return lambda owner, /, *args, **kwargs: getattr(owner, self.target)(*args, **kwargs)
-        callee: Callable[..., Any] = self.target
-        return callee
+        return self.target
 
 
 class _Operators:
@@ -142,7 +146,6 @@ class Calls:
         self._note_unannounced_writes(call, operators.written, facts.own)
         if call.target is runtime.store:
             self._recorder.clear_caches()  # `x.data = y` may change the shape.
-            self._values.arithmetic.origins.replaced.update(node.all_input_nodes[:1])
 
         written = None
         if is_write := call.target is runtime.store or writes_in_place(call.target, kwargs):
@@ -247,8 +250,6 @@ class Calls:
         is_dirty = call.target is runtime.apply_function and any(
             result is tensor for tensor in written
         )
-        if is_stock and module is not None:
-            self._values.arithmetic.origins.layers[node] = type(module)
         if is_stock or is_dirty:
             return node, self._results.bind(result, node, result if is_dirty else None)
         is_leaf = module is not None or isinstance(callee, Box)
@@ -311,8 +312,7 @@ class Calls:
         create = functools.partial(
             self._recorder.tracer.create_node, call.op, call.target, *nodes, *call.naming
         )
-        node: fx.Node = self._recorder.with_meta(call.target, meta_for(result), create)
-        return node
+        return self._recorder.with_meta(call.target, meta_for(result), create)
 
     def _derive(self, node: fx.Node, depends_on: int, ignores_first_rank: bool = False) -> Facts:
         """The facts of a node, from those of its arguments and what it ``depends_on`` itself."""

@@ -22,6 +22,7 @@ from fxkit._errors import is_installed
 from fxkit._graph import runtime
 from fxkit._graph.runtime.objects import build
 from fxkit._objects.structure import is_structure
+from fxkit._objects.tracked import Tracked
 from fxkit._tracers.example.passed_arguments import PassedArguments
 from fxkit._tracers.example.results import Results, TracedCallee, is_constant
 from fxkit._tracers.example.values.facts import DATA, Facts, Memory, meta_for
@@ -31,7 +32,6 @@ from fxkit._tracers.recording.arguments import Arguments
 from fxkit._tracers.recording.errors import StartAgain, brief
 from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.recording.signature import OMITTED, Signature, Slot
-from fxkit._tracers.recording.tracked import Tracked
 from fxkit._tracers.runs.capture import Capture
 
 _SHARED = "The example has one object in two places. Give each place a copy, and trace again."
@@ -116,8 +116,7 @@ class Inputs:
         meta = meta_for(value.value if type(value) is Varying else value)
         create_proxy = self._recorder.tracer.create_proxy
         create = functools.partial(create_proxy, "placeholder", slot.target, slot.default_args, {})
-        node: fx.Node = self._recorder.with_meta(slot.target, meta, create).node
-        return node
+        return self._recorder.with_meta(slot.target, meta, create).node
 
     def _copy(self, value: Any, node: fx.Node) -> Any:
         """What the model gets for a part of the example that ``node`` reads."""

@@ -52,7 +52,7 @@ class TensorOptions:
         guard = self._recorder.guard(tensor, name, value)
         self._pending = [item for item in self._pending[-_MOST_PENDING:] if item.guard is not guard]
         step, consumer = bytecode.current(caller), questions.consuming(caller)
-        if is_first_read and step and step.value == name and consumer and consumer.name == "CALL":
+        if is_first_read and step.value == name and consumer and consumer.name == "CALL":
             self._pending.append(_Pending(caller, consumer, value, guard))
 
     def follow(self, tensor: fx.Node, name: str, value: Any) -> Any:

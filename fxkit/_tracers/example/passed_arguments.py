@@ -17,6 +17,7 @@ the usual guard on its kind.
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Collection
 from typing import Any
@@ -27,8 +28,8 @@ from fxkit._boxes.box import Box
 from fxkit._compat.dispatch import version
 from fxkit._graph import runtime
 from fxkit._graph.runtime.guards import describe
-from fxkit._graph.runtime.objects import build, refill
-from fxkit._objects.structure import LITERALS, attributes_of, is_structure, items_of
+from fxkit._objects.structure import LITERALS, attributes_of, is_structure
+from fxkit._objects.walk import walk
 from fxkit._tracers.auto_leaves.search import Lessons
 from fxkit._tracers.example.results import Results
 from fxkit._tracers.example.values.facts import DATA, Facts, Memory
@@ -72,7 +73,7 @@ class PassedArguments:
     def add_object(self, node: fx.Node, value: Any) -> TracedObject:
         """What the model gets for such an argument."""
         self._values.facts[node] = Facts(DATA, None, Memory(outlives_call=True))
-        source = _Object(self._recorder, _copy(value, {}), node, self._arguments, self._results)
+        source = _Object(self._recorder, _copy(value), node, self._arguments, self._results)
         self._objects.append(source)
         traced = self._results.passed[id(source.value)] = self._values.stand_in_for(source)
         return traced
@@ -195,23 +196,8 @@ def _only_hands_on(user: fx.Node) -> bool:
     return user.op in ("call_module", "output") or isinstance(user.target, Box)
 
 
-def _copy(value: Any, copies: dict[int, Any]) -> Any:
+def _copy(value: Any) -> Any:
     """The model's own copy of an argument. Its tensors share their memory with the originals."""
-    if id(value) in copies:
-        return copies[id(value)]
-    if isinstance(value, Tensor):
-        return copies.setdefault(id(value), copy_of_input(value))
-    if not is_structure(value):
-        return value
-    items = items_of(value)
-    if _is_mutable(value):  # It may contain itself.
-        copies[id(value)] = build(type(value), items and type(items)(), {})
-    if isinstance(items, dict):
-        items = {key: _copy(item, copies) for key, item in items.items()}
-    elif items is not None:
-        items = [_copy(item, copies) for item in items]
-    attributes = {name: _copy(part, copies) for name, part in attributes_of(value).items()}
-    if not _is_mutable(value):
-        return build(type(value), items, attributes)
-    refill(copies[id(value)], items, attributes, [])
-    return copies[id(value)]
+    shared = (part for part in walk(value, into=is_structure) if not is_structure(part))
+    memo = {id(part): copy_of_input(part) if isinstance(part, Tensor) else part for part in shared}
+    return copy.deepcopy(value, memo)

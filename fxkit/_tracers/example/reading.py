@@ -62,8 +62,7 @@ class Read(NamedTuple):
 
     @property
     def tensor(self) -> Tensor:
-        tensor: Tensor = self.args[0]
-        return tensor
+        return self.args[0]
 
     def value(self) -> Any:
         """What it gives on the example."""

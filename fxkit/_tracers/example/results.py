@@ -21,6 +21,7 @@ from fxkit._compat.cpython.rewriting import has_unreported_tests
 from fxkit._graph.runtime.guards import describe
 from fxkit._graph.runtime.objects import build, refill
 from fxkit._objects.structure import LITERALS, attributes_of, is_numpy_item, is_structure, items_of
+from fxkit._objects.tracked import Tracked
 from fxkit._tracers.example.values.facts import DATA, Facts, meta_for
 from fxkit._tracers.example.values.lookup import ExampleValues
 from fxkit._tracers.example.values.numbers import TRACED
@@ -28,7 +29,6 @@ from fxkit._tracers.recording.errors import StartAgain
 from fxkit._tracers.recording.interception.listener import recording
 from fxkit._tracers.recording.interception.objects import Source, TracedObject
 from fxkit._tracers.recording.recorder import GraphRecorder
-from fxkit._tracers.recording.tracked import Tracked
 from fxkit._tracers.runs.capture import Capture
 
 

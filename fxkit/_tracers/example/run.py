@@ -19,14 +19,13 @@ from fxkit._compat.autograd_functions import call_forward
 from fxkit._compat.cpython import questions
 from fxkit._compat.cpython.monitoring import UNKNOWN
 from fxkit._compat.cpython.rewriting import has_unreported_tests
-from fxkit._compat.tracing import without_torch_function
+from fxkit._compat.watching import without_torch_function
 from fxkit._graph import runtime
 from fxkit._objects.structure import is_structure
 from fxkit._tracers.auto_leaves.search import Following
 from fxkit._tracers.example.builtins import call_builtin
 from fxkit._tracers.example.calls import Calls, NodeCall
 from fxkit._tracers.example.inputs import Example, Inputs
-from fxkit._tracers.example.node_limit import NodeLimit
 from fxkit._tracers.example.options import TensorOptions
 from fxkit._tracers.example.reading import Read, Reading
 from fxkit._tracers.example.results import Results
@@ -73,7 +72,7 @@ class ExampleRun(Run):
         recorder, values, arguments = self.recorder, self.values, self.arguments
         self._call = call
         self.graph.set_codegen(copy.copy(call.codegen))
-        recorder.on_node += [self._note_stack_trace, NodeLimit(recorder, call.max_nodes)]
+        recorder.on_node = self._on_node
         self._results = Results(capture, recorder, values, arguments.tracked)
         self._inputs = Inputs(capture, recorder, values, arguments, self._results)
         self._options = TensorOptions(recorder, values)
@@ -126,9 +125,12 @@ class ExampleRun(Run):
             raise StartAgain from None
         self.capture.search.may_follow_less = self.has_traced_objects()
 
-    def _note_stack_trace(self, node: fx.Node) -> None:
+    def _on_node(self, node: fx.Node) -> None:
         if "stack_trace" not in node.meta and (trace := self.recorder.stack.stack_trace()):
             node.meta["stack_trace"] = trace
+        if len(node.graph.nodes) > (most := self._call.max_nodes):
+            what = f"The graph has passed {most} nodes, since tracing unrolls the loop around this."
+            raise self.recorder.refuse(what, f"{KEEP_WHOLE} Or raise max_nodes=.")
 
     def on_function_start(self, frame: FrameType) -> None:
         code = frame.f_code

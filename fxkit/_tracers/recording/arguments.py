@@ -29,9 +29,9 @@ from fxkit._objects.equality import identical
 from fxkit._objects.functions import cell_value
 from fxkit._objects.python_state import PythonState
 from fxkit._objects.structure import LITERALS, attributes_of, is_numpy_item, is_structure, items_of
+from fxkit._objects.tracked import Tracked
 from fxkit._objects.walk import children, walk
 from fxkit._tracers.recording.recorder import GraphRecorder
-from fxkit._tracers.recording.tracked import Tracked
 
 _WRITTEN_OUT = frozenset({*LITERALS, fx.Node, OpOverload}) - {range}
 _LISTS = (list, fx.immutable_collections.immutable_list)

@@ -11,18 +11,9 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
-from fxkit import _errors
-from fxkit._compat.cpython import questions
-from fxkit._errors import TraceError, is_user_file, user_line
+from fxkit._errors import TraceError, user_line
 from fxkit._graph.runtime.guards import with_auto_leaves
 from fxkit._tracers.recording.call_stack import Scope
-
-_PACKAGE = os.path.dirname(_errors.__file__) + os.sep
-#: The files whose code takes the place of Python's own operations.
-_STAND_INS = (
-    *("numbers.py", "arithmetic.py", "objects.py", "builtins.py", "proxies.py"),
-    *("patches.py", "call_sites.py", "retracing.py"),
-)
 
 KEEP_WHOLE = "Keep that code as one node: pass its function in wrap= or its module in leaves=."
 NEEDS_EXAMPLE = (
@@ -105,31 +96,11 @@ def brief(where: str) -> str:
 
 def explain_failure(error: Exception, advice: str) -> tuple[str, str, str]:
     """The parts of the refusal for an exception that has come out of the model's call."""
-    summary = f"{type(error).__name__} while it was traced: {error}"
     if str(error).startswith("Creating a new Tensor subclass"):
         what = "The model calls a subclass of Tensor on a tensor, which no dispatch mode allows."
         return what, user_line(error), "Write x.as_subclass(Subclass) in place of Subclass(x)."
-    if _is_fxkits_fault(error):
-        what = f"fxkit itself failed, and not the model, with a {summary}"
-        return what, user_line(error), f"Please report this. Meanwhile: {KEEP_WHOLE}"
-    return f"The model raised {summary}", user_line(error), advice
-
-
-def _is_fxkits_fault(error: Exception) -> bool:
-    """Whether the traceback ends in the tracer's own work, and not in something done for the model.
-
-    PyTorch's frames do not count. fxkit works for the model where it passes a call on with
-    ``f(*args, **kwargs)``, where it raises as Python would, and in the files of its stand-ins.
-    """
-    entries, entry = [], error.__traceback__
-    while entry is not None:
-        entries.append(entry)
-        entry = entry.tb_next
-    for entry in reversed(entries):
-        code = entry.tb_frame.f_code
-        if is_user_file(code.co_filename):
-            return False
-        if code.co_filename.startswith(_PACKAGE):
-            is_stand_in = os.path.basename(code.co_filename) in _STAND_INS
-            return not (is_stand_in or questions.passes_on_or_raises(code, entry.tb_lasti))
-    return False
+    return (
+        f"The model raised {type(error).__name__} while it was traced: {error}",
+        user_line(error),
+        advice,
+    )

@@ -13,8 +13,6 @@ CONTEXTS = "fxkit_contexts"
 HELPER = "fxkit_helper"
 #: Marks calls that matter even if their result is unused. It is removed at the end.
 EFFECT = "fxkit_effect"
-#: What the node's value was on the example, without its data. ``lower`` reads it.
-SKETCH = "fxkit_sketch"
 #: The box of the module that a ``call_module`` node calls.
 BOX = "fxkit_box"
 
@@ -44,8 +42,7 @@ def leaves_of(value: Any) -> list[Any]:
 
 def constant_key(value: Any) -> Hashable:
     """A key that tells ``1`` from ``1.0`` and ``True``, and finds NaN equal to itself."""
-    key: tuple[Any, str] = type(value), repr(value)
-    return key
+    return (type(value), repr(value))
 
 
 def type_key(value: Any) -> Hashable:
@@ -69,8 +66,3 @@ def arguments_key(
     if isinstance(value, slice):
         return "slice", arguments_key((value.start, value.stop, value.step), of_node, of_constant)
     return of_constant(value)
-
-
-def last_line(node: fx.Node) -> str:
-    """The model's innermost line for a node, as a traceback shows it."""
-    return "\n".join((node.stack_trace or "").splitlines()[-2:])

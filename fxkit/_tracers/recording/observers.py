@@ -10,8 +10,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
@@ -24,23 +23,10 @@ from fxkit._objects.thread import this_thread, thread_state
 _PAUSED_ALREADY = contextlib.nullcontext()
 
 
-class TorchListener(Protocol):
-    """What the two modes report to."""
-
-    def on_torch_function(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
-        """Record a call of the model's, and return its result. The observers are paused."""
-
-    def on_unrecorded_function(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Make a call that is not the traced code's, such as one inside a leaf."""
-
-    def on_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        """Run an operator that no Python function accounts for, as in ``torch.Tensor([1])``."""
-
-
 class Observers:
     """The modes and the monitor of one run."""
 
-    def __init__(self, tracer: Any, listener: TorchListener, monitor: CallMonitor) -> None:
+    def __init__(self, tracer: Any, listener: Any, monitor: CallMonitor) -> None:
         self.tracer, self.listener, self.monitor = tracer, listener, monitor
         self.function_mode = _FunctionMode(self)
         self.dispatch_mode = OperatorWatcher(self._on_operator)

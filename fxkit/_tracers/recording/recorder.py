@@ -13,14 +13,14 @@ from typing import Any
 
 from torch import fx
 
-from fxkit._errors import TraceError
+from fxkit._errors import TraceError, last_line
 from fxkit._graph import runtime
 from fxkit._graph.runtime.guards import subject_of
 from fxkit._tracers.recording.call_stack import CallStack, line_of
 from fxkit._tracers.recording.contexts import Contexts
 from fxkit._tracers.recording.errors import KEEP_WHOLE, Obstacles, brief, refusal
 from fxkit._tracers.recording.names import Names
-from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER, last_line
+from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER
 from fxkit._tracers.recording.observers import Observers
 
 _COMPARES_INPUTS = (
@@ -48,8 +48,8 @@ class GraphRecorder:
         self.contexts = Contexts()
         #: The nodes that change something which outlives the call.
         self.effects: list[fx.Node] = []
-        #: Each is called with every new node.
-        self.on_node: list[Callable[[fx.Node], None]] = []
+        #: Is called with every new node.
+        self.on_node: Callable[[fx.Node], None] | None = None
         #: While a ``GraphModule`` is traced through, its node that is being run.
         self.source: fx.Node | None = None
         #: The first refusal. The model may catch it.
@@ -120,8 +120,8 @@ class GraphRecorder:
             meta["stack_trace"] = self.source.stack_trace
         if self.contexts.current:
             meta[CONTEXTS] = self.contexts.current
-        for callback in self.on_node:
-            callback(node)
+        if self.on_node:
+            self.on_node(node)
 
     def with_meta(self, target: Any, meta: dict[str, Any], make: Callable[[], Any]) -> Any:
         """Call ``make``. Its node for ``target`` gets this ``meta`` before an override sees it."""

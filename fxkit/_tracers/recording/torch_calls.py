@@ -12,8 +12,6 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
-
 from fxkit._compat.cpython import questions
 from fxkit._compat.tracing import is_mutating_operator
 from fxkit._graph import runtime
@@ -110,11 +108,3 @@ def writes_in_place(target: Any, kwargs: Mapping[str, Any]) -> bool:
     return (
         target is operator.setitem or target is AUGMENTED.get(name) or is_mutating_operator(target)
     )
-
-
-def is_own_generator(value: object) -> bool:
-    """Whether it is a generator that only the calls which are given it draw from."""
-    if not isinstance(value, torch.Generator):
-        return False
-    on_devices = getattr(torch.get_device_module(value.device), "default_generators", ())
-    return not any(value is shared for shared in (torch.default_generator, *on_devices))

@@ -7,9 +7,9 @@ import contextlib
 import functools
 import inspect
 import traceback
-from collections.abc import Callable, Collection, Iterator
-from types import FrameType, FunctionType
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -21,30 +21,11 @@ from fxkit._objects.dry_run import DryRun
 from fxkit._objects.functions import cell_value, global_names
 from fxkit._tracers.assembly.editor import GraphEditor
 from fxkit._tracers.auto_leaves.candidates import Candidates
-from fxkit._tracers.auto_leaves.search import LeafSearch
 from fxkit._tracers.recording.interception import call_sites, patches
 from fxkit._tracers.recording.interception.functions import ModelFunctions
 from fxkit._tracers.recording.names import Names
 from fxkit._tracers.runs.modes import AskedFlags, Mode, TrainingFlags
 from fxkit._tracers.runs.script_root import plain_form_of
-
-
-class Policy(Protocol):
-    """What runs ask of the tracer beyond FX's own methods. ``BaseTracer`` documents them."""
-
-    overrides: Collection[int]
-    search: LeafSearch
-    traces_all_modes: bool
-
-    def keeps_whole(self, module: nn.Module) -> bool: ...
-
-    def entering(self, module: nn.Module) -> contextlib.AbstractContextManager[Any]: ...
-
-    def take_assert(
-        self, condition: fx.Node, frame: FrameType, outcome: bool | None
-    ) -> bool | None: ...
-
-    def recording(self, run: Any) -> contextlib.AbstractContextManager[None]: ...
 
 
 class Root(NamedTuple):
@@ -63,13 +44,13 @@ class Capture:
     def __init__(
         self, tracer: Any, root: Root, names: Names, dry_run: DryRun, has_values: bool
     ) -> None:
-        self.tracer: fx.Tracer = tracer
-        self.policy: Policy = tracer
+        #: The ``BaseTracer``, which stands on this class.
+        self.tracer = tracer
         self.model, self.function, self.is_module_call = root
         self.names, self.dry_run = names, dry_run
         #: Whether there is an example, so that real values flow.
         self.has_values = has_values
-        self.search = self.policy.search
+        self.search = self.tracer.search
         #: The mode that the model is in.
         self.given_mode = Mode(None, torch.is_grad_enabled())
         self.first_line = _first_line(self.function)

@@ -17,7 +17,7 @@ from fxkit._compat.tracing import backward_hook_kinds, forward_hooks, has_hooks
 from fxkit._errors import TraceError
 from fxkit._graph import runtime
 from fxkit._objects.python_state import PythonState
-from fxkit._objects.state_changes import Change, Verdict, changes_in
+from fxkit._objects.state_changes import Change, changes_in
 from fxkit._tracers.recording.arguments import Arguments
 from fxkit._tracers.recording.errors import StartAgain
 from fxkit._tracers.recording.interception.listener import Listener
@@ -107,7 +107,7 @@ class Hooks:
 
     def _must_be_repeated(self, change: Change) -> bool:
         """A library's new entry passes for a cache, unless it depends on the inputs."""
-        return change.verdict is not Verdict.IGNORE or self._arguments.holds_data(change.new)
+        return not change.is_harmless or self._arguments.holds_data(change.new)
 
     def _is_outside(self, value: Any) -> bool:
         """Whether an object is neither a module of the model nor made by this call's traced code.

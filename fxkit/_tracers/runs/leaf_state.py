@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from fxkit._boxes.box import Box
 from fxkit._compat.cpython.assignments import assigned_variables, methods_behind
 from fxkit._compat.modules import BUFFERS, CALL_HOOKS, CHILDREN, PARAMETERS
-from fxkit._compat.patching import Patches
+from fxkit._compat.patching import ABSENT, Patches
 from fxkit._compat.tracing import is_script_module
 from fxkit._errors import is_user_file
 from fxkit._graph import runtime
@@ -38,7 +38,7 @@ from fxkit._objects.places import (
     Variable,
     is_pickled,
 )
-from fxkit._objects.state_changes import ABSENT, Change, Verdict, changes_in
+from fxkit._objects.state_changes import Change, changes_in
 from fxkit._objects.walk import Visit, visits
 from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.runs.attributes import Assignments
@@ -249,7 +249,7 @@ class LeafStateCheck:
         now, place.saved = place.saved, expected
         changes = changes_in(place) if place.has_changed() else []
         place.saved = now
-        return [change for change in changes if change.verdict is not Verdict.IGNORE]
+        return [change for change in changes if not change.is_harmless]
 
     # What a call can reach.
 
@@ -305,7 +305,7 @@ def _changed_names(places: Iterable[Place]) -> Iterator[str]:
     for place in places:
         for change in changes_in(place):
             name = place.name if isinstance(place, Variable | Cell) else change.key
-            if type(name) is str and change.verdict is not Verdict.IGNORE:
+            if type(name) is str and not change.is_harmless:
                 yield name
 
 

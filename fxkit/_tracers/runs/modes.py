@@ -38,23 +38,17 @@ class AskedFlags:
     def __init__(self) -> None:
         #: For each, the first line that did.
         self.lines: dict[Flag, str] = {}
-        #: Whether each was read by its own module, and inside no other module that has asked.
-        self.are_independent = True
 
     def ask_grad(self, recorder: GraphRecorder) -> bool:
         """``torch.is_grad_enabled()``, asked by the model."""
         if GRAD not in self.lines and not recorder.contexts.fixes("grad", "inference"):
-            self.lines[GRAD], self.are_independent = recorder.where(), False
+            self.lines[GRAD] = recorder.where()
         return torch.is_grad_enabled()
 
     def ask_training(self, recorder: GraphRecorder, module: nn.Module) -> None:
         """The model reads the flag of one of its modules."""
         if module not in self.lines:
             self.lines[module] = recorder.where()
-        if self.are_independent:
-            running = recorder.stack.modules()
-            is_own = bool(running) and running[-1] is module
-            self.are_independent = is_own and self.lines.keys().isdisjoint(running[:-1])
 
 
 class TrainingFlags:

@@ -53,7 +53,7 @@ class Run(abc.ABC):
         self.capture, self.mode, self.previous = capture, mode, previous
         monitor = CallMonitor(self._on_start, self._on_direct_call, call_sites.CRITICAL)
         observers = Observers(capture.tracer, self, monitor)
-        stack = CallStack(capture.policy.overrides)
+        stack = CallStack(capture.tracer.overrides)
         leaf_for = functools.partial(
             capture.search.leaf_for, capture.candidates, is_other_mode=mode != capture.given_mode
         )
@@ -216,7 +216,7 @@ class Run(abc.ABC):
         capture, mode, outer = self.capture, self.mode, (active.listener, active.flags)
         try:
             active.listener, active.flags = self, self.flags
-            with capture.policy.recording(self), torch.set_grad_enabled(mode.grad):
+            with capture.tracer.recording(self), torch.set_grad_enabled(mode.grad):
                 is_second_call = self.previous is not None and self.previous.mode == mode
                 if capture.flags.with_own_train and mode.train is not None and not is_second_call:
                     capture.flags.call_train(mode.train)  # The graph depends on all that it does.
@@ -264,11 +264,11 @@ class Run(abc.ABC):
         capture, forward = self.capture, functools.partial(self._trace_through, module)
         if module is capture.model:
             return forward(*args, **kwargs)
-        with capture.policy.entering(module):
+        with capture.tracer.entering(module):
             with self.recorder.paused():
                 is_foreign = module not in capture.names.modules  # It may have been made just now.
                 is_altered = self.is_leaf(module) and self.leaf_state.has_other_members(module)
-                must_stay = (is_foreign or is_altered) and capture.policy.keeps_whole(module)
+                must_stay = (is_foreign or is_altered) and capture.tracer.keeps_whole(module)
                 if is_foreign and must_stay:
                     self.arguments.check_constant(module)
             if (is_foreign or is_altered) and not must_stay:

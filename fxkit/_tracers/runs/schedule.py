@@ -21,7 +21,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -40,7 +40,7 @@ from fxkit._tracers.runs import blame, second_run
 from fxkit._tracers.runs.capture import Capture
 from fxkit._tracers.runs.modes import AskedFlags, Mode
 from fxkit._tracers.runs.run import MakeRun, Run
-from fxkit._tracers.runs.second_run import DrawWatch, PlaceWatch, Settings
+from fxkit._tracers.runs.second_run import DrawWatch, PlaceWatch
 
 _WARM_UP = (
     f"{KEEP_WHOLE} If this happens on the first call only, call the model once before you trace it."
@@ -53,7 +53,7 @@ class _Path(NamedTuple):
 
     make_run: MakeRun
     mode: Mode
-    settings: Settings
+    settings: dict[Hashable, Place]
 
 
 def record_alone(capture: Capture, make_run: MakeRun, *, is_trial: bool) -> fx.Graph:
@@ -85,12 +85,11 @@ class Schedule:
         capture = self._capture
         self._outcomes[self._given] = self._graph_in(self._given)
         if capture.flags.train_does_more:
-            capture.asked.are_independent = False
             for module in capture.flags.with_own_train:
                 capture.asked.lines.setdefault(module, capture.first_line)
         while mode := self._next_mode():
             try:
-                is_wanted = capture.policy.traces_all_modes
+                is_wanted = capture.tracer.traces_all_modes
                 self._outcomes[mode] = self._graph_in(mode) if is_wanted else TraceError()
             except Exception as error:  # Such as a loss that needs labels: that mode gets a guard.
                 self._outcomes[mode] = error
@@ -103,7 +102,7 @@ class Schedule:
             for flag, line in capture.asked.lines.items()
         ]
         graphs = [ModeGraph(self._pattern(mode), result) for mode, result in self._outcomes.items()]
-        return merge_modes(capture.editor, flags, graphs, capture.asked.are_independent)
+        return merge_modes(capture.editor, flags, graphs)
 
     # Modes.
 
@@ -144,7 +143,7 @@ class Schedule:
             _check_traced_objects(make_run, first)
         if has_drawn:
             self._check_draws(make_run, mode)
-        self._paths.append(_Path(make_run, mode, Settings(first, changes)))
+        self._paths.append(_Path(make_run, mode, second_run.plain_settings(first, changes)))
         return runs
 
     def _check_second_call(self, make_run: MakeRun, first: Run, changes: list[Change]) -> None:
@@ -217,31 +216,23 @@ class Schedule:
     def _check_independence(self) -> None:
         """Refuse a path that computes otherwise after another path has run.
 
-        If the graph replays the change, it is enough to guard the mode that was not asked for.
+        If one of the two is in a mode that was not asked for, it is enough to guard that mode.
         """
-        setters = [
-            path for path in self._paths if path.settings.unreplayed or path.settings.replaced
-        ]
-        for earlier, later in itertools.product(setters, self._paths):
-            if isinstance(self._outcomes[earlier.mode], Exception) or isinstance(
-                self._outcomes[later.mode], Exception
-            ):
-                continue
+        for earlier, later in itertools.product(self._paths, repeat=2):
+            keys = earlier.settings.keys() - later.settings.keys()
+            modes = {earlier.mode, later.mode}
+            has_failed = any(isinstance(self._outcomes[mode], Exception) for mode in modes)
             # What `train` assigns, it assigns again on the way to the other mode.
-            if self._capture.flags.train_does_more and earlier.mode.train != later.mode.train:
-                continue
-            ours, theirs = earlier.settings, later.settings
-            if keys := ours.unreplayed.keys() - theirs.unreplayed.keys():
-                self._check_pair(earlier, later, [ours.unreplayed[key] for key in keys])
-            elif keys := ours.replaced.keys() - theirs.replaced.keys():
-                try:
-                    self._check_pair(earlier, later, [ours.replaced[key] for key in keys])
-                except TraceError as error:
-                    if earlier.mode == later.mode == self._given:
-                        raise
-                    self._outcomes[earlier.mode if later.mode == self._given else later.mode] = (
-                        error
-                    )
+            is_reset = (
+                self._capture.flags.train_does_more and earlier.mode.train != later.mode.train
+            )
+            try:
+                if keys and not has_failed and not is_reset:
+                    self._check_pair(earlier, later, [earlier.settings[key] for key in keys])
+            except TraceError as error:
+                if modes == {self._given}:
+                    raise
+                self._outcomes[earlier.mode if later.mode == self._given else later.mode] = error
 
     def _check_pair(self, earlier: _Path, later: _Path, places: list[Place]) -> None:
         with _undoing(self._capture):

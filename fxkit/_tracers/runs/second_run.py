@@ -19,11 +19,12 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from fxkit._compat.patching import ABSENT
 from fxkit._graph.runtime.guards import describe
 from fxkit._objects.isolation import RandomState
 from fxkit._objects.places import Entries, Items, Place
 from fxkit._objects.python_state import PythonState
-from fxkit._objects.state_changes import ABSENT, Change, Verdict, changes_in
+from fxkit._objects.state_changes import Change, changes_in
 from fxkit._objects.structure import LITERALS, is_structure
 from fxkit._tracers.recording.node_meta import CONTEXTS, HELPER, arguments_key, constant_key
 from fxkit._tracers.runs.attributes import Attribute
@@ -58,7 +59,7 @@ def reset_objects(
 
 def is_ongoing(run: Run, change: Change) -> bool:
     """Whether a later call has left something new, and not just an equal constant made anew."""
-    if change.verdict is Verdict.IGNORE or is_replayed(run, change):
+    if change.is_harmless or is_replayed(run, change):
         return False
     if (
         not isinstance(change.place, Entries | Items)
@@ -146,21 +147,14 @@ def drop_cache_stores(first: Run, second: Run) -> None:
             first.graph.erase_node(node)
 
 
-class Settings:
-    """What a run has assigned where another path may have read a plain value."""
-
-    def __init__(self, run: Run, changes: list[Change]) -> None:
-        #: Plain values that the graph does not assign, by their place and value.
-        self.unreplayed: dict[Hashable, Place] = {}
-        #: Plain values, such as ``None``, that the graph replaces with a tensor.
-        self.replaced: dict[Hashable, Place] = {}
-        for change in changes:
-            if is_replayed(run, change):
-                if not isinstance(change.old, Tensor):
-                    self.replaced[change.place.owner, change.key] = change.place
-            elif isinstance(change.place, Entries) and issubclass(type(change.new), LITERALS):
-                key = change.place.key, change.key, constant_key(change.new)
-                self.unreplayed[key] = change.place
+def plain_settings(run: Run, changes: list[Change]) -> dict[Hashable, Place]:
+    """The places that a run has assigned, and in which another path may have read a plain value."""
+    found: dict[Hashable, Place] = {}
+    for change in changes:
+        is_plain = isinstance(change.place, Entries) and issubclass(type(change.new), LITERALS)
+        if not isinstance(change.old, Tensor) if is_replayed(run, change) else is_plain:
+            found[change.place.key, change.key, is_plain and repr(change.new)] = change.place
+    return found
 
 
 class PlaceWatch:

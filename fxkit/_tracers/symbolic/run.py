@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from fxkit._boxes.box import Box
 from fxkit._compat.cpython import questions
+from fxkit._compat.dispatch.operators import is_own_generator
 from fxkit._compat.tracing import autowrapped_ids, has_hooks
 from fxkit._compat.watching import OperatorWatcher, may_draw
 from fxkit._errors import is_user_file
@@ -25,13 +26,7 @@ from fxkit._tracers.recording.errors import NEEDS_EXAMPLE
 from fxkit._tracers.recording.interception import call_sites
 from fxkit._tracers.recording.node_meta import EFFECT, leaves_of
 from fxkit._tracers.recording.signature import OMITTED, Parameter, Signature, Slot
-from fxkit._tracers.recording.torch_calls import (
-    SEEDING,
-    Call,
-    is_own_generator,
-    split_call,
-    writes_in_place,
-)
+from fxkit._tracers.recording.torch_calls import SEEDING, Call, split_call, writes_in_place
 from fxkit._tracers.runs.capture import Capture
 from fxkit._tracers.runs.modes import Mode
 from fxkit._tracers.runs.run import Run

@@ -20,11 +20,11 @@ from __future__ import annotations
 import collections
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from torch import Tensor
 
-from fxkit._boxes.ops.flatten.constants import describe_constant, same_constant
+from fxkit._boxes.ops.flatten.constants import describe_constant
 from fxkit._boxes.ops.flatten.tree import (
     Flattened,
     Flattener,
@@ -33,9 +33,11 @@ from fxkit._boxes.ops.flatten.tree import (
     UnflattenContext,
 )
 from fxkit._compat.dispatch import PYTREE_NODES, overrides_torch_function
+from fxkit._compat.patching import ABSENT
 from fxkit._graph.runtime.objects import build, refill
-from fxkit._objects.equality import ATOMS, identical
-from fxkit._objects.structure import attributes_of, builtin_base, stored_items
+from fxkit._objects.equality import ATOMS, is_same
+from fxkit._objects.structure import builtin_base, stored_items
+from fxkit._objects.tracked import Tracked
 from fxkit._stored import stored
 
 
@@ -140,18 +142,13 @@ def deliver(result: Any, objects: list[Any]) -> Any:
     return result.tree.build(UnflattenContext(result.leaves, objects=dict(enumerate(objects))))
 
 
-class _Contents(NamedTuple):
-    items: Any
-    attributes: dict[str, Any]
-
-
 class ChangeFinder:
     """Remembers the copies that a body is about to get, and then finds what it has changed."""
 
     def __init__(self, context: UnflattenContext) -> None:
         self._objects = objects = context.objects
         self._before = {
-            index: _contents(value)
+            index: Tracked(value, None, plain_items)
             for index, value in objects.items()
             if type(value) is not Placeholder
         }
@@ -167,25 +164,18 @@ class ChangeFinder:
         return Flattened(Changing(tree, updates), flattener.leaves)
 
     def _update(self, index: int, flattener: Flattener) -> Update | None:
-        old, new = self._before[index], _contents(self._objects[index])
-        has_same_items = identical(_flat(old.items), _flat(new.items))
-        if has_same_items and identical(_flat(old.attributes), _flat(new.attributes)):
-            return None
+        old = self._before[index]
+        items, new, deleted = old.changes() or (None, {}, [])
         assigned = {
             name: value
-            for name, value in new.attributes.items()
-            if name not in old.attributes or not _is_unchanged(old.attributes[name], value)
+            for name, value in new.items()
+            if type(value) not in ATOMS or not is_same(old.attributes.get(name, ABSENT), value)
         }
-        deleted = tuple(name for name in old.attributes if name not in new.attributes)
-        if has_same_items and not assigned and not deleted:
+        if items is None and not assigned and not deleted:
             return None
-        where = f"what it stores in a {type(self._objects[index]).__name__}"
-        items = flattener.flatten(None if has_same_items else new.items, (None,), where)
-        return Update(index, items, flattener.flatten(assigned, (None,), where), deleted)
-
-
-def _contents(value: Any) -> _Contents:
-    return _Contents(plain_items(value), attributes_of(value))
+        where = f"what it stores in a {type(old.value).__name__}"
+        trees = (flattener.flatten(part, (None,), where) for part in (items, assigned))
+        return Update(index, next(trees), next(trees), tuple(deleted))
 
 
 def plain_items(value: Any) -> list[Any] | dict[Any, Any] | None:
@@ -195,14 +185,6 @@ def plain_items(value: Any) -> list[Any] | dict[Any, Any] | None:
     if isinstance(value, set):
         return sorted(value, key=describe_constant)
     return list(value) if isinstance(value, list | collections.deque) else None
-
-
-def _flat(items: Any) -> list[Any]:
-    return [*items, *items.values()] if isinstance(items, dict) else items or []
-
-
-def _is_unchanged(old: Any, new: Any) -> bool:
-    return old is new or (type(old) in ATOMS and same_constant(old, new))
 
 
 class _ResultFlattener(Flattener):

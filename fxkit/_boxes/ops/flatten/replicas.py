@@ -25,13 +25,13 @@ from fxkit._boxes.ops.flatten.local_classes import picklable_class
 from fxkit._boxes.ops.flatten.tree import Constant, DictBuilder, Tree, UnflattenContext
 from fxkit._compat import modules
 from fxkit._compat.modules import BUFFERS, CHILDREN, PARAMETERS
+from fxkit._compat.patching import ABSENT
 from fxkit._objects.equality import identical
 from fxkit._objects.functions import rebound, surroundings
 from fxkit._stored import stored
 
 #: Trees by name.
 Entries = tuple[tuple[str, Tree], ...]
-_EMPTY_CELL = types.CellType()
 
 
 def _built(entries: Entries, context: UnflattenContext) -> dict[str, Any]:
@@ -86,16 +86,7 @@ class Rebound(Tree):
 
 def without_cells(function: types.FunctionType, keys: Iterable[int | str]) -> types.FunctionType:
     """A copy of a closure that keeps nothing alive in the cells which ``Rebound`` will replace."""
-    emptied = set(keys)
-    cells = enumerate(function.__closure__ or ())
-    closure = tuple(_EMPTY_CELL if position in emptied else cell for position, cell in cells)
-    copy = types.FunctionType(
-        function.__code__, function.__globals__, function.__name__, function.__defaults__, closure
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    copy.__module__, copy.__qualname__ = function.__module__, function.__qualname__
-    vars(copy).update(vars(function))
-    return copy
+    return rebound(function, {key: ABSENT for key in keys if isinstance(key, int)})
 
 
 @stored("Made")

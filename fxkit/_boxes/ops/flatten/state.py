@@ -59,9 +59,8 @@ from fxkit._boxes.ops.flatten.tree import (
 )
 from fxkit._compat import modules
 from fxkit._compat.dispatch import PYTREE_NODES, default_device, is_process_group
-from fxkit._compat.modules import BUFFERS, CHILDREN, PARAMETERS
+from fxkit._compat.modules import BUFFERS, CHILDREN, MEMBERS, PARAMETERS
 from fxkit._compat.shapes import Symbolic
-from fxkit._compat.tracing import MEMBERS
 from fxkit._objects.equality import ATOMS, is_immutable
 from fxkit._objects.functions import surroundings
 from fxkit._objects.structure import builtin_base

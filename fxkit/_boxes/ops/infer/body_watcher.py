@@ -14,7 +14,8 @@ from fxkit._boxes.ops.infer.metadata import Purity, ViewStep
 from fxkit._compat import autograd, dispatch
 from fxkit._compat.cpython.monitoring import unmonitored
 from fxkit._compat.dispatch import OpOverload, storage_id
-from fxkit._compat.watching import OperatorWatcher, named_arguments, written_tensors
+from fxkit._compat.watching import OperatorWatcher, call_draws, written_tensors
+from fxkit._objects.structure import tensors_in
 
 #: The plan of each of fxkit's own operators. A body may call other boxes.
 PLANS: dict[OpOverload, Any] = {}
@@ -29,8 +30,6 @@ _MAY_FAIL = (
     "embedding",
     "multinomial",
 )
-#: The arguments that turn off the randomness of an operator that is tagged as random.
-_DROPOUT_SWITCHES = ("dropout_p", "dropout", "train", "training")
 
 
 class BodyWatcher:
@@ -66,7 +65,7 @@ class BodyWatcher:
             self._note_write(storage_id(tensor))
         purity, draws = _purity_of(op, args, kwargs)
         self.purity, self.draws = max(self.purity, purity), self.draws or draws
-        if draws and _is_own_generator(kwargs.get("generator")):
+        if draws and dispatch.is_own_generator(kwargs.get("generator")):
             self.purity, self.has_own_generator = Purity.EFFECTS, True
         if str(op).removeprefix("aten.").startswith(_MAY_FAIL):
             self.may_fail.add(op)
@@ -81,7 +80,7 @@ class BodyWatcher:
             return "its body calls an opaque box"
         if autograd.saved_tensor_hooks() != self._hooks:
             return "its body saves tensors through hooks, as a checkpoint does"
-        given = [leaf for leaf in dispatch.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        given = tensors_in(arguments)
         is_literal = op is torch.ops.aten.lift_fresh.default
         if not is_literal and any(map(dispatch.is_real_tensor, given)):
             return "its body reads a tensor that is none of its operands"
@@ -114,10 +113,6 @@ class BodyWatcher:
                 self.known_storages.add(storage_id(tensor))
 
 
-def _is_own_generator(generator: torch.Generator | None) -> bool:
-    return generator is not None and not dispatch.is_default_generator(generator)
-
-
 def _purity_of(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Purity, bool]:
     """The purity of one call of an operator, and whether it draws random numbers."""
     if not isinstance(op, OpOverload):
@@ -127,13 +122,7 @@ def _purity_of(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Purity, bool
     if dispatch.is_collective(op):
         # Compilers may drop an unused functional collective, in a box as they do outside.
         return (Purity.EFFECTS if op.namespace == "c10d" else Purity.OPAQUE), False
-    if torch.Tag.nondeterministic_seeded not in op.tags:
-        return Purity.PURE, False
-    # Attention and recurrent layers carry the tag whether or not they drop anything.
-    named = named_arguments(op, args, kwargs)
-    if any(named.get(name, True) in (0, False) for name in _DROPOUT_SWITCHES):
-        return Purity.PURE, False
-    return Purity.RANDOM, True
+    return (Purity.RANDOM, True) if call_draws(op, args, kwargs) else (Purity.PURE, False)
 
 
 class _Failure(torch.linalg.LinAlgError, IndexError):  # type: ignore[misc,name-defined]

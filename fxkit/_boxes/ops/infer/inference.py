@@ -41,9 +41,9 @@ from fxkit._boxes.ops.infer.metadata import (
 from fxkit._boxes.ops.infer.observe import Run, observe
 from fxkit._compat import dispatch, shapes
 from fxkit._compat.aot.recurrent import triton_launches_skipped
+from fxkit._compat.cpython.questions import returns_a_value
 from fxkit._errors import FxkitError, LoweringError, first_line
 from fxkit._objects.equality import same_values
-from fxkit._objects.functions import returns_a_value
 from fxkit._objects.thread import this_thread
 
 #: For callers that want only sizes, which do not depend on who requires a gradient.

@@ -321,14 +321,18 @@ class Operands:
         return self._variables[formula]
 
 
+def order_of(sizes: Sequence[int], strides: Sequence[Any]) -> tuple[int, ...]:
+    """The dimensions from outermost to innermost. Those that do not move in memory stay in place."""
+    steps = list(map(shapes.estimate, strides))
+    moving = [dim for dim, size in enumerate(sizes) if size > 1 and steps[dim]]
+    ranked = iter(sorted(moving, key=lambda dim: -steps[dim]))
+    return tuple(next(ranked) if dim in moving else dim for dim in range(len(sizes)))
+
+
 def layout_of(tensor: Tensor) -> tuple[Order, bool]:
     """The order of the tensor's dimensions in memory, and whether it fills that memory."""
-    sizes = [shapes.estimate(size) for size in tensor.shape]
-    strides = [shapes.estimate(stride) for stride in tensor.stride()]
-    # Dimensions that do not move in memory keep their place.
-    moving = [dim for dim, size in enumerate(sizes) if size > 1 and strides[dim]]
-    ranked = iter(sorted(moving, key=lambda dim: -strides[dim]))
-    order = tuple(next(ranked) if dim in moving else dim for dim in range(len(sizes)))
+    sizes, strides = (list(map(shapes.estimate, part)) for part in (tensor.shape, tensor.stride()))
+    order = order_of(sizes, strides)
     is_dense, step = True, 1
     for dim in reversed(order):
         is_dense &= sizes[dim] == 1 or strides[dim] == step

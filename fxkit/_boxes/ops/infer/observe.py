@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -41,7 +40,7 @@ from fxkit._boxes.ops.infer.metadata import (
 )
 from fxkit._compat import autograd, dispatch, shapes
 from fxkit._compat.dispatch import storage_id
-from fxkit._errors import is_installed
+from fxkit._errors import is_installed, without_warnings
 from fxkit._objects.dry_run import DryRun, dry_run
 from fxkit._objects.functions import global_names
 from fxkit._objects.places import Pickled
@@ -67,10 +66,9 @@ _BUILTINS_IN_DOUBT = frozenset({"breakpoint", "id", "input", "open", "type"})
 def dry_run_of(signature: Signature, *functions: object) -> Iterator[DryRun]:
     """A dry run for some of a box's functions, unseen by any tracer and without warnings."""
     roots = (*functions, *signature.roots)
-    with thread_state(tracer=None), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        with dry_run(*roots, on_fakes=dispatch.fake_mode() is not None) as run:
-            yield run
+    on_fakes = dispatch.fake_mode() is not None
+    with thread_state(tracer=None), without_warnings(), dry_run(*roots, on_fakes=on_fakes) as run:
+        yield run
 
 
 def observe(

@@ -15,9 +15,11 @@ happens against the clock, since a loop that converges on real data may not on t
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -38,7 +40,7 @@ from fxkit._boxes.ops.infer.metadata import (
 )
 from fxkit._compat import dispatch, shapes
 from fxkit._compat.watching import OperatorWatcher
-from fxkit._objects.deadline import deadline
+from fxkit._errors import is_user_file
 
 T = TypeVar("T")
 #: Gives values for a tensor like its first argument.
@@ -124,13 +126,23 @@ class MadeUpRuns:
 
     def call(self, function: Callable[[], T]) -> T:
         """It raises ``TimeoutError`` if the function takes far longer than the quickest call."""
-        start = time.monotonic()
+        start, debugger = time.monotonic(), sys.gettrace()
+
+        def stop_if_late(frame: FrameType, event: str, argument: object) -> Any:
+            """Only a line of the user's is stopped, so that no cleaning up is cut short."""
+            if not is_user_file(frame.f_code.co_filename):
+                return None
+            if (seconds := time.monotonic() - start) > self._seconds:
+                self._seconds = self.LEAST_SECONDS
+                raise TimeoutError(f"it was stopped after {seconds:.0f} seconds")
+            return stop_if_late
+
         try:
-            with OperatorWatcher(_call_on_the_host).in_this_thread(), deadline(self._seconds):
+            sys.settrace(stop_if_late)
+            with OperatorWatcher(_call_on_the_host).in_this_thread():
                 result = function()
-        except TimeoutError:
-            self._seconds = self.LEAST_SECONDS
-            raise
+        finally:
+            sys.settrace(debugger)
         self._seconds = min(self._seconds, self.LEAST_SECONDS + 20 * (time.monotonic() - start))
         return result
 

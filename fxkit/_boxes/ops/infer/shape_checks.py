@@ -78,8 +78,6 @@ class ShapeChecks:
     def __init__(self) -> None:
         self.made: list[Promise] = []
         self._covering: dict[Any, list[Any]] = {}
-        #: By the layouts of operands, where the views were found that have passed their check.
-        self.views: dict[Any, list[Any]] = {}
 
     def add(self, metadata: OutputMetadata, seen: Operands) -> Promise:
         """Record a promise, unless it has been made before."""
@@ -87,18 +85,18 @@ class ShapeChecks:
             if old.metadata is metadata and old.unguarded == seen.unguarded:
                 return old
         self.made.append(Promise(metadata, seen))
-        self._covering, self.views = {}, {}
+        self._covering = {}
         return self.made[-1]
 
     def forget(self) -> None:
-        self.made, self._covering, self.views = [], {}, {}
+        self.made, self._covering = [], {}
 
     def covering(self, operands: Sequence[Any]) -> list[tuple[Promise, dict[Any, Any], list[Any]]]:
         """Each promise for such operands, with the variables' values and the expected results."""
         key = tuple(map(_summary, operands))
         if (found := self._covering.get(key)) is None:
             if len(self._covering) > _REMEMBERED:
-                self._covering, self.views = {}, {}
+                self._covering = {}
             found = self._covering[key] = [
                 (promise, values, [_expected(leaf, values) for leaf in promise.metadata.leaves])
                 for promise in self.made

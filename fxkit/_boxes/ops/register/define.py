@@ -49,9 +49,9 @@ from fxkit._boxes.ops.run import backward, forward
 from fxkit._boxes.ops.run.eager import call_eagerly
 from fxkit._boxes.ops.traces import warn_not_compiled
 from fxkit._compat import dispatch, shapes
+from fxkit._compat.cpython.questions import may_compare_objects
 from fxkit._compat.dispatch import fx_state, is_capturing, mode_count, schema_of, wants_operators
 from fxkit._graph.tags import annotating
-from fxkit._objects.functions import compares_identities
 from fxkit._objects.thread import this_thread, thread_state
 from fxkit._stored import stored
 
@@ -303,7 +303,7 @@ def _twins(operands: Sequence[Any], metadata: OutputMetadata) -> tuple[tuple[int
     pairs = [(index, first.setdefault(id(value), index)) for index, value in tensors]
     found = tuple((index, earlier) for index, earlier in pairs if index != earlier)
     ran = metadata.reads.ran if found and metadata.reads else None
-    return found if any(map(compares_identities, ran or ())) else ()
+    return found if any(map(may_compare_objects, ran or ())) else ()
 
 
 def _without_effects_at_capture(operator: Operator) -> contextlib.AbstractContextManager[None]:

@@ -6,7 +6,7 @@ For a body that returned ``x[:2]`` at inference, the operator returns nothing, a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,30 +17,13 @@ from fxkit._boxes.ops.infer.shape_checks import Promise
 from fxkit._boxes.ops.operator import Operator
 from fxkit._compat import dispatch
 from fxkit._objects.equality import same_values
+from fxkit._objects.structure import tensors_in
 
 
 def check_views(operator: Operator, operands: Sequence[Any], results: Sequence[Any]) -> None:
-    """Raise unless the planned views are among the results. A check that passed is remembered."""
-    tensors = [operands[index] for index in operator.plan.signature.tensors]
-    if not all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors):
+    """Raise unless the planned views are among the results."""
+    if not all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors_in(operands)):
         return  # A subclass may have no memory of its own to compare.
-    key = tuple([(v.shape, v.stride()) if isinstance(v, Tensor) else v for v in operands])
-
-    def place(index: int, view: View) -> tuple[Any, ...]:
-        result, base = results[index], (operands if view.of_operand else results)[view.base]
-        return index, view, result.data_ptr() - base.data_ptr(), result.stride()
-
-    known = operator.shape_checks.views.get(key)
-    if known is None or any(place(*old[:2]) != old for old in known):
-        views = list(_checked_views(operator, operands, results))
-        if all(is_view for _, _, is_view in views):
-            operator.shape_checks.views[key] = [place(index, view) for index, view, _ in views]
-
-
-def _checked_views(
-    operator: Operator, operands: Sequence[Any], results: Sequence[Any]
-) -> Iterator[tuple[int, View, bool]]:
-    """Each promised view with its position, and whether the result is it and not a mere copy."""
     box = operator.box
     for promise, values, _ in operator.shape_checks.covering(operands):
         for index in operator.plan.views:
@@ -52,7 +35,7 @@ def _checked_views(
                 if layout_of(base) != (order, True):
                     base = empty(base.shape, base, order).copy_(base)
             planned = view.replay(base, values)
-            if not (is_view := _is_same_memory(planned, results[index])) and not (
+            if not _is_same_memory(planned, results[index]) and not (
                 same_values(planned, results[index]) and _may_copy(box, promise, operands, view)
             ):
                 names = operator.plan.signature.form.names
@@ -61,7 +44,6 @@ def _checked_views(
                     f"returned {what} or a view of it when it was planned, and something else "
                     "now. Return a clone on that path, and a new tensor from register_fake."
                 )
-            yield index, view, is_view
 
 
 def _may_copy(box: Definition, promise: Promise, operands: Sequence[Any], view: View) -> bool:

@@ -17,8 +17,9 @@ from typing import Any
 from fxkit._boxes.ops.flatten.signature import Signature
 from fxkit._boxes.ops.infer.metadata import OutputMetadata
 from fxkit._compat import dynamo
+from fxkit._compat.cpython.assignments import assigned_attributes, assigned_variables
 from fxkit._errors import LoweringError, is_user_file, user_line
-from fxkit._objects.functions import assigned_names, global_names, mentioned_names
+from fxkit._objects.functions import global_names, mentioned_names
 from fxkit._objects.reads import CodeThatRan
 from fxkit._objects.walk import walk
 
@@ -83,7 +84,8 @@ def refuse_later_uses(frame: dynamo.Frame, signature: Signature, metadata: Outpu
         f for f in reachable.values() if type(f) is types.FunctionType and f.__name__ != "__init__"
     )
     functions = [function for function in called if is_user_file(function.__code__.co_filename)]
-    assigned = {name for function in functions for name in assigned_names(function.__code__)}
+    codes = [function.__code__ for function in functions]
+    assigned = set[str]().union(*map(assigned_attributes, codes), *map(assigned_variables, codes))
     holders = {*reachable, *(id(function.__globals__) for function in functions)}
     holders.update(id(getattr(value, "__dict__", value)) for value in reachable.values())
     changes_containers = any(_MUTATORS & mentioned_names(f.__code__) for f in functions)

@@ -1,8 +1,7 @@
 """Record what Python computes from sizes and numbers, and guard what it decides by them.
 
 Equal computations share a node, and so a guard. Once a guard has fixed a number, as in ``n == 3``,
-what is computed from it alone is a constant, and needs neither. After ``n > 3``, the test
-``n != 1`` needs no guard either.
+what is computed from it alone is a constant, and needs neither.
 """
 
 from __future__ import annotations
@@ -29,7 +28,6 @@ from fxkit._tracers.example.values.numbers import (
     TracedSize,
     plain,
 )
-from fxkit._tracers.example.values.size_origins import SizeOrigins
 from fxkit._tracers.recording.node_meta import arguments_key, leaves_of
 from fxkit._tracers.recording.recorder import GraphRecorder
 from fxkit._tracers.recording.text import Text
@@ -45,27 +43,6 @@ class _Part(NamedTuple):
 
     shape: fx.Node
     position: int | slice
-
-
-class _Range(NamedTuple):
-    """The integers from ``low`` to ``high``, but for some."""
-
-    low: float = 0
-    high: float = math.inf
-    excluded: frozenset[int] = frozenset()
-
-    def where(self, comparison: Any, bound: int, outcome: bool) -> _Range:
-        """Those for which the comparison with ``bound`` has this outcome."""
-        below, at, above = (comparison(bound + step, bound) == outcome for step in (-1, 0, 1))
-        return _Range(
-            self.low if below else max(self.low, bound),
-            self.high if above else min(self.high, bound),
-            self.excluded if at else self.excluded | {bound},
-        )
-
-    def is_empty(self) -> bool:
-        left_out = sum(self.low <= number <= self.high for number in self.excluded)
-        return self.high - self.low + 1 <= left_out
 
 
 class Arithmetic:
@@ -93,11 +70,6 @@ class Arithmetic:
         self._sizes: set[fx.Node] = set()
         #: Further numbers that are ints for every input, or floats for every input.
         self._typed: set[fx.Node] = set()
-        #: For a size that guards have compared with numbers, the values that it can still have.
-        self._ranges: dict[fx.Node, _Range] = {}
-        self.origins = SizeOrigins(
-            facts, decisions.knows_rank, self._sizes.__contains__, recorder.new_cache()
-        )
         #: The numbers that come from a leaf which may return a tensor with one value instead.
         self.may_be_tensors: set[fx.Node] = set()
 
@@ -132,9 +104,7 @@ class Arithmetic:
         if is_shape:
             key: Hashable = "shape", tensor
         elif target == "size" and len(args) == 1 and type(args[0]) is int:
-            key = "size", self.origins.origin(tensor, args[0])  # As for `tensor.shape[i]`.
-            if type(key[1]) is int:
-                return value
+            key = "part", tensor, repr(args[0])  # As for `tensor.shape[i]`.
         else:
             key = target, tensor, args
         if key not in self._computed:
@@ -143,14 +113,9 @@ class Arithmetic:
             facts.own = (known.own & ~DATA) | (SIZES if known.own & DATA else 0)
             if is_shape:
                 facts.rank_from = known.rank_from
-            self._note_size(node, key)
+            self._sizes.add(node)
         node = self._computed[key]
         return self.shape(value, node) if is_shape else self.number(value, node)
-
-    def _note_size(self, node: fx.Node, key: Any) -> None:
-        self._sizes.add(node)
-        if key[0] == "size" and len(key) == 2:
-            self.origins.note_size(node, key[1])
 
     def read_clock(self, clock: Callable[[], Any]) -> Any:
         """The time, which the graph reads anew on each call."""
@@ -177,14 +142,9 @@ class Arithmetic:
             return source
         is_of_tensor = source.shape.target in (getattr, "size")
         subject: Any = source.shape.args[0] if is_of_tensor else source.shape
-        key: Any = "part", subject, repr(source.position)
-        if is_of_tensor and type(source.position) is int:
-            key = "size", self.origins.origin(subject, source.position)
-            if type(key[1]) is int:
-                return traced.value
-        if key not in self._computed:
+        if (key := ("part", subject, repr(source.position))) not in self._computed:
             node = self._computed[key] = self._add(operator.getitem, tuple(source), traced.value)
-            self._note_size(node, key)
+            self._sizes.add(node)
             if isinstance(source.position, slice):
                 self._facts[node].rank_from = self._facts[source.shape].rank_from
         return self._computed[key]
@@ -260,10 +220,9 @@ class Arithmetic:
             args = recorder.convert(operands)
 
         nodes = [leaf for leaf in leaves_of(args) if isinstance(leaf, fx.Node)]
-        is_comparison = function in _COMPARISONS
-        if is_comparison:
+        if function in _COMPARISONS:
             self._leftovers.note_comparison(function, nodes)
-        if self._fixed.issuperset(nodes) or (is_comparison and self._is_certain(function, *args)):
+        if self._fixed.issuperset(nodes):
             return value
         if type(value) not in (int, float, bool):
             return function(*map(_fixed, operands))
@@ -278,13 +237,6 @@ class Arithmetic:
             return self.number(value, node)
         is_equal = function is (operator.eq if value else operator.ne)
         self._decisions.decide(node, value)
-        if (
-            is_comparison
-            and not recorder.obstacles.found
-            and (test := self._size_test(function, *args))
-        ):
-            size, comparison, bound = test
-            self._ranges[size] = self._ranges.get(size, _Range()).where(comparison, bound, value)
         if is_equal and len(nodes) == 1 and nodes[0] in args:
             self._note_fixed(nodes[0])
         return value
@@ -293,24 +245,6 @@ class Arithmetic:
         """After an obstacle, the guard may be on its way out, and the next use needs its own."""
         if not self._recorder.obstacles.found:
             self._fixed.add(node)
-
-    def _is_certain(self, function: Any, left: Any, right: Any) -> bool:
-        """Whether a comparison comes out the same for every size that the guards so far allow."""
-        if left is right and left in self._sizes:
-            return True
-        if (test := self._size_test(function, left, right)) is None:
-            return False
-        size, comparison, bound = test
-        known = self._ranges.get(size, _Range())
-        return any(known.where(comparison, bound, outcome).is_empty() for outcome in (True, False))
-
-    def _size_test(self, function: Any, left: Any, right: Any) -> tuple[fx.Node, Any, int] | None:
-        """The size, the comparison and the integer, in this order, if those are compared."""
-        if isinstance(left, fx.Node) and left in self._sizes and type(right) is int:
-            return left, function, right
-        if isinstance(right, fx.Node) and right in self._sizes and type(left) is int:
-            return right, lambda size, bound: function(bound, size), left
-        return None
 
     # Types.
 

@@ -61,11 +61,7 @@ class Decisions:
 
     def knows_length(self, shape: fx.Node) -> bool:
         """Whether the guards so far fix the length of a shape."""
-        return _is_of_tensor(shape) and self.knows_rank(shape.all_input_nodes[0])
-
-    def knows_rank(self, tensor: fx.Node) -> bool:
-        """Whether they fix the rank of a tensor."""
-        return self._open_ranks(tensor) == NO_INPUTS
+        return _is_of_tensor(shape) and self._open_ranks(shape.all_input_nodes[0]) == NO_INPUTS
 
     def _open_ranks(self, node: fx.Node) -> frozenset[fx.Node] | None:
         sources = self._facts[node].rank_from

@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
-from fxkit._boxes.sketch import TensorSketch, sketch
+from fxkit._boxes.sketch import SKETCH, TensorSketch, sketch
 from fxkit._compat.dispatch import without_modes
-from fxkit._compat.tracing import without_torch_function
-from fxkit._tracers.recording.node_meta import SKETCH
+from fxkit._compat.watching import without_torch_function
 
 # Bits of `Facts.depends_on`. They are plain ints, since `enum.Flag` is slow to combine.
 #: The values of the inputs, or chance.

@@ -41,7 +41,7 @@ class ExampleValues:
         stored_before: Collection[Attribute],
     ) -> None:
         facts = self.facts = FactsByNode()
-        self.decisions = Decisions(recorder, facts, capture.policy.take_assert)
+        self.decisions = Decisions(recorder, facts, capture.tracer.take_assert)
         self.leftovers = Leftovers(facts, previous.facts if previous else facts)
         self.tensors: Tensors = Tensors(
             capture,

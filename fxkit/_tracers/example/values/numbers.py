@@ -15,7 +15,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import fx
@@ -29,24 +29,8 @@ from fxkit._tracers.recording.torch_calls import BINARY_OPERATORS, COMPARISONS
 _SIMPLE = frozenset({torch.Tensor, int, float, bool, str, type(None)})
 
 
-class NumberRecorder(Protocol):
-    """What traced numbers report to. ``Arithmetic`` documents the methods."""
-
-    def apply(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any: ...
-
-    def truth(self, number: Traced) -> bool: ...
-
-    def fix(self, traced: Traced) -> Any: ...
-
-    def fix_for_numpy(self, traced: Traced) -> Any: ...
-
-    def rule_out_tensor(self, traced: Traced) -> None: ...
-
-    def text(self, traced: Traced, field: str) -> str: ...
-
-    def sizes_in(self, shape: TracedSize) -> tuple[Any, ...]: ...
-
-    def index(self, shape: TracedSize, index: Any) -> Any: ...
+#: The ``Arithmetic`` that traced numbers report to.
+NumberRecorder = Any
 
 
 def _current() -> NumberRecorder | None:

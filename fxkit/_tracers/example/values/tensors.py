@@ -14,7 +14,8 @@ from torch import Tensor, fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxkit._compat.dispatch import storage_id
-from fxkit._compat.tracing import base_of, is_functorch_wrapper, is_view
+from fxkit._compat.dispatch.memory import base_of
+from fxkit._compat.tracing import is_functorch_wrapper, is_view
 from fxkit._tracers.example.values.facts import DATA, STATE, Facts, FactsByNode, Memory, meta_for
 from fxkit._tracers.example.values.leftovers import Leftovers, leftover
 from fxkit._tracers.recording.call_stack import Scope

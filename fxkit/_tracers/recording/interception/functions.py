@@ -204,6 +204,6 @@ def _named_callees(frame: FrameType) -> Iterator[Any]:
 def _own_attributes(value: object) -> dict[str, Any]:
     """Its ``__dict__``, read without running its code. Some built-in types hide theirs."""
     try:
-        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+        return object.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}

@@ -108,8 +108,7 @@ class TracedObject:
 
 
 def source_of(traced: TracedObject) -> Source:
-    source: Source = object.__getattribute__(traced, "_source")
-    return source
+    return object.__getattribute__(traced, "_source")
 
 
 def value_of(value: Any) -> Any:

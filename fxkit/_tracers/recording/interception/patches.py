@@ -17,8 +17,8 @@ import sys
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from types import CodeType, FunctionType
-from typing import Any, TextIO
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,6 +27,7 @@ from fxkit._compat import autograd_functions
 from fxkit._compat.patching import Patches, SharedPatches
 from fxkit._compat.tracing import CHECK_WITH, ScriptFunction, autowrapped_ids
 from fxkit._objects.functions import rebound
+from fxkit._objects.isolation import DivertedStream
 from fxkit._tracers.recording.interception.listener import Listener, active, recording
 from fxkit._tracers.recording.interception.modes import patch_checkpoints, patch_modes
 from fxkit._tracers.recording.interception.wrappers import Handler, intercept, is_wrapper, refusing
@@ -292,24 +293,17 @@ def _patch_messages(patches: Patches) -> None:
         intercept(patches, logging.Logger, level, log)
     intercept(patches, torch.autograd.profiler.record_function, "__init__", report)
     intercept(patches, torch, CHECK_WITH, check)
-    patches.set(sys, "stderr", _ErrorStream(sys.stderr))
+    patches.set(sys, "stderr", DivertedStream(sys.stderr, _error_stream))
 
 
-class _ErrorStream:
-    """Stands in for ``sys.stderr``. What traced code itself writes there becomes a print."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def write(self, text: str) -> int:
-        listener = recording()
-        if listener is None or not listener.recorder.stack.is_model_frame(sys._getframe(1)):
-            return self._stream.write(text)
-        listener.text.print(text, end="", file=sys.stderr)
-        return len(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+def _error_stream() -> Any:
+    """What traced code itself writes to ``sys.stderr`` becomes a print."""
+    listener = recording()
+    if listener and listener.recorder.stack.is_model_frame(sys._getframe(2)):
+        return SimpleNamespace(
+            write=functools.partial(listener.text.print, end="", file=sys.stderr)
+        )
+    return None
 
 
 def _patch_imports(patches: Patches) -> None:

@@ -7,6 +7,7 @@ does so.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fxkit._objects.equality import identical
@@ -23,13 +24,13 @@ class Changes(NamedTuple):
 class Tracked:
     """An object, its node, and the items and attributes that the graph's object has by now."""
 
-    def __init__(self, value: Any, node: Any) -> None:
-        self.value, self.node = value, node
-        self.items, self.attributes = items_of(value), attributes_of(value)
+    def __init__(self, value: Any, node: Any, items: Callable[[Any], Any] = items_of) -> None:
+        self.value, self.node, self._items_of = value, node, items
+        self.items, self.attributes = items(value), attributes_of(value)
 
     def changes(self) -> Changes | None:
         """How the object itself differs from what it was. What lies deeper does not count."""
-        items, attributes = items_of(self.value), attributes_of(self.value)
+        items, attributes = self._items_of(self.value), attributes_of(self.value)
         assigned = {
             name: value
             for name, value in attributes.items()
