@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 _PATHS = {
-    "call_with_symbolic": "fxkit._onnx.legacy:call_with_symbolic",
-    "export_pieces": "fxkit._onnx:export_pieces",
+    "call_with_symbolic": "fxkit._onnx.symbolics:call_with_symbolic",
+    "export_pieces": "fxkit._onnx.to_onnx:export_pieces",
     "mimebundle": "fxkit._inspect.draw:mimebundle",
 }
 

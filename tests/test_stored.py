@@ -15,9 +15,9 @@ from expecttest import assert_expected_inline
 
 import fxkit
 from fxkit._boxes import pickling
-from fxkit._boxes.fingerprints import portable_text
+from fxkit._boxes.pickling import portable_text
 from fxkit._files.archive import FORMAT_VERSION
-from fxkit._objects.functions import global_names
+from fxkit._state.functions import global_names
 from fxkit._stored import STORED_NAMES
 
 STORED = Path(__file__).parent / "stored"

@@ -16,6 +16,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import keyword
+import re
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
@@ -26,21 +28,20 @@ from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
 from fxkit._boxes import pickling
-from fxkit._boxes.names import checked_name, derived_name, named_thing
-from fxkit._boxes.ops import built_ins
-from fxkit._boxes.ops.calls import call_operator, call_uncaptured
-from fxkit._boxes.ops.definition import Definition, Function
-from fxkit._boxes.ops.flatten.parameters import accepts
 from fxkit._boxes.stand_ins import definition_of
 from fxkit._compat import dispatch
-from fxkit._compat.dispatch import fx_state, is_capturing, mode_count
+from fxkit._compat.dispatch import fx_state, is_capturing, is_defined, mode_count
 from fxkit._compat.modules import is_plain_call
 from fxkit._errors import FxkitError, did_you_mean
 from fxkit._graph.tags import OPAQUE, as_annotation, check_tag
 from fxkit._graph.tags import tags as tags_of
 from fxkit._late_bound import late_bound
-from fxkit._objects.equality import ATOMS
-from fxkit._objects.thread import this_thread
+from fxkit._operators import built_ins
+from fxkit._operators.calls import call_operator, call_uncaptured
+from fxkit._operators.definition import Definition, Function, accepts
+from fxkit._operators.operator import OPERATORS
+from fxkit._state.equality import ATOMS
+from fxkit._state.thread import this_thread
 from fxkit._stored import stored
 
 P = ParamSpec("P")
@@ -111,7 +112,7 @@ class Box(Definition, Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_dynamo_compiling():
-            from fxkit._boxes.ops.under_dynamo.call import call
+            from fxkit._operators.under_dynamo import call
 
             return call(self, args, kwargs)
         # An eager call on tensors and numbers must cost next to nothing.
@@ -354,3 +355,61 @@ def _stock_tracer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 return leaf.tracer
     # A box with no traced argument may still be random or have effects.
     return None if this_thread.in_dry_run else dispatch.symbolic_tracer_of_this_thread()
+
+
+# The operator name of a box. It is part of every saved file, so these rules never change.
+
+
+_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_TAKEN_NAMESPACES = ("aten", "prim", "prims", "higher_order", "inductor", "onnx", "fxkit_runtime")
+
+
+def named_thing(target: Any) -> Any:
+    """The function or class that gives a callable its name."""
+    while isinstance(target, functools.partial):
+        target = target.func
+    return target if isinstance(getattr(target, "__name__", None), str) else type(target)
+
+
+def derived_name(target: Any) -> str:
+    """``fxkit_<module and outer names>::<own name>``."""
+    named = named_thing(target)
+    outer = getattr(named, "__qualname__", "").rpartition(".")[0].replace("<locals>", "")
+    words = re.findall(r"[A-Za-z0-9]+", f"{getattr(named, '__module__', None) or ''} {outer}")
+    short = "anonymous" if named.__name__ == "<lambda>" else named.__name__
+    short = re.sub(r"^__+|__+$", "", re.sub(r"[^A-Za-z0-9_]", "_", short))
+    if not _is_legal(short):
+        short = f"op_{short}"
+    namespace = "_".join(["fxkit", *words])
+    if namespace in _TAKEN_NAMESPACES:
+        namespace += "_"
+    return f"{namespace}::{short}"
+
+
+def checked_name(name: object) -> str:
+    """A ``name=`` option, if an operator can have it and no other library's does."""
+    namespace, _, short = name.partition("::") if isinstance(name, str) else ("", "", "")
+    if not (_is_legal(namespace) and _is_legal(short)) or hasattr(type(torch.ops), namespace):
+        raise FxkitError(
+            f"{name!r} is no operator name. Write it as 'namespace::name', such as 'mylib::gelu', "
+            "with two Python identifiers of ASCII letters, digits and underscores."
+        )
+    if namespace in _TAKEN_NAMESPACES:
+        raise FxkitError(
+            f"The namespace of {name!r} is taken. Use your own, as in 'mylib::{short}'."
+        )
+    for operator in short, f"{short}_backward":
+        if not is_defined(f"{namespace}::{operator}", "default"):
+            continue
+        if getattr(getattr(torch.ops, namespace), operator).default not in OPERATORS:
+            raise FxkitError(
+                f"Another library defines the operator {namespace}::{operator}. "
+                "Choose another name."
+            )
+    return f"{name}"
+
+
+def _is_legal(word: str) -> bool:
+    # An operator namespace has the attributes ``name`` and ``_dir`` of its own.
+    reserved = keyword.iskeyword(word) or word in ("name", "_dir", "NoneType", "Ellipsis")
+    return bool(_IDENTIFIER.fullmatch(word)) and not reserved and not word.startswith("__")

@@ -12,16 +12,15 @@ from typing import Any, TypeVar
 from typing_extensions import Self
 
 from fxkit._boxes.box import Box, check_options
-from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops.built_ins import is_built_in, is_pytorchs
 from fxkit._boxes.sites import intercepted
 from fxkit._boxes.stand_ins import is_function_class, is_module_target, mark_on
-from fxkit._boxes.targets import box_in_namespace, new_box
+from fxkit._boxes.targets import box_in_namespace, box_of, new_box
 from fxkit._boxes.wrap import is_recurrent
 from fxkit._compat.dispatch import forget_compiled_code, recurrent_layers_allowed
 from fxkit._compat.patching import Patches
 from fxkit._errors import FxkitError
-from fxkit._objects.thread import thread_state
+from fxkit._operators.built_ins import is_built_in, is_pytorchs
+from fxkit._state.thread import thread_state
 from fxkit._stored import stored
 
 T = TypeVar("T")

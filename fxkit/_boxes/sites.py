@@ -28,7 +28,6 @@ import torch
 from torch import nn
 
 from fxkit._boxes.box import Box
-from fxkit._boxes.ops import built_ins
 from fxkit._boxes.stand_ins import (
     MARK,
     OWN_FORWARD,
@@ -40,8 +39,9 @@ from fxkit._boxes.stand_ins import (
 from fxkit._boxes.targets import Apply
 from fxkit._compat.patching import Patches
 from fxkit._compat.watching import is_decomposition
-from fxkit._objects.functions import nested_code, rebound
-from fxkit._objects.thread import this_thread
+from fxkit._operators import built_ins
+from fxkit._state.functions import nested_code, rebound
+from fxkit._state.thread import this_thread
 from fxkit._stored import stored
 
 #: The sites that are patched now, by the ``id`` of their targets. Swapped code looks itself up.

@@ -10,14 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxkit._boxes.ops.flatten.state import CallFlattener
-from fxkit._boxes.ops.flatten.tree import (
-    Constant,
-    Tree,
-    UnflattenContext,
-    Unsupported,
-    flatten_result,
-)
+from fxkit._operators.flatten import CallFlattener
+from fxkit._operators.tree import Constant, Tree, UnflattenContext, Unsupported, flatten_result
 from fxkit._stored import stored
 
 #: What the node's value was on the example, without its data. ``lower`` reads it.

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxkit._boxes.ops.definition import Definition
+from fxkit._operators.definition import Definition
 from fxkit._stored import stored
 
 #: Where a marked instance keeps a ``forward`` that it had been given before.

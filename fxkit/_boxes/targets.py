@@ -6,21 +6,23 @@ import inspect
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from torch import nn
+from torch import fx, nn
 
 from fxkit._boxes.box import Box
-from fxkit._boxes.ops.flatten.signature import call_module
 from fxkit._boxes.stand_ins import (
     OWN_FORWARD,
+    definition_of,
     is_function_class,
     is_module_target,
     mark_on,
     unmarked,
 )
 from fxkit._errors import FxkitError
-from fxkit._objects.functions import rebound
+from fxkit._operators.operator import operator_of
+from fxkit._operators.signature import call_module
+from fxkit._state.functions import rebound
 from fxkit._stored import stored
 
 
@@ -100,3 +102,40 @@ def box_in_namespace(target: Callable[..., Any], namespace: str, **options: Any)
 def whole_call_box(module: nn.Module, inner: Box[..., Any] | None) -> Box[..., Any]:
     """A box around a module's hooks and its ``forward``, which may be a box too."""
     return module_box(type(module), call_module, inner.options if inner else {})
+
+
+# Find the box of a module, a node or an operator.
+
+
+def box_of(thing: object) -> Box[..., Any] | None:
+    """The box of a marked module or of a node, forward or backward. ``None`` if it has none.
+
+    Example:
+        >>> model = nn.Sequential(fxkit.wrap(nn.Linear(2, 2), name="docs::dense"))
+        >>> fxkit.box_of(model[0])
+        <Box docs::dense>
+        >>> [fxkit.box_of(node) for node in fxkit.trace(model).graph.nodes]
+        [None, <Box docs::dense>, None]
+    """
+    if isinstance(thing, fx.Node):
+        return _box_of_node(thing)
+    if is_module_target(thing):
+        thing = definition_of(cast("nn.Module", thing))
+    elif operator := operator_of(thing):
+        thing = operator.box
+    return thing if isinstance(thing, Box) else None
+
+
+def _box_of_node(node: fx.Node) -> Box[..., Any] | None:
+    if node.op == "call_module":
+        if noted := node.meta.get("fxkit_box"):
+            return box_of(noted)
+        owner = node.graph.owning_module
+        return None if owner is None else box_of(owner.get_submodule(str(node.target)))
+    if node.op != "call_function":
+        return None
+    target = getattr(node.target, "__func__", node.target)
+    if not isinstance(target, type) and (box := box_of(target)):
+        return box
+    # Higher-order operators, such as the one that orders effects, take theirs as an argument.
+    return next((box_of(arg) for arg in node.args[:2] if operator_of(arg)), None)

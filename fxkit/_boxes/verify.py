@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from fxkit._boxes.box import Box
-from fxkit._boxes.ops.flatten.signature import signature_of
-from fxkit._boxes.ops.flatten.tree import flatten_result
-from fxkit._boxes.ops.run.eager import call_eagerly
 from fxkit._errors import first_line
-from fxkit._objects.equality import difference
-from fxkit._objects.isolation import drawing_again
+from fxkit._operators.eager import call_eagerly
+from fxkit._operators.signature import signature_of
+from fxkit._operators.tree import flatten_result
+from fxkit._state.equality import difference
+from fxkit._state.isolation import drawing_again
 
 
 def why_not_the_body(

@@ -18,18 +18,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxkit._boxes.ops.flatten.constants import same_constant
-from fxkit._boxes.ops.flatten.parameters import schema_names
-from fxkit._boxes.ops.flatten.state import CallFlattener
-from fxkit._boxes.ops.flatten.tree import Constant, Path, Slot, Tree, UnflattenContext, Unsupported
 from fxkit._compat import dispatch
 from fxkit._compat.patching import ABSENT
 from fxkit._errors import FxkitError, explaining
-from fxkit._objects.dry_run import dry_run
-from fxkit._objects.equality import is_same
-from fxkit._objects.functions import names_of_positions, taking
-from fxkit._objects.state_changes import Change
-from fxkit._objects.structure import attributes_of, is_structure
+from fxkit._operators.constants import same_constant
+from fxkit._operators.definition import schema_names
+from fxkit._operators.flatten import CallFlattener
+from fxkit._operators.tree import Constant, Path, Slot, Tree, UnflattenContext, Unsupported
+from fxkit._state.changes import Change
+from fxkit._state.dry_run import dry_run
+from fxkit._state.equality import is_same
+from fxkit._state.functions import names_of_positions, taking
+from fxkit._state.structure import attributes_of, is_structure
 from fxkit._tracers.judge import lost_notes, lost_state
 
 Tensors = dict[str, Tensor]

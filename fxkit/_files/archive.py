@@ -25,12 +25,12 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from fxkit._boxes.ops.operator import operator_of
-from fxkit._compat.export.serialization import loading_numbers, saving_numbers, unpickling_with
+from fxkit._compat.exporters import loading_numbers, saving_numbers, unpickling_with
 from fxkit._errors import FxkitError, first_line
 from fxkit._files import earlier_formats  # noqa: F401  # Its names must exist before a file is read.
-from fxkit._objects import unpickling
-from fxkit._objects.files import replacing
+from fxkit._files.writing import replacing
+from fxkit._operators.operator import operator_of
+from fxkit._state import unpickling
 
 #: Raise it with every change that an earlier release could not read, and keep reading the old.
 FORMAT_VERSION = 2

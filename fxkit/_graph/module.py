@@ -17,6 +17,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -28,10 +29,10 @@ from torch.export import ExportedProgram
 
 from fxkit._compat.tracing import STATE_TABLES
 from fxkit._graph.pickling import copy_graph, graph_from_state, graph_state
-from fxkit._graph.runtime.modes import enter_mode, leave_after_error
+from fxkit._graph.runtime import enter_mode, leave_after_error
 from fxkit._graph.shared_state import SHARED_STATE, SharedState, Watched, check_under_dynamo
 from fxkit._late_bound import late_bound
-from fxkit._objects.functions import signature_of_function
+from fxkit._state.functions import signature_of_function
 from fxkit._stored import stored
 
 #: The attribute that holds the stand-in for the traced model, in which targets are also looked up.
@@ -356,3 +357,20 @@ def module_of(function: Callable[..., Any]) -> nn.Module:
         forward.__signature__ = signature_of_function(function)  # type: ignore[attr-defined]
     module.forward = forward
     return module
+
+
+# Names for new attributes, nodes and values.
+
+
+def fresh_name(wanted: str, is_taken: Callable[[str], bool], *, numbered: bool = False) -> str:
+    """The first free one of ``x``, ``x_1``, ``x_2``, ..., or if ``numbered`` of ``x0``, ``x1``, ...
+
+    Example:
+        >>> fresh_name("relu", {"relu", "relu_1"}.__contains__)
+        'relu_2'
+    """
+    if numbered:
+        names = (f"{wanted}{number}" for number in itertools.count())
+    else:
+        names = (f"{wanted}_{number}" if number else wanted for number in itertools.count())
+    return next(name for name in names if not is_taken(name))

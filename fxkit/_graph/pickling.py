@@ -18,7 +18,7 @@ from torch import fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from fxkit._compat.tracing import HigherOrderOperator, OpOverload, OpOverloadPacket, codegen_of
-from fxkit._objects.unpickling import imported
+from fxkit._state.unpickling import imported
 from fxkit._stored import stored
 
 _UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError, RuntimeError)

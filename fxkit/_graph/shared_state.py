@@ -20,11 +20,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fxkit._compat.aot.backends import recompile_unless
+from fxkit._compat.backends import recompile_unless
 from fxkit._compat.modules import MEMBERS
 from fxkit._compat.tracing import constant_under_dynamo
 from fxkit._errors import FxkitError, GuardError, user_line
-from fxkit._objects.reads import Reads
+from fxkit._state.reads import Reads
 
 #: The attribute of a graph module that holds its ``SharedState``.
 SHARED_STATE = "_shared_state"

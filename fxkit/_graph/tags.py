@@ -15,7 +15,7 @@ import torch.fx.traceback
 from torch import fx
 
 from fxkit._errors import FxkitError, check_node
-from fxkit._objects.thread import this_thread
+from fxkit._state.thread import this_thread
 
 OPAQUE = "opaque"
 _PREFIX = "fxkit.tag."

@@ -16,18 +16,17 @@ from torch import Tensor, fx, nn
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
-from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops.definition import Definition
-from fxkit._boxes.ops.flatten.changes import Placeholder
-from fxkit._boxes.ops.flatten.signature import call_module
 from fxkit._boxes.stand_ins import unmarked
-from fxkit._boxes.targets import Apply, call_own_forward
+from fxkit._boxes.targets import Apply, box_of, call_own_forward
 from fxkit._compat.modules import own_attributes
 from fxkit._errors import FxkitError, check_node
 from fxkit._graph.tags import OPAQUE, tags
 from fxkit._lowering.calls import fetch_target, operator_call
-from fxkit._objects.functions import signature_of_function
-from fxkit._objects.walk import walk
+from fxkit._operators.changes import Placeholder
+from fxkit._operators.definition import Definition
+from fxkit._operators.signature import call_module
+from fxkit._state.functions import signature_of_function
+from fxkit._state.walk import walk
 
 Named = Iterator[tuple[str, Any]]
 

@@ -15,27 +15,33 @@ from collections.abc import Hashable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from fxkit._aot.graphs import AotGraphs
-from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops.definition import Definition
-from fxkit._boxes.targets import Apply
-from fxkit._compat import shapes
-from fxkit._compat.aot import make_fx
+from fxkit._boxes.registry import Registry
+from fxkit._boxes.stand_ins import unmarked
+from fxkit._boxes.targets import Apply, box_of
+from fxkit._compat import aot_autograd, shapes
 from fxkit._errors import FxkitError, LoweringError, explaining
 from fxkit._graph.module import copy_graphs, graph_modules
-from fxkit._lowering.bodies.aten import Chosen, Untraceable, aten_body, body_arguments
-from fxkit._lowering.bodies.examples import example_args, example_of
-from fxkit._lowering.bodies.inlining import inline
-from fxkit._lowering.bodies.python import python_body, why_untraceable
-from fxkit._lowering.bodies.selection import as_selectors, selects
+from fxkit._lowering.bodies import (
+    Chosen,
+    Untraceable,
+    aten_body,
+    body_arguments,
+    example_args,
+    example_of,
+    inline,
+    python_body,
+    why_untraceable,
+)
 from fxkit._lowering.calls import OPERAND_SKETCHES, OperatorCall, fetch_target, operator_call
-from fxkit._objects.functions import taking
-from fxkit._objects.thread import thread_state
-from fxkit._tracers import trace
-from fxkit._tracers.example.inputs import Varying
+from fxkit._operators.definition import Definition
+from fxkit._state.functions import taking
+from fxkit._state.thread import thread_state
+from fxkit._tracers.inputs import Varying
+from fxkit._tracers.tracer import trace
 
 _KEEP_IT = "Name the other boxes in boxes= to keep it."
 Graphs = TypeVar("Graphs", bound=fx.GraphModule | ExportedProgram | AotGraphs)
@@ -112,7 +118,7 @@ def _chooser(boxes: object, present: list[Any]) -> Chosen:
 
 def _is_below_autograd(node: fx.Node, call: OperatorCall) -> bool:
     """Whether the node comes from AOTAutograd, so that its gradient is a node of its own."""
-    is_from_aot = "partitioner_tag" in node.meta or make_fx.is_functionalizing(node)
+    is_from_aot = "partitioner_tag" in node.meta or aot_autograd.is_functionalizing(node)
     return is_from_aot or call.operator.gradient is not None
 
 
@@ -183,14 +189,14 @@ def _inline_below_autograd(node: fx.Node, call: OperatorCall, chosen: Chosen) ->
     examples: Any = example_args(node, call)
     values = {given: example_of(given) for given in node.all_input_nodes}
     added = inline(node, body, body_arguments(node, call))
-    mode = make_fx.fake_mode_of(examples)
+    mode = aot_autograd.fake_mode_of(examples)
     if mode is None:
         return
-    with make_fx.running_on_fakes(mode), torch.no_grad():
+    with aot_autograd.running_on_fakes(mode), torch.no_grad():
         for inner in added:
             if inner.op == "get_attr":
                 values[inner] = fetch_target(inner)
-            elif inner.target is not make_fx.assert_scalar:
+            elif inner.target is not aot_autograd.assert_scalar:
                 args, kwargs = fx.map_arg((inner.args, inner.kwargs), values.__getitem__)
                 function: Any = inner.target
                 values[inner] = inner.meta["val"] = function(*args, **kwargs)
@@ -242,3 +248,25 @@ def _in_both_modes(args: tuple[Any, ...]) -> list[tuple[tuple[Any, ...], dict[st
     if not any(type(arg) is bool for arg in args):
         return []
     return [(tuple(mode if type(a) is bool else a for a in args), {}) for mode in (True, False)]
+
+
+# Choose boxes by what a user names: `dissolve(boxes=...)` and `backend(keep=...)`.
+
+
+def as_selectors(given: object) -> list[Any]:
+    """One selector, several, or the targets of a registry, as a list."""
+    if isinstance(given, list | tuple | set | frozenset | Registry):
+        return [selector for item in given for selector in as_selectors(item)]
+    return [given]
+
+
+def selects(selector: Any, box: Definition) -> bool:
+    """Whether the selector is the box, its operator's name, or what it was made of."""
+    if isinstance(selector, str):
+        return selector == box.name
+    named = box_of(selector)
+    if named is not None and named.name == box.name:
+        return True
+    # Equal modules share an operator, so one of them stands for its class.
+    wanted = type(selector) if isinstance(selector, nn.Module) and named is None else selector
+    return unmarked(getattr(box, "target", None)) is unmarked(wanted)

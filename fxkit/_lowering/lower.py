@@ -12,8 +12,6 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from fxkit._boxes.ops.flatten.state import CallFlattener
-from fxkit._boxes.ops.flatten.tree import Unsupported
 from fxkit._boxes.sketch import SKETCH, sketch
 from fxkit._compat import shapes
 from fxkit._compat.dispatch import tree_map_only
@@ -37,12 +35,14 @@ from fxkit._lowering.calls import (
     is_selected,
     noted_value,
 )
-from fxkit._lowering.planning.planner import Lowering, Planner, ValueOf
+from fxkit._lowering.planner import Lowering, Planner, ValueOf
 from fxkit._lowering.regions import RegionMaker
 from fxkit._lowering.rewriting import Rewriter
-from fxkit._objects.dry_run import dry_run
-from fxkit._objects.reads import CodeThatRan, Reads
-from fxkit._objects.structure import tensors_in
+from fxkit._operators.flatten import CallFlattener
+from fxkit._operators.tree import Unsupported
+from fxkit._state.dry_run import dry_run
+from fxkit._state.reads import CodeThatRan, Reads
+from fxkit._state.structure import tensors_in
 
 #: Is shown a node and its arguments before it runs, and gives a function that takes its result.
 Visit = Callable[[fx.Node, ValueOf], Callable[[Any], object]]

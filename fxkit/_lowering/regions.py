@@ -24,11 +24,8 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from fxkit._boxes.box import Box
-from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops.flatten.tree import Constant
-from fxkit._boxes.ops.infer.metadata import Purity
 from fxkit._boxes.sketch import SKETCH, sketch
-from fxkit._boxes.targets import box_in_namespace
+from fxkit._boxes.targets import box_in_namespace, box_of
 from fxkit._compat import shapes
 from fxkit._compat.dispatch import tree_leaves
 from fxkit._graph.outline import copy_value_meta, outline
@@ -36,8 +33,10 @@ from fxkit._graph.pickling import graph_from_state, graph_state
 from fxkit._graph.runtime import augmented, guard
 from fxkit._graph.tags import OPAQUE, tags
 from fxkit._lowering.calls import is_runtime_helper, is_selected
-from fxkit._lowering.planning.planner import Planner
-from fxkit._objects.functions import taking
+from fxkit._lowering.planner import Planner
+from fxkit._operators.metadata import Purity
+from fxkit._operators.tree import Constant
+from fxkit._state.functions import taking
 from fxkit._stored import stored
 
 

@@ -18,10 +18,19 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
-from fxkit._boxes.ops.definition import Definition
-from fxkit._boxes.ops.flatten.changes import Changing, SameObject, Update
-from fxkit._boxes.ops.flatten.replicas import Body
-from fxkit._boxes.ops.flatten.tree import (
+from fxkit._compat.modules import MEMBERS
+from fxkit._errors import last_line
+from fxkit._graph.module import fresh_name
+from fxkit._graph.outline import VALUE_KEYS, copy_value_meta
+from fxkit._graph.runtime import guard, refill, store
+from fxkit._lowering.calls import OPERAND_SKETCHES
+from fxkit._lowering.planner import Lowering
+from fxkit._operators.changes import Changing, SameObject, Update
+from fxkit._operators.define import define
+from fxkit._operators.definition import Definition
+from fxkit._operators.plan import Plan
+from fxkit._operators.replicas import Body
+from fxkit._operators.tree import (
     SINGLE,
     Assemble,
     Constant,
@@ -32,17 +41,7 @@ from fxkit._boxes.ops.flatten.tree import (
     Tree,
     subtrees,
 )
-from fxkit._boxes.ops.plan import Plan
-from fxkit._boxes.ops.register.define import define
-from fxkit._compat.modules import MEMBERS
-from fxkit._errors import last_line
-from fxkit._graph.names import fresh_name
-from fxkit._graph.outline import VALUE_KEYS, copy_value_meta
-from fxkit._graph.runtime import guard
-from fxkit._graph.runtime.objects import refill, store
-from fxkit._lowering.calls import OPERAND_SKETCHES
-from fxkit._lowering.planning.planner import Lowering
-from fxkit._tracers.recording.errors import brief
+from fxkit._recording.listener import brief
 
 #: One step of a path: ``getattr`` or ``operator.getitem``, and its key.
 Step = tuple[Any, Any]

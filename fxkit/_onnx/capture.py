@@ -12,7 +12,7 @@ import functools
 import io
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.fx.traceback
@@ -20,29 +20,26 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from fxkit._boxes.box import Box
-from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops.operator import Operator, operator_of
 from fxkit._boxes.registry import Registry
+from fxkit._boxes.targets import box_of
 from fxkit._compat import dynamo
 from fxkit._compat.dispatch import tree_leaves
-from fxkit._compat.export.onnx import subclasses_of, tensor_tables
+from fxkit._compat.exporters import subclasses_of, tensor_tables
 from fxkit._compat.patching import Patches
 from fxkit._errors import user_line
-from fxkit._export.branches import assert_branch, checking_branches, drop_needless_assertions
+from fxkit._export.export import assert_branch, checking_branches, drop_needless_assertions
 from fxkit._graph.module import copy_graphs, graph_modules
 from fxkit._graph.runtime import apply_function
 from fxkit._graph.tags import OPAQUE, annotating, tags
 from fxkit._lowering.calls import fetch_target
 from fxkit._lowering.lower import lower
-from fxkit._objects.dry_run import dry_run
-from fxkit._objects.places import Place
-from fxkit._objects.python_state import PythonState
-from fxkit._objects.state_changes import Change, changes_in
-from fxkit._objects.structure import is_structure, tensors_in
-from fxkit._objects.thread import this_thread, thread_state
-from fxkit._onnx.examples import ExampleResults
-from fxkit._onnx.legacy import SymbolicCall
-from fxkit._onnx.symbolics import Fragment, build_fragment, stand_in
+from fxkit._onnx.symbolics import ExampleResults, Fragment, SymbolicCall, build_fragment, stand_in
+from fxkit._operators.operator import Operator, operator_of
+from fxkit._state.changes import Change, PythonState, changes_in
+from fxkit._state.dry_run import dry_run
+from fxkit._state.places import Place
+from fxkit._state.structure import is_structure, tensors_in
+from fxkit._state.thread import this_thread, thread_state
 from fxkit._tracers.judge import lost_notes, lost_state
 
 #: The key, in ``node.meta["custom"]``, of the line that called a box.
@@ -292,3 +289,47 @@ class _NotingPrints(io.StringIO):
     def write(self, text: str) -> int:
         self._omit("a print", user_line())
         return len(text)
+
+
+# What the export notes about each call of a box, to give it its ONNX nodes at the end.
+
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+#: The key, in a node's ``metadata_props``, of the name of the box that the node came from.
+BOX_KEY = "fxkit.box"
+#: The domain of a placeholder node. Its type is ``call_<number>``, so that no two are ever merged.
+PENDING = "fxkit.pending"
+
+
+class CallSite(NamedTuple):
+    """One call of a box."""
+
+    name: str
+    #: Makes a model that does what the call does. Equal calls may give the same object.
+    build: Callable[[], ir.Model]
+    #: Whether the model's nodes take the place of the call. If not, it becomes a function.
+    is_spliced: bool
+    #: The ONNX attributes of the node that calls that function.
+    attributes: Mapping[str, Any] = {}
+
+
+def onnx_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that ONNX can hold: numbers and strings, and lists of either. ``True`` becomes 1."""
+    converted = {name: _as_attribute(value) for name, value in attributes.items()}
+    return {name: value for name, value in converted.items() if value is not None}
+
+
+def _as_attribute(value: Any) -> Any:
+    if isinstance(value, int):
+        return int(value) if -(2**63) <= value < 2**63 else None
+    if isinstance(value, float | str):
+        return float(value) if isinstance(value, float) else str(value)
+    if not isinstance(value, list | tuple):
+        return None
+    items = [_as_attribute(item) for item in value]
+    kinds = set(map(type, items))
+    if kinds == {int, float}:
+        return [float(item) for item in items]
+    return items if kinds in ({int}, {float}, {str}) else None

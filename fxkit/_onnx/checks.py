@@ -18,10 +18,10 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from fxkit._compat.export import onnx as exporter
+from fxkit._compat import exporters as exporter
 from fxkit._errors import FxkitError, TraceError
-from fxkit._export.branches import plain_text
-from fxkit._graph.runtime.guards import check_op
+from fxkit._export.export import plain_text
+from fxkit._graph.runtime import check_op
 
 aten = torch.ops.aten
 #: The key, in the ``metadata_props`` of a node that fails, of its message.

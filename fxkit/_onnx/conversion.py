@@ -24,23 +24,19 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
-from fxkit._boxes.ops.operator import Operator, operands_of, operator_of
-from fxkit._compat.export import onnx as exporter
+from fxkit._compat import exporters as exporter
 from fxkit._compat.shapes import needs_values
 from fxkit._errors import FxkitError, last_line, user_line
+from fxkit._graph.effects import print_op
 from fxkit._graph.module import copy_graphs, graph_modules, module_of, program_like
-from fxkit._graph.runtime.printing import print_op
 from fxkit._lowering.attributes import attributes
-from fxkit._lowering.bodies.python import python_body
-from fxkit._objects.structure import tensors_in
-from fxkit._onnx.bodies import BodyModule, operand_values
-from fxkit._onnx.capture import LINE, Capture
+from fxkit._lowering.bodies import python_body
+from fxkit._onnx.capture import LINE, PENDING, CallSite, Capture, onnx_attributes
 from fxkit._onnx.checks import keep_assertions, refuse_lost_updates, tie_checks_to_output
-from fxkit._onnx.examples import ExampleResults
-from fxkit._onnx.functions import fill_in
-from fxkit._onnx.legacy import SymbolicCall
-from fxkit._onnx.sites import PENDING, CallSite, onnx_attributes
-from fxkit._onnx.symbolics import Fragment, fragment_of
+from fxkit._onnx.functions import BodyModule, fill_in, operand_values
+from fxkit._onnx.symbolics import ExampleResults, Fragment, SymbolicCall, fragment_of
+from fxkit._operators.operator import Operator, operands_of, operator_of
+from fxkit._state.structure import tensors_in
 
 #: The exporter writes no older one by itself.
 _OLDEST_OPSET = 18

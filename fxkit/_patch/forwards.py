@@ -23,22 +23,22 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxkit._boxes.ops.built_ins import is_pytorchs
-from fxkit._boxes.ops.infer.metadata import autocasting, current_autocast
 from fxkit._compat import dispatch
-from fxkit._compat.aot.backends import recompile_unless
-from fxkit._compat.cpython.assignments import assigned_variables
+from fxkit._compat.backends import recompile_unless
+from fxkit._compat.bytecode import assigned_variables
 from fxkit._compat.modules import own_attributes
 from fxkit._compat.patching import Patches
 from fxkit._compat.tracing import constant_under_dynamo
 from fxkit._errors import TraceError, without_warnings
-from fxkit._objects.functions import global_names, rebound, surroundings
-from fxkit._objects.isolation import TorchGenerators
-from fxkit._objects.reads import Reads
-from fxkit._objects.thread import this_thread
+from fxkit._operators.built_ins import is_pytorchs
+from fxkit._operators.metadata import autocasting, current_autocast
 from fxkit._patch.variants import Mismatch, Variant, as_function, trace_variant
 from fxkit._recognize.patterns import Pattern
 from fxkit._recognize.recognize import Finder
+from fxkit._state.functions import global_names, rebound, surroundings
+from fxkit._state.isolation import TorchGenerators
+from fxkit._state.reads import Reads
+from fxkit._state.thread import this_thread
 
 #: How many variants one class or function gets. Other calls run its own code.
 _MOST_VARIANTS = 64

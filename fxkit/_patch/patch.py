@@ -21,8 +21,6 @@ from fxkit._errors import (
     checked_kwargs,
     explaining,
 )
-from fxkit._objects.dry_run import dry_run
-from fxkit._objects.thread import thread_state
 from fxkit._patch.forwards import (
     Patched,
     Variants,
@@ -33,6 +31,8 @@ from fxkit._patch.forwards import (
 )
 from fxkit._recognize.patterns import Pattern
 from fxkit._recognize.recognize import Boxes, checked_boxes
+from fxkit._state.dry_run import dry_run
+from fxkit._state.thread import thread_state
 
 #: The calls of boxes in a run: for each module and node, the name of the box.
 Calls = dict[tuple[nn.Module, object], str]

@@ -27,28 +27,28 @@ from fxkit._boxes.sketch import ARGUMENTS
 from fxkit._compat.modules import CALL_HOOKS, is_plain_call
 from fxkit._compat.tracing import codegen_of
 from fxkit._graph import runtime
+from fxkit._graph.effects import print_text
 from fxkit._graph.module import (
     ROOT,
     GraphModule,
     Subgraph,
     copy_graphs,
     copy_modules,
+    fresh_name,
     graph_modules,
     subgraph_of,
 )
-from fxkit._graph.names import fresh_name
 from fxkit._graph.outline import outline
 from fxkit._graph.pickling import copy_node
 from fxkit._lowering.calls import fetch_target
-from fxkit._objects.reads import CodeThatRan, Reads
-from fxkit._objects.thread import thread_state
-from fxkit._recognize.misses import nearest_miss
 from fxkit._recognize.recognize import Finder, Findings
 from fxkit._recognize.regions import Region
 from fxkit._recognize.replacing import Replacer
-from fxkit._recognize.search import Match, Search, SearchedGraph
+from fxkit._recognize.search import Match, Search, SearchedGraph, nearest_miss
 from fxkit._recognize.steps import Steps
-from fxkit._tracers.recording.torch_calls import writes_in_place
+from fxkit._recording.observers import writes_in_place
+from fxkit._state.reads import CodeThatRan, Reads
+from fxkit._state.thread import thread_state
 from fxkit._tracers.tracer import trace
 
 
@@ -220,7 +220,7 @@ def _may_change_state(node: fx.Node) -> bool:
         runtime.augmented,
         runtime.store,
         runtime.refill,
-        runtime.print_text,
+        print_text,
         runtime.call_hook,
     )
     return node.target in changing or writes_in_place(node.target, node.kwargs)

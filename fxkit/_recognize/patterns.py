@@ -19,13 +19,13 @@ from torch import Tensor
 from fxkit._boxes.box import Box
 from fxkit._compat.dispatch import tree_leaves
 from fxkit._errors import FxkitError
-from fxkit._objects.equality import same_values
-from fxkit._objects.functions import signature_of_function
 from fxkit._recognize.examples import TensorSpec, blanks
 from fxkit._recognize.operators import UNLIMITED, Traits, traits_of_spellings
 from fxkit._recognize.regions import MOST_STEPS, Region
 from fxkit._recognize.runs import Run, Unbound
 from fxkit._recognize.trials import ORDINARY, Function, Trials
+from fxkit._state.equality import same_values
+from fxkit._state.functions import signature_of_function
 
 #: For one region, the body is run with at most this many bindings, whole or in part.
 MOST_BINDINGS = 6000

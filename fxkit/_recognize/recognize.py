@@ -29,29 +29,26 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from fxkit._boxes.box import Box
-from fxkit._boxes.marks import box_of
-from fxkit._boxes.ops.definition import Definition
 from fxkit._boxes.sketch import SKETCH
+from fxkit._boxes.targets import box_of
 from fxkit._compat import shapes
-from fxkit._compat.dispatch import outside_capture, tree_leaves
-from fxkit._compat.dispatch.contexts import sdpa_backends
+from fxkit._compat.dispatch import outside_capture, sdpa_backends, tree_leaves
 from fxkit._errors import FxkitError, LoweringError, without_warnings
 from fxkit._graph.module import copy_graphs, graph_modules, program_like, watch_state
 from fxkit._graph.shared_state import Watched
 from fxkit._lowering.calls import fetch_target, has_noted_value, noted_value
-from fxkit._objects.dry_run import dry_run
-from fxkit._objects.reads import CodeThatRan, Reads
-from fxkit._objects.thread import thread_state
-from fxkit._recognize.autocast import autocast_of_nodes
-from fxkit._recognize.behaviours import Behaviours
-from fxkit._recognize.misses import explain_miss
+from fxkit._operators.definition import Definition
+from fxkit._recognize.conditions import Freedom
+from fxkit._recognize.examples import autocast_of_nodes
 from fxkit._recognize.patterns import Pattern
 from fxkit._recognize.regions import Region
 from fxkit._recognize.replacing import Replacer
-from fxkit._recognize.search import Match, Search, SearchedGraph
-from fxkit._recognize.steps import Steps
+from fxkit._recognize.search import Match, Search, SearchedGraph, explain_miss
+from fxkit._recognize.steps import Behaviours, Steps
 from fxkit._recognize.trials import Trials
-from fxkit._recognize.verdicts import Freedom
+from fxkit._state.dry_run import dry_run
+from fxkit._state.reads import CodeThatRan, Reads
+from fxkit._state.thread import thread_state
 
 Boxes: TypeAlias = "Box[..., Any] | Iterable[Box[..., Any]]"
 

@@ -22,21 +22,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxkit._boxes.ops.infer.metadata import autocasting, current_autocast
 from fxkit._boxes.sketch import SKETCH, sketch
-from fxkit._compat import shapes
-from fxkit._compat.aot import make_fx
+from fxkit._compat import aot_autograd, shapes
 from fxkit._compat.dispatch import tree_map_only
 from fxkit._graph.outline import copy_value_meta
 from fxkit._graph.runtime import enter_mode, guard, leave_mode
 from fxkit._graph.tags import tags
-from fxkit._lowering.bodies.inlining import inline
+from fxkit._lowering.bodies import inline
 from fxkit._lowering.calls import call_of, fetch_target, has_noted_value, noted_value
+from fxkit._operators.metadata import autocasting, current_autocast
 from fxkit._recognize.conditions import Condition, Read
-from fxkit._recognize.hazards import waiting_for
-from fxkit._recognize.misses import line_or_call
 from fxkit._recognize.patterns import Leaf
-from fxkit._recognize.search import Match
+from fxkit._recognize.regions import waiting_for
+from fxkit._recognize.search import Match, line_or_call
 from fxkit._recognize.steps import Steps
 
 aten = torch.ops.aten
@@ -174,17 +172,17 @@ class Replacer:
         """Put a trace of the call in its place, and return what then stands for ``results``."""
         nodes = call.all_input_nodes
         values = [noted_value(n) if has_noted_value(n) else fetch_target(n) for n in nodes]
-        mode = make_fx.fake_mode_of([values, call.meta["val"]])
+        mode = aot_autograd.fake_mode_of([values, call.meta["val"]])
         assert mode is not None
         values = tree_map_only(
-            Tensor, lambda t: t if make_fx.is_plain_fake(t) else mode.from_tensor(t), values
+            Tensor, lambda t: t if aot_autograd.is_plain_fake(t) else mode.from_tensor(t), values
         )
 
         geometry = [(value.shape, value.stride(), value.dtype, value.device) for value in values]
         arguments = fx.map_arg((call.args, call.kwargs), lambda node: f"input {nodes.index(node)}")
         key = call.target, repr((arguments, geometry)), current_autocast()
         if key not in self._traces:
-            self._traces[key] = make_fx.trace_on_fakes(
+            self._traces[key] = aot_autograd.trace_on_fakes(
                 call_of(call), values, mode, pre_dispatch=True
             )
         holder = self._graph.call_function(tuple, (results,))  # Its arguments follow the change.
@@ -228,7 +226,7 @@ class Replacer:
         sides = [self._read_size(side, inputs, last) for side in (left, right)]
         node = _placed_like(last, self._graph.call_function(compare, tuple(sides)))
         node.meta["val"] = holds
-        check = self._graph.call_function(make_fx.assert_scalar, (node, f"{text}."))
+        check = self._graph.call_function(aot_autograd.assert_scalar, (node, f"{text}."))
         _placed_like(last, check).meta["val"] = None
 
     def _read(self, side: Any, inputs: list[fx.Node]) -> Any:
@@ -301,7 +299,7 @@ class Replacer:
         if node.target is guard:
             return node.args[1] in _INHERITED_ASPECTS
         is_device = node.target is getattr and node.args[1] == "device"
-        return is_device or node.target is make_fx.assert_tensor_metadata
+        return is_device or node.target is aot_autograd.assert_tensor_metadata
 
     def _guard_leaves_instead(self, check: fx.Node, match: Match) -> None:
         """Guard the box's arguments in place of a tensor that is no longer computed."""

@@ -19,9 +19,9 @@ from torch import Tensor
 from fxkit._compat import dispatch
 from fxkit._compat.dispatch import OpOverload, schema_of, storage_id, tree_leaves, tree_map_only
 from fxkit._compat.watching import OperatorWatcher, call_draws, named_arguments, written_tensors
-from fxkit._objects.structure import tensors_in
 from fxkit._recognize.examples import TRIAL_DEVICE, double_of
 from fxkit._recognize.operators import REDUCTIONS, Branch, branches_of
+from fxkit._state.structure import tensors_in
 
 _DOUBLE = torch.finfo(torch.float64)
 

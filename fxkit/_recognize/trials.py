@@ -16,21 +16,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxkit._boxes.ops.infer.metadata import Autocast, autocasting
 from fxkit._compat.dispatch import storage_id
 from fxkit._errors import first_line
-from fxkit._objects.equality import difference, largest_magnitude
-from fxkit._recognize.autocast import on_trial_device
+from fxkit._operators.metadata import Autocast, autocasting
 from fxkit._recognize.examples import (
     TRIAL_DEVICE,
     TensorSpec,
     coarsest_dtype,
     count_elements,
     double_of,
+    on_trial_device,
 )
 from fxkit._recognize.operators import traits_of, why_other_branches
 from fxkit._recognize.regions import Region
 from fxkit._recognize.runs import Run, Unsuitable
+from fxkit._state.equality import difference, largest_magnitude
 
 Function = Callable[..., tuple[Tensor, ...]]
 #: A number up to this is a way to write minus infinity in a mask.

@@ -12,7 +12,7 @@ from torch import fx
 
 from fxkit._boxes.sketch import Sketch
 from fxkit._errors import FxkitError
-from fxkit._graph.runtime.guards import guard
+from fxkit._graph.runtime import guard
 from fxkit._late_bound import late_bound
 from fxkit._stored import stored
 

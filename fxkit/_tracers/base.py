@@ -21,28 +21,27 @@ from torch import Tensor, fx, nn
 from torch.fx.traceback import has_preserved_node_meta
 
 from fxkit._boxes.box import Box
-from fxkit._boxes.marks import box_of
 from fxkit._boxes.registry import Registry
-from fxkit._compat.cpython import bytecode
+from fxkit._boxes.targets import box_of
+from fxkit._compat import bytecode
 from fxkit._compat.tracing import append_node, fx_tracing_flag, is_script_module
 from fxkit._errors import FxkitError, TraceError, did_you_mean, is_user_file
 from fxkit._graph.shared_state import SharedState
 from fxkit._graph.tags import as_annotation
-from fxkit._objects.dry_run import dry_run
+from fxkit._recording import patches
+from fxkit._recording.call_stack import Names
+from fxkit._recording.listener import KEEP_WHOLE, NEEDS_EXAMPLE, StartAgain
+from fxkit._recording.recorder import BOX
+from fxkit._state.dry_run import dry_run
 from fxkit._stored import stored
-from fxkit._tracers.assembly.module import assemble
-from fxkit._tracers.auto_leaves.search import LeafSearch
-from fxkit._tracers.recording.errors import KEEP_WHOLE, NEEDS_EXAMPLE, StartAgain
-from fxkit._tracers.recording.interception import patches
-from fxkit._tracers.recording.names import Names
-from fxkit._tracers.recording.node_meta import BOX
-from fxkit._tracers.runs.capture import Capture, Root, checked_root
-from fxkit._tracers.runs.leaf_attributes import watch_leaf_classes
-from fxkit._tracers.runs.run import MakeRun, Run
-from fxkit._tracers.runs.schedule import Schedule
-from fxkit._tracers.staleness import shared_state_of
-from fxkit._tracers.symbolic import proxies
-from fxkit._tracers.symbolic.optional_arguments import symbolic_run_maker
+from fxkit._tracers import proxies
+from fxkit._tracers.assembly import assemble
+from fxkit._tracers.attributes import watch_leaf_classes
+from fxkit._tracers.auto_leaves import LeafSearch
+from fxkit._tracers.capture import Capture, Root, checked_root
+from fxkit._tracers.run import MakeRun, Run
+from fxkit._tracers.schedule import Schedule, shared_state_of
+from fxkit._tracers.symbolic_run import symbolic_run_maker
 
 _NOTHING = contextlib.nullcontext()
 #: The models in the corpora need fewer than twenty.

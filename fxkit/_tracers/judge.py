@@ -21,8 +21,8 @@ from torch import fx
 from fxkit._errors import TraceError, last_line, without_warnings
 from fxkit._graph import runtime
 from fxkit._graph.module import graph_modules
-from fxkit._objects.dry_run import dry_run
-from fxkit._objects.state_changes import Change
+from fxkit._state.changes import Change
+from fxkit._state.dry_run import dry_run
 from fxkit._tracers.tracer import trace
 
 _FIX = (

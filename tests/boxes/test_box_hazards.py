@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fxkit
-from fxkit._boxes.ops.infer.real_runs import MadeUpRuns
+from fxkit._operators.real_runs import MadeUpRuns
 
 # Memory that a compiler reuses.
 

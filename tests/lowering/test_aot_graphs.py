@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fxkit
-from fxkit._compat.aot.recurrent import training_recurrent_layers
+from fxkit._compat.aot_autograd import training_recurrent_layers
 
 
 class Loss(nn.Module):

@@ -19,9 +19,9 @@ from torch.testing import assert_close
 
 import fxkit
 from fxkit._compat.patching import Patches, SharedPatches
-from fxkit._objects.dry_run import dry_run
-from fxkit._objects.state_changes import Verdict
-from fxkit._objects.walk import children, walk
+from fxkit._state.changes import Verdict
+from fxkit._state.dry_run import dry_run
+from fxkit._state.walk import children, walk
 
 STEP = 0
 NOTES = {}

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxkit
-from fxkit._compat.cpython import bytecode, rewriting
+from fxkit._compat import bytecode, rewriting
 
 X = torch.ones(2, 4)
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxkit
-from fxkit._tracers.recording.names import Names
+from fxkit._recording.call_stack import Names
 
 X = torch.randn(3, 4)
 BOTH_WAYS = pytest.mark.parametrize("args", [None, (X,)], ids=["symbolic", "example"])

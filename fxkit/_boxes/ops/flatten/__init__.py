@@ -1,1 +1,0 @@
-"""Take a call apart into its operands and a description of all the rest."""

@@ -1,1 +1,0 @@
-"""Find out what a body does with operands of some kind: its sizes, views, writes and gradients."""

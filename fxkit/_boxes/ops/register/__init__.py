@@ -1,1 +1,0 @@
-"""Define operators in ``torch.library``, with their real, fake and autograd kernels."""

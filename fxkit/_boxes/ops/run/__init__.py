@@ -1,1 +1,0 @@
-"""What the forward and the backward operator do on every step."""

@@ -1,1 +1,0 @@
-"""A box's call in code that Dynamo traces. Importing a module of this package imports Dynamo."""

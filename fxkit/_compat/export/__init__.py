@@ -1,1 +1,0 @@
-"""Private parts of the exporters: of ``torch.onnx``, and of the files of ``torch.export``."""

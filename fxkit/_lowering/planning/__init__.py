@@ -1,1 +1,0 @@
-"""Decide which operator each node becomes, and which nodes stay Python."""

@@ -1,1 +1,0 @@
-"""Python objects: walking them, comparing them, and undoing what a run did to them."""
