@@ -1,4 +1,7 @@
-"""Make a box for any kind of target. A pickled box holds one of these functions as its recipe."""
+"""Make a box for any kind of target, and find the box of a module, a node or an operator.
+
+A pickled box holds one of the functions that make a box as its recipe.
+"""
 
 from __future__ import annotations
 

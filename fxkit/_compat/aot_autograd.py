@@ -1,4 +1,4 @@
-"""Have AOTAutograd trace a function's forward and backward into one graph.
+"""The private parts of AOTAutograd and ``make_fx``: joint graphs, and tracing on fake tensors.
 
 Importing this imports Dynamo.
 """

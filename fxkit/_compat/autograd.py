@@ -36,7 +36,7 @@ def detached(tensor: Tensor, *, own_version: bool = False) -> Tensor:
     return alias
 
 
-class _Source(torch.autograd.Function):
+class _Emit(torch.autograd.Function):
     """Returns tensors that it is handed in a list, so that autograd takes them for its results."""
 
     @staticmethod
@@ -67,7 +67,7 @@ def differentiable_aliases(
     if not needs:
         return aliases, {}
     anchor = torch.empty(0, device="cpu", requires_grad=True)
-    sources = _Source.apply(anchor, [aliases[index] for index in needs], on_backward)
+    sources = _Emit.apply(anchor, [aliases[index] for index in needs], on_backward)
     edge, edges = get_gradient_edge(sources[0]), {}
     for position, (index, source) in enumerate(zip(needs, sources, strict=True)):
         aliases[index], edges[index] = source, edge._replace(output_nr=position)

@@ -1,4 +1,4 @@
-"""Find, guard and watch backends of ``torch.compile``. Each function imports Dynamo itself."""
+"""The private parts of ``torch.compile``'s backends. Each function imports what it needs."""
 
 from __future__ import annotations
 

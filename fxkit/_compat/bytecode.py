@@ -1,4 +1,4 @@
-"""A function's instructions, spelled the same on every Python that fxkit is tested on.
+"""Read a function's instructions, to learn what Python does not tell a value about its use.
 
 Each release fuses, splits and renames instructions. ``if mask is None`` is three instructions on
 Python 3.10, and two with other names on 3.11 and on 3.14. ``steps`` gives these three for all::
@@ -53,7 +53,7 @@ _FUSED = {
 }
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """One instruction."""
 
     name: str
@@ -93,9 +93,9 @@ def per_code(function: Callable[[CodeType], T]) -> Callable[[CodeType], T]:
 
 
 @per_code
-def steps(code: CodeType) -> tuple[Step, ...]:
+def steps(code: CodeType) -> tuple[Instruction, ...]:
     """The code's own instructions, without those of the functions inside it."""
-    found: list[Step] = []
+    found: list[Instruction] = []
     start, carried = None, 0
     for instruction in dis.get_instructions(code):
         start = instruction.offset if start is None else start
@@ -104,34 +104,36 @@ def steps(code: CodeType) -> tuple[Step, ...]:
             found += _spelled_alike(instruction, start, carried)
             start, carried = None, 0
         if instruction.opname == "CONTAINS_OP" and type(found[-2].value) is IdentityTest:
-            found[-3:] = [Step("IS_OP", instruction.arg, found[-3].offset, -1)]
+            found[-3:] = [Instruction("IS_OP", instruction.arg, found[-3].offset, -1)]
     return tuple(found)
 
 
-def _spelled_alike(instruction: dis.Instruction, offset: int, effect: int) -> Iterator[Step]:
+def _spelled_alike(instruction: dis.Instruction, offset: int, effect: int) -> Iterator[Instruction]:
     name, value = instruction.opname, instruction.argval
     if name.startswith("POP_JUMP"):
         name = name.replace("_FORWARD", "").replace("_BACKWARD", "")
     if name in _FUSED:
         for part, variable in zip(_FUSED[name], value, strict=True):
-            yield Step(part, variable, offset, 1 if part == "LOAD_LOCAL" else -1)
+            yield Instruction(part, variable, offset, 1 if part == "LOAD_LOCAL" else -1)
     elif name in ("POP_JUMP_IF_NONE", "POP_JUMP_IF_NOT_NONE"):
-        yield Step("LOAD_CONST", None, offset, 1)
-        yield Step("IS_OP", int("NOT" in name), offset, -1)
-        yield Step("POP_JUMP_IF_TRUE", value, offset, -1, is_jump=True)
+        yield Instruction("LOAD_CONST", None, offset, 1)
+        yield Instruction("IS_OP", int("NOT" in name), offset, -1)
+        yield Instruction("POP_JUMP_IF_TRUE", value, offset, -1, is_jump=True)
     elif name == "RETURN_CONST":
-        yield Step("LOAD_CONST", value, offset, 1)
-        yield Step("RETURN_VALUE", None, offset, -1)
+        yield Instruction("LOAD_CONST", value, offset, 1)
+        yield Instruction("RETURN_VALUE", None, offset, -1)
     elif name == "BINARY_OP" and instruction.argrepr == "[]":
-        yield Step("BINARY_SUBSCR", None, offset, effect)
+        yield Instruction("BINARY_SUBSCR", None, offset, effect)
     elif name == "BINARY_OP" and instruction.argrepr == "%":
-        yield Step("BINARY_MODULO", None, offset, effect)
+        yield Instruction("BINARY_MODULO", None, offset, effect)
     elif name.startswith("INPLACE_") or (name == "BINARY_OP" and instruction.argrepr.endswith("=")):
-        yield Step("INPLACE_OP", None, offset, effect)
+        yield Instruction("INPLACE_OP", None, offset, effect)
     elif name == "LOAD_COMMON_CONSTANT" and "AssertionError" in instruction.argrepr:
-        yield Step("LOAD_ASSERTION_ERROR", None, offset, effect)
+        yield Instruction("LOAD_ASSERTION_ERROR", None, offset, effect)
     else:
-        yield Step(_NAMES.get(name, name), value, offset, effect, instruction.opcode in _JUMPS)
+        yield Instruction(
+            _NAMES.get(name, name), value, offset, effect, instruction.opcode in _JUMPS
+        )
 
 
 def index_at(code: CodeType, offset: int) -> int:
@@ -143,7 +145,7 @@ def index_at(code: CodeType, offset: int) -> int:
     return index
 
 
-def current(frame: FrameType) -> Step:
+def current(frame: FrameType) -> Instruction:
     """The instruction that a frame is running."""
     return steps(frame.f_code)[index_at(frame.f_code, frame.f_lasti)]
 
@@ -159,7 +161,7 @@ def truth_test(frame: FrameType) -> tuple[int, dict[bool, int]] | None:
     return index, {jumps_if: index_at(code, jump.value), not jumps_if: index + 1}
 
 
-def consumer(listing: tuple[Step, ...], index: int) -> tuple[int, int] | None:
+def consumer(listing: tuple[Instruction, ...], index: int) -> tuple[int, int] | None:
     """Which later step takes the value that step ``index`` pushed, or ``None`` after a jump.
 
     The second number is how many values below it that step takes too: in ``f(a, b)`` it is 0 for
@@ -221,7 +223,7 @@ def assert_test(frame: FrameType) -> AssertTest | None:
     return None
 
 
-def _failure_ahead(listing: tuple[Step, ...], index: int) -> int | None:
+def _failure_ahead(listing: tuple[Instruction, ...], index: int) -> int | None:
     """Where the statement raises ``AssertionError``, unless it ends before."""
     for position in range(index, len(listing)):
         if listing[position].name == _FAILURE:
@@ -231,7 +233,7 @@ def _failure_ahead(listing: tuple[Step, ...], index: int) -> int | None:
     return None
 
 
-def _constant_message(listing: tuple[Step, ...], failure: int) -> str | None:
+def _constant_message(listing: tuple[Instruction, ...], failure: int) -> str | None:
     names = [step.name for step in listing[failure + 1 : failure + 4]]
     if names[0] == "RAISE_VARARGS":
         return ""
@@ -313,7 +315,7 @@ def is_at_operator(frame: FrameType) -> bool:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(_OPERATORS)
 
 
-def consuming(frame: FrameType) -> Step | None:
+def consuming(frame: FrameType) -> Instruction | None:
     """The instruction that takes a frame's next value, such as the call in ``f(x.dtype)``."""
     listing = steps(frame.f_code)
     found = consumer(listing, index_at(frame.f_code, frame.f_lasti))
@@ -383,7 +385,7 @@ def _text_use(code: CodeType, index: int, assignments: int) -> TextUse:
 # A function as a whole.
 
 
-def _is_singleton(step: Step) -> bool:
+def _is_singleton(step: Instruction) -> bool:
     return step.name == "LOAD_CONST" and (step.value is None or type(step.value) is bool)
 
 
@@ -476,7 +478,7 @@ def may_change_its_arguments(code: CodeType) -> bool:
     return False
 
 
-def _is_subscripted_for_a_change(listing: tuple[Step, ...], index: int) -> bool:
+def _is_subscripted_for_a_change(listing: tuple[Instruction, ...], index: int) -> bool:
     """Whether exactly one value, the key, lies above the loaded one at the next such store."""
     depth = 1
     for step in listing[index + 1 :]:

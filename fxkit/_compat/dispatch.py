@@ -24,15 +24,40 @@ from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import (
+    TorchDispatchMode,
     _disable_current_modes,
     is_traceable_wrapper_subclass,
+)
+from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
+from torch.utils._pytree import (
+    is_structseq_class,
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
 )
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxkit._compat.patching import Patches, SharedPatches
 from fxkit._compat.shapes import estimate
-from fxkit._compat.watching import dense_parts
+from fxkit._compat.watching import dense_parts, hidden_from_dynamo
 from fxkit._errors import is_user_file
+
+#: Besides what is defined here, these of PyTorch's own names.
+__all__ = [
+    "PYTREE_NODES",
+    "DeviceContext",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "hidden_from_dynamo",
+    "is_structseq_class",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+]
 
 # Look operators up, and tell what kind they and their arguments are.
 

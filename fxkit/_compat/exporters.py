@@ -1,4 +1,4 @@
-"""The private parts of PyTorch's ONNX exporter and of the ``torch.export`` beneath it."""
+"""The private parts of PyTorch's ONNX exporter, of ``torch.export`` and of its files."""
 
 from __future__ import annotations
 

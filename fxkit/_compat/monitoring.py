@@ -104,12 +104,12 @@ class CallMonitor:
             self._is_reporting = False
 
 
-class _Thread(threading.local):
+class _Monitored(threading.local):
     monitor: CallMonitor | None = None
     is_collecting = False
 
 
-_thread = _Thread()
+_thread = _Monitored()
 
 
 def _probe() -> None:

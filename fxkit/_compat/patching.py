@@ -57,7 +57,7 @@ class Patches(contextlib.ExitStack):
             elif name in vars(owner):
                 delattr(owner, name)
 
-        self._apply(_Patch(owner, name, old, put), value)
+        self._apply(_Replacement(owner, name, old, put), value)
 
     def set_item(self, mapping: MutableMapping[Any, Any], key: object, value: object) -> None:
         """Set an entry. One that was not there is removed again afterwards."""
@@ -68,16 +68,16 @@ class Patches(contextlib.ExitStack):
             else:
                 mapping[key] = value
 
-        self._apply(_Patch(mapping, key, mapping.get(key, ABSENT), put), value)
+        self._apply(_Replacement(mapping, key, mapping.get(key, ABSENT), put), value)
 
-    def _apply(self, patch: _Patch, value: object) -> None:
+    def _apply(self, patch: _Replacement, value: object) -> None:
         # An interrupt while the stack closes costs it one callback, so each is there twice.
         self.callback(patch.undo)
         self.callback(patch.undo)
         patch.apply(value)
 
 
-class _Patch:
+class _Replacement:
     """One change of one attribute or entry.
 
     Two threads may patch the same one, and finish in either order. If the first finishes first, it
@@ -85,7 +85,7 @@ class _Patch:
     """
 
     #: The patches that are in place for each holder and key, oldest first.
-    _stacks: ClassVar[dict[tuple[int, object], list[_Patch]]] = {}
+    _stacks: ClassVar[dict[tuple[int, object], list[_Replacement]]] = {}
 
     def __init__(
         self, holder: object, key: object, old: object, put: Callable[[Any], None]

@@ -35,7 +35,7 @@ from fxkit._errors import (
     is_user_file,
     user_line,
 )
-from fxkit._export.step import Step, Tensors, as_tensor, set_forward
+from fxkit._export.step import ExportedStep, Tensors, as_tensor, set_forward
 from fxkit._graph import runtime
 from fxkit._graph.module import graph_modules
 from fxkit._graph.runtime import check_op, unaliased
@@ -82,7 +82,7 @@ def export(
     """
     if not callable(model) or not isinstance(dynamic, bool):
         raise FxkitError("export takes a module or a function, and dynamic= is True or False.")
-    call = Step(model, checked_args(args), checked_kwargs(kwargs))
+    call = ExportedStep(model, checked_args(args), checked_kwargs(kwargs))
     step = Paths(call, checked_examples(more_examples))
     by_hand = options.pop("dynamic_shapes", None) or {}
     if not isinstance(by_hand, Mapping) or not by_hand.keys() <= step.inputs.keys():
@@ -355,7 +355,7 @@ class Paths(nn.Module):
         hints: The value of each number in the example, for Python that must know it.
     """
 
-    def __init__(self, step: Step, more_examples: Sequence[Any]) -> None:
+    def __init__(self, step: ExportedStep, more_examples: Sequence[Any]) -> None:
         super().__init__()
         self.inputs = {name: as_tensor(value) for name, value in step.values.items()}
         self.numbers = [name for name, x in step.values.items() if not isinstance(x, Tensor)]
@@ -366,7 +366,7 @@ class Paths(nn.Module):
         self._run, self.is_traced = run.forward, bool(more_examples)
         set_forward(self, self._checked, self.inputs)
 
-    def _traced(self, step: Step, more_examples: Sequence[Any]) -> fx.GraphModule:
+    def _traced(self, step: ExportedStep, more_examples: Sequence[Any]) -> fx.GraphModule:
         first, *others = (
             [Varying(x) if name in self.numbers else x for name, x in values.items()]
             for values in (step.values, *(step.values_of(*call) for call in more_examples))

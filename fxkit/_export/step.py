@@ -98,7 +98,7 @@ def as_tensor(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=dtype)
 
 
-class Step(nn.Module):
+class ExportedStep(nn.Module):
     """A model that takes named tensors and numbers, and returns a flat dict of tensors."""
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What makes a function fit to be the target of a node."""
+"""Nodes with an effect, such as a print, which no tracer may open and no compiler may drop."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ from fxkit._inspect.trial import (
     CannotCheck,
     FirstCall,
     Outcome,
-    Trial,
+    Subject,
     first_difference,
     results_of,
     wrong_gradient,
@@ -68,7 +68,7 @@ def audit(
         docs::tanh  kept  kept     kept      kept      kept    kept  skipped
     """
     check_model("audit", model)
-    stages = Stages(Trial(model, checked_args(args), checked_kwargs(kwargs)))
+    stages = Stages(Subject(model, checked_args(args), checked_kwargs(kwargs)))
     if not stages.called:
         return AuditReport([])
     verdicts = {}
@@ -207,7 +207,7 @@ _DIFFERS = (
 
 
 @dataclass
-class _Findings:
+class _StageReport:
     """What one stage has found."""
 
     #: The names of the boxes that are nodes.
@@ -240,7 +240,7 @@ class _Compiled(NamedTuple):
 class Stages:
     """Runs a model eagerly when it is made, and through one stage for each call of ``verdicts``."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Subject) -> None:
         self._trial, self._model = trial, trial.model
         self._watcher = BoxWatcher(trial.model)
         with explaining(
@@ -257,7 +257,7 @@ class Stages:
             return {name: _kernel(call) for name, call in self.called.items() if call.box.kernels}
         if stage == "gradient":
             return {name: self._gradient(call) for name, call in self.called.items()}
-        stages: dict[str, Callable[[], _Findings]] = {
+        stages: dict[str, Callable[[], _StageReport]] = {
             "fx": self._fx,
             "forward": self._forward,
             "backward": self._backward,
@@ -271,7 +271,7 @@ class Stages:
             return dict.fromkeys(self.called, ("failed", _reason(error)))
         return {name: findings.verdict(name, call) for name, call in self.called.items()}
 
-    def _fx(self) -> _Findings:
+    def _fx(self) -> _StageReport:
         leaves = [target for target in self._watcher.for_fx_only if isinstance(target, nn.Module)]
         traced = self._trial.capture(lambda *call: trace(*call, leaves=leaves))
         kept = _boxes_in([traced])
@@ -279,28 +279,28 @@ class Stages:
             if box_of(node) is None and is_selected(node, OPAQUE):
                 target = fetch_target(node) if node.op == "call_module" else node.target
                 kept.add(derived_name(target))
-        return _Findings(
+        return _StageReport(
             kept, first_difference(self._eager, self._trial.run(traced, backward=True))
         )
 
-    def _forward(self) -> _Findings:
+    def _forward(self) -> _StageReport:
         step = self._step_through_aot
-        return _Findings(step.forward, first_difference(self._eager, step.outcome, "result"))
+        return _StageReport(step.forward, first_difference(self._eager, step.outcome, "result"))
 
-    def _backward(self) -> _Findings:
+    def _backward(self) -> _StageReport:
         step = self._step_through_aot
         why = "No gradient flows through its operator in this example."
         difference = first_difference(self._eager, step.outcome, "the gradient")
-        return _Findings(step.backward, difference, dict.fromkeys(step.forward, why))
+        return _StageReport(step.backward, difference, dict.fromkeys(step.forward, why))
 
     @functools.cached_property
     def _step_through_aot(self) -> _Compiled:
         """One compilation serves two stages."""
         return self._compile(inductor=False)
 
-    def _inductor(self) -> _Findings:
+    def _inductor(self) -> _StageReport:
         step = self._compile(inductor=True)
-        return _Findings(step.forward, first_difference(self._eager, step.outcome))
+        return _StageReport(step.forward, first_difference(self._eager, step.outcome))
 
     def _compile(self, *, inductor: bool) -> _Compiled:
         forward: list[fx.GraphModule] = []
@@ -324,16 +324,18 @@ class Stages:
             )
         return _Compiled(outcome, _boxes_in(forward), _boxes_in(backward))
 
-    def _export(self) -> _Findings:
+    def _export(self) -> _StageReport:
         program = self._trial.capture(torch.export.export)
         outcome = self._trial.run(program.module(), backward=False)
-        return _Findings(_boxes_in([program.graph_module]), first_difference(self._eager, outcome))
+        return _StageReport(
+            _boxes_in([program.graph_module]), first_difference(self._eager, outcome)
+        )
 
-    def _onnx(self) -> _Findings:
+    def _onnx(self) -> _StageReport:
         try:
             require_extra()
         except FxkitError as error:
-            return _Findings(set(), skipped=dict.fromkeys(self.called, str(error)))
+            return _StageReport(set(), skipped=dict.fromkeys(self.called, str(error)))
         import onnx_ir
 
         program = self._trial.capture(
@@ -345,7 +347,7 @@ class Stages:
             for graph in (program.model.graph, *functions)
             for node in onnx_ir.traversal.RecursiveGraphIterator(graph)
         ]
-        findings = _Findings({node.metadata_props.get(BOX_KEY, "") for node in nodes})
+        findings = _StageReport({node.metadata_props.get(BOX_KEY, "") for node in nodes})
         resultless = [name for name, call in self.called.items() if call.returns_no_tensor]
         findings.skipped = dict.fromkeys(resultless, "ONNX cannot hold a call with no result.")
         known_domains = {"", "ai.onnx", *(function.domain for function in functions)}

@@ -1,4 +1,4 @@
-"""The colours of a picture, and the Graphviz attributes of each kind of node."""
+"""A Graphviz graph in fxkit's style: its colours, its escaping of text, and its geometry."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ CLUSTER: Style = {
 }
 
 
-# A Graphviz graph in fxkit's style, on which users' text is only ever text.
+# The graph itself, on which users' text is only ever text.
 #
 # Labels are Graphviz's HTML-like markup. `text` escapes a string, and the rest takes only markup.
 
@@ -157,7 +157,7 @@ _ARROW_LENGTH = 6
 _POINT = re.compile(r"(-?[\d.]+(?:e[-+]?\d+)?),(-?[\d.]+(?:e[-+]?\d+)?)")
 
 
-class Position(NamedTuple):
+class Spot(NamedTuple):
     """The middle of a node, and half its width."""
 
     x: float
@@ -165,11 +165,11 @@ class Position(NamedTuple):
     half_width: float
 
 
-def position_of(canvas: Canvas, name: str) -> Position:
+def position_of(canvas: Canvas, name: str) -> Spot:
     """Where a node is."""
     attributes = canvas.graph.get_node(name).attr
     x, y = map(float, attributes["pos"].split(","))
-    return Position(x, y, float(attributes["width"] or 0) * _POINTS_PER_INCH / 2)
+    return Spot(x, y, float(attributes["width"] or 0) * _POINTS_PER_INCH / 2)
 
 
 def put_side_by_side(canvas: Canvas, left: Any, right: Any, gap: float) -> float:

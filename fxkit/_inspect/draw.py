@@ -21,8 +21,23 @@ from fxkit._aot.graphs import INPUT_LABEL, AotGraphs
 from fxkit._boxes.targets import box_of
 from fxkit._errors import FxkitError
 from fxkit._files.writing import replacing
-from fxkit._inspect import canvas
-from fxkit._inspect.canvas import Canvas, rows, text
+from fxkit._inspect.canvas import (
+    BOX,
+    BREAK,
+    COMPILED_NODE,
+    EAGER_NODE,
+    END_NODE,
+    MUTED,
+    SAVED_NODE,
+    WHITE,
+    Canvas,
+    dashed_curve,
+    position_of,
+    put_side_by_side,
+    rows,
+    spread,
+    text,
+)
 from fxkit._inspect.graphs import (
     MANY,
     GraphDrawing,
@@ -115,9 +130,7 @@ def draw_pieces(stitched: Stitched) -> Canvas:
     """One node for each piece, with an edge for each value that passes between two."""
     canvas = Canvas(ranksep=0.3, nodesep=0.4)
     # The node that gives each value.
-    sources = {
-        name: canvas.node(rows(text(name, bold=True)), canvas.END_NODE) for name in stitched.inputs
-    }
+    sources = {name: canvas.node(rows(text(name, bold=True)), END_NODE) for name in stitched.inputs}
 
     def link(name: str, head: str) -> None:
         if name in sources:
@@ -126,7 +139,7 @@ def draw_pieces(stitched: Stitched) -> Canvas:
             canvas.edge(sources[name], head, shape if is_end else f"{name}  {shape}".strip())
 
     for index, piece in enumerate(stitched.pieces):
-        attributes = canvas.COMPILED_NODE if piece.compiled else canvas.EAGER_NODE
+        attributes = COMPILED_NODE if piece.compiled else EAGER_NODE
         canvas.add_to_legend(
             "compiled by Dynamo" if piece.compiled else "ran eagerly", attributes["fillcolor"]
         )
@@ -136,7 +149,7 @@ def draw_pieces(stitched: Stitched) -> Canvas:
         sources |= dict.fromkeys(piece.outputs, drawn)
     for position, name in enumerate(stitched.outputs):
         title = f"output {position}" if len(stitched.outputs) > 1 else "output"
-        link(name, canvas.node(rows(text(title, bold=True)), canvas.END_NODE))
+        link(name, canvas.node(rows(text(title, bold=True)), END_NODE))
     return canvas
 
 
@@ -145,21 +158,19 @@ def _label(canvas: Canvas, index: int, piece: Piece) -> str:
     calls, names = calls_of(piece), []
     for node in calls[:_MOST_CALLS_NAMED]:
         if is_box := box_of(node) is not None:
-            canvas.add_to_legend("box", canvas.BOX, canvas.WHITE)
-        names.append(
-            text(title_of(node), size=11, bold=is_box, colour=canvas.BOX if is_box else "")
-        )
+            canvas.add_to_legend("box", BOX, WHITE)
+        names.append(text(title_of(node), size=11, bold=is_box, colour=BOX if is_box else ""))
     if len(calls) > _MOST_CALLS_NAMED:
-        names.append(text(f"{len(calls) - _MOST_CALLS_NAMED} more", size=11, colour=canvas.MUTED))
+        names.append(text(f"{len(calls) - _MOST_CALLS_NAMED} more", size=11, colour=MUTED))
     lines = [text(f"piece {index}", bold=True, size=13)]
     comma = text(", ", size=11)
     lines += [comma.join(names[start : start + 4]) for start in range(0, len(names), 4)]
     if piece.reason is not None:
         place, reason = break_summary(piece)
         source = f"{place}  {break_source(piece)}"
-        lines.append(text(source, size=9, colour=canvas.BREAK, bold=True, longest=56))
+        lines.append(text(source, size=9, colour=BREAK, bold=True, longest=56))
         wrapped = textwrap.wrap(reason, 56, max_lines=3)
-        lines += [text(line, size=9, colour=canvas.BREAK) for line in wrapped]
+        lines += [text(line, size=9, colour=BREAK) for line in wrapped]
     return rows(*lines)
 
 
@@ -185,7 +196,7 @@ def draw_training(graphs: AotGraphs) -> Canvas:
     left, in_forward = _side(canvas, forward, outputs, hidden, is_backward=False)
     gradients = zip(graphs.gradient_names, _returned(backward), strict=False)
     right, in_backward = _side(canvas, backward, gradients, graphs.saved, is_backward=True)
-    middle = canvas.put_side_by_side(canvas, left, right, _GAP)
+    middle = put_side_by_side(canvas, left, right, _GAP)
 
     by_name = {node.name: node for node in in_forward}
     cards = collections.defaultdict(list)
@@ -253,17 +264,17 @@ def _draw_cards(
     """``cards`` has the saved nodes of forward, by the backward nodes that they go to."""
     lines = [_card_lines(nodes) for nodes in cards.values()]
     halfway = [
-        sum(canvas.position_of(canvas, end).y for end in (in_forward[nodes[-1]], heads[0])) / 2
+        sum(position_of(canvas, end).y for end in (in_forward[nodes[-1]], heads[0])) / 2
         for heads, nodes in cards.items()
     ]
-    ys = canvas.spread(halfway, [_LINE_HEIGHT * len(card) + _PADDING for card in lines])
+    ys = spread(halfway, [_LINE_HEIGHT * len(card) + _PADDING for card in lines])
     for (heads, nodes), label, y in zip(cards.items(), lines, ys, strict=True):
-        card = canvas.node(rows(*label), canvas.SAVED_NODE | {"pos": f"{x},{y}"})
-        canvas.add_to_legend("saved for backward", canvas.SAVED_NODE["fillcolor"])
+        card = canvas.node(rows(*label), SAVED_NODE | {"pos": f"{x},{y}"})
+        canvas.add_to_legend("saved for backward", SAVED_NODE["fillcolor"])
         for tail in dict.fromkeys(in_forward[node] for node in nodes):
-            canvas.dashed_curve(canvas, tail, card, arrow=False)
+            dashed_curve(canvas, tail, card, arrow=False)
         for head in heads:
-            canvas.dashed_curve(canvas, card, head, arrow=True)
+            dashed_curve(canvas, card, head, arrow=True)
 
 
 def _card_lines(nodes: list[fx.Node]) -> list[str]:
@@ -285,6 +296,6 @@ def _card_lines(nodes: list[fx.Node]) -> list[str]:
         else:
             lines += zip(names, map(shape_of, group), strict=True)
     return [
-        text(name, size=10, longest=26) + text(f"  {detail}", size=10, colour=canvas.MUTED)
+        text(name, size=10, longest=26) + text(f"  {detail}", size=10, colour=MUTED)
         for name, detail in lines
     ]

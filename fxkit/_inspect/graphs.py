@@ -16,8 +16,21 @@ from fxkit._boxes.sketch import SKETCH, TreeSketch
 from fxkit._boxes.targets import box_of
 from fxkit._graph.runtime import guard, pick, run_checkpointed
 from fxkit._graph.tags import OPAQUE, tags
-from fxkit._inspect import canvas
-from fxkit._inspect.canvas import Canvas, rows, swatch, text
+from fxkit._inspect.canvas import (
+    BOX,
+    BOX_NODE,
+    CALL_NODE,
+    END_NODE,
+    GUARD_NODE,
+    MUTED,
+    ON_BOX,
+    STATE_NODE,
+    WHITE,
+    Canvas,
+    rows,
+    swatch,
+    text,
+)
 from fxkit._lowering.calls import fetch_target
 from fxkit._operators.operator import operator_of
 
@@ -106,24 +119,24 @@ class GraphDrawing:
                 self.drawn[node] = name
         elif node.op == "placeholder" and node.name not in self._state:
             label = rows(text(node.target, bold=True))
-            self.drawn[node] = self._canvas.node(label, canvas.END_NODE, self._clusters[()])
+            self.drawn[node] = self._canvas.node(label, END_NODE, self._clusters[()])
         elif node.users and node not in self.drawn:
             group = self._state_groups[node] if len(self._state_groups[node]) >= MANY else [node]
             names = [self._state.get(member.name, str(member.target)) for member in group]
             name, detail = names[0], shape_of(node)
             if len(group) > 1:
                 name, detail = summary_of(names), f"{len(group)} values"
-            label = rows(text(name, size=9), text(detail, size=8, colour=canvas.MUTED))
+            label = rows(text(name, size=9), text(detail, size=8, colour=MUTED))
             within = self._cluster(next(iter(node.users)))
-            self.drawn |= dict.fromkeys(group, self._canvas.node(label, canvas.STATE_NODE, within))
+            self.drawn |= dict.fromkeys(group, self._canvas.node(label, STATE_NODE, within))
 
     def _guard(self, node: fx.Node) -> None:
         value, aspect, expected = node.args[:3]
         if (aspect, expected) == ("kind", "Tensor") or not isinstance(value, fx.Node):
             return  # Every input has one, and it goes without saying.
         words = expected if aspect in ("bool", "value") else f"{aspect} is {expected}"
-        label = rows(text(f"guard: {words}", size=9, colour=canvas.MUTED, longest=32))
-        self.drawn[node] = self._canvas.node(label, canvas.GUARD_NODE, self._cluster(node))
+        label = rows(text(f"guard: {words}", size=9, colour=MUTED, longest=32))
+        self.drawn[node] = self._canvas.node(label, GUARD_NODE, self._cluster(node))
         if value in self.drawn:
             self._canvas.edge(self.drawn[value], self.drawn[node], style="dashed", dir="none")
 
@@ -141,12 +154,11 @@ class GraphDrawing:
             detail = modules[-1][1]
         lines = [
             text(title_of(node), bold=is_box, size=14 if is_box else 12),
-            detail
-            and text(detail, size=9, colour=canvas.ON_BOX if is_box else canvas.MUTED, longest=32),
+            detail and text(detail, size=9, colour=ON_BOX if is_box else MUTED, longest=32),
         ]
-        attributes: dict[str, Any] = dict(canvas.BOX_NODE if is_box else canvas.CALL_NODE)
+        attributes: dict[str, Any] = dict(BOX_NODE if is_box else CALL_NODE)
         if is_box:
-            canvas.add_to_legend("box", canvas.BOX, canvas.WHITE)
+            canvas.add_to_legend("box", BOX, WHITE)
         colours = canvas.tag_colours(own_tags)
         if len(colours) == 1 and not is_box:
             attributes["fillcolor"] = colours[0]
@@ -165,7 +177,7 @@ class GraphDrawing:
             if self._call_counts[key] < 2:
                 break
             if key not in self._clusters:
-                label = f"{text(path, bold=True)}{text('  ' + kind, colour=canvas.MUTED)}"
+                label = f"{text(path, bold=True)}{text('  ' + kind, colour=MUTED)}"
                 self._clusters[key] = self._canvas.cluster(label, cluster)
             cluster = self._clusters[key]
         return cluster
@@ -189,7 +201,7 @@ class GraphDrawing:
 
     def _end(self, name: str) -> str:
         self.outputs.append(
-            self._canvas.node(rows(text(name, bold=True)), canvas.END_NODE, self._clusters[()])
+            self._canvas.node(rows(text(name, bold=True)), END_NODE, self._clusters[()])
         )
         return self.outputs[-1]
 

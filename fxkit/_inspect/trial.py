@@ -37,7 +37,7 @@ Outcome = dict[str, Tensor | None]
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Trial:
+class Subject:
     """A model with its example. Every run starts from the same state and random numbers."""
 
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

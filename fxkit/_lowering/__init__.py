@@ -1,1 +1,1 @@
-"""From tagged nodes to operators and back, and the graphs and files that hold operators."""
+"""From tagged nodes to operators (``lower``), and back (``body``, ``dissolve``)."""

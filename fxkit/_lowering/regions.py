@@ -41,7 +41,7 @@ from fxkit._stored import stored
 
 
 @stored("Region")
-class Region:
+class RegionBody:
     """The body of a region's box: a graph with no state, which compares by what it computes."""
 
     def __init__(self, name: str, graph: fx.Graph) -> None:
@@ -61,7 +61,7 @@ class Region:
         return self._forward(None, *inputs)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Region):
+        if not isinstance(other, RegionBody):
             return NotImplemented
         return self._text == other._text and self._constants == other._constants
 
@@ -72,7 +72,7 @@ class Region:
         return self.__name__, graph_state(self._graph)
 
     def __setstate__(self, state: tuple[str, Any]) -> None:
-        Region.__init__(self, state[0], graph_from_state(state[1]))
+        RegionBody.__init__(self, state[0], graph_from_state(state[1]))
 
     def __repr__(self) -> str:
         return f"Region({self.__name__!r})"
@@ -84,7 +84,7 @@ class RegionMaker:
     def __init__(self, tag: str, planner: Planner) -> None:
         self._tag = tag
         self._purity = functools.cache(functools.partial(_purity_of, planner))
-        self._boxes: dict[Region, Box[..., Any]] = {}
+        self._boxes: dict[RegionBody, Box[..., Any]] = {}
 
     def replace_regions(self, owner: fx.GraphModule) -> list[fx.Node]:
         """Put a call of a box in the place of each region, and return those calls."""
@@ -131,7 +131,7 @@ class RegionMaker:
             node.name, node.meta, node.type = f"value_{position}", {}, None
             if node.op == "placeholder":
                 node.name = node.target = f"input_{position}"
-        region = Region(self._tag, graph)
+        region = RegionBody(self._tag, graph)
         if region not in self._boxes:
             self._boxes[region] = box_in_namespace(region, "fxkit_regions")
         return self._boxes[region]

@@ -47,7 +47,7 @@ from fxkit._recording.listener import brief
 Step = tuple[Any, Any]
 
 
-class _Results:
+class _OperatorResults:
     """The flat results of an operator's node, each taken out when it is first wanted."""
 
     def __init__(self, node: fx.Node, plan: Plan, object_at: Callable[[int], fx.Node]) -> None:
@@ -66,20 +66,20 @@ class _Results:
         return self._taken[index]
 
 
-class _Part(NamedTuple):
+class _PendingResult(NamedTuple):
     """A structured result, or a piece of one, for which there is no node yet."""
 
     tree: Tree
-    results: _Results
+    results: _OperatorResults
 
-    def child(self, key: object) -> _Part | None:
+    def child(self, key: object) -> _PendingResult | None:
         """What indexing with ``key`` gives, if that is known without building the container."""
         tree = self.tree
         if isinstance(tree, Container) and type(key) is int:
             is_in_range = -len(tree.children) <= key < len(tree.children)
-            return _Part(tree.children[key], self.results) if is_in_range else None
+            return _PendingResult(tree.children[key], self.results) if is_in_range else None
         if isinstance(tree, Dictionary) and Constant(key) in tree.keys:
-            return _Part(tree.children[tree.keys.index(Constant(key))], self.results)
+            return _PendingResult(tree.children[tree.keys.index(Constant(key))], self.results)
         return None
 
     def as_node(self, graph: fx.Graph) -> fx.Node:
@@ -112,7 +112,7 @@ class Rewriter:
         #: The attributes that are read afresh on each call, as inputs are.
         self._varying: set[fx.Node] = set()
         #: What stands for each node that has been replaced. Later plans still name the old nodes.
-        self._replaced: dict[fx.Node, fx.Node | _Part] = {}
+        self._replaced: dict[fx.Node, fx.Node | _PendingResult] = {}
 
     def replace(self, node: fx.Node, lowering: Lowering) -> None:
         """Replace the node with its operator, which takes over its name and its notes."""
@@ -144,8 +144,8 @@ class Rewriter:
             else:
                 for key in VALUE_KEYS:
                     new.meta.pop(key, None)
-                results = _Results(new, plan, fetched.__getitem__)
-                self._distribute(node, self._after_updates(_Part(plan.result, results)))
+                results = _OperatorResults(new, plan, fetched.__getitem__)
+                self._distribute(node, self._after_updates(_PendingResult(plan.result, results)))
         new.name, node.name = node.name, new.name
         for given in inputs:
             if given.op == "get_attr" and not given.users:
@@ -195,26 +195,26 @@ class Rewriter:
     def _is_read_afresh(self, node: fx.Node) -> bool:
         return node.op != "get_attr" or node in self._varying
 
-    def _after_updates(self, part: _Part) -> _Part:
+    def _after_updates(self, part: _PendingResult) -> _PendingResult:
         """Add the nodes that pass the body's changes on to its arguments, and give its result."""
         tree, results = part
         if not isinstance(tree, Changing):
             return part
         for update in tree.updates:
             items, assigned = (
-                None if new == Constant(None) else _Part(new, results).as_node(self._graph)
+                None if new == Constant(None) else _PendingResult(new, results).as_node(self._graph)
                 for new in (update.items, update.assigned)
             )
             target = results.object_at(update.index)
             self._graph.call_function(refill, (target, items, assigned, list(update.deleted)))
-        return _Part(tree.result, results)
+        return _PendingResult(tree.result, results)
 
     def _substitute(self, old: fx.Node, new: fx.Node) -> None:
         old.replace_all_uses_with(new)
         self._replaced[old] = new
         self._graph.erase_node(old)
 
-    def _distribute(self, node: fx.Node, part: _Part) -> None:
+    def _distribute(self, node: fx.Node, part: _PendingResult) -> None:
         """Give each user of a structured result the piece of it that it wants."""
         if isinstance(part.tree, Slot):
             self._substitute(node, copy_value_meta(node, part.as_node(self._graph)))
@@ -246,8 +246,8 @@ class Rewriter:
             return self._from_state(operator.attrgetter(name)(self._owner), name, steps)
         return self._from_state(start, None, steps)
 
-    def _from_node(self, source: fx.Node | _Part, steps: list[Step]) -> fx.Node:
-        while isinstance(source, _Part):
+    def _from_node(self, source: fx.Node | _PendingResult, steps: list[Step]) -> fx.Node:
+        while isinstance(source, _PendingResult):
             is_indexed = bool(steps) and steps[0][0] is operator.getitem
             if is_indexed and (child := source.child(steps[0][1])):
                 source, steps = child, steps[1:]

@@ -1,6 +1,6 @@
 """The ``torch.export`` inside an ONNX export: call symbolics, and note what gets left out.
 
-``Capture`` takes the place of a tracer, so that every call of a box comes to it. A call with a
+``OnnxCapture`` takes the place of a tracer, so that every call of a box comes to it. A call with a
 symbolic is converted at once and leaves one stand-in operator in the graph. Any other box becomes
 its operator as usual. ``autograd.Function``s that have a ``symbolic`` are made boxes meanwhile.
 """
@@ -92,7 +92,7 @@ class _NeedsExample(BaseException):
     """Ends an export that has met its first symbolic. No handler on the way may catch it."""
 
 
-class Capture:
+class OnnxCapture:
     """One run of ``torch.export`` on a model or on the body of a box."""
 
     def __init__(
@@ -263,7 +263,7 @@ def _diverted(box: Box[..., Any], forward: Callable[..., Any]) -> Callable[..., 
         if torch.compiler.is_dynamo_compiling():
             return forward(*args, **kwargs)
         tracer = this_thread.tracer
-        if not isinstance(tracer, Capture | ExampleResults):
+        if not isinstance(tracer, OnnxCapture | ExampleResults):
             return forward(*args, **kwargs)
         has_context = args and isinstance(args[0], torch.autograd.function.FunctionCtx)
         return tracer.call_box(box, args[1:] if has_context else args, kwargs)
@@ -275,7 +275,7 @@ def _formatting_without_digits(original: Callable[..., str]) -> Callable[..., st
     """A value that is only printed must not fail the export by having no digits yet."""
 
     def format_or_skip(value: Any, spec: str) -> str:
-        is_exported = isinstance(this_thread.tracer, Capture)
+        is_exported = isinstance(this_thread.tracer, OnnxCapture)
         return "?" if spec and is_exported else original(value, spec)
 
     return format_or_skip

@@ -31,7 +31,7 @@ from fxkit._graph.effects import print_op
 from fxkit._graph.module import copy_graphs, graph_modules, module_of, program_like
 from fxkit._lowering.attributes import attributes
 from fxkit._lowering.bodies import python_body
-from fxkit._onnx.capture import LINE, PENDING, CallSite, Capture, onnx_attributes
+from fxkit._onnx.capture import LINE, PENDING, CallSite, OnnxCapture, onnx_attributes
 from fxkit._onnx.checks import keep_assertions, refuse_lost_updates, tie_checks_to_output
 from fxkit._onnx.functions import BodyModule, fill_in, operand_values
 from fxkit._onnx.symbolics import ExampleResults, Fragment, SymbolicCall, fragment_of
@@ -74,7 +74,7 @@ class Conversion:
     ) -> ONNXProgram:
         example = model, args, kwargs
         can_run = self._is_example_real and not isinstance(model, BodyModule)
-        capture = Capture(
+        capture = OnnxCapture(
             example, self._opset, self._domains, self._examples, self._omit, can_run=can_run
         )
         sites: list[CallSite] = []
@@ -108,7 +108,7 @@ class Conversion:
             owner.recompile()
 
     def _place_sites(
-        self, capture: Capture, sites: list[CallSite], program: ExportedProgram
+        self, capture: OnnxCapture, sites: list[CallSite], program: ExportedProgram
     ) -> exporter.Translations:
         """Put a placeholder in place of each call of a box, and return their translations."""
         for name in refuse_lost_updates(program):
@@ -125,7 +125,7 @@ class Conversion:
             translations |= tie_checks_to_output(program, owner)
         return translations
 
-    def _site_of(self, node: fx.Node, capture: Capture) -> Placed | None:
+    def _site_of(self, node: fx.Node, capture: OnnxCapture) -> Placed | None:
         """``None`` for a node that is no box. A box that gives no tensor is removed."""
         if fragment := fragment_of(node):
             return _spliced(fragment, node.args[1])

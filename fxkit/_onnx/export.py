@@ -1,4 +1,4 @@
-"""The steps of ``to_onnx`` around the conversion: check the arguments, verify, warn and save."""
+"""Write ONNX files, for a model or for the pieces of a stitch: check, convert, verify, save."""
 
 from __future__ import annotations
 

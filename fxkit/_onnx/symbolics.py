@@ -50,7 +50,7 @@ class _AnySize(NamedTuple):
     example: int
 
 
-class _Output(NamedTuple):
+class _SymbolicResult(NamedTuple):
     sizes: list[int | _SizeOf | _AnySize]
     dtype: torch.dtype
     device: torch.device
@@ -64,7 +64,7 @@ class Fragment:
     model: ir.Model
     #: Which of the call's tensors the model takes.
     used: list[int]
-    outputs: list[_Output]
+    outputs: list[_SymbolicResult]
     number: int = field(default_factory=itertools.count().__next__)
 
 
@@ -160,7 +160,7 @@ def build_fragment(
             dynamic.get(label, _AnySize(seen)) if size is None else size
             for size, label, seen in zip(sizes, labels, example.shape, strict=True)
         ]
-        outputs.append(_Output(known, example.dtype, example.device))
+        outputs.append(_SymbolicResult(known, example.dtype, example.device))
     used = [names.index(value.name) for value in model.graph.inputs]
     return Fragment(call.name, model, used, outputs)
 

@@ -114,7 +114,7 @@ def _starts_eager_backward(func: object, types: Collection[type]) -> bool:
 _MODE = _Diverting()
 
 
-class _Thread(threading.local):
+class _OpenBuiltIns(threading.local):
     def __init__(self) -> None:
         #: One token for each registry that keeps the mode on. They may end in any order.
         self.holders: set[object] = set()
@@ -122,7 +122,7 @@ class _Thread(threading.local):
         self.box_name: str | None = None
 
 
-_thread = _Thread()
+_thread = _OpenBuiltIns()
 
 
 @contextlib.contextmanager

@@ -32,12 +32,12 @@ def call_eagerly(signature: Signature, operands: Sequence[Any]) -> Any:
     needs_gradient = torch.is_grad_enabled() and dispatch.any_requires_grad(*operands)
     if not is_transformed and not needs_gradient:
         return run_fastest(signature, operands)
-    call = _Call(signature, operands)
+    call = _EagerCall(signature, operands)
     leaves = _OwnGradient.apply(call, *operands)
     return call.result.build(UnflattenContext(leaves))
 
 
-class _Call:
+class _EagerCall:
     """What backward needs to know about one call, but for its tensors."""
 
     def __init__(self, signature: Signature, operands: Sequence[Any]) -> None:
@@ -135,13 +135,13 @@ def _like(tensor: Tensor) -> dict[str, Any]:
 
 
 class _OwnGradient(torch.autograd.Function):
-    """Runs a ``_Call``. Its inputs are that call and the operands."""
+    """Runs a ``_EagerCall``. Its inputs are that call and the operands."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(*inputs: Any) -> tuple[Any, ...]:
-        call: _Call = inputs[0]
+        call: _EagerCall = inputs[0]
         return call.forward(inputs[1:])
 
     @staticmethod
@@ -172,7 +172,7 @@ class _OwnGradient(torch.autograd.Function):
         values = [other if tensor is None else tensor for tensor, other in saved]
         grads = [grad if like else None for grad, like in zip(grads, ctx.floating, strict=True)]
         outputs = values[ctx.count :] if ctx.wants_output else None
-        call: _Call = ctx.call
+        call: _EagerCall = ctx.call
         return call.gradients(values[: ctx.count], outputs, grads)
 
     @staticmethod

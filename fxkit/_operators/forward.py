@@ -44,7 +44,7 @@ from fxkit._state.equality import same_values
 from fxkit._state.structure import tensors_in
 from fxkit._state.thread import this_thread
 
-Run = Callable[[Sequence[Any]], Any]
+Runner = Callable[[Sequence[Any]], Any]
 _NO_RESULT = Constant(None)
 _NUMBERS: dict[str | None, Any] = {"SymInt": int, "float": float, "bool": bool}
 
@@ -75,7 +75,7 @@ def result_leaves(plan: Plan, result: Any) -> list[Any]:
 
 
 def run_functional(
-    plan: Plan, operands: Sequence[Any], run: Run, operator: Operator | None = None
+    plan: Plan, operands: Sequence[Any], run: Runner, operator: Operator | None = None
 ) -> list[Any]:
     """Call ``run``, and return what the operator returns. Autograd sees through this.
 

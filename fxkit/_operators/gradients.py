@@ -1,4 +1,4 @@
-"""A box's gradients from its registered backward."""
+"""A box's gradients, from its registered backward or from running its body again."""
 
 from __future__ import annotations
 

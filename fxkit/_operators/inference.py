@@ -39,7 +39,7 @@ from fxkit._operators.metadata import (
     all_hold,
     variables_at,
 )
-from fxkit._operators.observe import Run, observe
+from fxkit._operators.observe import BodyRunner, observe
 from fxkit._operators.real_runs import generalised
 from fxkit._operators.signature import Signature
 from fxkit._operators.tree import Constant, Unsupported
@@ -199,10 +199,12 @@ class _Inference:
             return learned if learned.origin == "learned" else metadata
         return metadata
 
-    def _on_static_fakes(self, run: Run, needs: Needs, sizes: Sequence[int]) -> OutputMetadata:
+    def _on_static_fakes(
+        self, run: BodyRunner, needs: Needs, sizes: Sequence[int]
+    ) -> OutputMetadata:
         return self._in_sandbox(shapes.Sandbox(), run, needs, sizes)
 
-    def _on_symbolic_fakes(self, run: Run, needs: Needs) -> tuple[OutputMetadata, list[int]]:
+    def _on_symbolic_fakes(self, run: BodyRunner, needs: Needs) -> tuple[OutputMetadata, list[int]]:
         """The metadata, and the variables that the run has pinned to the example's values."""
         sandbox = shapes.Sandbox()
         sizes = sandbox.sizes(self.hints, self.operands.numbers)
@@ -214,7 +216,7 @@ class _Inference:
         return metadata, sandbox.fixed()
 
     def _in_sandbox(
-        self, sandbox: shapes.Sandbox, run: Run, needs: Needs, sizes: Sequence[Any]
+        self, sandbox: shapes.Sandbox, run: BodyRunner, needs: Needs, sizes: Sequence[Any]
     ) -> OutputMetadata:
         with sandbox.entered():
             inputs = real_runs.made_up(self.pattern, variables_at(sizes))
@@ -271,7 +273,7 @@ class _Inference:
     def _run_within_bounds(self, operands: Sequence[Any]) -> Any:
         return self._made_up_runs.call(functools.partial(self.signature.run_body, operands))
 
-    def _on_real(self, inputs: Sequence[Any], run: Run) -> OutputMetadata:
+    def _on_real(self, inputs: Sequence[Any], run: BodyRunner) -> OutputMetadata:
         plain = set(self.signature.tensors).difference(self.operands.wrappers)
         before = {index: inputs[index].clone() for index in plain}
 

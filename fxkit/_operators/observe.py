@@ -51,7 +51,7 @@ from fxkit._state.reads import CodeThatRan, Reads
 from fxkit._state.structure import tensors_in
 from fxkit._state.thread import thread_state
 
-Run = Callable[[Sequence[Any]], Any]
+BodyRunner = Callable[[Sequence[Any]], Any]
 #: Turns a number of the run into a ``Size``, or into ``None`` if it depends on a tensor's values.
 ToFormula = Callable[[Any], Any]
 
@@ -76,7 +76,7 @@ def dry_run_of(signature: Signature, *functions: object) -> Iterator[DryRun]:
 
 def observe(
     signature: Signature,
-    run: Run,
+    run: BodyRunner,
     inputs: Sequence[Any],
     needs: Needs,
     autocast: Autocast,

@@ -1,4 +1,4 @@
-"""Check real results against what a compiler was told about them.
+"""The operators that fxkit has defined, and the checks of their results' sizes.
 
 Code that a compiler generates trusts the fake kernel, and would read past the end of a result that
 is shorter. So whatever a fake kernel has promised, the real one checks on every call.

@@ -1,4 +1,4 @@
-"""The autograd functions that tie a forward operator to its backward operator.
+"""Tie a forward operator to its backward operator, and plan the gradients that it returns.
 
 A capture traces through them, and so finds one operator in each direction.
 """

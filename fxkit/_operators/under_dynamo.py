@@ -87,7 +87,7 @@ def _add_node(frame: dynamo.Frame) -> None:
         refuse_earlier_changes(frame, signature, copied, metadata)
         return metadata
 
-    new_flattener = functools.partial(_Flattener, frame, box, copied)
+    new_flattener = functools.partial(_DynamoFlattener, frame, box, copied)
     flat = flatten_used(box, args, kwargs, new_flattener, infer, (box_source, (getattr, "body")))
     signature = shared_signature(box, flat.form)
     metadata = infer(signature, flat)
@@ -139,7 +139,7 @@ def _renew_buffers(
     return frame.tuple_of(found)
 
 
-class _Flattener(CallFlattener):
+class _DynamoFlattener(CallFlattener):
     """Sees objects as the traced code has left them. The real ones get those changes only later."""
 
     def __init__(self, frame: dynamo.Frame, box: Definition, copied: set[int]) -> None:

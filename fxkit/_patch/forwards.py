@@ -44,13 +44,13 @@ from fxkit._state.thread import this_thread
 _MOST_VARIANTS = 64
 
 
-class _Thread(threading.local):
+class _PatchedCalls(threading.local):
     #: Is told of each call of a box, after its module, while ``patch`` runs the example.
     observer: Callable[..., None] | None = None
     module: nn.Module | None = None
 
 
-_thread = _Thread()
+_thread = _PatchedCalls()
 
 
 @contextlib.contextmanager

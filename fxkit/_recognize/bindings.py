@@ -23,7 +23,7 @@ from torch import Tensor, fx
 
 from fxkit._recognize.conditions import MOST_ELEMENTS, trial_examples
 from fxkit._recognize.examples import TensorSpec, blanks, count_elements
-from fxkit._recognize.patterns import MOST_BINDINGS, Binding, Leaf, Pattern
+from fxkit._recognize.patterns import MOST_BINDINGS, Binding, Pattern, RegionInput
 from fxkit._recognize.regions import Region
 from fxkit._recognize.trials import NEAR, ORDINARY, Trials, distance
 
@@ -71,7 +71,7 @@ class Binder:
         specs = sorted(leaves, key=lambda spec: spec.shape)
         key = result.shape, *specs
         if key not in self._fits:
-            inputs, plain = blanks(specs, in_double=True), list(map(Leaf, range(len(specs))))
+            inputs, plain = blanks(specs, in_double=True), list(map(RegionInput, range(len(specs))))
             fitting = self._shaped(
                 pattern.main, inputs, result.shape, {}, lambda _: [False, True], plain, specs
             )
@@ -81,7 +81,7 @@ class Binder:
     def bindings(self, region: Region, result: int, given: Binding) -> Iterator[Binding]:
         """Those that pass the glance for one result of the body, from the likeliest on.
 
-        They extend ``given``, and like it they hold a ``NodeLeaf`` in place of each ``Leaf``.
+        They extend ``given``, and like it they hold a ``NodeLeaf`` in place of each ``RegionInput``.
         """
         given = with_leaves(given, region)
         key = region.key, result, repr(given)
@@ -90,7 +90,9 @@ class Binder:
         self._bindings[key], bindings = itertools.tee(stored)
         for binding in bindings:
             yield {
-                name: NodeLeaf(region.inputs[v.index], v.adapter) if isinstance(v, Leaf) else v
+                name: NodeLeaf(region.inputs[v.index], v.adapter)
+                if isinstance(v, RegionInput)
+                else v
                 for name, v in binding.items()
             }
 
@@ -101,7 +103,7 @@ class Binder:
         shape: tuple[int, ...],
         given: Binding,
         constants: Callable[[str], list[object]],
-        leaves: list[Leaf],
+        leaves: list[RegionInput],
         kinds: Sequence[object] | None = None,
         is_promising: Callable[[Any], bool] = lambda last: True,
     ) -> Iterator[Binding]:
@@ -114,9 +116,9 @@ class Binder:
 
         def unused_in(binding: Binding) -> set[int]:
             used = (v for name, v in binding.items() if name in needed or name in given)
-            return indices - {value.index for value in used if isinstance(value, Leaf)}
+            return indices - {value.index for value in used if isinstance(value, RegionInput)}
 
-        def choices(name: str, binding: Binding) -> list[Leaf]:
+        def choices(name: str, binding: Binding) -> list[RegionInput]:
             if name not in needed:  # It only has to let the body run.
                 return [leaf for leaf in leaves if not leaf.adapter]
             unused = unused_in(binding)
@@ -210,27 +212,31 @@ class Binder:
 
         ``attention(s, s, v, mask=s, scale=0)`` equals ``softmax(s) @ v``, but is not what is meant.
         """
-        usual, another = self._glance(binding, specs), Leaf(len(specs))
+        usual, another = self._glance(binding, specs), RegionInput(len(specs))
         for name, leaf in self._shared(binding, result).items():
             changed = self._glance(binding | {name: another}, (*specs, specs[leaf.index]))
             if usual and changed and distance(usual[result], changed[result]) < NEAR:
                 return False
         return True
 
-    def _shared(self, binding: Binding, result: int) -> dict[str, Leaf]:
+    def _shared(self, binding: Binding, result: int) -> dict[str, RegionInput]:
         """The parameters of one result that have the same leaf as another."""
         needs = self._pattern.needs[result]
-        leaves = {name: v for name, v in binding.items() if name in needs and isinstance(v, Leaf)}
+        leaves = {
+            name: v for name, v in binding.items() if name in needs and isinstance(v, RegionInput)
+        }
         counts = collections.Counter(leaf.index for leaf in leaves.values())
         return {name: leaf for name, leaf in leaves.items() if counts[leaf.index] > 1}
 
 
-def _leaves_of(region: Region) -> list[Leaf]:
+def _leaves_of(region: Region) -> list[RegionInput]:
     """Each of a region's tensors, and then the negation of each mask and the transposes."""
     specs = list(enumerate(region.leaf_specs))
-    leaves = [Leaf(index) for index, _ in specs]
-    leaves += [Leaf(index, "logical_not") for index, spec in specs if spec.dtype is torch.bool]
-    return leaves + [Leaf(index, "adjoint") for index in region.permuted]
+    leaves = [RegionInput(index) for index, _ in specs]
+    leaves += [
+        RegionInput(index, "logical_not") for index, spec in specs if spec.dtype is torch.bool
+    ]
+    return leaves + [RegionInput(index, "adjoint") for index in region.permuted]
 
 
 def _total(value: Any) -> float:
@@ -239,16 +245,16 @@ def _total(value: Any) -> float:
 
 
 class NodeLeaf(NamedTuple):
-    """A ``Leaf`` apart from any region."""
+    """A ``RegionInput`` apart from any region."""
 
     node: fx.Node
     adapter: Any
 
 
 def with_leaves(binding: Binding, region: Region) -> Binding:
-    """The binding with a ``Leaf`` in place of each ``NodeLeaf``."""
+    """The binding with a ``RegionInput`` in place of each ``NodeLeaf``."""
     return {
-        name: Leaf(region.inputs.index(v.node), v.adapter) if isinstance(v, NodeLeaf) else v
+        name: RegionInput(region.inputs.index(v.node), v.adapter) if isinstance(v, NodeLeaf) else v
         for name, v in binding.items()
     }
 

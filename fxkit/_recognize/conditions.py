@@ -31,7 +31,7 @@ from fxkit._operators.metadata import Autocast, autocasting, variables_at
 from fxkit._recognize.examples import TRIAL_DEVICE, TensorSpec, blanks, count_elements, describe
 from fxkit._recognize.patterns import Binding, Pattern
 from fxkit._recognize.regions import Region
-from fxkit._recognize.runs import Run
+from fxkit._recognize.runs import WatchedCall
 from fxkit._recognize.trials import (
     ORDINARY,
     SMALL,
@@ -60,7 +60,7 @@ _QUICK = (Trial((1e-2,), gradients=False),)
 _USUAL_DTYPES = torch.float32, torch.bfloat16, torch.float64, torch.float16
 
 
-class Read(NamedTuple):
+class Aspect(NamedTuple):
     """One aspect of a region's input: ``"value"``, ``"autocast"`` on its device, or an attribute such as ``"shape"``."""
 
     input: int
@@ -70,35 +70,35 @@ class Read(NamedTuple):
 
 
 class Condition(NamedTuple):
-    """``compare(left, right)`` must hold, where ``right`` is a constant or another ``Read``."""
+    """``compare(left, right)`` must hold, where ``right`` is a constant or another ``Aspect``."""
 
-    left: Read
+    left: Aspect
     compare: Callable[[Any, Any], Any]
     right: Any
 
 
-def _sizes(examples: Sequence[Any]) -> dict[Read, int]:
+def _sizes(examples: Sequence[Any]) -> dict[Aspect, int]:
     """Each size of a tensor, and each integer that comes from outside the region."""
     found = {}
     for index, example in enumerate(examples):
         if type(example) is int:
-            found[Read(index, "value")] = example
+            found[Aspect(index, "value")] = example
         elif isinstance(example, TensorSpec | torch.Size):
             aspect = "shape" if isinstance(example, TensorSpec) else "value"
             shape = example.shape if isinstance(example, TensorSpec) else example
             for dim, size in enumerate(shape, -len(shape)):
-                found[Read(index, aspect, dim)] = size
+                found[Aspect(index, aspect, dim)] = size
     return found
 
 
-def _by_size(examples: Sequence[Any]) -> dict[int, list[Read]]:
-    equal: dict[int, list[Read]] = {}
+def _by_size(examples: Sequence[Any]) -> dict[int, list[Aspect]]:
+    equal: dict[int, list[Aspect]] = {}
     for read, size in _sizes(examples).items():
         equal.setdefault(size, []).append(read)
     return equal
 
 
-def _resized(examples: Sequence[Any], reads: Sequence[Read], size: int) -> list[Any]:
+def _resized(examples: Sequence[Any], reads: Sequence[Aspect], size: int) -> list[Any]:
     changed = list(examples)
     for index, aspect, dim in reads:
         old = changed[index]
@@ -116,7 +116,7 @@ def trial_examples(region: Region, comfortable: int = _COMFORTABLE) -> list[Any]
     examples, equal = region.examples, _by_size(region.examples)
     unused = (size for size in itertools.count(4, 2) if size not in equal)
 
-    def resized(reads: Sequence[Read]) -> list[Any]:
+    def resized(reads: Sequence[Aspect]) -> list[Any]:
         changed = _resized(examples, reads, next(unused))
         return changed if _runs(region, changed) else examples
 
@@ -137,7 +137,7 @@ def trial_examples(region: Region, comfortable: int = _COMFORTABLE) -> list[Any]
 
 def _runs(region: Region, examples: Sequence[Any]) -> bool:
     try:
-        Run(region, blanks(examples, in_double=True), stands_for=torch.float32)
+        WatchedCall(region, blanks(examples, in_double=True), stands_for=torch.float32)
     except Exception:  # The sizes do not fit together.
         return False
     return True
@@ -170,7 +170,7 @@ def on_sizes(comparison: Comparison, examples: Sequence[Any], only_shrunk: bool)
         size, first = sizes[group[0]], max(group, key=real.__getitem__)
 
         def agrees(
-            other: int, trials: Sequence[Trial] = _QUICK, group: list[Read] = group
+            other: int, trials: Sequence[Trial] = _QUICK, group: list[Aspect] = group
         ) -> bool | None:
             changed = _resized(examples, group, other)
             values = variables_at([n for read, n in _sizes(changed).items() if sizes[read] > 1])
@@ -223,7 +223,7 @@ def _without_ones(comparison: Comparison, examples: Sequence[Any]) -> Sequence[A
 
 def _groups_and_limits(
     comparison: Comparison, examples: Sequence[Any]
-) -> tuple[list[list[Read]], dict[Read, Any], list[int]]:
+) -> tuple[list[list[Aspect]], dict[Aspect, Any], list[int]]:
     """Run both sides with a symbol for each size. A size that either pins is in no group.
 
     Neither is one that follows from others, such as a flattened one. Those come with a formula.
@@ -235,7 +235,7 @@ def _groups_and_limits(
     try:
         with sandbox.entered():
             inputs = [e.empty(TRIAL_DEVICE) if isinstance(e, TensorSpec) else e for e in examples]
-            runs = Run(comparison.region, inputs), Run(comparison.box, inputs)
+            runs = WatchedCall(comparison.region, inputs), WatchedCall(comparison.box, inputs)
             for ours, theirs in zip(runs[0].result, runs[1].result, strict=True):
                 ours.expand_as(theirs)  # Their sizes are tied too.
     except Exception:  # It takes only plain sizes, so all of them keep their values.
@@ -260,7 +260,7 @@ def on_ranks(comparison: Comparison, examples: Sequence[Any], is_fixed: bool) ->
             changed[index] = examples[index].with_shape((2, *shape) if grows else shape[1:])
         verdict = False if is_fixed else comparison.agrees(changed, _QUICK)
         if verdict is False or (verdict is None and grows and chosen == tallest):
-            return [Condition(Read(i, "ndim"), operator.eq, rank) for i, rank in enumerate(ranks)]
+            return [Condition(Aspect(i, "ndim"), operator.eq, rank) for i, rank in enumerate(ranks)]
     return []
 
 
@@ -279,14 +279,14 @@ def on_dtypes(comparison: Comparison, examples: Sequence[Any]) -> list[Condition
     found = []
     half = ((TRIAL_DEVICE.type, torch.bfloat16),)
     if not comparison.region.autocast and differs((), torch.bfloat16, half):
-        found.append(Condition(Read(0, "autocast"), operator.eq, False))
-    pins = [Condition(Read(i, "dtype"), operator.eq, spec.dtype) for i, spec in enumerate(specs)]
+        found.append(Condition(Aspect(0, "autocast"), operator.eq, False))
+    pins = [Condition(Aspect(i, "dtype"), operator.eq, spec.dtype) for i, spec in enumerate(specs)]
     unseen = [dtype for dtype in _USUAL_DTYPES if dtype not in dtypes]
     bad = [dtype for dtype in unseen if differs(floats, dtype)] if len(dtypes) == 1 else unseen
     if len(bad) > 1:
         return found + pins
     found += [pin for index, pin in enumerate(pins) if index not in floats]  # As for a mask.
-    first, *others = (Read(index, "dtype") for index in floats)
+    first, *others = (Aspect(index, "dtype") for index in floats)
     found += [Condition(first, operator.ne, dtype) for dtype in bad]
     if others and any(differs([index], unseen[0]) for index in floats):
         found += [Condition(first, operator.eq, other) for other in others]
@@ -305,7 +305,7 @@ def on_other_values(comparison: Comparison, examples: Sequence[Any]) -> list[Con
         flipped = [*examples[:index], not example, *examples[index + 1 :]]
         # Two flags that are each of no account might matter together.
         if flags[:1] != [index] or not verdict_of(functools.partial(comparison.check_all, flipped)):
-            found.append(Condition(Read(index, "value"), operator.eq, example))
+            found.append(Condition(Aspect(index, "value"), operator.eq, example))
     return found
 
 
@@ -382,7 +382,7 @@ def _keeps_layout(region: Region, box: Function, inputs: Sequence[Any]) -> list[
         "FLASH_ATTENTION", "MATH"
     ):  # The trials have passed, so the real kernel takes these.
         ours, theirs = (
-            Run(side, inputs, stands_for=torch.float32).result for side in (region, box)
+            WatchedCall(side, inputs, stands_for=torch.float32).result for side in (region, box)
         )
     return [
         describe(actual).order in (noted.order, describe(expected).order)

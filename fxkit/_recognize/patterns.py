@@ -22,7 +22,7 @@ from fxkit._errors import FxkitError
 from fxkit._recognize.examples import TensorSpec, blanks
 from fxkit._recognize.operators import UNLIMITED, Traits, traits_of_spellings
 from fxkit._recognize.regions import MOST_STEPS, Region
-from fxkit._recognize.runs import Run, Unbound
+from fxkit._recognize.runs import Unbound, WatchedCall
 from fxkit._recognize.trials import ORDINARY, Function, Trials
 from fxkit._state.equality import same_values
 from fxkit._state.functions import signature_of_function
@@ -36,7 +36,7 @@ _STAND_INS: dict[type, Any] = {float: 0.5, int: 1, bool: False}
 
 
 @dataclasses.dataclass(frozen=True)
-class Leaf:
+class RegionInput:
     """Stands for the input of a region at this position."""
 
     index: int
@@ -48,18 +48,18 @@ class Leaf:
         return getattr(value, self.adapter)() if self.adapter else value
 
 
-class _Unbound(Tensor):
+class _Absent(Tensor):
     """What a body gets for a parameter that has no tensor yet. Any use of it says so."""
 
     parameter: str
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        used = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Unbound))
+        used = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Absent))
         raise Unbound(next(used).parameter)
 
 
-#: For some parameters of a box, a ``Leaf``, a constant or ``None``.
+#: For some parameters of a box, a ``RegionInput``, a constant or ``None``.
 Binding = dict[str, Any]
 
 
@@ -94,7 +94,7 @@ class Pattern:
         self.constants = {name: kind for name, kind in kinds.items() if kind in _STAND_INS}
         self._optional = {name for name, p in self._parameters.items() if _may_be_none(p)}
         self._check_size()
-        self._unbound = {name: torch.empty(0).as_subclass(_Unbound) for name in self.tensors}
+        self._unbound = {name: torch.empty(0).as_subclass(_Absent) for name in self.tensors}
         for name, tensor in self._unbound.items():
             tensor.parameter = name
         #: How many steps another spelling of one result may have.
@@ -165,9 +165,9 @@ class Pattern:
         self,
         start: Binding,
         inputs: Sequence[Any],
-        choices: Callable[[str, Binding], Iterable[Leaf]],
+        choices: Callable[[str, Binding], Iterable[RegionInput]],
         is_promising: Callable[[Any], bool] = lambda last: True,
-    ) -> Iterator[tuple[Binding, Run]]:
+    ) -> Iterator[tuple[Binding, WatchedCall]]:
         """Each way to give the other tensor parameters some of the inputs so that the body runs.
 
         A parameter is bound when the body comes to use it, so a tensor of the wrong shape fails at
@@ -203,7 +203,7 @@ class Pattern:
 
     def learn_from(self, specs: Sequence[TensorSpec], trials: Trials) -> bool:
         """``learn`` from the first choice among these kinds of tensor on which the body runs."""
-        leaves = list(map(Leaf, range(len(specs))))
+        leaves = list(map(RegionInput, range(len(specs))))
         inputs = blanks(specs, in_double=True)
         for binding, _ in self.completions(self.stand_ins, inputs, lambda name, binding: leaves):
             chosen = [specs[binding[name].index] for name in self.tensors if binding[name]]
@@ -232,7 +232,9 @@ class Pattern:
         Each parameter is changed in turn. That shows which results depend on it, and which
         operators the body calls only for some values of it.
         """
-        binding = self.stand_ins | {name: Leaf(index) for index, name in enumerate(self.tensors)}
+        binding = self.stand_ins | {
+            name: RegionInput(index) for index, name in enumerate(self.tensors)
+        }
         # The second half are other tensors of the same kinds.
         inputs = trials.inputs([*specs, *specs], ORDINARY._replace(gradients=False))
         self._drop_backward_if_it_fails(binding, trials.inputs(specs, ORDINARY))
@@ -243,8 +245,8 @@ class Pattern:
         runs, self.needs = [first], [set() for _ in first.result]
         reduced_from = [set[str]() for _ in first.reduced]
         for name, value in binding.items():
-            is_tensor = isinstance(value, Leaf)
-            changed = Leaf(value.index + len(specs)) if is_tensor else type(value)(not value)
+            is_tensor = isinstance(value, RegionInput)
+            changed = RegionInput(value.index + len(specs)) if is_tensor else type(value)(not value)
             other = self.attempt(binding | {name: changed}, inputs)
             for index in _changed(first.result, other.result if other else ()):
                 self.needs[index].add(name)
@@ -267,7 +269,7 @@ class Pattern:
         self._gives_only_floats = all(r.is_floating_point() for run in runs for r in run.result)
         return True
 
-    def _learn_traits(self, runs: list[Run], mixed_sums: int) -> None:
+    def _learn_traits(self, runs: list[WatchedCall], mixed_sums: int) -> None:
         """A region may be like any of the runs."""
         least, most = zip(
             *(traits_of_spellings(run.names, mixed_sums) for run in runs), strict=True
@@ -293,10 +295,10 @@ class Pattern:
         except Exception:
             self._tried = self.box.body
 
-    def attempt(self, binding: Binding, inputs: Sequence[Any]) -> Run | None:
+    def attempt(self, binding: Binding, inputs: Sequence[Any]) -> WatchedCall | None:
         """A run of the body, or ``None`` if it fails. It raises ``Unbound`` if it needs more."""
         try:
-            return Run(self.bound(binding), inputs, stands_for=torch.float32)
+            return WatchedCall(self.bound(binding), inputs, stands_for=torch.float32)
         except _BadResult as error:
             raise FxkitError(*error.args) from None
         except Exception as error:  # Most orders of most tensors do not suit a body.
@@ -309,8 +311,8 @@ class _BadResult(Exception):
 
 
 def filled_in(binding: Binding, inputs: Sequence[Any]) -> dict[str, Any]:
-    """The binding with each ``Leaf`` replaced by that one of the inputs."""
-    return {name: v.of(inputs) if isinstance(v, Leaf) else v for name, v in binding.items()}
+    """The binding with each ``RegionInput`` replaced by that one of the inputs."""
+    return {name: v.of(inputs) if isinstance(v, RegionInput) else v for name, v in binding.items()}
 
 
 def _kind_of_dtype(dtype: torch.dtype) -> type:

@@ -168,7 +168,7 @@ def _recognize(module: fx.GraphModule, patterns: list[Pattern]) -> fx.GraphModul
 def _leaving_no_trace(patterns: list[Pattern]) -> Iterator[None]:
     """Run bodies eagerly, whoever is capturing, and undo what they do to Python's state.
 
-    They see only made-up tensors, and ``Run`` stops a write to any other, as on fakes.
+    They see only made-up tensors, and ``WatchedCall`` stops a write to any other, as on fakes.
     """
     functions = [function for pattern in patterns for function in pattern.box.functions()]
     with (

@@ -31,8 +31,8 @@ from fxkit._graph.tags import tags
 from fxkit._lowering.bodies import inline
 from fxkit._lowering.calls import call_of, fetch_target, has_noted_value, noted_value
 from fxkit._operators.metadata import autocasting, current_autocast
-from fxkit._recognize.conditions import Condition, Read
-from fxkit._recognize.patterns import Leaf
+from fxkit._recognize.conditions import Aspect, Condition
+from fxkit._recognize.patterns import RegionInput
 from fxkit._recognize.regions import waiting_for
 from fxkit._recognize.search import Match, line_or_call
 from fxkit._recognize.steps import Steps
@@ -119,7 +119,7 @@ class Replacer:
         pattern, results = match.pattern, match.region.results
         values = dict(match.binding)
         for name, leaf in match.binding.items():
-            if isinstance(leaf, Leaf):
+            if isinstance(leaf, RegionInput):
                 values[name] = inputs[leaf.index]
                 if leaf.adapter:
                     values[name] = self._unary(
@@ -196,7 +196,7 @@ class Replacer:
         self, condition: Condition, inputs: list[fx.Node], match: Match, last: fx.Node
     ) -> None:
         left, compare, right = condition
-        reads = [side for side in (left, right) if isinstance(side, Read)]
+        reads = [side for side in (left, right) if isinstance(side, Aspect)]
         if all(_is_fixed(read, inputs) for read in reads):
             return
         words = _in_words(left, inputs), _SYMBOLS[compare], _in_words(right, inputs)
@@ -230,7 +230,7 @@ class Replacer:
         _placed_like(last, check).meta["val"] = None
 
     def _read(self, side: Any, inputs: list[fx.Node]) -> Any:
-        if not isinstance(side, Read):
+        if not isinstance(side, Aspect):
             return side
         node = inputs[side.input]
         if side.aspect == "autocast":
@@ -312,7 +312,7 @@ class Replacer:
                 self._guard(inputs[index], aspect, expected, where, last)
 
 
-def _is_fixed(read: Read, inputs: list[fx.Node]) -> bool:
+def _is_fixed(read: Aspect, inputs: list[fx.Node]) -> bool:
     """Whether it is a size or the rank of a parameter, which keeps its shape."""
     node = inputs[read.input]
     is_parameter = node.op == "get_attr" and isinstance(fetch_target(node), nn.Parameter)
@@ -333,7 +333,7 @@ def _placed_like(source: fx.Node, node: fx.Node) -> fx.Node:
 
 
 def _noted(side: Any, inputs: list[fx.Node]) -> Any:
-    if not isinstance(side, Read):
+    if not isinstance(side, Aspect):
         return side
     node = inputs[side.input]
     value = noted_value(node) if has_noted_value(node) else fetch_target(node)
@@ -342,7 +342,7 @@ def _noted(side: Any, inputs: list[fx.Node]) -> Any:
 
 
 def _in_words(side: Any, inputs: list[fx.Node]) -> str:
-    if not isinstance(side, Read):
+    if not isinstance(side, Aspect):
         return repr(side)
     attribute = "" if side.aspect == "value" else f".{side.aspect}"
     return inputs[side.input].name + attribute + ("" if side.dim is None else f"[{side.dim}]")

@@ -64,7 +64,7 @@ def _facts_of(operator: Any) -> _OperatorFacts:
     )
 
 
-class Run:
+class WatchedCall:
     """One watched call.
 
     Attributes:

@@ -47,7 +47,7 @@ from fxkit._recognize.examples import (
     specs_in,
 )
 from fxkit._recognize.operators import Traits, traits_of
-from fxkit._recognize.runs import Run
+from fxkit._recognize.runs import WatchedCall
 from fxkit._recording.recorder import leaves_of
 from fxkit._state.dry_run import dry_run
 from fxkit._state.structure import LITERALS
@@ -389,7 +389,7 @@ class _Call:
             return None
         inputs = blanks(examples, on_meta=is_large([noted]))
         try:
-            run = Run(self, inputs, may_write=True)
+            run = WatchedCall(self, inputs, may_write=True)
         except Exception:  # Blank tensors do not suit every call. It then stays as it is.
             return None
         if _outline_of(describe(run.result), checks_dtypes) != _outline_of(noted, checks_dtypes):
@@ -434,19 +434,19 @@ class _Call:
             if set(map(id, run.python.tensors)) - set(map(id, own)):
                 return False
             try:
-                Run(self, blanks(examples, on_meta=True), may_write=True)
+                WatchedCall(self, blanks(examples, on_meta=True), may_write=True)
             except Exception:  # It needs values, as NumPy does.
                 return False
             return not (run.changes() or run.printed or run.draws.from_python)
 
-    def _follows_mode(self, inputs: Sequence[Any], run: Run) -> bool:
+    def _follows_mode(self, inputs: Sequence[Any], run: WatchedCall) -> bool:
         if self._layer is None:
             return False
         modes = {part: part.training for part in self._layer.modules()}
         for part, training in modes.items():
             part.training = not training
         try:
-            other = Run(self, inputs, may_write=True)
+            other = WatchedCall(self, inputs, may_write=True)
         except Exception:  # A batch norm in training needs more than one sample.
             return True
         finally:
@@ -455,7 +455,7 @@ class _Call:
         return (other.names, other.numbers, other.written) != (run.names, run.numbers, run.written)
 
 
-def _traits_of(run: Run, examples: list[Any], noted: Any) -> Traits:
+def _traits_of(run: WatchedCall, examples: list[Any], noted: Any) -> Traits:
     """``einsum("bd,bd->b", x, x)`` is a matrix product to ATen, but only a way to write a sum."""
     traits = traits_of(run.names)
     counts = {count_elements([spec]) for spec in specs_in(examples)}

@@ -29,7 +29,7 @@ from fxkit._recognize.examples import (
 )
 from fxkit._recognize.operators import traits_of, why_other_branches
 from fxkit._recognize.regions import Region
-from fxkit._recognize.runs import Run, Unsuitable
+from fxkit._recognize.runs import Unsuitable, WatchedCall
 from fxkit._state.equality import difference, largest_magnitude
 
 Function = Callable[..., tuple[Tensor, ...]]
@@ -118,7 +118,7 @@ class Trials:
         """Some elements of each result in the first trial. They rule out nearly every candidate."""
         try:
             inputs = self.inputs(examples, ORDINARY._replace(gradients=False))
-            results = Run(function, inputs, stands_for=coarsest_dtype(examples)).result
+            results = WatchedCall(function, inputs, stands_for=coarsest_dtype(examples)).result
         except Exception:  # Only a candidate that runs can match.
             return None
         samples = (result.flatten()[:: result.numel() // _GLANCED | 1] for result in results)
@@ -202,9 +202,9 @@ class Comparison:
             return None
         return verdict_of(lambda: [self.check(examples, trial) for trial in trials])
 
-    def _check_random(self, examples: Sequence[Any]) -> tuple[Run, Run]:
+    def _check_random(self, examples: Sequence[Any]) -> tuple[WatchedCall, WatchedCall]:
         """The trials on normal numbers, and the branches in them. Returns the first runs."""
-        seen: list[tuple[Run, Run]] = []
+        seen: list[tuple[WatchedCall, WatchedCall]] = []
 
         def check_branches() -> None:
             in_region, in_body = ([runs[side].branches for runs in seen] for side in (0, 1))
@@ -226,7 +226,10 @@ class Comparison:
         return seen[0]
 
     def check(
-        self, examples: Sequence[Any], trial: Trial, seen: list[tuple[Run, Run]] | None = None
+        self,
+        examples: Sequence[Any],
+        trial: Trial,
+        seen: list[tuple[WatchedCall, WatchedCall]] | None = None,
     ) -> None:
         """One trial in ``float64``. The two runs are added to ``seen``, with their branches."""
         inputs = self._trials.inputs(examples, trial)
@@ -259,7 +262,7 @@ class Comparison:
             found = _first_difference(ours.result, theirs.result, trial)
             if found and scale > 1:  # So near to an overflow, a box may be the more exact one.
                 doubles = self._trials.inputs(examples, trial)
-                exact = Run(self.region, doubles, stands_for=dtypes[0]).result
+                exact = WatchedCall(self.region, doubles, stands_for=dtypes[0]).result
                 exact = [e.to(own.dtype) for e, own in zip(exact, ours.result, strict=True)]
                 found = _first_difference(exact, theirs.result, trial) and found
             if found:
@@ -267,15 +270,15 @@ class Comparison:
 
     def _run_both(
         self, inputs: Sequence[Any], dtype: torch.dtype | None, notes_branches: bool = False
-    ) -> tuple[Run, Run]:
+    ) -> tuple[WatchedCall, WatchedCall]:
         try:
-            ours = Run(self.region, inputs, stands_for=dtype, notes_branches=notes_branches)
+            ours = WatchedCall(self.region, inputs, stands_for=dtype, notes_branches=notes_branches)
         except Unsuitable as error:
             raise Differs(f"it {error}") from None
         except Exception as error:
             raise DoesNotRun(first_line(error)) from None
         try:
-            theirs = Run(self.box, inputs, stands_for=dtype, notes_branches=notes_branches)
+            theirs = WatchedCall(self.box, inputs, stands_for=dtype, notes_branches=notes_branches)
         except Exception as error:  # What the body rejects and the region takes is a difference.
             raise Differs(why_body_fails(error)) from None
         if len(theirs.result) != len(ours.result):
@@ -322,7 +325,7 @@ def _mask(normal: Tensor, trial: Trial) -> Tensor:
     return mask
 
 
-def _far_scales(runs: Sequence[Run]) -> list[float]:
+def _far_scales(runs: Sequence[WatchedCall]) -> list[float]:
     """The scales beyond those of the random trials at which either side may change its ways.
 
     A tiny constant shows only on inputs near it or its root. Huge inputs reach a clamp that has no
@@ -337,7 +340,7 @@ def _far_scales(runs: Sequence[Run]) -> list[float]:
     return found if is_periodic or has_mask else [*found, 1e5, 1e30]
 
 
-def _aliasing(run: Run) -> list[tuple[bool, int]]:
+def _aliasing(run: WatchedCall) -> list[tuple[bool, int]]:
     """For each result, whether it is a view of an input, and the first result with its memory."""
     storages = list(map(storage_id, run.result))
     return [(run.is_view(result), storages.index(storage_id(result))) for result in run.result]

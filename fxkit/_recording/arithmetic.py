@@ -26,7 +26,7 @@ from fxkit._recording.numbers import (
     TRACED,
     Facts,
     FactsByNode,
-    Traced,
+    SizeLike,
     TracedFloat,
     TracedInt,
     TracedSize,
@@ -138,7 +138,7 @@ class Arithmetic:
 
     # Their nodes.
 
-    def node_of(self, traced: Traced) -> Any:
+    def node_of(self, traced: SizeLike) -> Any:
         """Its node, or its plain value if it was made by a trace that is over."""
         if traced.owner is not self:
             return self._from_earlier(traced)
@@ -154,7 +154,7 @@ class Arithmetic:
                 self._facts[node].rank_from = self._facts[source.shape].rank_from
         return self._computed[key]
 
-    def _from_earlier(self, traced: Traced) -> Any:
+    def _from_earlier(self, traced: SizeLike) -> Any:
         if self._previous is None or traced.owner is not self._previous:
             return traced.value
         if (key := ("leftover", traced.serial)) not in self._computed:
@@ -167,7 +167,7 @@ class Arithmetic:
             self._computed[key] = node
         return self._computed[key]
 
-    def is_data(self, traced: Traced) -> bool:
+    def is_data(self, traced: SizeLike) -> bool:
         """Whether it depends on the values of this run's inputs, and not just on their sizes."""
         source = self._sources[traced.serial] if traced.owner is self else None
         return isinstance(source, fx.Node) and bool(self._facts[source].depends_on & DATA)
@@ -261,20 +261,20 @@ class Arithmetic:
             return False
         return all(node in self._sizes or node in self._typed for node in nodes)
 
-    def has_fixed_type(self, traced: Traced) -> bool:
+    def has_fixed_type(self, traced: SizeLike) -> bool:
         """Whether it is an ``int`` for every input, or a ``float`` for every input."""
         if traced.owner is not self or type(traced) is TracedSize:
             return True
         source = self._sources[traced.serial]
         return isinstance(source, _Part) or source in self._sizes or source in self._typed
 
-    def fix_type(self, traced: Traced) -> None:
+    def fix_type(self, traced: SizeLike) -> None:
         """Python has learnt which of the two it is."""
         if not self.has_fixed_type(traced):
             self._typed.add(node := self.node_of(traced))
             self._recorder.guard(node, "structure", describe(traced.value, exact=False))
 
-    def rule_out_tensor(self, traced: Traced) -> None:
+    def rule_out_tensor(self, traced: SizeLike) -> None:
         """Python does something with a number that it would do otherwise with a tensor."""
         source = self._sources[traced.serial] if traced.owner is self else None
         if isinstance(source, fx.Node) and source in self.may_be_tensors:
@@ -282,14 +282,14 @@ class Arithmetic:
 
     # Leaving the graph.
 
-    def truth(self, number: Traced) -> bool:
+    def truth(self, number: SizeLike) -> bool:
         """``bool(number)``, under a guard."""
         node = self.node_of(number)
         if not isinstance(node, fx.Node) or node in self._fixed:
             return bool(number.value)
         return self._decisions.decide(node, bool(number.value))
 
-    def fix(self, traced: Traced) -> Any:
+    def fix(self, traced: SizeLike) -> Any:
         """The plain value, under a guard."""
         if type(traced) is TracedSize:
             return torch.Size([self.fix(item) for item in self.sizes_in(traced)])
@@ -300,13 +300,13 @@ class Arithmetic:
             self._leftovers.note_fixed(node)
         return traced.value
 
-    def fix_for_numpy(self, traced: Traced) -> Any:
+    def fix_for_numpy(self, traced: SizeLike) -> Any:
         """Like ``fix``, but a guard on a measured float would refuse every other input."""
         if isinstance(traced.value, float) and self.is_data(traced):
             raise self._recorder.refuse("NumPy is given a number that was computed from the input.")
         return self.fix(traced)
 
-    def text(self, traced: Traced, field: str) -> str:
+    def text(self, traced: SizeLike, field: str) -> str:
         """What a field of ``str.format`` makes of it."""
         node = functools.partial(self.node_of, traced)
         text = self._text.of_value(field.format(traced.value), field, node)

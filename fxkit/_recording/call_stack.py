@@ -1,4 +1,4 @@
-"""Where the model is right now: its frames, its source line, and the modules that are running."""
+"""Where the model is: its frames, its line, its running modules and their qualified names."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The run that this thread is in, as the patches see it."""
+"""The run that this thread is in, the wrappers that report to it, and the ways it ends early."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def refusal(what: str, where: str, fix: str = KEEP_WHOLE) -> TraceError:
     return TraceError("\n".join(part for part in (what, where, fix) if part))
 
 
-class Leaf(NamedTuple):
+class LeafCandidate(NamedTuple):
     """A call that could be kept whole: of one module, or of the functions that share some code."""
 
     name: str
@@ -116,7 +116,7 @@ class Leaf(NamedTuple):
 class Obstacle(NamedTuple):
     """A guard or a refusal, and the leaf that would avoid it."""
 
-    leaf: Leaf
+    leaf: LeafCandidate
     reason: str
     #: ``None`` for a refusal.
     guard: fx.Node | None
@@ -125,14 +125,18 @@ class Obstacle(NamedTuple):
 class Obstacles:
     """The obstacles of one run. They are kept only for ``auto_leaves``, and else give advice."""
 
-    def __init__(self, leaf_for: Callable[[Sequence[Scope]], Leaf | None], are_kept: bool) -> None:
+    def __init__(
+        self, leaf_for: Callable[[Sequence[Scope]], LeafCandidate | None], are_kept: bool
+    ) -> None:
         self.leaf_for, self._are_kept = leaf_for, are_kept
         #: If there is one in the end, the run's graph is not used.
         self.found: list[Obstacle] = []
         #: The calls in which the run has gone on after a refusal, so that they may act strangely.
         self.disturbed: list[Scope] = []
 
-    def note(self, leaf: Leaf, what: str, where: str, guard: fx.Node | None = None) -> None:
+    def note(
+        self, leaf: LeafCandidate, what: str, where: str, guard: fx.Node | None = None
+    ) -> None:
         """Keep an obstacle. ``where`` is its line, as a traceback shows it."""
         if self._are_kept and not any(map(self._is_disturbed, leaf.targets)):
             self.found.append(Obstacle(leaf, f"{what}\n  {brief(where)}", guard))

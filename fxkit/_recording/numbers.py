@@ -66,7 +66,7 @@ def plain(value: Any) -> Any:
     return value
 
 
-class Traced:
+class SizeLike:
     """What traced numbers and traced shapes have in common."""
 
     #: What it is on the example.
@@ -114,7 +114,7 @@ class Traced:
         return sys.modules["numpy"].array(value, dtype=dtype)
 
 
-class Number(Traced):
+class Number(SizeLike):
     """A traced ``int`` or ``float``. Its operators are added below."""
 
     def __init__(self, value: Any, owner: NumberRecorder, serial: int) -> None:
@@ -163,7 +163,7 @@ class TracedFloat(Number, torch.SymFloat):  # type: ignore[override]
         return float
 
 
-class TracedSize(Traced, tuple[Any, ...]):
+class TracedSize(SizeLike, tuple[Any, ...]):
     """A tensor's shape, or a slice of it. Only its length needs a guard, if Python asks for it."""
 
     @property  # type: ignore[misc]
@@ -204,7 +204,7 @@ class TracedSize(Traced, tuple[Any, ...]):
     def numel(self) -> Any:
         return _apply(math.prod, (self,))
 
-    __hash__ = Traced.__hash__
+    __hash__ = SizeLike.__hash__
 
 
 TRACED = (TracedInt, TracedFloat, TracedSize)

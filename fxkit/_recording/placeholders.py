@@ -27,7 +27,7 @@ Parameter = inspect.Parameter
 OMITTED = ...
 
 
-class Slot(NamedTuple):
+class Placeholder(NamedTuple):
     """One parameter, and so one placeholder."""
 
     name: str
@@ -78,7 +78,7 @@ def _is_literal(value: Any) -> bool:
     return isinstance(value, LITERALS)
 
 
-class Signature:
+class Placeholders:
     """The model's parameters, and one more for each keyword that went into its ``**kwargs``."""
 
     def __init__(self, function: Callable[..., Any], keywords: Iterable[str] = ()) -> None:
@@ -87,7 +87,7 @@ class Signature:
         except ValueError:  # A built-in function.
             self._signature = inspect.signature(lambda *args, **kwargs: None)
         slots = [
-            Slot(parameter.name, parameter.kind, parameter.default, parameter.annotation)
+            Placeholder(parameter.name, parameter.kind, parameter.default, parameter.annotation)
             for parameter in self._signature.parameters.values()
         ]
         self.is_decorated = hasattr(function, "__wrapped__")
@@ -99,7 +99,8 @@ class Signature:
             if name not in self._signature.parameters and is_spellable(name)
         ]
         slots += [
-            Slot(name, Parameter.KEYWORD_ONLY, OMITTED, Parameter.empty) for name in self._extra
+            Placeholder(name, Parameter.KEYWORD_ONLY, OMITTED, Parameter.empty)
+            for name in self._extra
         ]
         self.slots = sorted(slots, key=lambda slot: slot.target.count("*"))
         #: The slots that get a placeholder, and the values of those of the others that are given.

@@ -1,4 +1,4 @@
-"""Save and restore the global random generators, and collect what one thread prints."""
+"""Keep a dry run's random draws and prints apart from those of the rest of the program."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ from fxkit._compat.bytecode import assigned_attributes, assigned_variables, meth
 from fxkit._errors import TraceError, is_user_file
 from fxkit._recording.call_stack import Names, Scope
 from fxkit._recording.functions import ModelFunctions
-from fxkit._recording.listener import Leaf, Obstacle, StartAgain
+from fxkit._recording.listener import LeafCandidate, Obstacle, StartAgain
 from fxkit._state.dry_run import DryRun
 from fxkit._state.functions import mentioned_names
 from fxkit._state.structure import is_structure
@@ -156,7 +156,7 @@ class LeafSearch:
 
     def leaf_for(
         self, candidates: Candidates, scopes: Sequence[Scope], is_other_mode: bool
-    ) -> Leaf | None:
+    ) -> LeafCandidate | None:
         """The call among ``scopes`` to keep whole, so that its guard or refusal is not needed.
 
         A mode other than the one that the model is in is not worth hiding many layers for.
@@ -166,7 +166,7 @@ class LeafSearch:
             targets = tuple(self._by_body.get(target, target) for target in found)
             if not any(map(self._is_exhausted, targets)):
                 is_large = isinstance(found[0], nn.Module) and not holds_only_stock_layers(found[0])
-                return None if is_other_mode and is_large else Leaf(name, targets)
+                return None if is_other_mode and is_large else LeafCandidate(name, targets)
         return None
 
     def _is_exhausted(self, leaf: Any) -> bool:
@@ -305,7 +305,7 @@ class Candidates:
         forwards = {self.function, *(module.forward for module in self.names.modules)}
         return {inspect.unwrap(getattr(f, "__func__", f)) for f in forwards}
 
-    def around(self, scopes: Sequence[Scope]) -> Iterator[Leaf]:
+    def around(self, scopes: Sequence[Scope]) -> Iterator[LeafCandidate]:
         """The possible leaves among some calls in progress, smallest first."""
         for scope in scopes:
             if isinstance(scope, nn.Module):
@@ -313,14 +313,14 @@ class Candidates:
                     return
                 if scope in self.dry_run:  # Else the model makes it anew on each call.
                     name = self.names.modules.get(scope) or type(scope).__name__
-                    yield Leaf(name, (scope,))
+                    yield LeafCandidate(name, (scope,))
             elif functions := self._functions_with(scope):
                 decorated = list(map(_as_decorated, functions))
                 if any(map(self.is_inlined, (*functions, *decorated))):
                     return
                 name = functions[0].__qualname__.rpartition("<locals>.")[2]
-                yield Leaf(name, tuple(dict.fromkeys(decorated)))
-                yield Leaf(name, tuple(functions))
+                yield LeafCandidate(name, tuple(dict.fromkeys(decorated)))
+                yield LeafCandidate(name, tuple(functions))
 
     def _functions_with(self, code: CodeType) -> list[FunctionType]:
         """Those that can be boxes. There are several for closures from one factory."""

@@ -1,4 +1,4 @@
-"""Add nodes and subgraphs to graphs whose runs are over."""
+"""Edit graphs whose runs are over, and tell which nodes of two graphs are the same step."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ from fxkit._recording.listener import KEEP_WHOLE, StartAgain
 from fxkit._recording.numbers import DATA, EARLIER_DATA, STATE, TRACED, Facts, plain
 from fxkit._recording.objects import TracedObject, read, value_of
 from fxkit._recording.observers import split_call
-from fxkit._recording.placeholders import Signature
+from fxkit._recording.placeholders import Placeholders
 from fxkit._recording.recorder import leaves_of
 from fxkit._state.structure import is_structure
 from fxkit._tracers.attributes import Attribute
@@ -49,7 +49,7 @@ _PLAIN = frozenset({type(None), bool, int, float, str, tuple, list, dict, type})
 class ExampleCall(NamedTuple):
     """How the model is called."""
 
-    signature: Signature
+    signature: Placeholders
     codegen: fx.graph.CodeGen
     example: Example
     max_nodes: int

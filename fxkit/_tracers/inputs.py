@@ -28,7 +28,7 @@ from fxkit._recording.arguments import Arguments
 from fxkit._recording.listener import StartAgain, brief
 from fxkit._recording.numbers import DATA, Facts, Memory, meta_for, plain
 from fxkit._recording.objects import Source, TracedObject
-from fxkit._recording.placeholders import OMITTED, Signature, Slot
+from fxkit._recording.placeholders import OMITTED, Placeholder, Placeholders
 from fxkit._recording.recorder import GraphRecorder
 from fxkit._state.changes import Tracked
 from fxkit._state.structure import LITERALS, attributes_of, is_structure
@@ -81,7 +81,7 @@ class Inputs:
         self._repeated: set[int] = set()
 
     def add(
-        self, signature: Signature, example: Example, follows: bool
+        self, signature: Placeholders, example: Example, follows: bool
     ) -> tuple[list[Any], dict[str, Any]]:
         """Add the placeholders and their guards, and return the model's args and kwargs.
 
@@ -115,7 +115,7 @@ class Inputs:
                 given[slot.name] = self.passed.add_optional(node, value, guard)
         return signature.call(given, len(example.args))
 
-    def _placeholder(self, slot: Slot, given: dict[str, Any]) -> fx.Node:
+    def _placeholder(self, slot: Placeholder, given: dict[str, Any]) -> fx.Node:
         value = given.get(slot.name, slot.default_args[0] if slot.default_args else ())
         meta = meta_for(value.value if type(value) is Varying else value)
         create_proxy = self._recorder.tracer.create_proxy

@@ -1,4 +1,4 @@
-"""Make one graph of two, given a condition that tells which of them applies.
+"""Merge the graphs of several runs, for several examples or modes, into one.
 
 Paired nodes are shared. Each stretch between them is a fork, and becomes a ``pick`` node that runs
 one of two subgraphs::

@@ -1,4 +1,4 @@
-"""Choose which modules stay nodes."""
+"""The tracers that choose what stays a node: leaves, tags, asserts and others' functions."""
 
 from __future__ import annotations
 

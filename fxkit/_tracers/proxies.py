@@ -133,7 +133,7 @@ _ONLY_READ = frozenset(
 )
 
 
-class _View(NamedTuple):
+class _ViewRecipe(NamedTuple):
     """How a tensor was made that shares the memory of one of the call's arguments."""
 
     call: Call
@@ -153,7 +153,7 @@ class SymbolicValues:
         self._recorder = recorder
         #: The tensors that were made from constants, by their ``id``. Some may be kept in caches.
         self._made: dict[int, Tensor] = dict(previous._made) if previous else {}
-        self._views: dict[int, _View] = dict(previous._views) if previous else {}
+        self._views: dict[int, _ViewRecipe] = dict(previous._views) if previous else {}
         self._kept_storages = set(map(storage_id, self._made.values()))
         #: The nodes of those that the graph uses, and of buffers that have been assigned over.
         self._nodes: dict[int, fx.Node] = {}
@@ -224,7 +224,9 @@ class SymbolicValues:
                 self._made[id(tensor)] = tensor
                 if (base := bases.get(storage_id(tensor))) is not None:
                     position = index if is_several else None
-                    self._views[id(tensor)] = _View(call, kwargs, position, base, _layout(base))
+                    self._views[id(tensor)] = _ViewRecipe(
+                        call, kwargs, position, base, _layout(base)
+                    )
 
     def _enter(self, tensor: Tensor) -> fx.Node:
         recorder = self._recorder
@@ -237,7 +239,7 @@ class SymbolicValues:
         self._constants.append(node)
         return node
 
-    def _enter_view(self, view: _View) -> fx.Node:
+    def _enter_view(self, view: _ViewRecipe) -> fx.Node:
         if _layout(view.base) != view.base_layout:
             raise self._unknown_view()
         args, kwargs = self._recorder.convert((view.call.args, dict(view.kwargs)))

@@ -238,7 +238,7 @@ class _Pending(NamedTuple):
     """A value that is on its way into a call."""
 
     frame: FrameType
-    call: bytecode.Step
+    call: bytecode.Instruction
     value: Any
     guard: fx.Node
 

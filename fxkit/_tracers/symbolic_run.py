@@ -24,7 +24,7 @@ from fxkit._graph import runtime
 from fxkit._recording import functions, patches
 from fxkit._recording.listener import NEEDS_EXAMPLE
 from fxkit._recording.observers import SEEDING, Call, split_call, writes_in_place
-from fxkit._recording.placeholders import OMITTED, Parameter, Signature, Slot
+from fxkit._recording.placeholders import OMITTED, Parameter, Placeholder, Placeholders
 from fxkit._recording.recorder import EFFECT, arguments_key, constant_key, leaves_of
 from fxkit._state.places import Pickled
 from fxkit._state.structure import LITERALS
@@ -49,10 +49,10 @@ _READ_VALUES = frozenset(
 )
 
 
-class SymbolicCall(NamedTuple):
+class ProxyCall(NamedTuple):
     """How the model is called."""
 
-    signature: Signature
+    signature: Placeholders
     concrete_args: Any
     #: The arguments that may be ``None``. The ``required`` ones get a guard that they are not.
     optional: Collection[str]
@@ -61,7 +61,7 @@ class SymbolicCall(NamedTuple):
     absent: str | None = None
 
 
-class _Draws(Exception):
+class _DrawStopper(Exception):
     """Stops a call on constants before it draws a random number."""
 
 
@@ -71,9 +71,7 @@ class SymbolicRun(Run):
     advice = NEEDS_EXAMPLE
     values: SymbolicValues
 
-    def __init__(
-        self, capture: Capture, call: SymbolicCall, mode: Mode, previous: Run | None
-    ) -> None:
+    def __init__(self, capture: Capture, call: ProxyCall, mode: Mode, previous: Run | None) -> None:
         super().__init__(capture, mode, previous)
         self._call = call
         self._parameters: dict[str, fx.Proxy] = self.recorder.new_cache()
@@ -144,13 +142,13 @@ class SymbolicRun(Run):
                 args[index] = self._optional(str(arg.node.target), arg)
         return function(*args)
 
-    def _placeholder(self, slot: Slot) -> fx.Proxy:
+    def _placeholder(self, slot: Placeholder) -> fx.Proxy:
         annotation = None if slot.annotation is Parameter.empty else slot.annotation
         return self.capture.tracer.create_proxy(
             "placeholder", slot.target, slot.default_args, {}, type_expr=annotation
         )
 
-    def _argument(self, slot: Slot, proxy: fx.Proxy) -> Any:
+    def _argument(self, slot: Placeholder, proxy: fx.Proxy) -> Any:
         """What the model gets for a placeholder."""
         if slot.is_variadic:
             self.recorder.guard(proxy.node, "extras", "nothing", fix=NEEDS_EXAMPLE)
@@ -303,7 +301,7 @@ class SymbolicRun(Run):
         try:
             with OperatorWatcher(_run_unless_random).in_this_thread():
                 result = func(*args, **kwargs)
-        except _Draws:
+        except _DrawStopper:
             return self._record(call, kwargs)
         self.values.note_made(result, call, kwargs)
         return result
@@ -362,7 +360,7 @@ class SymbolicRun(Run):
 
 def _run_unless_random(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if may_draw(operator) and getattr(operator, "namespace", "") != "profiler":
-        raise _Draws
+        raise _DrawStopper
     return operator(*args, **kwargs)
 
 
@@ -402,13 +400,13 @@ def _may_be_anything(node: fx.Node) -> bool:
 def symbolic_run_maker(capture: Capture, concrete_args: Any) -> MakeRun:
     """What makes the runs of a symbolic trace. Each optional argument costs a run here."""
     patches.patch_member_reads()
-    signature = Signature(capture.function)
+    signature = Placeholders(capture.function)
     optional = [
         slot.name
         for slot in signature.slots
         if _may_be_none(slot, capture.function) and slot.name not in (concrete_args or ())
     ]
-    call = SymbolicCall(signature, concrete_args, optional)
+    call = ProxyCall(signature, concrete_args, optional)
     if (
         not optional
         or isinstance(concrete_args, tuple)
@@ -431,7 +429,7 @@ def symbolic_run_maker(capture: Capture, concrete_args: Any) -> MakeRun:
     return functools.partial(SymbolicRun, capture, call._replace(required=required))
 
 
-def _may_be_none(slot: Slot, function: Any) -> bool:
+def _may_be_none(slot: Placeholder, function: Any) -> bool:
     if slot.is_variadic:
         return False
     annotation, code = slot.annotation, getattr(inspect.unwrap(function), "__code__", None)

@@ -1,4 +1,4 @@
-"""The tracer that takes examples."""
+"""The tracer that takes examples, the one that combines all tracers, and ``fxkit.trace``."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from fxkit._errors import FxkitError, checked_args, checked_examples, checked_kwargs
 from fxkit._graph.module import GraphModule, on_root
-from fxkit._recording.placeholders import Signature
+from fxkit._recording.placeholders import Placeholders
 from fxkit._stored import stored
 from fxkit._tracers.base import BaseTracer
 from fxkit._tracers.capture import Capture
@@ -74,7 +74,7 @@ class ExampleTracer(BaseTracer):
                 "With an example, put constants in args or kwargs, not in concrete_args."
             )
         keywords = [name for example in self._examples for name in example.kwargs]
-        signature = Signature(capture.function, keywords)
+        signature = Placeholders(capture.function, keywords)
         for example in self._examples:
             signature.bind(*example)
             for value in (*example.args, *example.kwargs.values()):
