@@ -240,7 +240,7 @@ def functionalized_argument(node: fx.Node, name: str) -> Any:
     return node.kwargs.get(name) if index is None else bases[index]
 
 
-def call_functionalized(op: OpOverload, **kwargs: Any) -> Any:
+def call_functionalized(op: Any, /, **kwargs: Any) -> Any:
     """Do what such a wrapper does: copy the bases, and call the operator on views of the copies."""
     bases = [None if base is None else base.clone() for base in kwargs.pop("_all_bases")]
     # Its own copies are made with `as_strided`, which would fix where in its memory a base begins.

@@ -194,7 +194,7 @@ def _tensors_in(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Te
         seen.add(id(value))
         if isinstance(value, tuple | list):
             keys = getattr(value, "_fields", range(len(value)))
-            parts = dict(zip(keys, value, strict=True))
+            parts: dict[Any, Any] = dict(zip(keys, value, strict=True))
         else:
             parts = dict(value) if isinstance(value, dict) else attributes_of(value)
             parts = {

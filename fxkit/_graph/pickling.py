@@ -17,7 +17,8 @@ import torch
 from torch import fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
-from fxkit._compat.tracing import HigherOrderOperator, OpOverload, OpOverloadPacket, codegen_of
+from fxkit._compat.dispatch import OpOverload
+from fxkit._compat.tracing import HigherOrderOperator, OpOverloadPacket, codegen_of
 from fxkit._state.unpickling import imported
 from fxkit._stored import stored
 

@@ -24,7 +24,7 @@ from fxkit._errors import (
     did_you_mean,
     explaining,
 )
-from fxkit._graph.module import Subgraph, copy_graphs, graph_modules, watch_state
+from fxkit._graph.module import GraphModule, Subgraph, copy_graphs, graph_modules, watch_state
 from fxkit._graph.runtime import pick, run_checkpointed
 from fxkit._graph.shared_state import Watched
 from fxkit._graph.tags import OPAQUE, check_tag, tags
@@ -251,7 +251,7 @@ def _try_other_path(run: Callable[..., Any], module: fx.GraphModule, operands: l
                 run(*tree_map_only(Tensor, mode.from_tensor, operands))
 
 
-def _without_recurrent_layers(module: fx.GraphModule) -> fx.GraphModule:
+def _without_recurrent_layers(module: GraphModule) -> GraphModule:
     """Make each lowered recurrent layer a plain ``nn.Module`` that only holds the weights.
 
     Dynamo refuses to look at a recurrent layer, even to fetch a weight. ``copy_graphs`` copies just

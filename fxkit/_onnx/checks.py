@@ -34,11 +34,11 @@ def keep_assertions(module: fx.GraphModule) -> None:
         # The others on numbers are bounds that the export has derived, such as `u0 >= 0`.
         fixes_a_number = node.target is aten._assert_scalar.default and "Eq(" in str(node.args[1])
         if fixes_a_number or node.target in (aten._assert_async.default, aten._assert_async.msg):
-            ok, message, *_ = *node.args, "An assertion has failed."
+            ok, message = (*node.args, "An assertion has failed.")[:2]
             with module.graph.inserting_before(node):
                 if fixes_a_number:
-                    options = {"dtype": torch.bool}
-                    ok = module.graph.call_function(aten.scalar_tensor.default, (ok,), options)
+                    to_tensor = aten.scalar_tensor.default
+                    ok = module.graph.call_function(to_tensor, (ok,), {"dtype": torch.bool})
                 module.graph.call_function(check_op, (ok, message, True)).meta = dict(node.meta)
 
 
@@ -48,7 +48,7 @@ def tie_checks_to_output(program: ExportedProgram, module: fx.GraphModule) -> ex
     output = module.graph.output_node()
     for check in module.graph.find_nodes(op="call_function", target=check_op):
         specs = program.graph_signature.output_specs if module is program.graph_module else None
-        results = list(output.args[0])
+        results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
         position = next(
             (
                 at

@@ -237,7 +237,7 @@ class _PieceFile(nn.Module):
         for name in needed:
             if name not in self._examples:
                 self._add_state(name, _attribute_of(stitched, name))
-        self.piece = prepared(piece.module, (), {})
+        self.piece: Any = prepared(piece.module, (), {})
         for update in self.piece.graph.find_nodes(op="call_function", target=store):
             warn_left_out(f"the update of {update.args[1]}", "")
             self.piece.graph.erase_node(update)
@@ -246,7 +246,7 @@ class _PieceFile(nn.Module):
             name for other in stitched.pieces if other is not piece for name in other.inputs
         }
 
-    def refuse_updates(self, program: ONNXProgram) -> None:
+    def refuse_updates(self, program: Any) -> None:
         """Refuse the update of a buffer that another piece takes."""
         updated = program.exported_program.graph_signature.buffers_to_mutate.values()
         for name, attribute in self._state.items():

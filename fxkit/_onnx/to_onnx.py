@@ -69,6 +69,6 @@ def require_extra() -> None:
 def export_pieces(stitched: Any, folder: os.PathLike[str], options: dict[str, Any]) -> Any:
     """What ``Stitched.to_onnx`` does."""
     require_extra()
-    from fxkit._onnx.to_onnx import export
+    from fxkit._onnx import export
 
     return export.export_pieces(stitched, Path(folder), options)

@@ -418,7 +418,7 @@ def _purity_of(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Purity, bool
     return (Purity.RANDOM, True) if call_draws(op, args, kwargs) else (Purity.PURE, False)
 
 
-class _Failure(torch.linalg.LinAlgError, IndexError):  # type: ignore[misc,name-defined]
+class _Failure(torch.linalg.LinAlgError, IndexError):  # type: ignore[misc]
     """What an operator may raise for the values that it is given."""
 
 

@@ -41,7 +41,8 @@ class Promise:
     """Operands of one pattern give results with this metadata."""
 
     def __init__(self, metadata: OutputMetadata, seen: Operands) -> None:
-        self.metadata, self.pattern, self.reads = metadata, seen.pattern, metadata.reads
+        self.metadata, self.pattern = metadata, seen.pattern
+        self.reads: Any = metadata.reads
         #: The variables whose values were not known at capture, so that nothing guards them.
         self.unguarded = seen.unguarded
         #: The variables that are no tensor's size.

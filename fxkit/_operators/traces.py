@@ -129,7 +129,7 @@ def _replays(node: fx.Node) -> bool:
     """Whether a node does the same for tensors of any strides, and in a CUDA graph."""
     if node.op == "get_attr":
         return all(user.target is aten.lift_fresh_copy.default for user in node.users)
-    is_unsafe = node.target in PLANS and torch.Tag.cudagraph_unsafe in node.target.tags  # type: ignore[union-attr]
+    is_unsafe = node.target in PLANS and torch.Tag.cudagraph_unsafe in node.target.tags
     return not is_unsafe and "as_strided" not in str(node.target)
 
 
@@ -214,7 +214,7 @@ class Halves:
         for node in late:
             copies[node] = backward.node_copy(node, copies.__getitem__)
         backward.output([copies[node] for node in gradients])
-        self._backward = {(): Trace(backward, joint, box)}
+        self._backward: dict[tuple[int, ...], Trace] = {(): Trace(backward, joint, box)}
         self._seeds = [leaf_of(node.meta["val"], formula) for node in seeds]
         self.digest = hashlib.sha256(repr(self._code()).encode()).hexdigest()
 
@@ -351,4 +351,4 @@ def split_body(
                 if value.layout is not torch.strided:
                     return None
                 node.meta[_LEAF] = leaf_of(value, tracing.sandbox.formula)
-        return module and Halves(module, tracing, seen, signature.box, changed_later)
+        return Halves(module, tracing, seen, signature.box, changed_later) if module else None

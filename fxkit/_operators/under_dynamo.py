@@ -221,7 +221,7 @@ def _guard_settings(
             if root is not value:
                 tree = flattener.body(root, (None,))
             elif is_callee:
-                tree = flattener.module(value, (None,), type(value).__name__, called=False)
+                tree = flattener.module(root, (None,), type(value).__name__, called=False)
             else:
                 tree = flattener.state(value, (None,), "")
         except (Unsupported, AttributeError):  # Another kind of object has taken its place.

@@ -298,7 +298,7 @@ class Replacer:
     def _only_reads_metadata(self, node: fx.Node) -> bool:
         if node.target is guard:
             return node.args[1] in _INHERITED_ASPECTS
-        is_device = node.target is getattr and node.args[1] == "device"
+        is_device = node.target is getattr and node.args[1:] == ("device",)
         return is_device or node.target is aot_autograd.assert_tensor_metadata
 
     def _guard_leaves_instead(self, check: fx.Node, match: Match) -> None:

@@ -42,11 +42,11 @@ _MOST_GROWTH = 10
 #: The tensors on which a body is first tried: floats of some ranks, a mask, and labels.
 _SAMPLES = [
     TensorSpec(shape, dtype, TRIAL_DEVICE, tuple(range(len(shape))))
-    for dtype, shapes in {
-        torch.float32: [(4, 4), (4,), (4, 4, 4, 4), (4, 4, 4)],
-        torch.bool: [(4, 4)],
-        torch.long: [(4,), (16,), (4, 4)],
-    }.items()
+    for dtype, *shapes in (
+        (torch.float32, (4, 4), (4,), (4, 4, 4, 4), (4, 4, 4)),
+        (torch.bool, (4, 4)),
+        (torch.long, (4,), (16,), (4, 4)),
+    )
     for shape in shapes
 ]
 
@@ -87,7 +87,7 @@ class Candidate(NamedTuple):
             for example in region.examples
             if isinstance(example, torch.dtype) or (type(example) is int and example not in sizes)
         ]
-        adapted = [value for value in values if value is None or getattr(value, "adapter", "")]
+        adapted = [value for value in values if value is None or getattr(value, "adapter", None)]
         repeated = list(filter(steps.is_repeated, region.cut.leaves))
         return len(made_up) + len(strangers) + len(adapted) + len(repeated)
 
@@ -377,9 +377,9 @@ def nearest_miss(
         for near, r, why in found
         if is_unclaimed(r)
     ]
-    score, region, reason = max(scores, key=lambda entry: entry[0], default=(-1.0, None, ""))
-    if region is None or score < least - 0.25:
+    if all(score < least - 0.25 for score, _, _ in scores):
         return None
+    _, region, reason = max(scores, key=lambda entry: entry[0])
     if reason:
         return region, reason if isinstance(reason, str) else _how_it_differs(search, reason)
     shapes = ", ".join(str(list(spec.shape)) for spec in region.leaf_specs)

@@ -200,7 +200,7 @@ class Comparison:
         """Whether some trials pass, or ``None`` if the region itself does not take such inputs."""
         if count_elements(examples) > 2**22:
             return None
-        return verdict_of(lambda: [self.check(examples, trial) for trial in trials])
+        return verdict_of(lambda: list(map(functools.partial(self.check, examples), trials)))
 
     def _check_random(self, examples: Sequence[Any]) -> tuple[WatchedCall, WatchedCall]:
         """The trials on normal numbers, and the branches in them. Returns the first runs."""

@@ -22,7 +22,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, fx, nn
 
-from fxkit._compat.tracing import HigherOrderOperator, OpOverload, is_proxyable
+from fxkit._compat.dispatch import OpOverload
+from fxkit._compat.tracing import HigherOrderOperator, is_proxyable
 from fxkit._graph import runtime
 from fxkit._graph.runtime import describe
 from fxkit._recording.recorder import GraphRecorder

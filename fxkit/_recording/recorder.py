@@ -60,7 +60,7 @@ class GraphRecorder:
         self._home = home
         self._annotation: dict[str, Any] = {}
         self._coming: tuple[Any, dict[str, Any]] = None, {}
-        self._guards: dict[Hashable, fx.Node] = {}
+        self._guards: dict[Any, fx.Node] = {}
         self._caches: list[dict[Any, Any]] = []
         self._attributes: dict[str, fx.Node] = self.new_cache()
 
@@ -352,7 +352,7 @@ def leaves_of(value: Any) -> list[Any]:
     return found
 
 
-def constant_key(value: Any) -> Hashable:
+def constant_key(value: Any) -> tuple[type, str]:
     """A key that tells ``1`` from ``1.0`` and ``True``, and finds NaN equal to itself."""
     return (type(value), repr(value))
 

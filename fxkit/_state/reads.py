@@ -193,7 +193,7 @@ class Reads:
         is_module = isinstance(value, nn.Module)
         if self.ran is None or (self._reads_all and not is_module and not _is_namespace(value)):
             return [name for name in names if name not in NO_HOOKS]
-        spelled = _names_in_stock_layers(type(value)) if is_module else ()
+        spelled = _names_in_stock_layers(value.__class__) if is_module else ()
         stems = () if _is_namespace(value) else self._stems
         return [
             name
@@ -421,7 +421,7 @@ def _closure_of(function: types.FunctionType) -> dict[str, Any]:
     return found | {"__defaults__": function.__defaults__, **(function.__kwdefaults__ or {})}
 
 
-def _surroundings_of(function: types.FunctionType) -> dict[str, Any]:
+def _surroundings_of(function: types.FunctionType) -> dict[Any, Any]:
     names = function.__code__.co_freevars
     return {names[key] if type(key) is int else key: held for key, held in surroundings(function)}
 

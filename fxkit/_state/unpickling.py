@@ -94,7 +94,7 @@ class Unpickler(pickle._Unpickler):
         super().__init__(*args, **kwargs)
         #: What the file has made itself, by ``id``. It may fill nothing else.
         self._made: dict[int, Any] = {}
-        self.dispatch = dict(self.dispatch)
+        self.dispatch = dict(self.dispatch)  # type: ignore[misc]
         for code in (
             pickle.EMPTY_DICT,
             pickle.EMPTY_LIST,
@@ -149,7 +149,7 @@ class Unpickler(pickle._Unpickler):
         ):  # It calls its first argument.
             return self._may_call(args[0], args[2])
         if function is getattr and not isinstance(
-            inspect.getattr_static(*args[:2], None), property
+            inspect.getattr_static(args[0], args[1], None), property
         ):
             return False
         if isinstance(function, enum.EnumMeta) or function is _storage_from_bytes:

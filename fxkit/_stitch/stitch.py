@@ -377,10 +377,10 @@ class Cutter:
         pieces, links = [], []
         for index, (target, stretch, inputs, items) in enumerate(self._cuts):
             is_last = all(later.stretch is not stretch for later in self._cuts[index + 1 :])
-            ending = (stretch.ended_by if is_last else None) or (None, None, None)
+            why, file, line = (stretch.ended_by if is_last else None) or (None, None, None)
             taken, given = (tuple(names.get(n, n.name) for n in part) for part in (inputs, items))
-            piece = module.get_submodule(target)
-            pieces.append(Piece(piece, stretch.ended_by is not None, *ending, taken, given))
+            piece: Any = module.get_submodule(target)
+            pieces.append(Piece(piece, stretch.ended_by is not None, why, file, line, taken, given))
             links += [
                 Link(*producers[n], index, at) for at, n in enumerate(inputs) if n in producers
             ]
