@@ -27,7 +27,8 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxkit._compat.dispatch import storage_id
-from fxkit._compat.patching import Patches, ThreadPatches
+from fxkit._compat.patching import thread_patches
+from fxkit._compat.tracing import checkpoint_generator
 
 
 class Joint(NamedTuple):
@@ -71,7 +72,8 @@ def size_check(mode: FakeTensorMode, fakes: Sequence[Tensor]) -> Callable[[Seque
     return lambda tensors: not code or bool(shapes.evaluate_guards_expression(code, tensors))
 
 
-def _run_checkpoints_once(patches: Patches) -> None:
+@thread_patches
+def _without_checkpoints() -> Iterator[tuple[object, str, Any]]:
     """Make ``torch.utils.checkpoint.checkpoint`` a plain call.
 
     A traced recomputation would compute things twice, and draw new random numbers the second time.
@@ -85,15 +87,8 @@ def _run_checkpoints_once(patches: Patches) -> None:
     def call_once(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
         return function(*args)
 
-    module = torch.utils.checkpoint
-    generator = "_checkpoint_without_reentrant_generator"
-    if hasattr(module, f"{generator}_impl"):  # From torch 2.14, the other is only a wrapper of it.
-        generator += "_impl"
-    _without_checkpoints.replace(patches, module, generator, without_hooks)
-    _without_checkpoints.replace(patches, module.CheckpointFunction, "apply", call_once)
-
-
-_without_checkpoints = ThreadPatches(_run_checkpoints_once)
+    yield torch.utils.checkpoint, checkpoint_generator()[0], without_hooks
+    yield torch.utils.checkpoint.CheckpointFunction, "apply", call_once
 
 
 def joint_graph(
@@ -106,7 +101,7 @@ def joint_graph(
     module: Any = nn.Module()
     module.forward = types.MethodType(lambda self, *tensors: function(*tensors), module)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_without_checkpoints.held())
+        stack.enter_context(_without_checkpoints())
         stack.enter_context(training_recurrent_layers())
         stack.enter_context(torch.enable_grad())
         stack.enter_context(fx.traceback.preserve_node_meta())
@@ -263,14 +258,6 @@ def is_plain_fake(tensor: Tensor) -> bool:
     return type(tensor) is FakeTensor
 
 
-def data_dependent_symbols(value: Any) -> set[Any]:
-    """The symbols in a fake value that stand for numbers computed from a tensor's data."""
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-
-    symbolic = Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
-    return set(free_unbacked_symbols([v for v in tree_leaves(value) if isinstance(v, symbolic)]))
-
-
 def ignoring_new_symbols(mode: FakeTensorMode) -> contextlib.AbstractContextManager[None]:
     """Data-dependent numbers that come up meanwhile need no node in the mode's own graph."""
     shape_env = mode.shape_env
@@ -318,11 +305,14 @@ def is_autocast_block(node: fx.Node) -> bool:
 # graph. Neither has a hook, so they are patched. Each patch can go when its fault is gone upstream.
 
 
-def _keep_dropout(patches: Patches) -> None:
-    """Give the decomposition one layer at a time, and apply the dropout in between."""
+@thread_patches
+def training_recurrent_layers() -> Iterator[tuple[object, str, Any]]:
+    """A block in which the decompositions of recurrent layers are fit for training."""
     run_layers: Any = decompositions._rnn_helper
+    select: Any = decompositions.select_one_layer_lstm_function
 
     def run_with_dropout(x: Tensor, hidden: Any, weights: Any, has_biases: bool, *rest: Any) -> Any:
+        """Give the decomposition one layer at a time, and apply the dropout in between."""
         layers, dropout, train, bidirectional, batch_first, step = rest
         if not (train and dropout):
             return run_layers(x, hidden, weights, has_biases, *rest)
@@ -338,39 +328,16 @@ def _keep_dropout(patches: Patches) -> None:
             final_states += states
         return x.transpose(0, 1) if batch_first else x, final_states
 
-    _mended.replace(patches, decompositions, "_rnn_helper", run_with_dropout)
-
-
-def _avoid_onednn(patches: Patches) -> None:
-    """Take the plain LSTM for training. In a graph, oneDNN's gives its backward no workspace."""
-    select: Any = decompositions.select_one_layer_lstm_function
-
     def select_for_training(*args: Any) -> Any:
+        """Take the plain LSTM. In a graph, oneDNN's gives its backward no workspace."""
         return decompositions.one_layer_lstm if torch.is_grad_enabled() else select(*args)
 
-    _mended.replace(patches, decompositions, "select_one_layer_lstm_function", select_for_training)
+    yield decompositions, "_rnn_helper", run_with_dropout
+    yield decompositions, "select_one_layer_lstm_function", select_for_training
 
 
-def _mend(patches: Patches) -> None:
-    _keep_dropout(patches)
-    _avoid_onednn(patches)
-
-
-_mended = ThreadPatches(_mend)
-training_recurrent_layers = _mended.held
-
-
-def _skip_launches(patches: Patches) -> None:
+@thread_patches
+def triton_launches_skipped() -> Iterator[tuple[object, str, Any]]:
+    """A block in which ``kernel[grid](...)`` does nothing, so that it takes fake tensors."""
     if jit := sys.modules.get("triton.runtime.jit"):
-        _without_launches.replace(
-            patches, jit.KernelInterface, "__getitem__", lambda *grid: _nothing
-        )
-
-
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    pass
-
-
-_without_launches = ThreadPatches(_skip_launches)
-#: A block in which this thread's ``kernel[grid](...)`` does nothing, so that it takes fake tensors.
-triton_launches_skipped = _without_launches.held
+        yield jit.KernelInterface, "__getitem__", lambda *grid: lambda *args, **kwargs: None

@@ -14,7 +14,7 @@ from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 
-from fxkit._compat.patching import Patches, SharedPatches, ThreadPatches
+from fxkit._compat.patching import Patches, SharedPatches, thread_patches
 from fxkit._compat.shapes import estimate
 
 Translations = dict[Callable[..., Any], Callable[..., Any]]
@@ -166,8 +166,7 @@ saving_numbers = SharedPatches(_serialize_numbers).held
 loading_numbers = SharedPatches(_deserialize_bools).held
 
 
-@contextlib.contextmanager
-def unpickling_with(module: Any) -> Iterator[None]:
+def unpickling_with(module: Any) -> contextlib.AbstractContextManager[None]:
     """Have ``torch.export.load`` use this in place of ``pickle``. It has no such option."""
     from torch.export.pt2_archive import _package
 
@@ -180,12 +179,6 @@ def unpickling_with(module: Any) -> Iterator[None]:
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise ValueError("it holds compiled code or TorchScript")
 
-    def install(patches: Patches) -> None:
-        replacements.replace(patches, torch, "load", load)
-        replacements.replace(patches, pickle, "loads", module.loads)
-        replacements.replace(patches, torch.jit, "load", refuse)
-        replacements.replace(patches, _package, "_load_aoti", refuse)
-
-    replacements = ThreadPatches(install)
-    with replacements.held():
-        yield
+    readers = [(torch, "load", load), (pickle, "loads", module.loads)]
+    refused = [(torch.jit, "load", refuse), (_package, "_load_aoti", refuse)]
+    return thread_patches(lambda: [*readers, *refused])()

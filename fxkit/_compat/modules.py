@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 import types
 import weakref
 from collections.abc import Callable, Collection
@@ -27,7 +26,6 @@ NO_HOOKS: dict[str, Any] = {
     for name, value in _BLANK.items()
     if name not in (*MEMBERS, *CALL_HOOKS, "training")
 }
-_tables_of = operator.itemgetter(*MEMBERS, *CALL_HOOKS)
 _NOT_SETTINGS = frozenset({*MEMBERS, *NO_HOOKS, *CALL_HOOKS, "_compiled_call_impl"})
 
 
@@ -104,15 +102,6 @@ def is_plain_call(module: nn.Module) -> bool:
     bases = (base for base in type(module).__mro__ if not base.__module__.startswith("torch."))
     overrides = any("__call__" in vars(base) for base in bases)
     return not overrides and not call_hooks(module)
-
-
-def contents(module: nn.Module) -> list[Any]:
-    """All that a module holds directly: its class, attributes, members and hooks."""
-    state = module.__dict__
-    found = [type(module), *state.values()]
-    for table in filter(None, _tables_of(state)):
-        found += (*table, *table.values())
-    return found
 
 
 def with_state(

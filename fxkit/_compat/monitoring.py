@@ -56,9 +56,8 @@ class CallMonitor:
             with _events.held():
                 _thread.monitor, _thread.is_collecting = self, False
                 self.start()
-                if self.is_debugger_running():  # The trace itself was typed at a prompt.
-                    with _without_debugger():
-                        return sys.call_tracing(function, ())
+                if self.is_debugger_running():  # Python would report none of the model's calls.
+                    raise TraceError("Start the trace in the program, not at a debugger's prompt.")
                 return function()
         finally:
             self.stop()
@@ -126,17 +125,6 @@ def unmonitored() -> Iterator[None]:
     finally:
         if monitor is not None and was_on:
             monitor.start()
-
-
-@contextlib.contextmanager
-def _without_debugger() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.callback(sys.settrace, sys.gettrace())
-        sys.settrace(None)
-        if _monitoring is not None and _monitoring.get_tool(debugger := _monitoring.DEBUGGER_ID):
-            stack.callback(_monitoring.set_events, debugger, _monitoring.get_events(debugger))
-            _monitoring.set_events(debugger, 0)
-        yield
 
 
 def _before_gc_callbacks(phase: str, info: dict[str, int]) -> None:

@@ -10,7 +10,7 @@ import contextlib
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
 from typing import Any, ClassVar
 
 #: Stands for the value of an entry or a variable that does not exist.
@@ -114,7 +114,7 @@ class _Replacement:
 class SharedPatches:
     """Patches that stay for as long as anybody, in any thread, holds them."""
 
-    def __init__(self, install: Callable[[Patches], None]) -> None:
+    def __init__(self, install: Callable[[Patches], object]) -> None:
         self._install = install
         self._patches = Patches()
         self._is_installed = False
@@ -151,34 +151,30 @@ class SharedPatches:
                 self._patches.close()
 
 
-class ThreadPatches:
-    """Replacements of functions that only the threads which hold them get to see."""
+def thread_patches(
+    replacements: Callable[[], Iterable[tuple[object, str, Callable[..., Any]]]],
+) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Make a kind of block in which one thread alone sees some functions replaced.
 
-    def __init__(self, install: Callable[[Patches], None]) -> None:
-        """``install`` calls ``replace`` for each function."""
-        self._shared = SharedPatches(install)
-        self._thread = threading.local()
+    ``replacements()`` gives each module or class with a name and what is to stand there.
+    """
+    thread = threading.local()
 
-    def replace(
-        self, patches: Patches, owner: object, name: str, replacement: Callable[..., Any]
-    ) -> None:
-        """Patch a function of a module or a class. Other threads still reach the original."""
+    def replace(patches: Patches, owner: object, name: str, new: Callable[..., Any]) -> None:
         original = getattr(owner, name)
         is_method = not isinstance(owner, type) or inspect.isfunction(vars(owner).get(name))
 
         def choose(*args: Any, **kwargs: Any) -> Any:
-            is_held = getattr(self._thread, "is_held", False)
-            return (replacement if is_held else original)(*args, **kwargs)
+            return (new if getattr(thread, "is_held", False) else original)(*args, **kwargs)
 
         patches.set(owner, name, choose if is_method else staticmethod(choose))
 
+    shared = SharedPatches(lambda patches: [replace(patches, *entry) for entry in replacements()])
+
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """Have the replacements in this thread for the length of a block."""
-        was_held = getattr(self._thread, "is_held", False)
-        try:
-            self._thread.is_held = True
-            with self._shared.held():
-                yield
-        finally:
-            self._thread.is_held = was_held
+    def held() -> Iterator[None]:
+        with Patches() as patches, shared.held():
+            patches.set_item(vars(thread), "is_held", True)
+            yield
+
+    return held

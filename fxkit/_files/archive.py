@@ -29,6 +29,7 @@ from fxkit._compat.exporters import loading_numbers, saving_numbers, unpickling_
 from fxkit._errors import FxkitError, first_line
 from fxkit._files import earlier_formats  # noqa: F401  # Its names must exist before a file is read.
 from fxkit._files.writing import replacing
+from fxkit._graph.module import all_nodes
 from fxkit._operators.operator import operator_of
 from fxkit._state import unpickling
 
@@ -107,8 +108,7 @@ def _check_file(file: object, function: str, ability: str, mode: str) -> None:
 
 def _operators_in(module: fx.GraphModule) -> list[Any]:
     """The operators of boxes that are called, or are passed to a higher-order operator."""
-    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
-    used = [value for graph in graphs for n in graph.nodes for value in (n.target, *n.args)]
+    used = [value for node in all_nodes(module) for value in (node.target, *node.args)]
     return list(dict.fromkeys(filter(operator_of, used)))
 
 

@@ -258,6 +258,12 @@ def graph_modules(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     return (part for part in _containers(module) if isinstance(part, fx.GraphModule))
 
 
+def all_nodes(*modules: nn.Module) -> list[fx.Node]:
+    """The nodes of every graph that lies anywhere in some modules, in leaves too."""
+    parts = (part for module in modules for part in module.modules())
+    return [node for part in parts if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
+
+
 def _containers(module: fx.GraphModule) -> list[nn.Module]:
     """The modules below ``module`` that are no leaves and lie in none."""
     leaves = {

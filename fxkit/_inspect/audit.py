@@ -9,10 +9,9 @@ from __future__ import annotations
 import functools
 import html
 import importlib.util
-import sys
 import textwrap
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -32,6 +31,7 @@ from fxkit._errors import (
     explaining,
     user_line,
 )
+from fxkit._graph.module import all_nodes
 from fxkit._graph.tags import OPAQUE
 from fxkit._inspect.trial import (
     BoxWatcher,
@@ -48,8 +48,6 @@ from fxkit._onnx.capture import BOX_KEY
 from fxkit._onnx.to_onnx import require_extra, to_onnx
 from fxkit._stored import stored
 from fxkit._tracers.tracer import trace
-
-__all__ = ["AuditReport", "AuditRow", "audit"]
 
 
 def audit(
@@ -71,21 +69,9 @@ def audit(
     stages = Stages(Subject(model, checked_args(args), checked_kwargs(kwargs)))
     if not stages.called:
         return AuditReport([])
-    verdicts = {}
-    try:
-        for number, stage in enumerate(STAGES, start=1):
-            _show_progress(f"audit: {stage} ({number} of {len(STAGES)})")
-            verdicts[stage] = stages.verdicts(stage)
-    finally:
-        _show_progress("")
+    verdicts = {stage: stages.verdicts(stage) for stage in STAGES}
     rows = ((box, stage) for box in stages.called for stage in STAGES if box in verdicts[stage])
     return AuditReport([AuditRow(box, stage, *verdicts[stage][box]) for box, stage in rows])
-
-
-def _show_progress(text: str) -> None:
-    """Replace the current line of a terminal."""
-    if sys.stderr.isatty():
-        print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
 
 
 # The result of an audit, as text and as HTML.
@@ -275,7 +261,7 @@ class Stages:
         leaves = [target for target in self._watcher.for_fx_only if isinstance(target, nn.Module)]
         traced = self._trial.capture(lambda *call: trace(*call, leaves=leaves))
         kept = _boxes_in([traced])
-        for node in _nodes([traced]):
+        for node in all_nodes(traced):
             if box_of(node) is None and is_selected(node, OPAQUE):
                 target = fetch_target(node) if node.op == "call_module" else node.target
                 kept.add(derived_name(target))
@@ -378,13 +364,8 @@ class Stages:
         return ("differs", wrong) if wrong else ("kept", "")
 
 
-def _nodes(modules: Iterable[nn.Module]) -> Iterator[fx.Node]:
-    parts = (part for module in modules for part in module.modules())
-    return (node for part in parts if isinstance(part, fx.GraphModule) for node in part.graph.nodes)
-
-
 def _boxes_in(modules: Iterable[nn.Module]) -> set[str]:
-    return {box.name for node in _nodes(modules) if (box := box_of(node))}
+    return {box.name for node in all_nodes(*modules) if (box := box_of(node))}
 
 
 def _reason(error: Exception) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.autograd import gradcheck
 
 from fxkit._boxes.box import Box
@@ -18,7 +18,7 @@ from fxkit._boxes.registry import Registry
 from fxkit._boxes.targets import box_of
 from fxkit._compat.dispatch import functions_wrapped_by_fx, tree_leaves, tree_map_only
 from fxkit._errors import without_warnings
-from fxkit._graph.module import module_of
+from fxkit._graph.module import all_nodes, module_of
 from fxkit._graph.tags import OPAQUE
 from fxkit._lowering.calls import fetch_target, is_selected
 from fxkit._operators.eager import call_eagerly
@@ -197,11 +197,9 @@ class BoxWatcher(torch.overrides.TorchFunctionMode):
 
 def _unlowered_leaves(model: nn.Module) -> Iterator[nn.Module]:
     """The leaves of a traced model that are no boxes."""
-    for owner in model.modules():
-        if isinstance(owner, fx.GraphModule):
-            for node in owner.graph.find_nodes(op="call_module"):
-                if is_selected(node, OPAQUE) and box_of(leaf := fetch_target(node)) is None:
-                    yield leaf
+    calls = (node for node in all_nodes(model) if node.op == "call_module")
+    leaves = (fetch_target(node) for node in calls if is_selected(node, OPAQUE))
+    return (leaf for leaf in leaves if box_of(leaf) is None)
 
 
 # Check a registered backward against finite differences, with PyTorch's `gradcheck`.

@@ -31,7 +31,7 @@ from fxkit._operators.operator import Operator
 from fxkit._operators.plan import GradientPlan, Plan
 from fxkit._operators.tape import Tape
 from fxkit._operators.traces import Halves
-from fxkit._state.isolation import RandomState, TorchGenerators, drawing_again
+from fxkit._state.isolation import RandomState, drawing_again
 
 #: Room for the state of the CPU's generator, which takes 5056 bytes, and those of accelerators.
 _BYTES_FOR_GENERATORS = 8192
@@ -67,7 +67,7 @@ def run_training(operator: Operator, gradient: GradientPlan, operands: Sequence[
     plan, box = operator.plan, operator.box
     residual = empty_residual(plan)
     if plan.purity is Purity.RANDOM:
-        states = torch.cat(TorchGenerators(devices_of(operands)).states)
+        states = torch.cat(RandomState(devices_of(operands), python=False).torch)
         residual[: len(states)] = states
     saved: Tape | Rerun
     if box.recompute or box.kernels:
@@ -262,9 +262,7 @@ def _from_residual(
 
 def _generators_in(residual: Tensor, operands: Sequence[Any]) -> RandomState:
     """The generators as they were when a training overload made this residual."""
-    generators = TorchGenerators(devices_of(operands))
-    sizes = [len(state) for state in generators.states]
-    generators.states = [state.clone() for state in residual[: sum(sizes)].split(sizes)]
-    with drawing_again(RandomState(devices_of(operands))):
-        generators.restore()
-        return RandomState(devices_of(operands))
+    generators = RandomState(devices_of(operands))
+    sizes = [len(state) for state in generators.torch]
+    generators.torch = [state.clone() for state in residual[: sum(sizes)].split(sizes)]
+    return generators

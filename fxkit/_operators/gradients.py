@@ -118,7 +118,7 @@ def _state_gradients(
         generators = RandomState(devices_of(inputs))
         leaves = flatten_result(signature.run_body(inputs))[1]
         wrote = versions != [dispatch.version(inputs[index]) for index in signature.tensors]
-        if wrote or generators.torch_moved() or generators.python_moved():
+        if wrote or generators.has_moved():
             raise refuse()
         return leaves
 

@@ -36,7 +36,7 @@ from fxkit._patch.variants import Mismatch, Variant, as_function, trace_variant
 from fxkit._recognize.patterns import Pattern
 from fxkit._recognize.recognize import Finder
 from fxkit._state.functions import global_names, rebound, surroundings
-from fxkit._state.isolation import TorchGenerators
+from fxkit._state.isolation import RandomState
 from fxkit._state.reads import Reads
 from fxkit._state.thread import this_thread
 
@@ -143,9 +143,8 @@ class Patched:
                 if variant.graph not in observed:
                     observed[variant.graph] = as_function(variant.graph, self.target, _observe)
                 function = functools.partial(_in_module, self.module, observed[variant.graph])
-            generators = (
-                TorchGenerators() if variant.requires_late and self.module.training else None
-            )
+            may_draw = variant.requires_late and self.module.training
+            generators = RandomState(python=False) if may_draw else None
             try:
                 return function(self.target, *args, **kwargs)
             except Mismatch:

@@ -164,20 +164,6 @@ class GraphRecorder:
             self.contexts.leave(options)
             self.clear_caches()
 
-    @contextlib.contextmanager
-    def writing_to(self, graph: fx.Graph) -> Iterator[None]:
-        """Put the nodes of a block into another graph."""
-        before = self.graph, self.contexts
-        self.graph = self.tracer.graph = graph
-        self.contexts = Contexts()
-        self.clear_caches()
-        try:
-            yield
-        finally:
-            self.graph, self.contexts = before
-            self.tracer.graph = self.graph
-            self.clear_caches()
-
     # Guards.
 
     def guard(

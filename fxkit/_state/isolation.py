@@ -12,6 +12,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, TextIO
 
 import torch
@@ -22,55 +23,49 @@ from fxkit._compat.watching import without_torch_function
 from fxkit._state.thread import this_thread, thread_state
 
 
-class TorchGenerators:
-    """PyTorch's global generators at one moment: the CPU's, and those of some accelerators."""
-
-    def __init__(self, devices: Iterable[torch.device] | None = None) -> None:
-        """With ``devices=None``, those of all devices that the process has begun to use."""
-        chosen = _devices_in_use() if devices is None else devices
-        self._devices = list({device for device in chosen if device.type not in ("cpu", "meta")})
-        with without_modes():
-            self.states = [torch.get_rng_state()] + [
-                torch.get_device_module(device).get_rng_state(device) for device in self._devices
-            ]
-
-    def restore(self) -> None:
-        with without_modes():
-            torch.set_rng_state(self.states[0])
-            for device, state in zip(self._devices, self.states[1:], strict=True):
-                torch.get_device_module(device).set_rng_state(state, device)
-
-    def moved(self) -> bool:
-        now = TorchGenerators(self._devices)
-        with without_modes():
-            return not all(map(torch.equal, self.states, now.states))
-
-
 class RandomState:
     """The global generators of PyTorch, Python and NumPy at one moment."""
 
-    def __init__(self, devices: Iterable[torch.device] | None = None) -> None:
-        """``devices`` are as for ``TorchGenerators``. A rerun passes those of its operands."""
-        self.devices = None if devices is None else list(devices)
-        self._torch, self._python = TorchGenerators(self.devices), random.getstate()
-        numpy = sys.modules.get("numpy.random")
-        self._numpy = numpy and numpy.get_state(legacy=False)
+    def __init__(self, devices: Iterable[torch.device] | None = None, python: bool = True) -> None:
+        """Save those of the CPU and of ``devices``, or of all devices that the process uses."""
+        chosen = _devices_in_use() if devices is None else devices
+        self.devices = list({device for device in chosen if device.type not in ("cpu", "meta")})
+        with without_modes():
+            self.torch = [torch.get_rng_state()] + [
+                torch.get_device_module(device).get_rng_state(device) for device in self.devices
+            ]
+        self.python = {name: _state_of(name) for name in _python_generators() if python}
 
     def restore(self) -> None:
-        self._torch.restore()
-        random.setstate(self._python)
-        if self._numpy:
-            sys.modules["numpy.random"].set_state(self._numpy)
+        with without_modes():
+            torch.set_rng_state(self.torch[0])
+            for device, state in zip(self.devices, self.torch[1:], strict=True):
+                torch.get_device_module(device).set_rng_state(state, device)
+        for name, state in self.python.items():
+            _set_state(name, state)
 
-    def torch_moved(self) -> bool:
-        """Whether PyTorch has drawn a number since."""
-        return self._torch.moved()
+    def has_moved(self) -> bool:
+        """Whether a number has been drawn since."""
+        now = RandomState(self.devices)
+        is_python_same = self.python.items() <= now.python.items()
+        with without_modes():
+            return not is_python_same or not all(map(torch.equal, self.torch, now.torch))
 
-    def python_moved(self) -> bool:
-        """Whether Python or NumPy has drawn a number since."""
-        now = RandomState(())
-        numpy_moved = bool(self._numpy) and pickle.dumps(self._numpy) != pickle.dumps(now._numpy)
-        return numpy_moved or self._python != now._python
+
+def _python_generators() -> list[str]:
+    """The modules that have a global generator, as far as they are imported."""
+    return [name for name in ("random", "numpy.random") if name in sys.modules]
+
+
+def _state_of(name: str) -> Any:
+    """The state of such a module's generator, in a form that ``==`` compares."""
+    module = sys.modules[name]
+    return random.getstate() if module is random else pickle.dumps(module.get_state(legacy=False))
+
+
+def _set_state(name: str, state: Any) -> None:
+    module = sys.modules[name]
+    random.setstate(state) if module is random else module.set_state(pickle.loads(state))
 
 
 def _devices_in_use() -> list[torch.device]:
@@ -164,17 +159,13 @@ class Draws:
         self.thread = threading.get_ident()
         self.has_company = threading.active_count() > 1
         with without_torch_function():
-            self._torch = _Generator(_torch_state, TorchGenerators().restore)
+            self._torch = _Generator(_torch_state, RandomState(python=False).restore)
         #: The states that this run has had. Forking a generator comes back to one of them.
         self._our_states = {_torch_state()} if self.has_company else set()
-        rewind = functools.partial(random.setstate, random.getstate())
-        self.by_module = {"random": _Generator(random.getstate, rewind)}
-        if numpy := sys.modules.get("numpy.random"):
-            read, rewind = numpy.get_state, numpy.set_state
-            self.by_module["numpy.random"] = _Generator(
-                lambda: pickle.dumps(read(legacy=False)),
-                functools.partial(rewind, read(legacy=False)),
-            )
+        self.by_module = {
+            name: _Generator(partial(_state_of, name), partial(_set_state, name, _state_of(name)))
+            for name in _python_generators()
+        }
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -225,7 +216,7 @@ class Draws:
 
 def _torch_state() -> int:
     with without_torch_function(), without_modes():
-        return hash(tuple(map(_bytes_of, TorchGenerators().states)))
+        return hash(tuple(map(_bytes_of, RandomState(python=False).torch)))
 
 
 def _bytes_of(state: torch.Tensor) -> bytes:
@@ -269,8 +260,8 @@ class _ReportingModule(types.ModuleType):
 
 
 def _make_modules_report(patches: Patches) -> None:
-    for module in filter(None, map(sys.modules.get, ("random", "numpy.random"))):
-        patches.set(module, "__class__", _ReportingModule)
+    for name in _python_generators():
+        patches.set(sys.modules[name], "__class__", _ReportingModule)
 
 
 _reporting_modules = SharedPatches(_make_modules_report)

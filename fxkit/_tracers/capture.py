@@ -6,7 +6,6 @@ import builtins
 import contextlib
 import functools
 import inspect
-import itertools
 import traceback
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -18,11 +17,10 @@ from torch import fx, nn
 from fxkit._boxes.registry import Registry
 from fxkit._compat import tracing
 from fxkit._errors import TraceError
-from fxkit._graph import runtime
 from fxkit._recording import functions, patches
 from fxkit._recording.call_stack import Names
 from fxkit._recording.functions import ModelFunctions
-from fxkit._recording.listener import active, recording
+from fxkit._recording.listener import active
 from fxkit._recording.recorder import GraphRecorder
 from fxkit._state.dry_run import DryRun
 from fxkit._state.functions import cell_value, global_names
@@ -132,7 +130,10 @@ def checked_root(root: Any, method: str) -> Root:
         what = f"the class {root.__name__}" if isinstance(root, type) else repr(root)
         raise TraceError(f"Only a module or a function can be traced, and this is {what}.")
     if tracing.is_script_module(root):
-        return Root(*plain_form_of(root), is_module_call=False)
+        raise TraceError(
+            "The model is TorchScript, which no tracer can look into. Trace the module that it was "
+            "made from, or a module that calls it, in which it is one node."
+        )
     if isinstance(root, nn.Module):
         if isinstance(root, fx.GraphModule):
             tracing.force_recompile(root)
@@ -197,67 +198,6 @@ def _first_line(function: Callable[..., Any]) -> str:
         return f"  In {function!r}"
     summary = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
     return traceback.format_list([summary])[0].rstrip()
-
-
-# Trace a model that is itself TorchScript, which no tracer can look into.
-#
-# The graph is one call of it. That graph lives on a plain module with the same children, parameters
-# and buffers, so that it has the model's `state_dict` keys:
-#
-#     script.training = self.training
-#     guard(self.weight is script.weight)   # `to()` may have replaced one of the two.
-#     return script(x)
-
-
-_NOT_SHARED = (
-    "The graph calls a TorchScript model whose tensors it no longer shares. Move that "
-    "model, and trace it again."
-)
-
-
-def plain_form_of(script: Any) -> tuple[nn.Module, Callable[..., Any]]:
-    """The module for the graph to live on, and the function to trace."""
-    holder, saved = nn.Module().train(script.training), script.state_dict()
-    for name, parameter in script.named_parameters(recurse=False):
-        holder._parameters[name] = parameter
-    for name, buffer in script.named_buffers(recurse=False):
-        holder.register_buffer(name, buffer, persistent=name in saved)
-    holder._modules.update(script.named_children())
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if listener := recording():
-            with listener.recorder.paused():
-                _tie_together(listener.recorder, holder, script)
-        return script(*args, **kwargs)
-
-    vars(call)["__signature__"] = _signature_of(script)
-    return holder, call
-
-
-def _signature_of(script: Any) -> inspect.Signature:
-    parameter = inspect.Parameter
-    return inspect.Signature(
-        [
-            parameter(
-                argument.name,
-                parameter.KEYWORD_ONLY if argument.kwarg_only else parameter.POSITIONAL_OR_KEYWORD,
-                default=argument.default_value if argument.has_default_value() else parameter.empty,
-            )
-            for argument in script.forward.schema.arguments[1:]
-        ]
-    )
-
-
-def _tie_together(recorder: GraphRecorder, holder: nn.Module, script: nn.Module) -> None:
-    """Guard the holder's own tensors, which ``to()`` may replace, and one of its children's."""
-    node = recorder.constant(script).node
-    recorder.add(runtime.store, node, "training", recorder.attribute("training"))
-    every = (name for name, _ in (*holder.named_parameters(), *holder.named_buffers()))
-    nested = itertools.islice((name for name in every if "." in name), 1)
-    for name in (*holder._parameters, *holder._buffers, *nested):
-        read = functools.partial(recorder.helper, getattr)
-        theirs = functools.reduce(read, name.split("."), node)
-        recorder.guard(recorder.attribute(name), "identity", theirs, stays=True, fix=_NOT_SHARED)
 
 
 # `train()`, `eval()` and the grad mode: which a model asks about, and its flags in each.

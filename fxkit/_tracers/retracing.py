@@ -159,23 +159,10 @@ class Retracer:
                     recorder.add(check, *recorder.convert(args), **kwargs)
 
     def _pick(self, condition: Any, first: Subgraph, second: Subgraph, *operands: Any) -> Any:
-        if not isinstance(condition, fx.Proxy):
-            return self.call(first if condition else second, *operands)
-        args = condition, self._path(first), self._path(second), *operands
-        return self._listener.call_opaque("call_function", runtime.pick, args, {})
-
-    def _path(self, path: Subgraph) -> fx.Proxy:
-        """Trace a path symbolically, into a graph of its own."""
-        recorder, tracer, graph = self._recorder, self._recorder.tracer, fx.Graph()
-        with recorder.writing_to(graph):
-            inputs = [
-                tracer.create_proxy("placeholder", node.target, (), {})
-                for node in path.graph.find_nodes(op="placeholder")
-            ]
-            result = self.run(path, inputs)
-            with recorder.paused():
-                tracer.create_node("output", "output", (tracer.create_arg(result),), {})
-        return tracer.proxy(recorder.attribute(self._capture.editor.add_subgraph("path", graph)))
+        if isinstance(condition, fx.Proxy):
+            what = "This graph picks one of two paths by its inputs."
+            raise self._recorder.refuse(what, "Trace it with an example for each path.")
+        return self.call(first if condition else second, *operands)
 
 
 def _with_values(value: Any, values: dict[fx.Node, Any]) -> Any:

@@ -193,11 +193,11 @@ class DrawWatch:
     """Tells, each time that it is called, whether Python's or NumPy's generator has moved since."""
 
     def __init__(self) -> None:
-        self._state = RandomState()
+        self._state = RandomState(()).python
 
     def __call__(self) -> bool:
-        before, self._state = self._state, RandomState()
-        return before.python_moved()
+        before, self._state = self._state, RandomState(()).python
+        return any(self._state[name] != state for name, state in before.items())
 
 
 # Find out whether traced code makes a change, or a leaf or a box, and on which line.
