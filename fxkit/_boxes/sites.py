@@ -57,9 +57,8 @@ class Site:
         is_function = isinstance(target, types.FunctionType | types.BuiltinFunctionType)
         #: The target is one of PyTorch's own functions, which PyTorch also calls for itself.
         self.is_pytorchs = is_function and built_ins.is_pytorchs(target)
-        #: The box of the latest enabled registry.
-        self.enabled: Box[..., Any] | None = None
-        self.enabled_boxes: list[Box[..., Any]] = []
+        #: The boxes of the enabled registries. The last counts.
+        self.enabled: list[Box[..., Any]] = []
         self.holders = 0
         self.patches = Patches()
         #: The ``apply`` that a class had of its own, if any.
@@ -75,11 +74,11 @@ class Site:
         if registry is not None and self.target in registry:
             return registry[self.target]
         below = self.body if isinstance(self.body, Box) else mark_on(self.body)
-        return self.enabled or (below if isinstance(below, Box) else None)
+        return self.enabled[-1] if self.enabled else below if isinstance(below, Box) else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return (self.body if self.enabled is None else self.enabled)(*args, **kwargs)
+            return (self.enabled[-1] if self.enabled else self.body)(*args, **kwargs)
         box = self.box()
         if box is None or (self.is_pytorchs and _is_pytorchs_own_call(box)):
             return self.body(*args, **kwargs)
@@ -217,8 +216,7 @@ def intercepted(target: Any, box: Box[..., Any] | None) -> Iterator[None]:
                 raise
         site.holders += 1
         if box is not None:
-            site.enabled_boxes.append(box)
-            site.enabled = box
+            site.enabled.append(box)
     try:
         is_built_in = built_ins.is_built_in(target)
         with built_ins.diverting_in_this_thread() if is_built_in else contextlib.nullcontext():
@@ -226,8 +224,7 @@ def intercepted(target: Any, box: Box[..., Any] | None) -> Iterator[None]:
     finally:
         with _lock:
             if box is not None:
-                site.enabled_boxes.remove(box)
-                site.enabled = site.enabled_boxes[-1] if site.enabled_boxes else None
+                site.enabled.remove(box)
             site.holders -= 1
             if not site.holders:
                 site.patches.close()

@@ -27,7 +27,7 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxkit._compat.dispatch import storage_id
-from fxkit._compat.patching import thread_patches
+from fxkit._compat.patching import Patches, thread_patches
 from fxkit._compat.tracing import checkpoint_generator
 
 
@@ -106,7 +106,7 @@ def joint_graph(
         stack.enter_context(torch.enable_grad())
         stack.enter_context(fx.traceback.preserve_node_meta())
         stack.enter_context(torch._guards.tracing(torch._guards.TracingContext(mode)))
-        stack.enter_context(torch.compiler._compile_session_context())
+        stack.enter_context(Patches()).set(torch.compiler, "_is_compiling_flag", True)
         traced = aot_export_joint_with_descriptors(
             stack, module, tuple(inputs), decompositions=decompositions
         ).graph_module

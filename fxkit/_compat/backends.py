@@ -153,16 +153,19 @@ def finish_reads_before_writes(op: OpOverload) -> None:
 
     This can go once ``FallbackKernel`` marks its writes before it takes its place in the order.
     """
-    from torch._inductor.lowering import user_lowerings
+    from torch._inductor import lowering
     from torch._inductor.virtualized import V
 
     written = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
 
-    def before_the_usual_lowering(*args: Any, **kwargs: Any) -> None:
+    def after_the_reads(*args: Any, **kwargs: Any) -> Any:
         named = named_arguments(op, args, kwargs)
         for buffer in tree_leaves([named[name] for name in written]):
             if name := buffer.maybe_get_name():
                 V.graph.mark_buffer_mutated(name)
+        return lowering.fallback_handler(op)(*args, **kwargs)
 
-    user_lowerings[op] = before_the_usual_lowering
+    layout = lowering.get_layout_constraint_tag(op)
+    lowering.make_fallback(op, lowering.tag_to_layout_constraint(layout), warn=False)
+    lowering.lowerings[op] = after_the_reads
     salt_compile_caches("fxkit reads before writes", "finished")

@@ -38,6 +38,10 @@ Site = Any
 _sites: dict[Any, Site] = {}
 #: Each function whose calls the mode diverts, and what it calls in its place.
 _replacements: list[tuple[Any, Callable[..., Any]]] = []
+#: With these globals, a function of PyTorch's does not hand its call to a mode.
+_NO_OVERRIDES: dict[int | str, Any] = dict.fromkeys(
+    ("has_torch_function", "has_torch_function_unary"), lambda tensors: False
+)
 _NOTHING = contextlib.nullcontext()
 
 
@@ -102,7 +106,7 @@ class _Diverting(torch.overrides.TorchFunctionMode):
                 return replacement(*args, **(kwargs or {}))
         if not torch.compiler.is_dynamo_compiling() and _starts_eager_backward(func, types):
             with self:  # A checkpoint runs the model's code again in there.
-                return torch.overrides.redispatch_function(func, types, args, kwargs or {})
+                return rebound(func, _NO_OVERRIDES)(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 

@@ -257,7 +257,7 @@ class _ChoosingReplacer(Replacer):
         boxed = sorted(_ancestors(values, inputs))
         for path in (
             outline(boxed, inputs, values),
-            outline(region.nodes, region.inputs, region.results),
+            outline(region.nodes, inputs, region.results),
         ):
             name = fresh_name("_site", lambda name: hasattr(self._owner, name), numbered=True)
             vars(self._owner)[name] = subgraph_of(vars(self._owner)[ROOT], path.graph, name)

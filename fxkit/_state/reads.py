@@ -28,6 +28,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from fxkit._compat.bytecode import steps
 from fxkit._compat.modules import CALL_HOOKS, CHILDREN, MEMBERS, NO_HOOKS, PARAMETERS
 from fxkit._compat.monitoring import CallMonitor
 from fxkit._compat.patching import ABSENT
@@ -56,6 +57,7 @@ _COMPUTING_MODULES = frozenset(
 )
 #: Code with one of these names may read any attribute of an object.
 _READS_ALL = frozenset({"vars", "__dict__", "asdict", "astuple", "to_dict"})
+_WIRING = ("fxkit._boxes", "fxkit._operators", "fxkit._graph", "torch.distributed")
 _SMALL_ARRAY_BYTES = 4096
 
 
@@ -177,30 +179,36 @@ class Reads:
         return not self._is_bookkeeping(_resolved(now), is_new=before is ABSENT)
 
     def _is_bookkeeping(self, value: Any, is_new: bool) -> bool:
-        """Whether a value only makes a box, patches or shards a module, or has run as a library's hook."""
+        """Whether a new value leaves the results as they were.
+
+        It may make a box, patch or shard a module, or be a library's hook that has run already. A
+        function that only raises, as one that retires a ``forward`` does, has no result to miss.
+        """
         function = getattr(value, "func", None) or getattr(value, "__func__", value)
         code = getattr(function, "__code__", None)
         if not isinstance(code, types.CodeType):
             return str(getattr(value, "__module__", "")).startswith("fxkit._patch")
-        home = function.__globals__.get("__name__", "")
         has_run = is_new and code in (self.ran or ()) and is_installed(code.co_filename)
-        return has_run or home.startswith(
-            ("fxkit._boxes", "fxkit._operators", "fxkit._graph", "torch.distributed")
-        )
+        is_wiring = function.__globals__.get("__name__", "").startswith(_WIRING)
+        is_retired = not is_new and all(step.name != "RETURN_VALUE" for step in steps(code))
+        return has_run or is_wiring or is_retired
 
     def keys_read(self, value: Any, names: Any) -> list[Any]:
         """Those of the names in an object, a class or a Python module that the code has read."""
         is_module = isinstance(value, nn.Module)
         if self.ran is None or (self._reads_all and not is_module and not _is_namespace(value)):
             return [name for name in names if name not in NO_HOOKS]
-        spelled = _names_in_stock_layers(value.__class__) if is_module else ()
+        spelled = _names_in_stock_layers(type(value)) if is_module else ()  # type: ignore[arg-type]
         stems = () if _is_namespace(value) else self._stems
         return [
             name
             for name, held in list(names.items())
             if (name in self._names and not name.startswith("__"))
             or name in spelled
-            or (type(held) is types.FunctionType and held.__code__ in self.ran)
+            or (
+                type(held) is types.FunctionType
+                and (held.__code__ in self.ran or name == "forward")
+            )
             or (name not in NO_HOOKS and name.startswith(stems))
         ]
 
@@ -345,7 +353,8 @@ class _Snapshot:
         return False
 
     def _open_object(self, position: int, value: Any) -> bool:
-        kind, count = type(value), len(self._steps)
+        kind: Any = type(value)
+        count = len(self._steps)
         if issubclass(kind, dict):
             self._step(position, _itself, list(value))
             way = self._ways[position]
