@@ -41,7 +41,7 @@ class _Emit(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, anchor: Tensor, tensors: list[Tensor], on_backward: Callable[[], Exception] | None
+        ctx: Any, tensors: list[Tensor], on_backward: Callable[[], Exception] | None, *anchors: Any
     ) -> tuple[Tensor, ...]:
         ctx.on_backward = on_backward
         ctx.set_materialize_grads(False)
@@ -51,7 +51,7 @@ class _Emit(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         if ctx.on_backward is not None:
             raise ctx.on_backward()
-        return None, None, None
+        return (None,) * len(ctx.needs_input_grad)
 
 
 def differentiable_aliases(
@@ -67,7 +67,9 @@ def differentiable_aliases(
     if not needs:
         return aliases, {}
     anchor = torch.empty(0, device="cpu", requires_grad=True)
-    sources = _Emit.apply(anchor, [aliases[index] for index in needs], on_backward)
+    # `autograd.grad` visits only what leads to the tensors that it is asked about.
+    originals = [values[index] for index in needs if on_backward and values[index].requires_grad]
+    sources = _Emit.apply([aliases[index] for index in needs], on_backward, anchor, *originals)
     edge, edges = get_gradient_edge(sources[0]), {}
     for position, (index, source) in enumerate(zip(needs, sources, strict=True)):
         aliases[index], edges[index] = source, edge._replace(output_nr=position)

@@ -26,7 +26,7 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxkit._compat.bytecode import steps
 from fxkit._compat.modules import CALL_HOOKS, CHILDREN, MEMBERS, NO_HOOKS, PARAMETERS
@@ -386,6 +386,9 @@ class _Snapshot:
         has_hooks = reads._hooks or id(module) not in self._root_ids
         tables = [*MEMBERS, *(CALL_HOOKS if has_hooks else ())]
         skipped = {*MEMBERS, *CALL_HOOKS, *(() if reads.ran is None else ["training"])}
+        is_graph = isinstance(getattr(state.get("forward"), "__self__", None), fx.GraphModule)
+        if is_graph and id(module) in self._root_ids:  # As after `model.forward = traced.forward`.
+            skipped.add("forward")
         self._empty += [state[name] for name in tables if not state[name]]
         for name in tables:
             self.values[(*self._ways[position], name)] = dict
