@@ -10,7 +10,7 @@ import itertools
 import sys
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from speed import Block, blocks, store_row, writer
@@ -100,9 +100,47 @@ def copies() -> list[tuple[str, float, float]]:
     ]
 
 
+def chunked_loss() -> list[tuple[str, float, float]]:
+    """A step of a Llama with a vocabulary of 50,000, on 2,048 tokens, whose loss is patched."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def loss(hidden: Tensor, weight: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
+        logits = (hidden @ weight.T).float().flatten(0, -2)
+        return nn.functional.cross_entropy(logits, labels, reduction=reduction)
+
+    box = fxkit.wrap(lambda hidden, weight, labels: loss(hidden, weight, labels))
+
+    def shares(hidden: Tensor, weight: Tensor, labels: Tensor) -> Iterator[Tensor]:
+        for part, wanted in zip(hidden.flatten(0, 1).split(128), labels.split(128), strict=True):
+            yield loss(part, weight, wanted, "sum") / (labels != -100).sum()
+
+    @box.register_backward
+    def _(grad: Tensor, hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Any, ...]:
+        hidden, weight = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
+        with torch.enable_grad():
+            for share in shares(hidden, weight, labels):
+                share.backward(grad, retain_graph=True)
+        return hidden.grad, weight.grad, None
+
+    box.register_kernel("cpu")(lambda hidden, weight, labels: sum(shares(hidden, weight, labels)))
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, vocab_size=50_000, **sizes))
+    tokens = torch.randint(50_000, (4, 512))
+
+    def step() -> None:
+        torch.autograd.grad(model(tokens, labels=tokens).loss, list(model.parameters()))
+
+    before = max(allocations(step))
+    fxkit.patch(model, box, (tokens[:2, :8],), {"labels": tokens[:2, :8]}, drop="logits")
+    step()
+    after, logits = max(allocations(step)), tokens.numel() * 50_000 * 4
+    print(f"chunked loss: peak {before / 1e6:.0f} MB before, {after / 1e6:.0f} MB after")
+    return [("peak with a chunked loss, by the peak less the logits", after / (before - logits), 1)]
+
+
 def main() -> int:
     warnings.simplefilter("ignore")
-    rows = [*peaks(), *growth(), *copies(), *survivors()]
+    rows = [*peaks(), *growth(), *copies(), *chunked_loss(), *survivors()]
     for name, found, goal in rows:
         print(f"{name:48} {found:6.2f}  goal {goal}")
     return int(any(found > goal for _, found, goal in rows))

@@ -6,17 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from common import require_download
 
 TUTORIALS = sorted((Path(__file__).parents[1] / "tutorials").glob("*.py"))
-
-
-def require_download(name):
-    import huggingface_hub
-
-    try:
-        huggingface_hub.hf_hub_download(name, "config.json", force_download=True)
-    except Exception as error:  # Each HTTP client has its own.
-        pytest.skip(f"cannot download {name}: {type(error).__name__}")
 
 
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)

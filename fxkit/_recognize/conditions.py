@@ -130,7 +130,8 @@ def trial_examples(region: Region, comfortable: int = _COMFORTABLE) -> list[Any]
         if can_change and count_elements(examples) > comfortable:
             examples = resized(leading)
     for size, reads in sorted(_by_size(examples).items(), reverse=True):
-        if size > _MODEST and size not in spelled and count_elements(examples) > _UNCOMFORTABLE:
+        most = _UNCOMFORTABLE if size > _MODEST else 4 * _UNCOMFORTABLE
+        if size > 8 and size not in region.numbers and count_elements(examples) > most:
             examples = resized(reads)
     return examples
 

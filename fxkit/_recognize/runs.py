@@ -37,6 +37,9 @@ class Unbound(BaseException):
     last: Any = None
 
 
+_LARGEST_RESULT = 2**25
+
+
 class _OperatorFacts(NamedTuple):
     #: Without the namespace, the overload, and the underscore of an operator that works in place.
     name: str
@@ -140,6 +143,7 @@ class WatchedCall:
         if facts.is_view:
             return operator(*args, **kwargs)
 
+        _check_size_of_result(operator, args, kwargs)
         draws = facts.may_draw and call_draws(operator, args, kwargs)
         self._note(operator, facts, args, kwargs, draws)
         if kwargs.get("device") is not None:
@@ -208,6 +212,15 @@ class WatchedCall:
             if arg == getattr(_DOUBLE, limit):
                 return getattr(torch.finfo(self._stands_for), limit)
         return arg
+
+
+def _check_size_of_result(operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Tensors that were not meant for some code may broadcast to more than any memory holds."""
+    sizes = [arg.numel() for arg in args if type(arg) is Tensor]
+    if len(sizes) > 1 and math.prod(sorted(sizes)[-2:]) > _LARGEST_RESULT:
+        on_meta = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), args)
+        if any(t.numel() > _LARGEST_RESULT for t in tensors_in(operator(*on_meta, **kwargs))):
+            raise Unsuitable("gives too large a result")
 
 
 def _limits_in(named: dict[str, Any]) -> Iterator[int]:
