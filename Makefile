@@ -18,7 +18,7 @@ test: $(VENV)/.test
 
 gpu: $(VENV)/.test
 	$(BIN)/python -m pytest -ra tests/gpu
-	$(BIN)/python benchmarks/gpu/speed.py
+	$(BIN)/python benchmarks/gpu/llama.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

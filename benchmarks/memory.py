@@ -11,6 +11,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from speed import Block, blocks, store_row, writer

@@ -106,7 +106,10 @@ def joint_graph(
         stack.enter_context(torch.enable_grad())
         stack.enter_context(fx.traceback.preserve_node_meta())
         stack.enter_context(torch._guards.tracing(torch._guards.TracingContext(mode)))
-        stack.enter_context(Patches()).set(torch.compiler, "_is_compiling_flag", True)
+        if hasattr(torch.compiler, "_compile_session_context"):
+            stack.enter_context(torch.compiler._compile_session_context())
+        else:
+            stack.enter_context(Patches()).set(torch.compiler, "_is_compiling_flag", True)
         traced = aot_export_joint_with_descriptors(
             stack, module, tuple(inputs), decompositions=decompositions
         ).graph_module

@@ -180,5 +180,6 @@ def unpickling_with(module: Any) -> contextlib.AbstractContextManager[None]:
         raise ValueError("it holds compiled code or TorchScript")
 
     readers = [(torch, "load", load), (pickle, "loads", module.loads)]
-    refused = [(torch.jit, "load", refuse), (_package, "_load_aoti", refuse)]
+    loaders = (torch.jit, "load"), (_package, "_load_aoti")
+    refused = [(owner, name, refuse) for owner, name in loaders if hasattr(owner, name)]
     return thread_patches(lambda: [*readers, *refused])()

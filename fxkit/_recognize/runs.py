@@ -37,7 +37,10 @@ class Unbound(BaseException):
     last: Any = None
 
 
+#: No operator of a trial gives more elements than this.
 _LARGEST_RESULT = 2**25
+#: How the names of the parameters begin whose integers no size is compared with.
+_NO_LIMITS = ("dim", "size", "shape", "normalized_shape", "ignore", "reduction")
 
 
 class _OperatorFacts(NamedTuple):
@@ -228,18 +231,9 @@ def _limits_in(named: dict[str, Any]) -> Iterator[int]:
     is_on_floats = any(tensor.is_floating_point() for tensor in tensors_in(named))
     for name, value in named.items():
         is_operand = is_on_floats and name in ("self", "other", "exponent", "value", "min", "max")
-        if not is_operand and not name.startswith(("dim", "size", "shape", "ignore", "reduction")):
-            numbers = (
-                n
-                for n in tree_leaves(value)
-                if type(n) is int
-                or (
-                    type(n) is float
-                    and not is_on_floats
-                    and math.isfinite(n)
-                    and name != "fill_value"
-                )
-            )
+        if not is_operand and not name.startswith(_NO_LIMITS):
+            kinds = (int,) if is_on_floats or name == "fill_value" else (int, float)
+            numbers = (n for n in tree_leaves(value) if type(n) in kinds and math.isfinite(n))
             yield from (abs(int(number)) for number in numbers)
 
 

@@ -1,7 +1,7 @@
 """A Llama's training step and decoding step on a GPU, with boxes and without.
 
-    python speed.py           # every way
-    python speed.py decode    # those whose name contains "decode"
+    python llama.py           # every way
+    python llama.py decode    # those whose name contains "decode"
 
 Each way compiles in a process of its own, side by side. Then they are timed one at a time.
 """
@@ -41,7 +41,7 @@ def llama(layers: int) -> nn.Module:
 
 def norm_by_hand() -> None:
     """What a kernel author writes today: two operators, two fakes, a formula and a patch."""
-    import kernels
+    import triton_kernels as kernels
 
     forward = torch.library.custom_op("hand::norm", kernels.rms_norm_forward, mutates_args=())
     backward = torch.library.custom_op(
@@ -62,7 +62,7 @@ def norm_by_hand() -> None:
 
 def norm_recognized(mode: str | None) -> dict[str, Any]:
     """The same kernels through fxkit, with no class named."""
-    import kernels
+    import triton_kernels as kernels
 
     @fxkit.wrap(name="chip::rms_norm")
     def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
