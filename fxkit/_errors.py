@@ -186,7 +186,7 @@ def check_node(function: str, node: object) -> None:
 
 @contextlib.contextmanager
 def explaining(kind: type[FxkitError], what: str, fix: str = "") -> Iterator[None]:
-    """Turn any other error in a block into one that says what failed, on which line, and the fix."""
+    """Turn any other error in a block into one that names what failed, the line and the fix."""
     try:
         yield
     except FxkitError:

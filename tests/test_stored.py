@@ -62,6 +62,11 @@ if VERSION > 1:
     scaled, turned = pickle.loads((folder / "operators.pickle").read_bytes())
     assert_close(scaled(example(), every_name.WEIGHT), example() * every_name.WEIGHT)
     assert_close(turned(example()), example().cos())
+
+if VERSION > 2:
+    heat, joint = pickle.loads((folder / "since_3.pickle").read_bytes())
+    assert_close(heat(example(), torch.tensor(4.0, dtype=torch.float64)), example() / 4)
+    assert_close(joint(example()), (example().sin().sum(), example().cos()))
 """
 
 

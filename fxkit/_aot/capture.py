@@ -47,6 +47,7 @@ from fxkit._errors import (
     is_user_file,
     user_line,
 )
+from fxkit._graph.shared_state import SHARED_STATE, SharedState, Watched
 from fxkit._lowering.calls import call_node_by_node
 from fxkit._operators.metadata import current_autocast
 from fxkit._operators.tree import (
@@ -59,6 +60,7 @@ from fxkit._operators.tree import (
 )
 from fxkit._state.changes import Change
 from fxkit._state.dry_run import dry_run
+from fxkit._state.reads import CodeThatRan, Reads
 from fxkit._tracers.judge import lost_notes, lost_state
 
 
@@ -116,8 +118,9 @@ def aot_graphs(
         inputs = [_dense_fake(mode, tensor) for tensor in inputs]
         fakes = [*(_fake(mode, tensor) for tensor in state.values()), *inputs]
         # This watch is for backward. Each run of forward has one of its own.
-        with watching_effects(function.changes, model, args, kwargs):
-            joint = aot.joint_graph(function, mode, fakes, dict(decompositions or {}) or None)
+        with watching_effects(function, model, args, kwargs):
+            table, ran = dict(decompositions or {}) or None, CodeThatRan()
+            joint = ran.call(lambda: aot.joint_graph(function, mode, fakes, table))
 
     for change in lost_notes(function.changes, model, args, kwargs):
         raise lost_state(change.name)
@@ -141,11 +144,21 @@ def aot_graphs(
         result_count=len(joint.outputs) - len(function.rebound),
         written=[*function.rebound, *joint.written],
         gradients=list(joint.gradients),
+        shared=_shared_state(model, module, ran, function.ignored),
     )
     parameters = dict(module.named_parameters())
     labels = [("parameter" if name in parameters else "buffer", name) for name in state]
     labels += [("input", name) for name in given.names]
     return AotGraphs(*split(joint, labels, function.loss), convention)
+
+
+def _shared_state(
+    model: object, module: nn.Module, ran: CodeThatRan, ignored: set[tuple[int, Any]]
+) -> SharedState:
+    """The check of what the model has read, with those of the captured graphs among its parts."""
+    inner = (vars(part).get(SHARED_STATE) for part in module.modules())
+    watched = Watched([model], Reads([model], ran, ignored=ignored), "call aot_graphs")
+    return SharedState((watched, *(w for state in inner if state for w in state.watched)))
 
 
 def _owner_of(model: object) -> nn.Module | None:
@@ -218,6 +231,8 @@ class FunctionalModel:
         self._inputs, self._loss_index = inputs, loss_index
         #: What the calls have done to Python state.
         self.changes: list[Change] = []
+        #: The addresses of that state, and of the tensors that each step fetches anew.
+        self.ignored = {(id(table), name) for table, name, _ in self._slots}
         #: The structure of the model's result, and the position of the loss among its leaves.
         self.result: Tree = SINGLE
         self.loss = 0
@@ -229,7 +244,7 @@ class FunctionalModel:
         traced = dict(zip(map(id, self._state.values()), old_state, strict=True))
         args, kwargs = self._inputs.build(UnflattenContext(inputs))
         # `torch.func.functional_call` fails to put back a module that has two names.
-        with watching_effects(self.changes, self._model, args, kwargs), Patches() as patches:
+        with watching_effects(self, self._model, args, kwargs), Patches() as patches:
             for table, name, tensor in self._slots:
                 patches.set_item(table, name, traced[id(tensor)])
             with _TracingMode(traced, sys._getframe()):
@@ -365,8 +380,8 @@ FIX = "make that code a box, with fxkit.wrap or a Registry, or pass fxkit.trace(
 
 
 @contextlib.contextmanager
-def watching_effects(changes: list[Change], *roots: object) -> Iterator[None]:
-    """A dry run that refuses prints and draws, and adds its changes of Python state to a list."""
+def watching_effects(function: FunctionalModel, *roots: object) -> Iterator[None]:
+    """A dry run that refuses prints and draws, and notes its changes of Python state."""
     with dry_run(*roots, on_fakes=True) as run:
         yield
         if line := run.printed.strip().partition("\n")[0]:
@@ -382,4 +397,5 @@ def watching_effects(changes: list[Change], *roots: object) -> Iterator[None]:
                 "The model seeds PyTorch's generator, which its graphs would not. Seed it "
                 "before each step instead."
             )
-        changes += run.changes()
+        function.changes += run.changes()
+    function.ignored |= run.undone

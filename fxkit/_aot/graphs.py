@@ -15,6 +15,7 @@ from fxkit._compat.dispatch import has_gradient_hooks, overlap, storage_id, tree
 from fxkit._errors import FxkitError, GuardError, explaining
 from fxkit._graph.module import GraphModule
 from fxkit._graph.outline import free_variables, outline
+from fxkit._graph.shared_state import SharedState
 from fxkit._late_bound import late_bound
 from fxkit._operators.flatten import CallFlattener
 from fxkit._operators.metadata import Autocast, Order, current_autocast, layout_of, with_order
@@ -76,6 +77,7 @@ class AotGraphs:
         with torch.no_grad():
             originals, inputs = convention.tensors_for(args, kwargs)
             values, gradients = self._run_graphs(inputs)
+            convention.shared.check()  # A box may have changed what the model reads after it.
             results, new_values = (
                 values[: convention.result_count],
                 values[convention.result_count :],
@@ -205,6 +207,7 @@ class CallingConvention:
     written: list[int]
     #: The indices of the tensors whose gradients backward returns.
     gradients: list[int]
+    shared: SharedState
 
     def tensors_for(
         self, args: Sequence[Any], kwargs: dict[str, Any]
@@ -217,6 +220,7 @@ class CallingConvention:
         state = state_of(self.module)
         given = flatten_inputs(self.model, args, kwargs)
         self._check_model(state)
+        self.shared.check()
         if given.tree != self.inputs:
             raise _stale("the arguments had another structure, or other constants")
         kinds = [InputLayout.of(tensor).kind for tensor in given.tensors]
@@ -267,8 +271,8 @@ def _stale(reason: str, advice: str = "") -> GuardError:
 # Cut a joint graph in two where backward begins, so that nothing is computed twice.
 #
 # PyTorch's partitioners need tags that only `torch.compile` sets, and may recompute. Here a node
-# belongs to backward if autograd recorded it or it needs a gradient, and every value that crosses the
-# cut is saved. The gradient of the loss is no input: backward begins with `ones_like(loss)`.
+# belongs to backward if autograd recorded it or it needs a gradient, and every value that crosses
+# the cut is saved. The gradient of the loss is no input: backward begins with `ones_like(loss)`.
 
 
 if TYPE_CHECKING:

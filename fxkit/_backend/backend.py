@@ -157,9 +157,9 @@ def backend(
 
 # Walk through a graph from Dynamo, and replace each box that may be opened with its body.
 #
-# A body is traced with the fake values, the grad mode and the autocast that its node has. Dynamo has
-# noted the values. Where a pass has changed or added a node, they are computed again. The modes come
-# from running the nodes that switch them as the walk goes by.
+# A body is traced with the fake values, the grad mode and the autocast that its node has. Dynamo
+# has noted the values. Where a pass has changed or added a node, they are computed again. The modes
+# come from running the nodes that switch them as the walk goes by.
 
 
 #: The target and the arguments of each node.

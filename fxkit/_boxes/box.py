@@ -128,7 +128,7 @@ class Box(Definition, Generic[P, R]):
         return self._route(args, kwargs)
 
     def _kernel_for(self, args: tuple[Any, ...]) -> Function | None:
-        """The kernel, if calling it is all there is to do: nobody looks, and no gradient is needed."""
+        """The kernel, if it can simply be called: nobody looks, and no gradient is needed."""
         is_watched = this_thread.is_busy or fx_state.CURRENT_PATCHER or mode_count()
         if is_watched or torch.is_grad_enabled() or self.onnx or dispatch.in_forward_ad():
             return None

@@ -188,8 +188,8 @@ def _rebuild(name: str, recipe: bytes | None) -> Any:
 #         return fxkit.wrap(lambda x: x * factor)
 #
 # A fingerprint tells them apart by their code and by what they close over. Bytecode differs between
-# versions of Python, so a file holds two: one of the bytecode, for the version that wrote it, and one
-# of the names, constants and operators in the code, for all others.
+# versions of Python, so a file holds two: one of the bytecode, for the version that wrote it, and
+# one of the names, constants and operators in the code, for all others.
 
 
 #: Gives the text that stands for some code.

@@ -1,4 +1,4 @@
-"""Compare a box's kernel and its registered backward with its body, on the operands of a real call."""
+"""Compare a box's kernel and registered backward with its body, on a real call's operands."""
 
 from __future__ import annotations
 

@@ -212,7 +212,7 @@ def drop_detaches(graph: fx.Graph) -> None:
 
 
 def accept_any_strides(graph: fx.Graph) -> None:
-    """Turn each ``view`` that the example's strides allowed into a ``reshape``, unless it is written."""
+    """Turn each ``view`` that is not written to into a ``reshape``, which takes any strides."""
     writers = [node.all_input_nodes[0] for node in graph.nodes if is_mutating(node)]
     written = {storage_id(leaf) for node in writers for leaf in tree_leaves(node.meta["val"])}
     for target in aten.view.default, aten._unsafe_view.default:
@@ -303,9 +303,10 @@ def is_autocast_block(node: fx.Node) -> bool:
 
 # Mend PyTorch's decomposition of RNN, GRU and LSTM while this thread captures a training step.
 #
-# AOTAutograd traces these layers through Python decompositions, which have two faults: they leave out
-# the dropout between layers, and for an LSTM on a CPU they pick a kernel whose backward fails in a
-# graph. Neither has a hook, so they are patched. Each patch can go when its fault is gone upstream.
+# AOTAutograd traces these layers through Python decompositions, which have two faults: they leave
+# out the dropout between layers, and for an LSTM on a CPU they pick a kernel whose backward fails
+# in a graph. Neither has a hook, so they are patched. Each patch can go when its fault is gone
+# upstream.
 
 
 @thread_patches

@@ -151,7 +151,7 @@ def current(frame: FrameType) -> Instruction:
 
 
 def truth_test(frame: FrameType) -> tuple[int, dict[bool, int]] | None:
-    """The position of the jump for which a frame asks a truth value, and where each answer leads."""
+    """The jump for which a frame asks a truth value, by its position, and both its targets."""
     code, listing = frame.f_code, steps(frame.f_code)
     index = index_at(code, frame.f_lasti)
     index += listing[index].name == "COMPARE_OP"
@@ -351,6 +351,12 @@ def text_use(frame: FrameType) -> TextUse:
     whose results are dropped, as in ``show(f"{n} rows")``. ``"other"``: anything else.
     """
     return _text_use(frame.f_code, index_at(frame.f_code, frame.f_lasti), 0)
+
+
+def uses_of_text(code: CodeType, variable: str) -> int:
+    """In how many places a variable's text goes anywhere but into an exception."""
+    loads = (at for at, step in enumerate(steps(code)) if step[:2] == ("LOAD_LOCAL", variable))
+    return sum(_text_use(code, at, 0) != "raised" for at in loads)
 
 
 def _text_use(code: CodeType, index: int, assignments: int) -> TextUse:

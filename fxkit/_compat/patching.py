@@ -160,16 +160,17 @@ def thread_patches(
     """
     thread = threading.local()
 
-    def replace(patches: Patches, owner: object, name: str, new: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        is_method = not isinstance(owner, type) or inspect.isfunction(vars(owner).get(name))
+    def choosing(original: Callable[..., Any], new: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (new if getattr(thread, "is_held", False) else original)(
+            *args, **kwargs
+        )
 
-        def choose(*args: Any, **kwargs: Any) -> Any:
-            return (new if getattr(thread, "is_held", False) else original)(*args, **kwargs)
-
-        patches.set(owner, name, choose if is_method else staticmethod(choose))
-
-    shared = SharedPatches(lambda patches: [replace(patches, *entry) for entry in replacements()])
+    @SharedPatches
+    def shared(patches: Patches) -> None:
+        for owner, name, new in replacements():
+            chosen = choosing(getattr(owner, name), new)
+            is_method = not isinstance(owner, type) or inspect.isfunction(vars(owner).get(name))
+            patches.set(owner, name, chosen if is_method else staticmethod(chosen))
 
     @contextlib.contextmanager
     def held() -> Iterator[None]:

@@ -142,7 +142,7 @@ def _rewrite(code: CodeType, stand_ins: dict[Callee, StandIn], test: IdentityTes
             instructions += assembler.overwrite_instruction(old, parts) if parts else [old]
 
     result = code
-    if has_unreported_tests(code) or formats or not stand_ins.keys().isdisjoint(callees):
+    if has_unreported_tests(code) or formats or any(callee in stand_ins for callee in callees):
         with Patches() as patches:
             result, _ = assembler.transform_code_object(code, edit, safe=True)
     constants = [

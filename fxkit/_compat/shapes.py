@@ -188,7 +188,8 @@ class Sandbox:
     def tied_variables(self) -> list[list[int]]:
         """The variables that the code has not pinned, in groups that must change together.
 
-        Those are the ones that an equation joins, as ``n0 * n1 == n2 * n3``, if their values are equal.
+        Those are the ones that an equation joins, as ``n0 * n1 == n2 * n3``, if their values are
+        equal.
         """
         symbols = list(self._variables)
         values = [self._shapes.backed_var_to_val[symbol] for symbol in symbols]
@@ -203,7 +204,7 @@ class Sandbox:
         return [sorted(group) for index, group in groups.items() if index == min(group)]
 
     def derived_variables(self) -> dict[int, Any]:
-        """The formula for each variable that others determine, as ``n0 * n1`` does after a ``flatten``."""
+        """The formula of each variable that others determine, such as ``n0 * n1``."""
         facts = (fact.args for fact in self.conditions() if getattr(fact, "rel_op", "") == "==")
         sides = (pair for left, right in facts for pair in ((left, right), (right, left)))
         found = {

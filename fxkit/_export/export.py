@@ -1,8 +1,8 @@
 """``fxkit.export``: one step of a model, with its state as plain inputs and outputs.
 
-``torch.export`` takes each dynamic size to be 2 or more, but models often treat a single token or an
-empty cache apart. So the example is cut down to those sizes, and the program is compared with the
-model there. Where they differ, the program gets a path for those sizes, or else fails on them.
+``torch.export`` takes each dynamic size to be 2 or more, but models often treat a single token or
+an empty cache apart. So the example is cut down to those sizes, and the program is compared with
+the model there. Where they differ, the program gets a path for those sizes, or else fails on them.
 """
 
 from __future__ import annotations
@@ -69,7 +69,8 @@ def export(
         kwargs: The keyword arguments of the example call.
         dynamic: Whether each size that the model does not fix may vary, down to 0.
         more_examples: Further ``(args, kwargs)``, whose paths the program is to have too.
-        options: Passed to ``torch.export.export``. ``dynamic_shapes`` is a dict by the inputs' names.
+        options: Passed to ``torch.export.export``. ``dynamic_shapes`` is a dict by the inputs'
+            names.
 
     Example:
         >>> def remember(x, memory):
@@ -222,7 +223,8 @@ def _tried(step: Paths, run: Callable[[Tensors], Tensors], inputs: Tensors) -> T
 
 # Make an export check the branches that the model takes on a size.
 #
-# `torch.export` keeps such conditions beside the graph, where ONNX does not look. Here each becomes an assertion in the graph:
+# `torch.export` keeps such conditions beside the graph, where ONNX does not look. Here each becomes
+# an assertion in the graph:
 #
 #     if x.shape[0] > 4: ...    # _assert_async(x.size(0) > 4, "The example took the other way ...")
 

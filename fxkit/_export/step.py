@@ -84,7 +84,7 @@ class FlatArguments(CallFlattener):
 def set_forward(
     module: nn.Module, function: Callable[[dict[str, Any]], Tensors], names: Collection[str]
 ) -> None:
-    """Give a module a parameter for each name, since an export's guards cannot read ``**kwargs``."""
+    """Give a module a parameter for each name, as export's guards cannot read ``**kwargs``."""
 
     def forward(*args: Any, **kwargs: Any) -> Tensors:
         return function(dict(zip(names, args, strict=False)) | kwargs)

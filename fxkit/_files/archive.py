@@ -2,7 +2,7 @@
 
 A file is PyTorch's own archive with one more entry, ``fxkit.json``::
 
-    {"format_version": 2, "operators": {"mylib.gelu.default": "<a pickled plan>"}, "ties": {}}
+    {"format_version": 3, "operators": {"mylib.gelu.default": "<a pickled plan>"}, "ties": {}}
 
 Unpickling a plan defines its operator, which must exist before PyTorch's loader meets its name.
 """
@@ -34,7 +34,7 @@ from fxkit._operators.operator import operator_of
 from fxkit._state import unpickling
 
 #: Raise it with every change that an earlier release could not read, and keep reading the old.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _RECORD = "fxkit.json"
 File = str | os.PathLike[str] | IO[bytes]
 

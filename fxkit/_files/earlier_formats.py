@@ -7,7 +7,7 @@ from fxkit._stored import stored
 
 @stored("StalenessCheck")
 class StalenessCheck:
-    """A pre-hook of the lowered modules of format 2. A stored graph is a snapshot, so it is idle."""
+    """A pre-hook of format 2's lowered modules. A stored graph is a snapshot, so it is idle."""
 
     def __init__(self, leaves: object = ()) -> None:
         pass

@@ -99,7 +99,7 @@ def home_of(target: object) -> str:
 
 
 class Interpreter(fx.Interpreter):
-    """Also steps into children that are graph modules and no boxes, and leaves errors as they are."""
+    """An interpreter that steps into unboxed graph modules, and leaves errors as they are."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
@@ -169,8 +169,8 @@ def call_of(node: fx.Node) -> Callable[..., Any]:
 #         return None if not is_fake(padding) and padding.all() else expand(padding)
 #
 # An operator's results have one structure, but this call gives `None` on the example and a tensor
-# on fakes. So it stays as it is, and so does each call that takes its result. A compiler then traces
-# through them, as it does through the model itself.
+# on fakes. So it stays as it is, and so does each call that takes its result. A compiler then
+# traces through them, as it does through the model itself.
 
 
 def differs_on_fakes(result: Any, metadata: OutputMetadata) -> bool:

@@ -166,7 +166,7 @@ class Rewriter:
                     self.leaves[id(value)] = value
 
     def _renewed(self, buffer: fx.Node) -> fx.Node:
-        """Give a buffer a new tensor for the operator to write to, as the body's assignment does."""
+        """Give a buffer a new tensor for the operator to write to, as an assignment does."""
         path, _, name = str(buffer.target).rpartition(".")
         clone = self._graph.call_method("clone", (buffer,))
         self._graph.call_function(store, (self._graph.create_node("get_attr", path), name, clone))

@@ -12,7 +12,7 @@ import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx
 import torch
@@ -237,11 +237,11 @@ class _PieceFile(nn.Module):
         for name in needed:
             if name not in self._examples:
                 self._add_state(name, _attribute_of(stitched, name))
-        self.piece: Any = prepared(piece.module, (), {})
-        for update in self.piece.graph.find_nodes(op="call_function", target=store):
+        self.piece = module = cast(fx.GraphModule, prepared(piece.module, (), {}))
+        for update in module.graph.find_nodes(op="call_function", target=store):
             warn_left_out(f"the update of {update.args[1]}", "")
-            self.piece.graph.erase_node(update)
-        self.piece.recompile()
+            module.graph.erase_node(update)
+        module.recompile()
         self._others = {
             name for other in stitched.pieces if other is not piece for name in other.inputs
         }

@@ -307,7 +307,7 @@ def _typed_like(g: Any, value: Any, example: torch.Tensor, name: str) -> Any:
 # Its forward is often a stub or NumPy, so it runs on real tensors. In order of preference:
 #
 # 1. The model runs once on the user's example, and each such call's result is noted.
-# 2. A call that the example does not reach runs on made-up values, on the CPU and with a time limit.
+# 2. A call that the example does not reach runs on made-up values, on the CPU, with a time limit.
 # 3. On an accelerator, where a kernel that rejects its input can end the process, it runs on fakes.
 
 

@@ -293,7 +293,7 @@ def _captured(operator: Operator, operands: Sequence[Any]) -> list[Any]:
 
 
 def _twins(operands: Sequence[Any], metadata: OutputMetadata) -> tuple[tuple[int, int], ...]:
-    """Each tensor that is an earlier operand too, with that one, if the body can tell with ``is``."""
+    """Each tensor that is an earlier operand too, with that one, if the body uses ``is``."""
     first: dict[int, int] = {}
     tensors = ((index, value) for index, value in enumerate(operands) if isinstance(value, Tensor))
     pairs = [(index, first.setdefault(id(value), index)) for index, value in tensors]

@@ -289,7 +289,7 @@ class CallFlattener(Flattener):
         return False
 
     def is_copied(self, value: Any) -> bool:
-        """Whether a body gets a copy of this piece of state, or of the table of members that it is."""
+        """Whether a body gets a copy of this piece of state, or of this table of members."""
         return id(value) in self.opened
 
     def _piece_of_state(self, value: Any, path: Path, where: str) -> Tree:

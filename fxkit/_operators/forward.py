@@ -245,7 +245,7 @@ def _apart_from_writes(plan: Plan, operands: Sequence[Any]) -> list[Any]:
 
 
 def _trace_for(operator: Operator, operands: Sequence[Any]) -> Trace | None:
-    """The graph that stands for the body in this call, if a compiler has planned it as a pure one."""
+    """The graph that stands for the body in this call, if a compiler has planned it as pure."""
     plan = operator.plan
     signature = plan.signature
     if (

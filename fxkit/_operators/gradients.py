@@ -190,7 +190,7 @@ def devices_of(operands: Sequence[Any]) -> list[torch.device] | None:
 
 
 class StateAtCall:
-    """The Python state that a body finds in a call, and must find again if it runs a second time."""
+    """The Python state that a body finds in a call, and must find again if it runs again."""
 
     def __init__(self, signature: Signature) -> None:
         self._signature, self._reads = signature, signature.state_now()

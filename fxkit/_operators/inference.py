@@ -110,7 +110,8 @@ def infer_metadata(
             known.clear()
         known[:] = [*known[-_MOST_KNOWN:], replace(new, needs=needs)]
         found = known[-1:]
-    if this_thread.ran is not None and found[0].reads is not None:  # It counts for its caller too.
+    # What a body reads counts for its caller too, unless it changes state, and so stays Python.
+    if this_thread.ran is not None and found[0].reads is not None and not found[0].changes:
         this_thread.ran.update(found[0].reads.ran or {})
     return Inferred(found[0], seen)
 

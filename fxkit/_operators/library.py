@@ -161,8 +161,8 @@ def _tags(plan: Plan, gradient: GradientPlan | None, is_backward: bool) -> list[
 
 # Serve tensor subclasses that wrap other tensors, such as `DTensor` and quantised weights.
 #
-# Such a subclass has rules for PyTorch's operators and none for a box's. But it needs none, since the
-# body consists of PyTorch's operators. So the subclass is kept from seeing the operator at all.
+# Such a subclass has rules for PyTorch's operators and none for a box's. But it needs none, since
+# the body consists of PyTorch's operators. So the subclass is kept from seeing the operator at all.
 #
 # Eagerly, that is just a call of the kernel. Under a capture, which must end with a graph of plain
 # tensors, the call becomes one of a *local* overload. That takes the tensors inside the wrappers,

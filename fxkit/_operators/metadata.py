@@ -262,7 +262,7 @@ class Operands:
     """Operands seen as a pattern in which each distinct symbolic size is a variable."""
 
     def __init__(self, operands: Sequence[Any], first: Sequence[Any] = ()) -> None:
-        """A real tensor's size is a variable too, if it differs from that in the pattern ``first``."""
+        """A real tensor's size is a variable too, if it differs in the pattern ``first``."""
         self._variables: dict[Any, Any] = {}
         #: The symbolic size that each variable stands for.
         self.values: dict[Any, Any] = {}
@@ -296,7 +296,7 @@ class Operands:
         return TensorPattern(sizes, operand.dtype, operand.device, order, strides, wrapper)
 
     def sources(self) -> list[tuple[int, int | None]]:
-        """For each variable, an operand that is it, or an operand and its dimension of that size."""
+        """For each variable, an operand that is it, or an operand's dimension of that size."""
         found: dict[Any, tuple[int, int | None]] = {}
         for index, part in enumerate(self.pattern):
             sizes = enumerate(part.sizes) if type(part) is TensorPattern else [(None, part)]
@@ -322,7 +322,7 @@ class Operands:
 
 
 def order_of(sizes: Sequence[int], strides: Sequence[Any]) -> tuple[int, ...]:
-    """The dimensions from outermost to innermost. Those that do not move in memory stay in place."""
+    """The dimensions from outermost to innermost. Those with no step in memory stay put."""
     steps = list(map(shapes.estimate, strides))
     moving = [dim for dim, size in enumerate(sizes) if size > 1 and steps[dim]]
     ranked = iter(sorted(moving, key=lambda dim: -steps[dim]))

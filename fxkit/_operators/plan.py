@@ -83,7 +83,7 @@ class Plan:
 
     @property
     def is_pure(self) -> bool:
-        """Whether a compiler may merge, drop and replay its calls, as far as it may any operator's."""
+        """Whether a compiler may merge, drop and replay its calls, like any other operator's."""
         return self.purity in (Purity.PURE, Purity.RANDOM) and not self.is_opaque
 
     @property
@@ -108,7 +108,7 @@ class Plan:
 
     @functools.cached_property
     def writes_and_reads(self) -> list[tuple[int, int]]:
-        """Each operand that the operator writes to, with each argument that could be a clone of it."""
+        """Each operand that the operator writes to, with the arguments that may be its clone."""
         is_state = self.signature.form.is_state
         return [
             (written, read)
@@ -403,8 +403,8 @@ def as_list(returned: Any) -> list[Any]:
 
 # The text whose hash names an overload, as in `mylib::gelu.v1a2b3c4d`.
 #
-# Backends and stored files know operators by these names, so the text is part of the file format. It
-# reads like a `repr` but is written out here, so that renaming a class changes no name:
+# Backends and stored files know operators by these names, so the text is part of the file format.
+# It reads like a `repr` but is written out here, so that renaming a class changes no name:
 #
 #     >>> spell(Container(tuple, (Slot(0), Constant("max"))))
 #     "Container(kind=<class 'tuple'>, children=(Slot(index=0), 'max'))"

@@ -7,10 +7,11 @@ and cut where the backward begins. What crosses the cut becomes a result of the 
         return (x @ weight).tanh() * 2
 
     forward(x, weight):             y = tanh(mm(x, weight));  return mul(y, 2), y
-    backward(grad, x, weight, y):   g = tanh_backward(mul(grad, 2), y);  return mm(g, t(weight)), ...
+    backward(grad, x, weight, y):   g = tanh_backward(mul(grad, 2), y);  return mm(g, ...), ...
 
 Only whole tensors cross: the backward takes views again itself. With ``compile=True`` it also
-repeats the pointwise operators, which Inductor fuses, and with ``recompute=True`` all but the draws.
+repeats the pointwise operators, which Inductor fuses, and with ``recompute=True`` all but the
+draws.
 
 The graphs are traced on dense tensors of the pattern's sizes, and take any strides.
 """
@@ -291,7 +292,7 @@ def _unpacked(output: fx.Node) -> list[list[Any]]:
 def _with_repeated(
     late: list[fx.Node], gradients: list[fx.Node], seeds: list[fx.Node], box: Definition
 ) -> list[fx.Node]:
-    """The nodes of the backward that the gradients need, with those of the forward that it repeats."""
+    """The backward's nodes that the gradients need, with the forward's that it repeats."""
 
     def is_repeated(node: fx.Node) -> bool:
         if node.op == "placeholder" or node.target in (aten.sym_size.int, aten.sym_numel.default):
@@ -328,7 +329,7 @@ def split_body(
     given: Sequence[int],
     changed_later: Sequence[int],
 ) -> Halves | None:
-    """The halves that take the gradients of ``outputs`` to the operands ``given``, if there are any."""
+    """The halves that take the gradients of ``outputs`` to the operands ``given``, or ``None``."""
 
     def joint(*operands: Any) -> list[Any]:
         with torch.enable_grad():

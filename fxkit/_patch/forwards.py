@@ -4,7 +4,8 @@ A call looks for a variant that was traced for its kind of arguments and for set
 module's, traces one if there is none, and else runs the code itself. Equal layers share variants.
 
 Where all of a module's matches lie in functions that its ``forward`` calls, as the rotation does in
-attention, only those are replaced. The ``forward`` then runs as Python, with whatever cache it gets.
+attention, only those are replaced. The ``forward`` then runs as Python, with whatever cache it
+gets.
 """
 
 from __future__ import annotations
@@ -272,7 +273,7 @@ class WithHelpers:
         return own_forward(self.module)(*args, **kwargs)
 
     def _is_current(self) -> bool:
-        """The copy has globals of its own, so it is stale once somebody assigns one of the real ones."""
+        """The copy has globals of its own, so it is stale once a real one is assigned."""
         is_same_code = type(self.module).forward is self._original
         return (
             is_same_code

@@ -81,7 +81,8 @@ class Binder:
     def bindings(self, region: Region, result: int, given: Binding) -> Iterator[Binding]:
         """Those that pass the glance for one result of the body, from the likeliest on.
 
-        They extend ``given``, and like it they hold a ``NodeLeaf`` in place of each ``RegionInput``.
+        They extend ``given``, and like it they hold a ``NodeLeaf`` in place of each
+        ``RegionInput``.
         """
         given = with_leaves(given, region)
         key = region.key, result, repr(given)

@@ -61,7 +61,7 @@ _USUAL_DTYPES = torch.float32, torch.bfloat16, torch.float64, torch.float16
 
 
 class Aspect(NamedTuple):
-    """One aspect of a region's input: ``"value"``, ``"autocast"`` on its device, or an attribute such as ``"shape"``."""
+    """An input's ``"value"``, the ``"autocast"`` on its device, or an attribute (``"shape"``)."""
 
     input: int
     aspect: str
@@ -266,7 +266,7 @@ def on_ranks(comparison: Comparison, examples: Sequence[Any], is_fixed: bool) ->
 
 
 def on_dtypes(comparison: Comparison, examples: Sequence[Any]) -> list[Condition]:
-    """A cast that does nothing on the example may do something on another dtype, or under autocast."""
+    """A cast that does nothing on the example may act on another dtype, or under autocast."""
     specs = comparison.region.leaf_specs
     floats = [index for index, spec in enumerate(specs) if spec.dtype.is_floating_point]
     dtypes = {specs[index].dtype for index in floats}

@@ -287,7 +287,7 @@ class Pattern:
         }
 
     def _drop_backward_if_it_fails(self, binding: Binding, inputs: Sequence[Any]) -> None:
-        """A backward in Triton does not take the trials' tensors. The body then gives the gradients."""
+        """A Triton backward does not take the trials' tensors, so the body gives the gradients."""
         run = self.attempt(binding, inputs) if self._tried is not self.box.body else None
         try:
             for result in (r for r in (run.result if run else ()) if r.requires_grad):

@@ -181,8 +181,8 @@ def _with_size_steps(steps: Steps, cut: Cut) -> set[fx.Node]:
 # Find what the rest of a graph could notice of a replacement, although the values are equal.
 #
 # A region's steps are spread among other nodes, and the box runs all at once, where the last result
-# stood. Nothing in between may write to what the region has read, draw random numbers out of turn, or
-# count on a tensor inside the region.
+# stood. Nothing in between may write to what the region has read, draw random numbers out of turn,
+# or count on a tensor inside the region.
 
 
 def why_not_replaceable(steps: Steps, region: Region, claimed: Container[fx.Node]) -> str:

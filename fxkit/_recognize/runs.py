@@ -227,7 +227,7 @@ def _check_size_of_result(operator: Any, args: Any, kwargs: dict[str, Any]) -> N
 
 
 def _limits_in(named: dict[str, Any]) -> Iterator[int]:
-    """Neither the 8 in ``x / 8`` nor that in ``x.view(-1, 8)`` is a limit, but that in ``i < 8`` is."""
+    """The 8 in ``i < 8`` is a limit. Those in ``x / 8`` and ``x.view(-1, 8)`` are not."""
     is_on_floats = any(tensor.is_floating_point() for tensor in tensors_in(named))
     for name, value in named.items():
         is_operand = is_on_floats and name in ("self", "other", "exponent", "value", "min", "max")

@@ -209,7 +209,7 @@ class Search:
     def _with_other_results(
         self, graph: SearchedGraph, cut: Cut, results: dict[int, fx.Node], bound: Binding
     ) -> Iterator[Candidate]:
-        """Find the results that are still missing. ``bound`` holds a ``NodeLeaf`` for each tensor."""
+        """Find the missing results. ``bound`` holds a ``NodeLeaf`` for each tensor."""
         needs, main = self.pattern.needs, results[self.pattern.main]
         missing = [index for index in range(len(needs)) if index not in results]
         if not missing:
@@ -355,8 +355,8 @@ def nearest_miss(
 ) -> tuple[Region, str] | None:
     """The unclaimed region that is most like the body, and how it differs.
 
-    Its score is twice the share of operators that the two have in common, plus up to 1 for values that
-    come near. It must be above ``least``.
+    Its score is twice the share of operators that the two have in common, plus up to 1 for values
+    that come near. It must be above ``least``.
     """
     pattern, alike = search.pattern, _most_alike(search, graphs)
     for region in alike:

@@ -222,7 +222,7 @@ def is_functional(node: fx.Node) -> bool:
 
 
 def _holds_a_number(value: object) -> bool:
-    """Whether it is a real tensor with one float that is no parameter. Reading it is cheap on a CPU."""
+    """Whether a value is a real tensor of one float, no parameter, and cheap to read on a CPU."""
     is_plain = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
     return is_plain and value.ndim == 0 and value.is_floating_point()  # type: ignore[attr-defined]
 
@@ -470,7 +470,7 @@ def _held_number(result: Any, examples: list[Any]) -> list[float]:
 
 
 def _constant_behaviour(tensor: Tensor) -> Behaviour:
-    """For an attribute that is a tensor with one number in it, which a box may take as a ``float``."""
+    """An attribute that is a tensor of one number, which a box may take as a ``float``."""
     value, dtype = tensor.item(), tensor.dtype
     return Behaviour(
         lambda: torch.full((), value, dtype=dtype),

@@ -208,7 +208,7 @@ class KeywordCodeGen(fx.graph.CodeGen):
     def additional_globals(self) -> list[tuple[str, Any]]:
         return [("_guard", guard)] if self.fixed else []
 
-    def process_inputs(self, *args: Any) -> Any:
+    def process_inputs(self, *args: Any) -> Any:  # type: ignore[override]
         """Export hands the interpreter the keyword arguments by position, in the caller's order."""
         given: dict[str, Any] = {}
         if torch.compiler.is_exporting() and len(args) == self.positional + len(self.keywords):

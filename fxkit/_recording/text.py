@@ -8,8 +8,9 @@
     table[f"{n} rows"]              # plain text under a guard on `n`
 
 Text is marked if the bytecode only hands it to calls whose results are dropped. That is checked by
-what then happens: if a mark is never seen again, as in ``update(settings, f"{n}")``, the trace
-starts again and that line gets plain text under a guard.
+what then happens: if a mark is never seen again, as in ``update(settings, f"{n}")``, or comes by way
+of a variable that has a second use, the trace starts again and that line gets plain text under a
+guard.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ class Text(io.StringIO):
     def __init__(self, recorder: GraphRecorder, unprinted: set[Hashable]) -> None:
         """``unprinted`` holds the places whose marks an earlier run did not see again."""
         super().__init__()
-        self.marks = Marks()
+        self.marks = Marks(recorder.stack.frames)
         self._recorder, self._unprinted = recorder, unprinted
         self._is_printing = False
 
@@ -125,7 +126,9 @@ _LABELS = itertools.cycle(range(0xF0000, 0xFFFFE))
 class Marks:
     """The values that marked text stands for."""
 
-    def __init__(self) -> None:
+    def __init__(self, frames: Callable[[], Iterator[FrameType]]) -> None:
+        """``frames()`` gives those of the model's code that are running."""
+        self._frames = frames
         self._fields: dict[str, tuple[str, fx.Node]] = {}
         #: For each mark that has not been seen again, where it was made.
         self.unseen: dict[str, Hashable] = {}
@@ -143,7 +146,7 @@ class Marks:
         def field_for(marked: re.Match[str]) -> str:
             if marked[2] not in self._fields:  # An earlier run has left it behind.
                 return marked[1]
-            self.unseen.pop(marked[2], None)
+            self._see(marked[2])
             field, node = self._fields[marked[2]]
             nodes.append(node)
             return field
@@ -153,8 +156,17 @@ class Marks:
     def unmark(self, text: str) -> str:
         """The text as it is in eager mode, for a place that the graph does not write to."""
         for marked in _MARKED.finditer(text):
-            self.unseen.pop(marked[2], None)
+            self._see(marked[2])
         return _MARKED.sub(r"\1", text)
+
+    def _see(self, label: str) -> None:
+        """Count a mark as seen again, unless a variable on its way takes it elsewhere too."""
+        if self.unseen.get(label) is None or not any(
+            type(text) is str and label in text and bytecode.uses_of_text(frame.f_code, name) > 1
+            for frame in self._frames()
+            for name, text in frame.f_locals.items()
+        ):
+            self.unseen.pop(label, None)
 
     def all_printed(self) -> bool:
         """Whether every mark has been seen again."""

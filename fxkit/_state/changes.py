@@ -239,8 +239,8 @@ class Change(NamedTuple):
     def is_harmless(self) -> bool:
         """Whether it makes no difference to any later call.
 
-        PyTorch computes some attributes anew before each call, as ``weight_norm`` does, and a library
-        fills its own caches and registries when it is first used.
+        PyTorch computes some attributes anew before each call, as ``weight_norm`` does, and a
+        library fills its own caches and registries when it is first used.
         """
         owner = self.place.owner if self.is_attribute else None
         is_derived = owner is not None and self.key in derived_attributes(vars(owner), hooks=True)

@@ -124,8 +124,8 @@ def dry_run(*roots: object, on_fakes: bool = False) -> Iterator[DryRun]:
 #
 # A dry run tells `TensorState` about each operator before it runs. For `mean.add_(x)`, where
 # `mean` shares its memory with a watched tensor, the old values of `mean` go into a log, which is
-# played backwards at the end. Weights that are only read cost nothing, and a write by another thread,
-# such as an optimizer's step, is never seen and so never undone.
+# played backwards at the end. Weights that are only read cost nothing, and a write by another
+# thread, such as an optimizer's step, is never seen and so never undone.
 
 
 #: Methods that change a tensor without an operator.

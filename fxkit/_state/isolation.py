@@ -120,9 +120,9 @@ def drawing_again(generators: RandomState | None = None) -> Iterator[None]:
 
 # Tell a dry run's random draws from those of other threads, which share its generators.
 #
-# Rewinding a generator after another thread has drawn from it would give that thread the same numbers
-# again, and its draws are not the model's fault. So each move of a generator is put down to one side,
-# and a generator that another thread has moved is left where it is.
+# Rewinding a generator after another thread has drawn from it would give that thread the same
+# numbers again, and its draws are not the model's fault. So each move of a generator is put down to
+# one side, and a generator that another thread has moved is left where it is.
 #
 # For PyTorch, the dry run sees its own operators, and any other move is foreign. Python and NumPy
 # have no such hook. There the module `random` gets a subclass whose attributes, for other threads

@@ -85,7 +85,7 @@ def load(file: Any, **options: Any) -> Any:
 
 
 class Unpickler(pickle._Unpickler):
-    """Python's own unpickler, with a check before each instruction that calls or changes something."""
+    """Python's unpickler, with a check before each instruction that calls or changes something."""
 
     stack: list[Any]
     metastack: list[list[Any]]
@@ -195,5 +195,6 @@ def _storage_from_bytes(data: bytes) -> Any:
 def _refuse(what: str) -> None:
     raise FxkitError(
         f"To load this file, fxkit would have to call {what}, and it calls nothing that a file "
-        "names. If you trust it, allow that class or function with torch.serialization.add_safe_globals."
+        "names. If you trust it, allow that class or function with "
+        "torch.serialization.add_safe_globals."
     )

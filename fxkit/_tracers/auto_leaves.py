@@ -182,7 +182,7 @@ class LeafSearch:
         return callee in self._gave_none or (code is not None and bytecode.may_return_none(code))
 
     def may_vary_in_length(self, callee: Any, result: Sequence[Any]) -> bool:
-        """Whether there is a sign that a leaf's tuple or list has another length for some inputs."""
+        """Whether there is a sign that a leaf's tuple or list varies in length with the input."""
         choice, code = self._chosen.get(self._leaf_behind(callee)), _code_of(callee)
         if not self.is_on or code is None or bytecode.returns_fixed_length(code):
             return False

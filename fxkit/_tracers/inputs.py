@@ -248,11 +248,11 @@ class Inputs:
 #
 # Here `mask` gets no guard, so it can be a tensor or `None`, and `cache` gets one on its class.
 # The model is handed a `TracedObject` for each. When traced code reads more of the cache, it is
-# *opened*: a guard fixes its structure, and its parts get nodes. That guard is an obstacle, since the
-# next call will find the cache changed, so the code that reads it becomes a leaf.
+# *opened*: a guard fixes its structure, and its parts get nodes. That guard is an obstacle, since
+# the next call will find the cache changed, so the code that reads it becomes a leaf.
 #
-# An argument that is read and not changed is no such state. The trace then starts again, and it gets
-# the usual guard on its kind.
+# An argument that is read and not changed is no such state. The trace then starts again, and it
+# gets the usual guard on its kind.
 
 
 class PassedArguments:

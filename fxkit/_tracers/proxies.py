@@ -46,7 +46,10 @@ class Proxy(fx.Proxy):
         if name == "shape" and listener and bytecode.matches_sequences(caller.f_code):
             what = "The model branches on a tensor's shape."  # `match` does not ask the proxy.
             raise listener.recorder.refuse(what, NEEDS_EXAMPLE)
-        return Attribute(self, name)
+        attribute = Attribute(self, name)
+        if listener and isinstance(listener.values, SymbolicValues):
+            listener.values.note_attribute(attribute)
+        return attribute
 
     data, grad, requires_grad = map(_settable, ("data", "grad", "requires_grad"))
 
@@ -124,10 +127,15 @@ for _name, _target in AUGMENTED.items():
 #     diagonal.add_(x)                 # constant -> clone -> diagonal -> add_
 #     return scratch                   # the same clone
 #
-# So a view enters as the call that made it, and from then on every use of that memory is recorded. A
-# constant is cloned unless it is only ever an operand of Python's arithmetic, which makes no views.
+# So a view enters as the call that made it, and from then on every use of that memory is recorded.
+# A constant is cloned unless it is only ever an operand of Python's arithmetic, which makes no
+# views.
 
 
+_RESHAPE_IN_PLACE = frozenset(
+    "as_strided_ resize_ resize_as_ set_ squeeze_ swapaxes_ swapdims_ t_ transpose_ "  # noqa: SIM905
+    "unsqueeze_".split()
+)
 _ONLY_READ = frozenset(
     {runtime.guard, *(getattr(operator, name) for name in (*BINARY_OPERATORS, *COMPARISONS))}
 )
@@ -159,6 +167,14 @@ class SymbolicValues:
         self._nodes: dict[int, fx.Node] = {}
         self._constants: list[fx.Node] = []
         self._entered_storages: set[int] = set()
+        self._shapes_read: list[Attribute] = []
+
+    def note_attribute(self, attribute: Attribute) -> None:
+        """Give each ``x.shape`` so far its node before a call such as ``x.t_()`` changes it."""
+        if attribute.attr in ("shape", "ndim", "T", "mT"):
+            self._shapes_read.append(attribute)
+        while attribute.attr in _RESHAPE_IN_PLACE and self._shapes_read:
+            self.node_of(self._shapes_read.pop(0))
 
     # What `Values` asks for.
 

@@ -222,9 +222,9 @@ class _HookHandle:
 # Keep a dtype or a device dynamic where it only goes into a call.
 #
 # In `torch.zeros(n, device=x.device)`, Python gets a real `torch.device`, which cannot be traced.
-# So reading it adds a guard. But if the bytecode hands it straight to a call, and that very call then
-# arrives with that very object, nothing else can have seen it. The guard is then taken back, and the
-# call gets the node `x.device`.
+# So reading it adds a guard. But if the bytecode hands it straight to a call, and that very call
+# then arrives with that very object, nothing else can have seen it. The guard is then taken back,
+# and the call gets the node `x.device`.
 #
 # With `auto_leaves`, where each guard costs a leaf, Python gets a stand-in. That also follows
 # `dtype = x.dtype` into a later `y.to(dtype)`.
@@ -409,7 +409,7 @@ def _guard_class(recorder: GraphRecorder, values: ExampleValues, value: Any, cla
 
 
 def _needs_a_guard(kind: Any, is_input: bool) -> bool:
-    """PyTorch's own classes, such as ``FakeTensor``, get none: a compiler would change the answer."""
+    """PyTorch's own classes, such as ``FakeTensor``, get none, as a compiler changes them."""
     if not (isinstance(kind, type) and issubclass(kind, Tensor)):
         return False
     return is_input if issubclass(kind, nn.Parameter) else not kind.__module__.startswith("torch")

@@ -223,7 +223,8 @@ class TracedCallee(Source):
     """A module or a function that is an argument or a leaf's result, and may be another next time.
 
     In ``forward(self, x, layer)``, the call ``layer(x)`` becomes one node that calls the argument.
-    ``layer.weight`` and ``layer.first`` are read from it on each call, and ``layer.eps`` is guarded.
+    ``layer.weight`` and ``layer.first`` are read from it on each call, and ``layer.eps`` is
+    guarded.
     """
 
     def __init__(
@@ -281,10 +282,10 @@ def _can_be_followed(value: Any) -> bool:
 #     out, weights = attend(x)   # A guard that it is a pair.
 #     if weights is None: ...    # A guard that `weights` is still a tensor, or still `None`.
 #
-# A tensor needs that second guard only where Python asks about it, since any other use is a node that
-# does the same as eager with whatever it gets. A `None` is a constant, which the first guard fixes.
-# With `auto_leaves` it is a `TracedObject`, and is treated like the tensor. A number may then
-# also turn into a tensor with no dimensions, as the length of a static cache does.
+# A tensor needs that second guard only where Python asks about it, since any other use is a node
+# that does the same as eager with whatever it gets. A `None` is a constant, which the first guard
+# fixes. With `auto_leaves` it is a `TracedObject`, and is treated like the tensor. A number may
+# then also turn into a tensor with no dimensions, as the length of a static cache does.
 #
 # A guard that other inputs are likely to fail is an obstacle, so the caller becomes a leaf in turn.
 

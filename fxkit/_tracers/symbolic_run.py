@@ -27,6 +27,7 @@ from fxkit._recording.observers import SEEDING, Call, split_call, writes_in_plac
 from fxkit._recording.placeholders import OMITTED, Parameter, Placeholder, Placeholders
 from fxkit._recording.recorder import EFFECT, arguments_key, constant_key, leaves_of
 from fxkit._state.places import Pickled
+from fxkit._state.changes import Tracked
 from fxkit._state.structure import LITERALS
 from fxkit._tracers.capture import Capture, Mode
 from fxkit._tracers.proxies import Proxy, SymbolicValues
@@ -221,7 +222,9 @@ class SymbolicRun(Run):
             containers = [
                 value for value in (*args, *kwargs.values()) if type(value) in (list, dict)
             ]
-            may_change = bool(containers) and _may_change_its_arguments(callee)
+            function = _users_function(callee)
+            code = function and function.__code__
+            may_change = bool(containers and code and bytecode.may_change_its_arguments(code))
             with self.arguments.by_reference(True) if may_change else contextlib.nullcontext():
                 nodes = self.arguments.of_call(args, kwargs)
             proxy = tracer.proxy(tracer.create_node(op, target, *nodes, *naming))
@@ -231,7 +234,24 @@ class SymbolicRun(Run):
                     recorder.guard(
                         tracked.node, "len", len(container), once=False, fix=NEEDS_EXAMPLE
                     )
+            for value in (*args, *kwargs.values()) if self.arguments.tracked else ():
+                if function and id(value) in self.arguments.tracked:
+                    self._read_again(value, function, may_change)
             return proxy
+
+    def _read_again(self, value: Any, function: FunctionType, has_new_items: bool) -> None:
+        """Give a tracked object proxies for the parts that a callee may have assigned."""
+        tracked = self.arguments.tracked[id(value)]
+        methods = bytecode.methods_behind(type(value), *function.__code__.co_names)
+        names = {n for f in (function, *methods) for n in bytecode.assigned_attributes(f.__code__)}
+        whole = (tracer := self.capture.tracer).proxy(tracked.node)
+        defaults = (key for key, v in vars(type(value)).items() if not hasattr(v, "__get__"))
+        for name in sorted(names & {*tracked.attributes, *defaults}):
+            object.__setattr__(value, name, tracer.proxy(getattr(whole, name).node))
+        if has_new_items and type(value) in (list, dict):
+            for key in list(value) if type(value) is dict else range(len(value)):
+                value[key] = whole[key]
+        self.arguments.tracked[id(value)] = Tracked(value, tracked.node)
 
     def on_read_member(self, name: str, value: Any) -> Any:
         return self.capture.tracer.getattr(name, value, self._parameters)
@@ -364,11 +384,10 @@ def _run_unless_random(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return operator(*args, **kwargs)
 
 
-def _may_change_its_arguments(callee: Any) -> bool:
+def _users_function(callee: Any) -> FunctionType | None:
     function = inspect.unwrap(getattr(callee, "__func__", callee)) if callable(callee) else None
-    if not isinstance(function, FunctionType) or not is_user_file(function.__code__.co_filename):
-        return False
-    return bytecode.may_change_its_arguments(function.__code__)
+    is_users = isinstance(function, FunctionType) and is_user_file(function.__code__.co_filename)
+    return function if is_users else None
 
 
 def _runs_users_code(callee: Any) -> bool:

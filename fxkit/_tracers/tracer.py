@@ -116,9 +116,9 @@ def trace(
     """Trace a module or a function: on the example ``args`` and ``kwargs``, or else symbolically.
 
     ``options`` go to ``tracer``. Those of the default are ``leaves``, ``auto_leaves``,
-    ``inline``, ``tags``, ``wrap``, ``specialize`` and ``max_nodes``. The result shares the root's parameters and
-    has all of its ``state_dict`` keys. The model, its inputs and the random generators stay as
-    they were.
+    ``inline``, ``tags``, ``wrap``, ``specialize`` and ``max_nodes``. The result shares the root's
+    parameters and has all of its ``state_dict`` keys. The model, its inputs and the random
+    generators stay as they were.
 
     Example:
         >>> def mean_row(x):

@@ -133,7 +133,8 @@ class ExampleValues:
 # The node behind each real tensor.
 #
 # Most tensors are results of recorded calls. `_find` goes through the other places that one can
-# come from: the model's state, a leaf, the previous run, a constructor in C++, or somewhere unknown.
+# come from: the model's state, a leaf, the previous run, a constructor in C++, or somewhere
+# unknown.
 
 
 def alias(tensor: Tensor) -> Tensor:

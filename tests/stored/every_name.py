@@ -2,7 +2,7 @@
 
 In this folder, with the oldest supported torch, this writes the files of a new format version:
 
-    python -c "import every_name; every_name.write('format_3')"
+    python -c "import every_name; every_name.write('format_4')"
 """
 
 import collections
@@ -393,6 +393,32 @@ def operators_since_2():
     return [node.target for graph in graphs for node in graph.nodes if fxkit.box_of(node)]
 
 
+@fxkit.wrap
+def heat(x, temperature):
+    return x / temperature
+
+
+@torch.no_grad()
+def operator_since_3():
+    """One that takes a changing float inside a tensor."""
+    graphs = []
+
+    def note(module, inputs):
+        graphs.append(module.graph)
+        return module
+
+    step = torch.compile(lambda x, t: heat(x, t), backend=note, fullgraph=True)
+    for temperature in 2.0, 3.0:
+        step(example(), temperature)
+    return next(node.target for node in graphs[-1].nodes if fxkit.box_of(node))
+
+
+def training_graphs():
+    """Their operators hold the two halves of a pure body."""
+    graphs = fxkit.aot_graphs(lambda x: sine(x).sum(), (example().requires_grad_(),))
+    return without_sources(graphs.joint)
+
+
 def write(folder):
     folder = Path(folder, "every_name")
     folder.mkdir(parents=True, exist_ok=True)
@@ -410,5 +436,7 @@ def write(folder):
     operators = operators_since_2()
     gc.collect()
     (folder / "operators.pickle").write_bytes(pickle.dumps(operators, protocol=4))
+    since_3 = operator_since_3(), training_graphs()
+    (folder / "since_3.pickle").write_bytes(pickle.dumps(since_3, protocol=4))
     schemas = {name: found for name, found in names.items() if found}
     (folder / "schemas.json").write_text(json.dumps(schemas, indent=1) + "\n")

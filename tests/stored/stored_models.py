@@ -2,7 +2,7 @@
 
 In this folder, with the oldest supported torch, this writes the files of a new format version:
 
-    python -c "import stored_models; stored_models.write('format_3')"
+    python -c "import stored_models; stored_models.write('format_4')"
 """
 
 import io
