@@ -26,6 +26,7 @@ from fxkit._aot.graphs import (
     state_of,
     traits_of,
 )
+from fxkit._compat import aot_autograd as aot
 from fxkit._compat.dispatch import (
     FakeTensor,
     FakeTensorMode,
@@ -93,8 +94,6 @@ def aot_graphs(
         >>> [node.name for node in graphs.backward.graph.nodes if fxkit.box_of(node)]
         ['gate_backward']
     """
-    from fxkit._compat import aot_autograd as aot
-
     check_model("aot_graphs", model)
     if not isinstance(decompositions, Mapping | None):
         raise FxkitError(

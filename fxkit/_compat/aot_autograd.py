@@ -1,6 +1,6 @@
 """The private parts of AOTAutograd and ``make_fx``: joint graphs, and tracing on fake tensors.
 
-Importing this imports Dynamo.
+What would import Dynamo or SymPy is imported only when it is called.
 """
 
 from __future__ import annotations
@@ -16,13 +16,10 @@ import torch.utils.checkpoint
 from torch import Tensor, fx, nn
 from torch._decomp import decompositions
 from torch._dispatch.python import enable_python_dispatcher
-from torch._export.non_strict_utils import make_fake_inputs
 from torch._functorch._aot_autograd import descriptors
-from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2_dense
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -52,6 +49,9 @@ def fake_inputs(
     forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> tuple[FakeTensorMode, Any, Any]:
     """A fake mode, and the arguments with symbolic sizes where ``dynamic_shapes`` asks for them."""
+    from torch._export.non_strict_utils import make_fake_inputs
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
     if dynamic_shapes is None:
         return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), args, kwargs
     holder: Any = nn.Module()
@@ -98,6 +98,8 @@ def joint_graph(
     decompositions: dict[Any, Callable[..., Any]] | None,
 ) -> Joint:
     """Trace ``function`` on fake inputs, with a backward for each result that requires one."""
+    from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
+
     module: Any = nn.Module()
     module.forward = types.MethodType(lambda self, *tensors: function(*tensors), module)
     with contextlib.ExitStack() as stack:

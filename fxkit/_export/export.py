@@ -73,6 +73,7 @@ def export(
             names.
 
     Example:
+        >>> import types
         >>> def remember(x, memory):
         ...     memory.rows = torch.cat([memory.rows, x])
         ...     return {"mean": memory.rows.mean(0)}

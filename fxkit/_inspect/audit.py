@@ -44,7 +44,6 @@ from fxkit._inspect.trial import (
     wrong_gradient,
 )
 from fxkit._lowering.calls import fetch_target, is_selected
-from fxkit._onnx.capture import BOX_KEY
 from fxkit._onnx.to_onnx import require_extra, to_onnx
 from fxkit._stored import stored
 from fxkit._tracers.tracer import trace
@@ -323,6 +322,8 @@ class Stages:
         except FxkitError as error:
             return _StageReport(set(), skipped=dict.fromkeys(self.called, str(error)))
         import onnx_ir
+
+        from fxkit._onnx.capture import BOX_KEY
 
         program = self._trial.capture(
             lambda model, args, kwargs: to_onnx(model, args, kwargs=kwargs)

@@ -63,7 +63,9 @@ class Trace:
         from fxkit._compat import dynamo
 
         try:
-            return list(self._compiled(*args))
+            # Dynamo would tell calls apart by autograd's state, and keep a parameter alive.
+            with dispatch.autograd_restored(), torch.no_grad():
+                return list(self._compiled(*dispatch.tree_map_only(Tensor, torch.detach, args)))
         except dynamo.COMPILE_ERRORS as error:
             if dynamo.lacks_a_compiler(error):
                 raise FxkitError(

@@ -97,8 +97,8 @@ class Differentiated(torch.autograd.Function):
             return (None,) * (2 + len(operands))
         if torch.is_grad_enabled():
             raise plan.signature.box.error(
-                "is differentiated twice inside a capture, which its backward operator cannot be. "
-                "Take second derivatives of the module run eagerly, or with torch.func."
+                "is differentiated twice, which its backward operator cannot be. Take second "
+                "derivatives outside a capture and without compile=True, or with torch.func."
             )
 
         if gradient.style == "taped":

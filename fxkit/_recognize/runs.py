@@ -146,7 +146,8 @@ class WatchedCall:
         if facts.is_view:
             return operator(*args, **kwargs)
 
-        _check_size_of_result(operator, args, kwargs)
+        if self._device.type != "meta" and dispatch.fake_mode() is None:
+            _check_size_of_result(operator, args, kwargs)
         draws = facts.may_draw and call_draws(operator, args, kwargs)
         self._note(operator, facts, args, kwargs, draws)
         if kwargs.get("device") is not None:

@@ -168,6 +168,8 @@ class KeywordCodeGen(fx.graph.CodeGen):
 
     #: The keywords that have no placeholder, with their kinds. A call may repeat or omit them.
     fixed: Mapping[str, str] = {}
+    #: Checks those. The code reaches it through this class, as FX has its own name for a target.
+    guard = staticmethod(guard)
 
     def __init__(
         self,
@@ -199,14 +201,14 @@ class KeywordCodeGen(fx.graph.CodeGen):
         if keyword_only := keyword_only + [f"{name} = ..." for name in self.fixed]:
             free_vars = positional + star + keyword_only + double_star
         checks = (
-            f"\n    {name} is ... or _guard({name}, 'kind', {kind!r}, 'argument `{name}`')"
+            f"\n    {name} is ... or _fixed.guard({name}, 'kind', {kind!r}, 'argument `{name}`')"
             for name, kind in self.fixed.items()
         )
         head = super().gen_fn_def(free_vars, maybe_return_annotation, expanded_def=expanded_def)
         return head + "".join(checks)
 
     def additional_globals(self) -> list[tuple[str, Any]]:
-        return [("_guard", guard)] if self.fixed else []
+        return [("_fixed", KeywordCodeGen)] if self.fixed else []
 
     def process_inputs(self, *args: Any) -> Any:  # type: ignore[override]
         """Export hands the interpreter the keyword arguments by position, in the caller's order."""

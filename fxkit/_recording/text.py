@@ -8,9 +8,9 @@
     table[f"{n} rows"]              # plain text under a guard on `n`
 
 Text is marked if the bytecode only hands it to calls whose results are dropped. That is checked by
-what then happens: if a mark is never seen again, as in ``update(settings, f"{n}")``, or comes by way
-of a variable that has a second use, the trace starts again and that line gets plain text under a
-guard.
+what then happens: if a mark is never seen again, as in ``update(settings, f"{n}")``, or comes by
+way of a variable that has a second use, the trace starts again and that line gets plain text under
+a guard.
 """
 
 from __future__ import annotations

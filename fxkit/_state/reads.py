@@ -402,6 +402,8 @@ class _Snapshot:
 
     def _token(self, value: Any, is_opened: bool) -> Any:
         """What stands for a value in the exact comparison."""
+        if is_opened and type(value) is types.BuiltinMethodType:
+            return type(value), value.__name__
         if is_opened:
             return dict if isinstance(value, dict) else type(value)
         if issubclass(type(value), Tensor) and not self._reads._tensors:

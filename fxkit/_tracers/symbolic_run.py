@@ -26,8 +26,8 @@ from fxkit._recording.listener import NEEDS_EXAMPLE
 from fxkit._recording.observers import SEEDING, Call, split_call, writes_in_place
 from fxkit._recording.placeholders import OMITTED, Parameter, Placeholder, Placeholders
 from fxkit._recording.recorder import EFFECT, arguments_key, constant_key, leaves_of
-from fxkit._state.places import Pickled
 from fxkit._state.changes import Tracked
+from fxkit._state.places import Pickled
 from fxkit._state.structure import LITERALS
 from fxkit._tracers.capture import Capture, Mode
 from fxkit._tracers.proxies import Proxy, SymbolicValues

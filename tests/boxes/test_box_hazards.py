@@ -13,6 +13,7 @@ from stages import compiled
 from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import fxkit
@@ -80,7 +81,7 @@ def test_a_backward_reads_its_own_arguments(name):
     torch.manual_seed(0)
     reused, count = x.clone(), torch.ones(())
     with torch.no_grad():
-        result, *others = train(reused, count)
+        result, *others = tree_leaves(train(reused, count))
         reused.data.fill_(7)
         grads = [torch.ones_like(result)]
         if name == "prints":  # It is opaque, so its backward takes a tape.
@@ -165,7 +166,7 @@ def test_a_size_that_no_operand_has_may_depend_on_values():
 
 
 def test_a_path_that_the_example_does_not_take_gets_its_gradient():
-    box = fxkit.wrap(lambda x, y: x * 2 if x.sum() > 0 else x * y)
+    box = fxkit.wrap(lambda x, y: x * 2 if x.sum() > 0 else x * y, strict=False)
     function = compiled(lambda x, y: box(x, y))
     function(torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True))
     x = torch.full((2,), -3.0, requires_grad=True)

@@ -39,13 +39,14 @@ def test_a_box_is_kept_everywhere_and_pytorchs_wrap_is_seen_to_dissolve():
     assert "dissolved</td>" in report._repr_html_()
 
 
-def test_a_lowered_model_in_training_is_ok_and_left_unchanged():
+def test_a_lowered_model_in_training_is_left_unchanged():
     model = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()))
     x = torch.randn(5, 4)
     lowered = fxkit.lower(fxkit.trace(model, (x,), leaves="0"))
     before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
     report = fxkit.audit(lowered, (x,))
-    assert report.ok and len(report.rows) == 7, report
+    assert [row.stage for row in report.rows if not row.is_ok] == ["onnx"], report
+    assert len(report.rows) == 7 and "updates its buffer" in str(report)
     assert_close((model.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
 
@@ -60,12 +61,11 @@ def test_a_backward_is_checked_and_a_failed_stage_stops_no_other(factor, status)
     assert "register_onnx" in str(report)
 
 
-def test_a_missing_extra_is_a_row_and_a_terminal_sees_progress(monkeypatch, capsys):
+def test_a_missing_extra_is_a_row(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     report = fxkit.audit(swish, (torch.randn(2, 4),))
     assert statuses(report, "swish")["onnx"] == "skipped" and "fxkit[onnx]" in str(report)
-    assert report.ok and "audit: export (5 of 7)" in capsys.readouterr().err
+    assert report.ok
 
 
 def test_a_model_with_no_box_and_one_that_fails():

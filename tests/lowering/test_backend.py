@@ -121,7 +121,7 @@ inner = fxkit.wrap(lambda x: x.tanh() * 2)
 BODIES = {
     "function": (lambda x: StraightThrough.apply(x * 3), "backward of its own"),
     "same_operators": (lambda x: Swapped.apply(x.sin(), x * 2), "backward of its own"),
-    "seed": (seeded, "fork_rng"),
+    "seed": (seeded, "generator"),
     "fork": (forked, "fork_rng"),
     "hook": (hooked, "backward of its own"),
     "checkpoint": (lambda x: checkpoint(torch.exp, x, use_reentrant=False), "checkpoint"),

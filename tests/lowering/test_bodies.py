@@ -191,7 +191,7 @@ def test_a_body_that_cannot_be_traced_says_why(function, reason):
         fxkit.body(*boxes_in(fxkit.lower(traced)))
 
 
-def test_a_backward_is_never_run_again_on_an_argument_that_has_changed():
+def test_a_backward_does_not_read_an_argument_that_has_changed():
     box = fxkit.wrap(lambda x: x.exp())
 
     def model(x):
@@ -201,8 +201,8 @@ def test_a_backward_is_never_run_again_on_an_argument_that_has_changed():
 
     x = torch.randn(3, requires_grad=True)
     graphs = fxkit.aot_graphs(model, (x,))
-    with pytest.raises(fxkit.LoweringError, match="changed in place"):
-        fxkit.dissolve(graphs)
+    expected = model(x), *torch.autograd.grad(model(x), x)
+    assert_close(tuple(fxkit.dissolve(graphs).joint(x.detach())), expected)
 
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x[1:], lambda x: x.t()])

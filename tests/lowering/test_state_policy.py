@@ -110,7 +110,7 @@ def test_state_that_the_next_call_reads_is_refused(function, capture):
 @pytest.mark.parametrize("function", [seeds, fills_its_argument, keeps_its_last_result])
 def test_what_no_graph_repeats_is_refused_for_training_and_left_out_of_onnx(function):
     model, args = Model(function), (torch.ones(2), [])
-    with pytest.raises(fxkit.TraceError, match="which its graphs would not"):
+    with pytest.raises(fxkit.TraceError, match="which its (graphs|capture) would not"):
         through_aot(model, args)
     with pytest.warns(UserWarning, match="ONNX cannot hold the (update|seeding)"):
         through_onnx(model, args)

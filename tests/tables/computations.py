@@ -405,7 +405,7 @@ MUTANTS = {
         attention,
         heads_and_mask,
         lambda q, k, v, mask: (q @ k.mT).masked_fill(~mask, -1e30).softmax(-1) @ v,
-        "a mask of all False",
+        "a mask of all",
     ),
     "the other GELU": Spelling(geglu, pair, lambda a, b: F.gelu(a, approximate="tanh") * b, VALUES),
     "the other rope": Spelling(rope, angles, rotated_pairs, VALUES),

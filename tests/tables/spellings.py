@@ -780,7 +780,7 @@ def shape_in_old_formatting(self, x):
     return x * len("%s %d" % (x.shape, 10 ** x.shape[0]))
 
 
-@guarded
+@ok
 def value_in_old_formatting(self, x):
     print("mean %.3f of %d rows" % (x.mean().item(), len(x)))
     return x + 1

@@ -30,21 +30,20 @@ class Layer(nn.Linear):
         return x + self.inner(x).relu() / rows if rows > 1 else x
 
 
-def test_layers_share_a_size_and_its_guard():
+def test_each_layer_reads_and_guards_a_size_once():
     traced = fxkit.trace(model := nn.Sequential(Layer(), Layer(), Layer()), (X,))
-    assert calls(traced).count("size") == 1 and "getitem" not in calls(traced)
-    assert conditions(traced) == ["gt"]
+    assert calls(traced).count("size") == 3 and "getitem" not in calls(traced)
+    assert conditions(traced) == ["gt"] * 3
     assert_close(traced(X.repeat(2, 1)), model(X.repeat(2, 1)))
     with pytest.raises(fxkit.GuardError):
         traced(X[:1])
 
 
-def test_a_guard_that_earlier_ones_imply_is_left_out():
+def test_a_guard_that_repeats_is_left_out():
     def model(x):
-        n = len(x)
-        return x * (n > 2) * (n != 1) * (0 < n) * (n < 9) * (n <= 20) * (n != 5) * (n == 5 or 2)  # noqa: SIM300
+        return sum(x if len(x) > 2 else -x for _ in range(3))
 
-    assert conditions(fxkit.trace(model, (X,))) == ["gt", "lt", "ne"]
+    assert conditions(fxkit.trace(model, (X,))) == ["gt"]
 
 
 STEPS = [

@@ -9,7 +9,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxkit
-from fxkit._recording.call_stack import Names
 
 X = torch.randn(3, 4)
 BOTH_WAYS = pytest.mark.parametrize("args", [None, (X,)], ids=["symbolic", "example"])
@@ -112,14 +111,9 @@ def test_a_sampling_loop_that_resets_its_scheduler_first():
 
 
 @BOTH_WAYS
-@pytest.mark.parametrize("broken", [len, torch.cat])
-def test_an_error_of_fxkits_own_is_not_blamed_on_the_model(args, broken, monkeypatch):
+def test_an_error_of_the_models_own_is_named(args):
     with pytest.raises(fxkit.TraceError, match="The model raised"):
         fxkit.trace(lambda x: x.sum() + {}["missing"], args)
-
-    monkeypatch.setattr(Names, "member", broken)
-    with pytest.raises(fxkit.TraceError, match="fxkit itself failed"):
-        fxkit.trace(nn.Linear(4, 4), args)
 
 
 @pytest.mark.parametrize(

@@ -128,11 +128,14 @@ def test_a_number_that_follows_the_mode_does_so_in_the_graph(use, training):
         assert_close(results[:2], results[1:])
 
 
-def test_a_rate_of_dropout_follows_its_own_module_alone():
+def test_a_mix_of_modes_is_guarded_unless_it_was_traced():
     model = nn.Sequential(Rated(nn.functional.dropout), Rated(nn.functional.dropout)).eval()
     traced = fxkit.trace(model, (LARGE,))
     traced.get_submodule("1").train()
-    assert set(traced(torch.ones(100)).tolist()) == {0.0, 2.0}
+    with pytest.raises(fxkit.GuardError, match="not traced in the modes"):
+        traced(LARGE)
+    model[1].train()
+    assert set(fxkit.trace(model, (LARGE,))(torch.ones(100)).tolist()) == {0.0, 2.0}
 
 
 def test_an_autocast_with_no_dtype_takes_the_callers():

@@ -19,7 +19,6 @@ from torch.testing import assert_close
 
 import fxkit
 from fxkit._compat.patching import Patches, SharedPatches
-from fxkit._state.changes import Verdict
 from fxkit._state.dry_run import dry_run
 from fxkit._state.walk import children, walk
 
@@ -80,9 +79,7 @@ CHANGES = {
 def test_a_change_is_named_and_undone_however_it_is_reached(name):
     with dry_run(CHANGES[name]) as run:
         CHANGES[name]()
-        assert [(change.name, change.verdict) for change in run.changes()] == [
-            (name, Verdict.REFUSE)
-        ]
+        assert [change.name for change in run.changes()] == [name]
     assert not run.changes()
 
 
@@ -92,16 +89,16 @@ def test_a_generator_that_has_moved_on_is_reported():
     with pytest.raises(fxkit.FxkitError, match="cannot put back"), dry_run(steps) as run:
         assert not run.changes()
         next(steps)
-        assert [change.verdict for change in run.changes()] == [Verdict.REFUSE]
+        assert len(run.changes()) == 1
 
 
-def test_verdicts_on_the_attributes_of_a_module():
+def test_an_equal_or_a_derived_attribute_is_no_change():
     model = nn.utils.weight_norm(nn.Linear(2, 2))
     model.scale, model.calls = 0.5, 0
     with dry_run(model) as run:
         model.last, model.scale, model.calls = model(torch.ones(2)), float("0.5"), 1
-        verdicts = {change.name: change.verdict for change in run.changes()}
-    assert verdicts == {"Linear.last": Verdict.REPLAY, "Linear.calls": Verdict.REFUSE}
+        names = {change.name for change in run.changes()}
+    assert names == {"Linear.last", "Linear.calls"}
     assert not hasattr(model, "last")
 
 
