@@ -73,7 +73,7 @@ def test_the_public_api_is_as_recorded():
     for name in fxkit.__all__:
         thing = getattr(fxkit, name)
         is_error = isinstance(thing, type) and issubclass(thing, Exception)
-        is_made_by_fxkit = name in ("Box", "AotGraphs", "Stitched", "Piece")
+        is_made_by_fxkit = name in ("Box", "AotGraphs", "Stitched", "Piece", "Patch")
         lines.append(name + ("" if is_error or is_made_by_fxkit else parameters(thing)))
         for member, value in members(thing).items() if isinstance(thing, type) else ():
             lines.append(f"    {member}{parameters(value) if inspect.isfunction(value) else ''}")

@@ -4,6 +4,7 @@ Imports inside functions and under ``TYPE_CHECKING`` count, since a reader must 
 """
 
 import ast
+import collections
 import graphlib
 import re
 import sys
@@ -17,7 +18,8 @@ MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
 }
-MOST_ENTRIES = 14
+#: The statements of each layer, rounded up. Raise one only by choice.
+MOST_STATEMENTS = {}
 
 
 def imported_by(module):
@@ -46,22 +48,33 @@ def test_imports_have_no_cycle():
 def test_each_layer_imports_only_from_those_before_it():
     table = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1].split("\n## ")[0]
     cells = [line.split("|")[1] for line in table.splitlines() if line.startswith("| `")]
-    layers = [name for cell in cells for name in re.findall(r"`(\w+)", cell)]
+    entries = [entry for cell in cells for entry in cell.split(",")]
+    layers = {name: at for at, entry in enumerate(entries) for name in re.findall(r"`(\w+)", entry)}
     inner = MODULES.keys() - {"fxkit"}
     assert set(layers) == set(map(layer_of, inner))
     upward = [
         (module, name)
         for module in inner
         for name in IMPORTS[module] & inner
-        if layers.index(layer_of(name)) > layers.index(layer_of(module))
+        if layers[layer_of(name)] > layers[layer_of(module)]
     ]
     assert not upward
 
 
-def test_no_folder_is_crowded():
-    for folder in {path.parent for path in MODULES.values()}:
-        entries = [*folder.glob("*.py"), *folder.glob("*/__init__.py")]
-        assert len(entries) - 1 <= MOST_ENTRIES, folder
+def is_a_statement(node):
+    """Imports and docstrings are free."""
+    is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    is_import = isinstance(node, ast.Import | ast.ImportFrom)
+    return isinstance(node, ast.stmt) and not is_text and not is_import
+
+
+def test_no_layer_grows_unnoticed():
+    sizes = collections.Counter()
+    for module in MODULES.keys() - {"fxkit"}:
+        assert len(MODULES[module].relative_to(PACKAGE).parts) <= 2, module
+        nodes = ast.walk(ast.parse(MODULES[module].read_text()))
+        sizes[layer_of(module)] += sum(map(is_a_statement, nodes))
+    assert not sizes - collections.Counter(MOST_STATEMENTS)
 
 
 def test_no_stored_path_hides_a_module():

@@ -1,7 +1,7 @@
 """``fxkit.audit``: check every box of a model at every stage.
 
-One eager run finds the boxes (``calls.py``) and gives the results to compare with (``trial.py``).
-Each stage then captures and runs the model (``stages.py``), and ``report.py`` shows the verdicts.
+One eager run finds the boxes and gives the results to compare with (``trial.py``). Each stage then
+captures and runs the model, and the report shows the verdicts.
 """
 
 from __future__ import annotations

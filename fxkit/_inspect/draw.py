@@ -1,7 +1,6 @@
 """``fxkit.draw``: pictures of graphs, laid out by Graphviz.
 
-``graphs.py``, ``training.py`` and ``pieces.py`` each draw one kind of result on a ``Canvas``, with
-the words from ``describe.py`` and the colours from ``style.py``.
+``graphs.py`` draws one graph on a ``Canvas``. Stitches and training graphs are drawn here.
 """
 
 from __future__ import annotations

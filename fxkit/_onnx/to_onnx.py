@@ -1,7 +1,7 @@
 """``fxkit.to_onnx``: ONNX in which a box is one node.
 
 ``import fxkit`` imports neither ONNX nor the rest of this package. ``conversion.py`` outlines
-an export, and ``legacy.py`` says how a ``symbolic`` is called.
+an export, and ``symbolics.py`` says how a ``symbolic`` is called.
 """
 
 from __future__ import annotations

@@ -4,15 +4,14 @@ Nothing here knows a spelling. Regions of the graph and the box's body are both 
 tensors, and a region that gives the same values and gradients becomes a call of the box:
 
 ==============  ==================================================================================
-``running``     watched calls on made-up tensors
-``graph``       the regions of a graph
-``trials``      the comparison of a region with a box
-``conditions``  the sizes, ranks and dtypes for which a match holds
+``runs``        watched calls on made-up tensors
+``steps``       what each node of a graph does
+``regions``     the regions that end at a node
 ``patterns``    the parameters of a box, and what its body does
 ``bindings``    the tensors and constants with which a box looks like a region
-``verdicts``    all the trials and conditions of one binding
-``search``      all of these in turn, for each node
-``misses``      the warning for a box that matches nowhere
+``trials``      the comparison of a region with a box
+``conditions``  the sizes, ranks and dtypes for which a match holds
+``search``      all of these in turn, for each node, and the warning for a box that matches nowhere
 ``replacing``   the new nodes
 ==============  ==================================================================================
 """

@@ -222,7 +222,7 @@ def _own_attributes(value: object) -> dict[str, Any]:
 #
 # `len(x)` and `math.sqrt(n)` would give plain numbers, which fixes a size. `isinstance` would
 # answer for a proxy, and `torch.is_grad_enabled()` for the mode of the trace. So the model's code
-# is rewritten to call a stand-in (see `_compat.cpython.rewriting`), which asks the run. In other
+# is rewritten to call a stand-in (see `_compat.rewriting`), which asks the run. In other
 # threads and after the trace, a stand-in just calls the original. The operator `is` gets a
 # stand-in in the same way.
 

@@ -242,7 +242,7 @@ class TaggingTracer(BaseTracer):
 # Keep `assert` statements on traced values as nodes.
 #
 # Python only asks the value for its truth. The bytecode shows that an `assert` hangs on the answer
-# (see `_compat.cpython.asserts`), and the source gives its message.
+# (see `_compat.bytecode`), and the source gives its message.
 
 
 @stored("AssertTracer")

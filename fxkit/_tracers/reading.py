@@ -307,7 +307,7 @@ class TensorOptions:
 
 # Keep `len`, `int`, `min`, `math.sqrt` and their like dynamic, in a run on an example.
 #
-# The stand-ins of `call_sites` end up here. The run is not paused, so a tensor's `size` or
+# The stand-ins of `functions` end up here. The run is not paused, so a tensor's `size` or
 # `item` is recorded as if the model had called it.
 
 

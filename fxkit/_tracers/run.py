@@ -346,7 +346,7 @@ class Run(abc.ABC):
         return self.recorder.with_meta(function, {"is_wrapped": True}, record)
 
     def call_builtin(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """Stands for a call of one of the functions in ``call_sites``."""
+        """Stands for a call of one of the functions in ``functions``."""
         recorder = self.recorder
         if function is print:
             return self.text.print(*args, **kwargs)

@@ -7,7 +7,7 @@
     if self.first is None: self.first = x.mean()          # It computes otherwise: refused.
     self.scheduler.previous = x                           # It is set before it is read: replayed.
 
-``_objects.state_changes`` says what has changed. A change that it does not ignore is accepted only
+``_state.changes`` says what has changed. A change that it does not ignore is accepted only
 if a second run changes nothing that the graph does not, and computes the same. Then the first
 graph is right for every call. Each function here is given the runs that it needs by ``schedule``.
 """
