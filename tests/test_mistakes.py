@@ -61,7 +61,7 @@ class Cache:
 
 
 CAPTURES = {
-    "compile": lambda model, x: compiled(model)(x),
+    "compile": lambda model, x: compiled(model.function)(x),
     "export": lambda model, x: torch.export.export(model, (x,)),
 }
 

@@ -350,6 +350,7 @@ def split_body(
         tracing = _Tracing(signature, seen)
         module = tracing.trace(joint, functional=True)
         for node in module.graph.nodes if module else ():
+            node.meta.pop("custom", None)  # The lines and tags of the first caller.
             if isinstance(value := node.meta.get("val"), Tensor):
                 if value.layout is not torch.strided:
                     return None

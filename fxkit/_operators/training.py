@@ -214,8 +214,10 @@ def _for_every_argument(
     floating = {index for index in arguments if operands[index].is_floating_point()}
     needs = tuple(sorted(floating.union(metadata.needs or ())))
     # The body may refuse an argument that requires a gradient, and then that one gets none.
+    # Where only the real example has shown the gradients, nothing can show those of the others.
     with contextlib.suppress(FxkitError, RuntimeError):
-        return infer_metadata(signature, operands, needs, plan.autocast).metadata
+        if not metadata.has_seen_an_example:
+            return infer_metadata(signature, operands, needs, plan.autocast).metadata
     return metadata
 
 

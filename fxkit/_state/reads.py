@@ -58,6 +58,8 @@ _COMPUTING_MODULES = frozenset(
 #: Code with one of these names may read any attribute of an object.
 _READS_ALL = frozenset({"vars", "__dict__", "asdict", "astuple", "to_dict"})
 _WIRING = ("fxkit._boxes", "fxkit._operators", "fxkit._graph", "torch.distributed")
+#: Stands for a function from one of those modules. It may come and go.
+_WIRED = object()
 _SMALL_ARRAY_BYTES = 4096
 
 
@@ -176,22 +178,25 @@ class Reads:
             return False  # If the parent differs, it is reported alone.
         if way in new.in_libraries and (before is ABSENT or before is None):
             return False  # A library fills its own caches and registries when it is first used.
-        return not self._is_bookkeeping(_resolved(now), is_new=before is ABSENT)
+        if before is not _WIRED:
+            return not self._is_bookkeeping(_resolved(now), is_new=before is ABSENT)
+        # Wiring may go, if the code that it has stood for is back.
+        code = getattr(_function_of(_resolved(now)), "__code__", None)
+        is_back = code and (not is_user_file(code.co_filename) or code in (self.ran or ()))
+        return not (is_back or now is ABSENT)
 
     def _is_bookkeeping(self, value: Any, is_new: bool) -> bool:
         """Whether a new value leaves the results as they were.
 
-        It may make a box, patch or shard a module, or be a library's hook that has run already. A
-        function that only raises, as one that retires a ``forward`` does, has no result to miss.
+        It may be wiring, or a library's hook that has run already. A function that only raises, as
+        one that retires a ``forward`` does, has no result to miss.
         """
-        function = getattr(value, "func", None) or getattr(value, "__func__", value)
-        code = getattr(function, "__code__", None)
-        if not isinstance(code, types.CodeType):
-            return str(getattr(value, "__module__", "")).startswith("fxkit._patch")
+        code = getattr(_function_of(value), "__code__", None)
+        if value is _WIRED or not isinstance(code, types.CodeType):
+            return value is _WIRED
         has_run = is_new and code in (self.ran or ()) and is_installed(code.co_filename)
-        is_wiring = function.__globals__.get("__name__", "").startswith(_WIRING)
         is_retired = not is_new and all(step.name != "RETURN_VALUE" for step in steps(code))
-        return has_run or is_wiring or is_retired
+        return has_run or is_retired
 
     def keys_read(self, value: Any, names: Any) -> list[Any]:
         """Those of the names in an object, a class or a Python module that the code has read."""
@@ -402,6 +407,8 @@ class _Snapshot:
 
     def _token(self, value: Any, is_opened: bool) -> Any:
         """What stands for a value in the exact comparison."""
+        if callable(value) and _is_wiring(value):
+            return _WIRED
         if is_opened and type(value) is types.BuiltinMethodType:
             return type(value), value.__name__
         if is_opened:
@@ -423,6 +430,19 @@ def _resolved(token: Any) -> Any:
     """The value behind a token. One that has died equals no other."""
     value = token() if type(token) is _Weak else token
     return object() if value is None and token is not None else value
+
+
+def _function_of(value: Any) -> Any:
+    return getattr(value, "func", None) or getattr(value, "__func__", value)
+
+
+def _is_wiring(value: Any) -> bool:
+    """Whether a callable only makes a box, or patches or shards a module."""
+    if type(value) in (types.FunctionType, types.MethodType, functools.partial):
+        return (
+            getattr(_function_of(value), "__globals__", {}).get("__name__", "").startswith(_WIRING)
+        )
+    return type(value).__module__.startswith("fxkit._patch")
 
 
 def _itself(value: Any) -> Any:

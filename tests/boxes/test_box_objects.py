@@ -11,7 +11,7 @@ import weakref
 import pytest
 import torch
 import transformers
-from common import Calls, gradient
+from common import Calls, gradient, skip_on_old_torch
 from graphs import custom_ops
 from stages import compiled
 from torch import nn
@@ -195,6 +195,8 @@ CAPTURES = {
 
 @pytest.mark.parametrize("capture", CAPTURES)
 def test_objects_that_the_model_makes_get_the_bodys_changes(capture):
+    if capture == "lowered and compiled":
+        skip_on_old_torch("cannot compile a guard on an object's attributes")
     eager, x = using_own_objects(layer, fill), torch.randn(1, 4)
     captured = CAPTURES[capture](using_own_objects(fxkit.wrap(layer), fxkit.wrap(fill)), x)
     for x in torch.randn(2, 1, 4):
@@ -318,6 +320,8 @@ def test_a_box_returns_an_object_that_it_has_made(capture):
     def using(start):
         return Calls(lambda x: sum(start(x)[1].layers[0].values))
 
+    if capture == "lowered and compiled":
+        skip_on_old_torch("cannot compile a guard on an object's attributes")
     x = torch.randn(2, 4)
     boxed = CAPTURES[capture](using(fxkit.wrap(start)), x)
     assert_close((boxed(x), gradient(boxed, x)), (using(start)(x), gradient(using(start), x)))
@@ -335,6 +339,7 @@ def test_a_flag_that_a_lowered_graph_has_built_in_is_checked():
         history.rows, history.calls = x, len(x) > 2
         return x + 1
 
+    skip_on_old_torch("cannot compile a guard on an object's attributes")
     box = fxkit.wrap(measure)
     module = fxkit.lower(fxkit.trace(lambda x, h: box(x, h), (torch.ones(3), History())))
     compiled(module)(torch.ones(4), history := History())

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from common import gradient, python
+from common import gradient, python, skip_on_old_torch
 from graphs import custom_ops
 from stages import compiled
 from torch import nn
@@ -232,6 +232,7 @@ def test_a_body_that_compiles_without_a_box(body):
         assert_close(step(x), body(x))
     assert count(body.__name__, seen[0]) == 1
     if body is conditional:
+        skip_on_old_torch("cannot differentiate torch.cond in a box")
         assert_close(gradient(step, x), gradient(body, x))
 
 

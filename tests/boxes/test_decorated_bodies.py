@@ -5,6 +5,7 @@ import inspect
 
 import pytest
 import torch
+from common import skip_on_old_torch
 from stages import compiled
 from torch import nn
 from torch.testing import assert_close
@@ -52,6 +53,7 @@ SPELLINGS = [{}, {"scale": 2.0}, {"factor": 3.0}]
 
 @pytest.mark.parametrize("options", SPELLINGS)
 def test_a_box_is_called_as_the_user_spelled_it(options):
+    skip_on_old_torch("takes a box in an instance attribute for a descriptor")
     x = torch.randn(3)
     assert_close(compiled(Model(fxkit.wrap(scaled), options))(x), scaled(x, **options))
 

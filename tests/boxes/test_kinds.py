@@ -5,6 +5,7 @@ import kinds
 import methods
 import pytest
 import stages
+from common import skip_on_old_torch
 from judge import judge
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -39,6 +40,8 @@ def test_a_wrapped_box_equals_eager(name, stage):
             case.between = None  # An exported module has one mode.
         return case
 
+    if stage == "lowered_compiled" and name in ("frozen_settings", "dataclasses_in_and_out"):
+        skip_on_old_torch("cannot compile a guard on an object's attributes")
     assert stages.verdict(build, stage) == ("ok", "")
 
 

@@ -8,7 +8,7 @@ import methods
 import pytest
 import torch
 import torch.nn.functional as F
-from common import Calls, gradient
+from common import Calls, gradient, skip_on_old_torch
 from graphs import aot_backend, custom_ops, ops
 from judge import judge
 from torch import fx, nn
@@ -253,6 +253,7 @@ def test_the_graph_that_a_pass_has_seen_keeps_its_boxes():
 
 
 def test_parameters_stay_static_inputs_after_a_pass_has_made_a_new_module():
+    skip_on_old_torch("marks no input as static outside Inductor")
     static = []
 
     def note(graph):

@@ -8,7 +8,7 @@ import library
 import numpy as np
 import pytest
 import torch
-from common import Calls, calls, gradient, python
+from common import Calls, calls, gradient, python, skip_on_old_torch
 from graphs import aot_backend, custom_ops, ops
 from library import clip as clip_by_another_name
 from torch import fx, nn
@@ -127,6 +127,8 @@ def fresh_box(name):
 
 @pytest.mark.parametrize("name", FRONT_ENDS)
 def test_a_box_that_was_never_called_survives(name):
+    if name == "strict export":
+        skip_on_old_torch("takes a box in an instance attribute for a descriptor")
     graph = FRONT_ENDS[name](Squares(fresh_box(name), 8), torch.randn(2, 8))
     assert custom_ops(graph) == [name.replace(" ", "_")] * 2
     assert "aten::sin" not in ops(graph)

@@ -7,6 +7,7 @@ import cases
 import pytest
 import spellings
 import torch
+from common import skip_on_old_torch
 from judge import judge
 
 import fxkit
@@ -90,6 +91,8 @@ def test_guards_and_paths_compile_as_one_graph(name):
         traced = trace(case, more_examples=[(case.second.args, case.second.kwargs)])
         return torch.compile(traced, backend="aot_eager", fullgraph=True)
 
+    if name == "shape_branch":
+        skip_on_old_torch("cannot compile a path that slices by a size")
     check(name, capture, "ok")
 
 

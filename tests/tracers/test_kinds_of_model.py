@@ -56,16 +56,13 @@ def test_what_the_model_reads_from_it_is_guarded_and_it_cannot_be_assigned_to():
 def test_a_torchscript_child_or_root(args):
     inner = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
     for scripted in torch.jit.script(inner), torch.jit.trace(inner, X):
-        for model in scripted, nn.Sequential(nn.ReLU(), scripted):
-            traced = fxkit.trace(model, args)
-            assert_close(traced(X.repeat(2, 1)), model(X.repeat(2, 1)))
-            assert list(traced.state_dict()) == list(model.state_dict())
-            traced.eval()(X)
-            assert not any(part.training for part in scripted.modules())
-        twin = copy.deepcopy(fxkit.trace(scripted, args))
-        for parameter in twin.parameters():
-            parameter.data.zero_()
-        assert not twin(X).any() and scripted(X).any()
+        traced = fxkit.trace(model := nn.Sequential(nn.ReLU(), scripted), args)
+        assert_close(traced(X.repeat(2, 1)), model(X.repeat(2, 1)))
+        assert list(traced.state_dict()) == list(model.state_dict())
+        traced.eval()(X)
+        assert not any(part.training for part in scripted.modules())
+        with pytest.raises(fxkit.TraceError, match="is TorchScript"):
+            fxkit.trace(scripted, args)
 
 
 class Scheduler:

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from common import Calls, calls, gradient
+from common import Calls, calls, gradient, skip_on_old_torch
 from torch import nn
 from torch.testing import assert_close
 
@@ -147,6 +147,7 @@ def test_an_autocast_with_no_dtype_takes_the_callers():
     traced = fxkit.trace(step, (x,))
     assert traced(x).dtype is torch.bfloat16
     assert torch.export.export(traced, (x,)).module()(x).dtype is torch.bfloat16
+    skip_on_old_torch("cannot compile a node that enters autocast")
     assert torch.compile(traced, backend="aot_eager", fullgraph=True)(x).dtype is torch.bfloat16
     with torch.autocast("cpu", torch.float16):
         assert traced(x).dtype is torch.float16
