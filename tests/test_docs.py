@@ -83,7 +83,7 @@ def test_the_public_api_is_as_recorded():
 AotGraphs
     gradient_names
     step(self, *args, **kwargs)
-AssertTracer(*args, **options)
+AssertTracer(**options)
 AuditReport(rows)
     ok
 AuditRow(box, stage, status, detail)
@@ -92,18 +92,20 @@ AuditRow(box, stage, status, detail)
     is_ok
     stage
     status
-AutowrapTracer(*args, **options)
+AutowrapTracer(*, wrap=None, **options)
 Box
     register_backward(self, function)
     register_fake(self, function)
-    register_kernel(self, device)
+    register_kernel(self, device, *, tolerance=None)
     register_onnx(self, function)
-ExampleTracer(*args, **options)
+ExampleTracer(*, args=None, kwargs=None, more_examples=(), max_nodes=100000, specialize=False, **options)
 FxkitError
 GuardError
-LeafTracer(*args, **options)
+LeafTracer(*, leaves=None, inline=None, auto_leaves=False, **options)
 Link(producer, output, consumer, input)
 LoweringError
+Patch
+    undo(self)
 Piece
 Registry(*targets)
     add(self, target, /, **options)
@@ -111,10 +113,10 @@ Registry(*targets)
     enable(self)
 Stitched
     to_onnx(self, folder, **options)
-TaggingTracer(*args, **options)
+TaggingTracer(*, tags=None, **options)
     tags_for(self, node)
 TraceError
-Tracer(*args, **options)
+Tracer(*, tags=None, **options)
 aot_graphs(model, args, kwargs=None, *, loss_index=0, decompositions=None, dynamic_shapes=None)
 attributes(node)
 audit(model, args, kwargs=None)
@@ -123,8 +125,10 @@ body(node)
 box_of(thing)
 dissolve(module_or_program, boxes=None)
 draw(thing, path=None)
+export(model, args=(), kwargs=None, *, dynamic=False, more_examples=(), **options)
 load(path, **options)
 lower(module, args=None, kwargs=None, *, tag='opaque', regions=False)
+patch(model, boxes, args=(), kwargs=None, *, drop=())
 recognize(module, boxes)
 save(program, path, **options)
 stitch(model, args, kwargs=None, *, dynamic=False)
@@ -132,5 +136,5 @@ tag_scope(name)
 tags(node)
 to_onnx(model, args, path=None, *, kwargs=None, **options)
 trace(root, args=None, kwargs=None, *, more_examples=(), tracer=Tracer, **options)
-wrap(target=None, /, *, name=None, tags=(), effects=False, compile=False, recompute=False, **unknown)""",  # noqa: E501
+wrap(target=None, /, *, name=None, tags=(), effects=False, compile=False, recompute=False, strict=True, **unknown)""",  # noqa: E501
     )

@@ -19,7 +19,28 @@ MODULES = {
     for path in PACKAGE.rglob("*.py")
 }
 #: The statements of each layer, rounded up. Raise one only by choice.
-MOST_STATEMENTS = {}
+MOST_STATEMENTS = {
+    "_aot": 350,
+    "_backend": 250,
+    "_boxes": 825,
+    "_compat": 1975,
+    "_errors": 75,
+    "_export": 350,
+    "_files": 125,
+    "_graph": 700,
+    "_inspect": 750,
+    "_late_bound": 25,
+    "_lowering": 1275,
+    "_onnx": 875,
+    "_operators": 4025,
+    "_patch": 425,
+    "_recognize": 2125,
+    "_recording": 1825,
+    "_state": 1350,
+    "_stitch": 250,
+    "_stored": 50,
+    "_tracers": 4150,
+}
 
 
 def imported_by(module):

@@ -172,8 +172,10 @@ Changing: result updates
 Collection: kind items attributes index
 Container: kind children where index
 Dictionary: kind keys children where index
-Form: args kwargs module callee kinds names is_state is_natural default_device has_opened_objects
-GradientPlan: forward style outputs inputs given wants_output
+Form: args kwargs module callee kinds names is_state is_natural default_device has_opened_objects tensor_attributes
+GradientPlan: forward style outputs inputs given wants_output omitted halves
+Item: tensor
+Leaf: kind sizes dtype device order view is_disguised reach wrapper
 Link: producer output consumer input
 LiveModule: original parameters children
 Made: make args kwargs
@@ -181,7 +183,7 @@ Method: name
 ObjectSketch: kind
 Output: kind order is_returned is_disguised flag
 Piece: module compiled reason filename lineno inputs outputs
-Plan: signature result outputs written purity draws autocast is_ordered is_composite epoch mutated
+Plan: signature result outputs written purity draws autocast is_ordered is_composite epoch mutated is_opaque attention enables_grad twins
 Rebound: function values
 Record: kind names children where index
 Registered: kind context children where index

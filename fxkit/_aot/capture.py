@@ -45,6 +45,7 @@ from fxkit._errors import (
     checked_kwargs,
     explaining,
     format_line,
+    is_installed,
     is_user_file,
     user_line,
 )
@@ -120,6 +121,8 @@ def aot_graphs(
         with watching_effects(function, model, args, kwargs):
             table, ran = dict(decompositions or {}) or None, CodeThatRan()
             joint = ran.call(lambda: aot.joint_graph(function, mode, fakes, table))
+    # Outside the forward, the user's backward has run, and the libraries that AOTAutograd uses.
+    function.ran |= {code: ran[code] for code in ran if not is_installed(code.co_filename)}
 
     for change in lost_notes(function.changes, model, args, kwargs):
         raise lost_state(change.name)
@@ -143,7 +146,7 @@ def aot_graphs(
         result_count=len(joint.outputs) - len(function.rebound),
         written=[*function.rebound, *joint.written],
         gradients=list(joint.gradients),
-        shared=_shared_state(model, module, ran, function.ignored),
+        shared=_shared_state(model, module, function.ran, function.ignored),
     )
     parameters = dict(module.named_parameters())
     labels = [("parameter" if name in parameters else "buffer", name) for name in state]
@@ -230,6 +233,7 @@ class FunctionalModel:
         self._inputs, self._loss_index = inputs, loss_index
         #: What the calls have done to Python state.
         self.changes: list[Change] = []
+        self.ran = CodeThatRan()
         #: The addresses of that state, and of the tensors that each step fetches anew.
         self.ignored = {(id(table), name) for table, name, _ in self._slots}
         #: The structure of the model's result, and the position of the loss among its leaves.
@@ -247,7 +251,7 @@ class FunctionalModel:
             for table, name, tensor in self._slots:
                 patches.set_item(table, name, traced[id(tensor)])
             with _TracingMode(traced, sys._getframe()):
-                result = call_node_by_node(self._model, args, kwargs)
+                result = self.ran.call(lambda: call_node_by_node(self._model, args, kwargs))
             new_values = self._reassigned(traced)
             self.result, leaves = _flattened(result)
         self.loss = self._find_loss(leaves)

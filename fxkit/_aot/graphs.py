@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from fxkit._compat.dispatch import has_gradient_hooks, overlap, storage_id, tree_map_only
+from fxkit._compat.dispatch import aten, has_gradient_hooks, overlap, storage_id, tree_map_only
 from fxkit._errors import FxkitError, GuardError, explaining
 from fxkit._graph.module import GraphModule
 from fxkit._graph.outline import free_variables, outline
@@ -278,7 +278,6 @@ def _stale(reason: str, advice: str = "") -> GuardError:
 if TYPE_CHECKING:
     from fxkit._compat.aot_autograd import Joint
 
-aten = torch.ops.aten
 #: The key, in a placeholder's ``meta``, of its role and name, such as ``("parameter", "0.bias")``.
 INPUT_LABEL = "fxkit_input"
 

@@ -13,7 +13,14 @@ from fxkit._boxes.box import Box
 from fxkit._boxes.targets import box_of
 from fxkit._compat import aot_autograd, backends
 from fxkit._compat.aot_autograd import training_recurrent_layers
-from fxkit._compat.dispatch import FakeTensorMode, salt_compile_caches, tree_leaves, tree_map_only
+from fxkit._compat.dispatch import (
+    FakeTensorMode,
+    aten,
+    salt_compile_caches,
+    tree_leaves,
+    tree_map_only,
+)
+from fxkit._compat.patching import UNKNOWN
 from fxkit._errors import FxkitError, first_line, without_warnings
 from fxkit._graph.module import graph_modules
 from fxkit._lowering.bodies import inline, python_body
@@ -164,8 +171,6 @@ def backend(
 
 #: The target and the arguments of each node.
 Calls = dict[fx.Node, tuple[Any, ...]]
-#: Stands for the value of a node that could not be computed.
-_UNKNOWN: Any = object()
 
 
 def calls_in(module: fx.GraphModule) -> Calls:
@@ -248,11 +253,11 @@ class Opener:
             return node.target(*args, **kwargs)
         if node in self._stale and node.op != "placeholder":
             return self._computed(node, args, kwargs)
-        return noted_value(node) if has_noted_value(node) else _UNKNOWN
+        return noted_value(node) if has_noted_value(node) else UNKNOWN
 
     def _computed(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        if self._mode is None or any(leaf is _UNKNOWN for leaf in tree_leaves((args, kwargs))):
-            return _UNKNOWN
+        if self._mode is None or any(leaf is UNKNOWN for leaf in tree_leaves((args, kwargs))):
+            return UNKNOWN
         owner: Any = node.graph.owning_module
         try:
             with dry_run(on_fakes=True), aot_autograd.running_on_fakes(self._mode):
@@ -260,7 +265,7 @@ class Opener:
                 args, kwargs = tree_map_only(Tensor, fresh_like, (args, kwargs))
                 return getattr(fx.Interpreter(owner), node.op)(node.target, args, kwargs)
         except Exception:  # A pass may add any call. The boxes after it then stay, and say why.
-            return _UNKNOWN
+            return UNKNOWN
 
     def _open(self, node: fx.Node) -> list[fx.Node] | None:
         """The nodes that have taken the place of a box's node, or ``None`` if there are none."""
@@ -281,7 +286,7 @@ class Opener:
         if reason := self._why_kept(box) or _why_never_opened(box):
             raise MustStay(reason)
         values = [self._values[given] for given in node.all_input_nodes]
-        if self._mode is None or any(value is _UNKNOWN for value in values):
+        if self._mode is None or any(value is UNKNOWN for value in values):
             raise MustStay("its operands come from a node that does not run on fake tensors")
         places = {given: f"input {at}" for at, given in enumerate(node.all_input_nodes)}
         constants = repr(fx.map_arg((node.args, node.kwargs), places.__getitem__))
@@ -347,7 +352,6 @@ def _description(value: Any) -> Hashable:
 # Trace the body of a pure box so that its nodes can stand in a graph which autograd has yet to see.
 
 
-aten = torch.ops.aten
 #: A constant with more elements than this is not written out in a graph.
 _LARGEST_CONSTANT = 4096
 

@@ -317,9 +317,6 @@ class Box(Definition, Generic[P, R]):
     def __deepcopy__(self, memo: dict[int, Any]) -> Box[P, R]:
         return self
 
-    def __copy__(self) -> Box[P, R]:
-        return self
-
 
 def check_options(options: dict[str, Any]) -> None:
     """Raise unless these are options of ``wrap`` that go together."""

@@ -23,7 +23,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fxkit._compat.dispatch import storage_id
+from fxkit._compat.dispatch import aten, storage_id
 from fxkit._compat.patching import Patches, thread_patches
 from fxkit._compat.tracing import checkpoint_generator
 
@@ -153,8 +153,6 @@ def _described(traced: fx.GraphModule) -> Joint:
 
 # Trace a function on fake tensors into ATen operators, and run Dynamo's graphs on fake tensors.
 
-
-aten = torch.ops.aten
 
 enter_autocast = torch.amp.autocast_mode._enter_autocast
 exit_autocast = torch.amp.autocast_mode._exit_autocast

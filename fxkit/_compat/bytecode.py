@@ -448,15 +448,6 @@ def returns_fixed_length(code: CodeType) -> bool:
 
 
 @per_code
-def has_loop(code: CodeType) -> bool:
-    """Whether it has a ``for``, a ``while`` or a comprehension."""
-    return any(
-        step.name == "GET_ITER" or (step.is_jump and step.value < step.offset)
-        for step in steps(code)
-    )
-
-
-@per_code
 def has_patterns(code: CodeType) -> bool:
     """Whether it has a ``match`` statement that asks for a class, which no object is told of."""
     return any(step.name.startswith("MATCH_") for step in steps(code))

@@ -262,6 +262,7 @@ def real_object(value: Any) -> Any:
 # Find out what this thread is running under: a capture, a tracer, a transform or a mode.
 
 
+aten = torch.ops.aten
 _Key = _C.DispatchKey
 _is_included = _C._dispatch_tls_is_dispatch_key_included
 _is_excluded = _C._dispatch_tls_is_dispatch_key_excluded
@@ -380,7 +381,6 @@ _AUTOGRAD = _Key.AutogradFunctionality
 below_autograd: Callable[[], contextlib.AbstractContextManager[None]] = (
     _C._AutoDispatchBelowAutograd
 )
-_NOTHING = contextlib.nullcontext()
 
 
 def autograd_is_hidden() -> bool:
@@ -391,7 +391,7 @@ def autograd_is_hidden() -> bool:
 def autograd_restored() -> contextlib.AbstractContextManager[None]:
     """Let autograd and ``torch.func`` work inside a kernel."""
     if not _is_excluded(_AUTOGRAD):
-        return _NOTHING
+        return contextlib.nullcontext()
     excluded = _C._dispatch_tls_local_exclude_set() & _autocast_keys().add(_PRE_DISPATCH)
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 
@@ -452,7 +452,7 @@ def torch_function_restored() -> contextlib.AbstractContextManager[None]:
     A subclass turns that off while it passes a call on, and so it is off in a box's operator.
     """
     if torch_function_is_enabled() or _C._is_torch_function_all_disabled():
-        return _NOTHING
+        return contextlib.nullcontext()
     return _C._EnableTorchFunction()
 
 

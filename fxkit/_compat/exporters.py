@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 
 from fxkit._compat.patching import Patches, SharedPatches, thread_patches
-from fxkit._compat.shapes import estimate
+from fxkit._compat.shapes import Symbolic, estimate
 
 Translations = dict[Callable[..., Any], Callable[..., Any]]
 
@@ -118,9 +118,6 @@ def default_opset() -> int:
 # Mend the serializer of `torch.export` for the operators of boxes, and rein in its reader.
 
 
-_NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool
-
-
 def _serialize_numbers(patches: Patches) -> None:
     """Before torch 2.16 it rejects a symbolic number among an operator's several results.
 
@@ -133,7 +130,7 @@ def _serialize_numbers(patches: Patches) -> None:
 
     def serialize_outputs(self: Any, node: fx.Node) -> Any:
         values = node.meta.get("val")
-        if not (isinstance(values, tuple | list) and any(isinstance(v, _NUMBERS) for v in values)):
+        if not (isinstance(values, tuple | list) and any(isinstance(v, Symbolic) for v in values)):
             return original(self, node)
         return [
             self.serialize_output(self._output_node_name_at_index(node, index), value)

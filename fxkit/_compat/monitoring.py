@@ -19,13 +19,11 @@ from collections.abc import Callable, Container, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from fxkit._compat.patching import Patches, SharedPatches
+from fxkit._compat.patching import UNKNOWN, Patches, SharedPatches
 from fxkit._errors import TraceError, is_user_file
 
 T = TypeVar("T")
 
-#: Given for the first argument of a built-in, where Python does not report it.
-UNKNOWN: Any = object()
 #: ``sys.monitoring``, or ``None`` before Python 3.12.
 _monitoring: Any = getattr(sys, "monitoring", None)
 #: The tool ids that Python has not set aside for debuggers, coverage and profilers.

@@ -15,6 +15,8 @@ from typing import Any, ClassVar
 
 #: Stands for the value of an entry or a variable that does not exist.
 ABSENT: Any = object()
+#: Stands for a value that exists, and cannot be found out.
+UNKNOWN: Any = object()
 
 
 class PatchLog:

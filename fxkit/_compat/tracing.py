@@ -32,9 +32,7 @@ is_view = torch.Tensor._is_view
 #: ``torch.jit.ScriptFunction``, or ``None`` where this torch lacks it.
 ScriptFunction: Any = getattr(torch.jit, "ScriptFunction", None)
 _SCRIPT_MODULES = (torch.jit.ScriptModule,) if hasattr(torch.jit, "ScriptModule") else ()
-#: ``torch._assert``, and the name of the function behind ``torch._check`` and its kin.
 torch_assert = torch._assert
-CHECK_WITH = "_check_with"
 
 #: The attributes of a module that hold hooks which run when its state is saved or loaded.
 STATE_HOOKS = (

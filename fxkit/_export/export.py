@@ -38,7 +38,7 @@ from fxkit._errors import (
 from fxkit._export.step import ExportedStep, Tensors, as_tensor, set_forward
 from fxkit._graph import runtime
 from fxkit._graph.module import graph_modules
-from fxkit._graph.runtime import check_op, unaliased
+from fxkit._graph.runtime import NUMBERS, check_op, unaliased
 from fxkit._graph.shared_state import SHARED_STATE
 from fxkit._recording.call_stack import line_of
 from fxkit._recording.listener import brief
@@ -345,7 +345,6 @@ def _erase(node: fx.Node) -> None:
 
 #: A size for each of some dimensions of some inputs.
 Sizes = dict[tuple[str, int], int]
-_NUMBERS = int, float, torch.SymInt, torch.SymFloat
 _SYMBOLIC: dict[Any, Any] = {max: torch.sym_max, min: torch.sym_min}
 
 
@@ -440,7 +439,7 @@ class Paths(nn.Module):
             with with_state(self, tensors):
                 results = path(*args)
             if path is first:  # The example takes this one.
-                numbers.update({at: r for at, r in enumerate(results) if isinstance(r, _NUMBERS)})
+                numbers.update({at: r for at, r in enumerate(results) if isinstance(r, NUMBERS)})
             return tuple(unaliased(as_tensor(result)) for result in results)
 
         both = functools.partial(run, first), functools.partial(run, second)

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from fxkit._compat import dispatch
 from fxkit._compat.patching import ABSENT
 from fxkit._errors import FxkitError, explaining
+from fxkit._graph.runtime import NUMBERS
 from fxkit._operators.constants import same_constant
 from fxkit._operators.definition import schema_names
 from fxkit._operators.flatten import CallFlattener
@@ -33,7 +34,6 @@ from fxkit._state.structure import attributes_of, is_structure
 from fxkit._tracers.judge import lost_notes, lost_state
 
 Tensors = dict[str, Tensor]
-_NUMBERS = int, float, torch.SymInt, torch.SymFloat
 
 
 class FlatArguments(CallFlattener):
@@ -61,7 +61,7 @@ class FlatArguments(CallFlattener):
         self.values = {name: self.leaves[index] for name, index in self._slots.items()}
 
     def flatten(self, value: Any, path: Path, where: str) -> Tree:
-        if where in self._numbers and isinstance(value, _NUMBERS):
+        if where in self._numbers and isinstance(value, NUMBERS):
             return self.operand(value, path, where)
         tree = super().flatten(value, path, where)
         if not self.in_state and not isinstance(tree, Slot):
@@ -188,7 +188,7 @@ def _changed(before: FlatArguments, after: FlatArguments) -> list[str]:
 
 def _tensors_in(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
     """The tensors and numbers of a result by their paths, but for those in the objects ``seen``."""
-    if isinstance(value, (Tensor, *_NUMBERS)) and not isinstance(value, bool):
+    if isinstance(value, (Tensor, *NUMBERS)) and not isinstance(value, bool):
         yield path, as_tensor(value)
     elif is_structure(value) and id(value) not in seen:
         seen.add(id(value))

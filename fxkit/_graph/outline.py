@@ -11,7 +11,8 @@ The original graph is left as it is. What takes the nodes' place there is the ca
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -79,3 +80,21 @@ def outline(
         copies[node] = copy_node(node, graph, args, kwargs)
     graph.output(fx.map_arg(tuple(results), copies.__getitem__))
     return Outlined(graph, list(inputs), list(results), copies)
+
+
+def reachable(
+    nodes: Iterable[fx.Node],
+    neighbours: Callable[[fx.Node], Iterable[fx.Node]],
+    is_inside: Callable[[fx.Node], bool] = lambda node: True,
+) -> set[fx.Node]:
+    """Some nodes and all that ``neighbours`` leads to from them, as far as they lie inside."""
+    found, pending = set[fx.Node](), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found and is_inside(node):
+            found.add(node)
+            pending += neighbours(node)
+    return found
+
+
+#: The neighbours of a node, against the flow of values and with it.
+INPUTS, USERS = operator.attrgetter("all_input_nodes"), operator.attrgetter("users")

@@ -83,7 +83,7 @@ def leave_after_error(traceback: TracebackType | None) -> None:
 # Nodes that check that an input takes the traced path.
 
 
-_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 #: An object that contains itself is described down to here.
 _DEEPEST = 8
 _ASPECTS = {"bool": "the condition", "len": "the length", "ndim": "the number of dimensions"}
@@ -99,11 +99,11 @@ def describe(value: Any, exact: bool = True, depth: int = 0, opens_objects: bool
         return "Tensor"
     if value is None:
         return "None"
-    if not exact and isinstance(value, _NUMBERS) and not isinstance(value, bool):
+    if not exact and isinstance(value, NUMBERS) and not isinstance(value, bool):
         return "int" if isinstance(value, int | torch.SymInt) else "float"
     if torch.compiler.is_dynamo_compiling() and type(value) in (int, float):
         value = specialised(value)
-    if isinstance(value, (*LITERALS, *_NUMBERS)):
+    if isinstance(value, (*LITERALS, *NUMBERS)):
         return f"{value!r}"
     name = _name_of(type(value))
     is_closed = depth > 0 and not (opens_objects or isinstance(value, tuple | list | dict))
@@ -158,7 +158,7 @@ def look_at(value: Any, aspect: str) -> Any:
     if aspect == "outline":
         return outline_of(value)
     if aspect == "scalarness":
-        return value.ndim == 0 if isinstance(value, Tensor) else isinstance(value, _NUMBERS)
+        return value.ndim == 0 if isinstance(value, Tensor) else isinstance(value, NUMBERS)
     if aspect == "class":
         return _name_of(type(value))
     if aspect == "presence":

@@ -7,7 +7,6 @@ captures and runs the model, and the report shows the verdicts.
 from __future__ import annotations
 
 import functools
-import html
 import importlib.util
 import textwrap
 import types
@@ -73,13 +72,12 @@ def audit(
     return AuditReport([AuditRow(box, stage, *verdicts[stage][box]) for box, stage in rows])
 
 
-# The result of an audit, as text and as HTML.
+# The result of an audit.
 
 
 #: The first is only for the boxes that have a kernel.
 STAGES = ("kernel", "fx", "forward", "backward", "inductor", "export", "onnx", "gradient")
 Status = Literal["kept", "dissolved", "differs", "failed", "skipped"]
-_COLOURS = {"kept": "#1a7f37", "skipped": "#6e7781"}
 
 
 @stored("AuditRow")
@@ -153,23 +151,6 @@ class AuditReport:
             wrapped = (textwrap.fill(line, 96) for line in detail.splitlines())
             lines += ["", f"{heading}:", textwrap.indent("\n".join(wrapped), "    ")]
         return "\n".join(lines)
-
-    def _repr_html_(self) -> str:
-        if not self.rows:
-            return f"<p>{self!r}</p>"
-        head, *body = self._grid()
-
-        def cell(status: str) -> str:
-            return f'<td style="color:{_COLOURS.get(status, "#cf222e")}">{status}</td>'
-
-        rows = ["".join(f"<th>{name}</th>" for name in head)]
-        rows += [f"<th>{html.escape(box)}</th>{''.join(map(cell, rest))}" for box, *rest in body]
-        table = "".join(f"<tr>{row}</tr>" for row in rows)
-        notes = "".join(
-            f"<dt>{html.escape(heading)}</dt><dd>{html.escape(detail)}</dd>"
-            for heading, detail in self._notes()
-        )
-        return f"<table>{table}</table><dl>{notes}</dl>"
 
 
 # The stages of an audit. Each captures the model in one way, runs that, and says what it kept.

@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 #: Attributes of a node, an edge or a cluster.
 Style = dict[str, Any]
@@ -149,27 +149,13 @@ class Canvas:
 # Place things by hand on a canvas that Graphviz has laid out. Lengths are in points.
 
 
-#: Graphviz is slow to lead edges around the nodes of a larger picture, so there they pass behind.
-_MOST_NODES_ROUTED = 150
-_POINTS_PER_INCH = 72
-_ARROW_LENGTH = 6
 #: A pair of coordinates in one of Graphviz's attributes.
 _POINT = re.compile(r"(-?[\d.]+(?:e[-+]?\d+)?),(-?[\d.]+(?:e[-+]?\d+)?)")
 
 
-class Spot(NamedTuple):
-    """The middle of a node, and half its width."""
-
-    x: float
-    y: float
-    half_width: float
-
-
-def position_of(canvas: Canvas, name: str) -> Spot:
-    """Where a node is."""
-    attributes = canvas.graph.get_node(name).attr
-    x, y = map(float, attributes["pos"].split(","))
-    return Spot(x, y, float(attributes["width"] or 0) * _POINTS_PER_INCH / 2)
+def height_of(canvas: Canvas, name: str) -> float:
+    """The ``y`` of a node."""
+    return float(canvas.graph.get_node(name).attr["pos"].split(",")[1])
 
 
 def put_side_by_side(canvas: Canvas, left: Any, right: Any, gap: float) -> float:
@@ -224,13 +210,4 @@ def spread(wanted: list[float], heights: list[int]) -> list[float]:
 
 def dashed_curve(canvas: Canvas, tail: str, head: str, *, arrow: bool) -> None:
     """Draw the edge of a saved tensor, from left to right."""
-    direction = "forward" if arrow else "none"
-    attributes = {"color": f"{SAVED}90", "style": "dashed", "dir": direction}
-    if canvas.graph.number_of_nodes() > _MOST_NODES_ROUTED:
-        left, right = position_of(canvas, tail), position_of(canvas, head)
-        start, tip = left.x + left.half_width, right.x - right.half_width
-        end = tip - _ARROW_LENGTH if arrow else tip
-        middle = (start + end) / 2
-        points = f"{start},{left.y} {middle},{left.y} {middle},{right.y} {end},{right.y}"
-        attributes["pos"] = f"e,{tip},{right.y} {points}" if arrow else points
-    canvas.edge(tail, head, **attributes)
+    canvas.edge(tail, head, color=f"{SAVED}90", style="dashed", dir="forward" if arrow else "none")

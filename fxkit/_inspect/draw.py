@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import importlib.util
+import linecache
 import os
 import textwrap
 from collections.abc import Collection, Iterable
@@ -20,6 +21,7 @@ from fxkit._aot.graphs import INPUT_LABEL, AotGraphs
 from fxkit._boxes.targets import box_of
 from fxkit._errors import FxkitError
 from fxkit._files.writing import replacing
+from fxkit._graph.outline import INPUTS, reachable
 from fxkit._inspect.canvas import (
     BOX,
     BREAK,
@@ -31,7 +33,7 @@ from fxkit._inspect.canvas import (
     WHITE,
     Canvas,
     dashed_curve,
-    position_of,
+    height_of,
     put_side_by_side,
     rows,
     spread,
@@ -47,7 +49,7 @@ from fxkit._inspect.graphs import (
     summary_of,
     title_of,
 )
-from fxkit._stitch.result import Piece, Stitched, break_source, break_summary, calls_of
+from fxkit._stitch.result import Piece, Stitched, break_summary, calls_of
 
 Drawable = fx.Graph | fx.GraphModule | ExportedProgram | AotGraphs | Stitched
 _FORMATS = ("svg", "png", "pdf")
@@ -166,7 +168,7 @@ def _label(canvas: Canvas, index: int, piece: Piece) -> str:
     lines += [comma.join(names[start : start + 4]) for start in range(0, len(names), 4)]
     if piece.reason is not None:
         place, reason = break_summary(piece)
-        source = f"{place}  {break_source(piece)}"
+        source = f"{place}  {linecache.getline(piece.filename or '', piece.lineno or 0).strip()}"
         lines.append(text(source, size=9, colour=BREAK, bold=True, longest=56))
         wrapped = textwrap.wrap(reason, 56, max_lines=3)
         lines += [text(line, size=9, colour=BREAK) for line in wrapped]
@@ -181,13 +183,15 @@ def _label(canvas: Canvas, index: int, piece: Piece) -> str:
 
 #: In points: the width of the middle column, a line on a card, and the rest of the card's room.
 _GAP, _LINE_HEIGHT, _PADDING = 240, 15, 22
+#: Graphviz is slow to lead edges around the nodes of a larger picture, so there they pass behind.
+_MOST_NODES_ROUTED = 150
 #: The name in the picture of each node of a graph.
 Drawn = dict[fx.Node, str]
 
 
 def draw_training(graphs: AotGraphs) -> Canvas:
     """A new canvas with both graphs of a training step."""
-    canvas = Canvas(splines=True, esep="+5")
+    canvas = Canvas(splines=_size(graphs) <= _MOST_NODES_ROUTED, esep="+5")
     forward, backward = graphs.forward.graph, graphs.backward.graph
     results = _returned(forward)[: graphs._convention.result_count]
     hidden = _only_for_updates(forward, results, graphs.saved)
@@ -213,11 +217,9 @@ def _returned(graph: fx.Graph) -> list[Any]:
 
 def _only_for_updates(graph: fx.Graph, results: list[Any], saved: list[str]) -> set[str]:
     """The nodes that only give buffers their new values. Batch norms would fill the page."""
-    shown = {node for node in results if isinstance(node, fx.Node)}
-    for node in reversed(graph.nodes):
-        is_effect = node.op == "call_function" and not node.users
-        if node in shown or node.name in saved or is_effect or box_of(node) is not None:
-            shown.update([node], node.all_input_nodes)
+    effects = (node for node in graph.nodes if node.op == "call_function" and not node.users)
+    ends = (n for n in graph.nodes if n in results or n.name in saved or box_of(n) is not None)
+    shown = reachable([*ends, *effects], INPUTS)
     return {node.name for node in graph.nodes if node not in shown}
 
 
@@ -263,7 +265,7 @@ def _draw_cards(
     """``cards`` has the saved nodes of forward, by the backward nodes that they go to."""
     lines = [_card_lines(nodes) for nodes in cards.values()]
     halfway = [
-        sum(position_of(canvas, end).y for end in (in_forward[nodes[-1]], heads[0])) / 2
+        sum(height_of(canvas, end) for end in (in_forward[nodes[-1]], heads[0])) / 2
         for heads, nodes in cards.items()
     ]
     ys = spread(halfway, [_LINE_HEIGHT * len(card) + _PADDING for card in lines])

@@ -32,7 +32,6 @@ from fxkit._inspect.canvas import (
     text,
 )
 from fxkit._lowering.calls import fetch_target
-from fxkit._operators.operator import operator_of
 
 
 def draw_graph(thing: fx.Graph | fx.GraphModule | ExportedProgram) -> Canvas:
@@ -261,11 +260,7 @@ def title_of(node: fx.Node) -> str:
 
 def constants_of(node: fx.Node) -> str:
     """The arguments that are no edges."""
-    args = node.args
-    defined = operator_of(node.target)
-    if defined and defined.is_backward and defined.gradient and defined.gradient.style == "taped":
-        args = args[:-1]  # It is for the residual, and means nothing to a reader.
-    positional = [_short(value) for value in args if _is_shown(value)]
+    positional = [_short(value) for value in node.args if _is_shown(value)]
     named = [f"{key}={_short(value)}" for key, value in node.kwargs.items() if _is_shown(value)]
     return ", ".join(positional + named)
 
@@ -280,9 +275,7 @@ def _short(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_short, value))}]"
     if isinstance(value, slice):
-        bounds = [value.start, value.stop]
-        if value.step is not None:
-            bounds.append(value.step)
+        bounds = value.start, value.stop, *filter(None, [value.step])
         return ":".join("" if bound is None else str(bound) for bound in bounds)
     return f"{value:.4g}" if isinstance(value, float) else str(value).removeprefix("torch.")
 
@@ -305,9 +298,6 @@ def is_unpacking(node: fx.Node) -> bool:
     source = node.args[0]
     if not isinstance(source, fx.Node) or not source.op.startswith("call_") or not node.users:
         return False
+    is_tensor = any(hasattr(source.meta.get(key), "dtype") for key in _VALUE_KEYS)
     is_known = any(key in source.meta for key in _VALUE_KEYS)
-    return (is_known and not _is_tensor(source)) or source.target in (pick, run_checkpointed)
-
-
-def _is_tensor(node: fx.Node) -> bool:
-    return any(hasattr(node.meta.get(key), "dtype") for key in _VALUE_KEYS)
+    return (is_known and not is_tensor) or source.target in (pick, run_checkpointed)

@@ -26,7 +26,7 @@ from torch import Tensor, fx, nn
 from fxkit._boxes.targets import box_of
 from fxkit._compat import aot_autograd, shapes
 from fxkit._compat.aot_autograd import training_recurrent_layers
-from fxkit._compat.dispatch import outside_capture, schema_of, tree_leaves
+from fxkit._compat.dispatch import aten, outside_capture, schema_of, tree_leaves
 from fxkit._errors import LoweringError, check_node, first_line
 from fxkit._graph.module import GraphModule, fresh_name
 from fxkit._graph.tags import OPAQUE, tags
@@ -50,7 +50,6 @@ from fxkit._operators.plan import Plan, as_returned
 from fxkit._state.dry_run import dry_run
 from fxkit._state.thread import thread_state
 
-aten = torch.ops.aten
 #: Says which of the boxes inside a body are replaced by their own bodies.
 Chosen = Callable[[Definition], bool]
 
@@ -165,7 +164,8 @@ def _traced(
         examples = list(map(example_of, arguments))
         bases = fx.map_arg(node.kwargs["_all_bases"], example_of)
         if aot_autograd.addresses_memory(node) and not all(
-            map(_fills_its_memory, tree_leaves(bases))
+            layout_of(base)[1] and shapes.hint(base.storage_offset()) == 0
+            for base in tree_leaves(bases)
         ):
             raise NotImplementedError("it writes to a view of a tensor that is a slice itself")
     args = [
@@ -177,10 +177,6 @@ def _traced(
     aot_autograd.drop_detaches(module.graph)
     module.graph.eliminate_dead_code()
     return module
-
-
-def _fills_its_memory(tensor: torch.Tensor) -> bool:
-    return layout_of(tensor)[1] and shapes.hint(tensor.storage_offset()) == 0
 
 
 def _taking_the_nodes_arguments(

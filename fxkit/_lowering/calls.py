@@ -17,7 +17,7 @@ from fxkit._compat import aot_autograd
 from fxkit._compat.dispatch import schema_of
 from fxkit._compat.modules import is_plain_call
 from fxkit._graph.tags import OPAQUE, tags
-from fxkit._operators.changes import SameObject, result_proper
+from fxkit._operators.changes import Changing, SameObject
 from fxkit._operators.metadata import OutputMetadata
 from fxkit._operators.operator import Operator, operator_of
 from fxkit._operators.tree import Record, Slot, Unsupported, flatten_result, subtrees
@@ -175,7 +175,7 @@ def call_of(node: fx.Node) -> Callable[..., Any]:
 
 def differs_on_fakes(result: Any, metadata: OutputMetadata) -> bool:
     """Whether a real result has more or fewer tensors than the body has returned on fakes."""
-    parts = list(subtrees(result_proper(metadata.result)))
+    parts = list(subtrees(tree.result if isinstance(tree := metadata.result, Changing) else tree))
     if metadata.origin != "derived" or any(isinstance(p, SameObject | Record) for p in parts):
         return False  # The operator compares these on each call, and raises.
     on_fakes = [metadata.leaves[part.index].kind for part in parts if isinstance(part, Slot)]

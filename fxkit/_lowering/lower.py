@@ -135,7 +135,7 @@ def _watch_settings(module: fx.GraphModule, rewriters: list[Rewriter]) -> None:
     }
     if roots:
         ran = CodeThatRan.in_reach_of(*roots)
-        reads = Reads(roots, ran, copied=flattener.is_copied, ignored=by_name)
+        reads = Reads(roots, ran, copied=flattener.test_for_copies(), ignored=by_name)
         watch_state(module, Watched(roots, reads, "call fxkit.lower"))
     if live_box:
         watch_state(module, live_box=live_box)

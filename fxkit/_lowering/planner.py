@@ -27,6 +27,7 @@ from fxkit._boxes.sketch import ARGUMENTS, SKETCH, Sketch, sketch
 from fxkit._boxes.targets import box_in_namespace, box_of, new_box, whole_call_box
 from fxkit._compat import dispatch, shapes
 from fxkit._compat.modules import is_plain_call
+from fxkit._compat.patching import UNKNOWN
 from fxkit._errors import FxkitError, LoweringError, last_line
 from fxkit._graph.runtime import describe
 from fxkit._graph.tags import OPAQUE, tags
@@ -379,10 +380,6 @@ def _naming(node: fx.Node) -> Iterator[None]:
 #
 # `def pool(x: Tensor, size: int) -> tuple[Tensor, Tensor]` tells all that a composite operator's
 # schema needs. `list[Tensor]` does not, since it leaves the length open.
-
-
-#: Stands for a value whose type nothing gives.
-UNKNOWN: Any = object()
 
 
 class AnnotatedExamples:

@@ -28,7 +28,7 @@ from fxkit._boxes.sketch import SKETCH, sketch
 from fxkit._boxes.targets import box_in_namespace, box_of
 from fxkit._compat import shapes
 from fxkit._compat.dispatch import tree_leaves
-from fxkit._graph.outline import copy_value_meta, outline
+from fxkit._graph.outline import copy_value_meta, outline, reachable
 from fxkit._graph.pickling import graph_from_state, graph_state
 from fxkit._graph.runtime import augmented, guard
 from fxkit._graph.tags import OPAQUE, tags
@@ -185,16 +185,12 @@ def _comes_back(
 ) -> bool:
     """Whether a value leaves the members and comes back. Each other region counts as one node."""
     inside, end = set(members), position[members[-1]]
-    pending = [user for member in members for user in member.users if user not in inside]
-    seen: set[fx.Node] = set()
-    while pending:
-        node = pending.pop()
-        if node in inside:
-            return True
-        if node not in seen and position[node] <= end:
-            seen.add(node)
-            pending += [*node.users, *region_of.get(node, ())]
-    return False
+    outside = reachable(
+        (user for member in members for user in member.users if user not in inside),
+        lambda node: [*node.users, *region_of.get(node, ())],
+        lambda node: position[node] <= end,
+    )
+    return not inside.isdisjoint(outside)
 
 
 def _dependents_between(region: list[fx.Node]) -> list[fx.Node]:

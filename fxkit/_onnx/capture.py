@@ -40,6 +40,7 @@ from fxkit._state.dry_run import dry_run
 from fxkit._state.places import Place
 from fxkit._state.structure import is_structure, tensors_in
 from fxkit._state.thread import this_thread, thread_state
+from fxkit._state.walk import walk
 from fxkit._tracers.judge import lost_notes, lost_state
 
 #: The key, in ``node.meta["custom"]``, of the line that called a box.
@@ -206,7 +207,7 @@ def holds_objects(values: Any) -> bool:
 
 @contextlib.contextmanager
 def _changes_in_calls_of(model: nn.Module) -> Iterator[list[Change]]:
-    """Gives what this thread's latest call of a model has done to the model's Python state.
+    """Gives what this thread's latest call of a model has done to state that it does not return.
 
     ``torch.export`` puts a module's attributes back, so the changes are read as the call ends.
     """
@@ -214,16 +215,20 @@ def _changes_in_calls_of(model: nn.Module) -> Iterator[list[Change]]:
 
     def before(model: nn.Module, args: Any) -> None:
         if threading.get_ident() == thread:  # Export keeps notes in the attributes of tensors.
-            states.append(PythonState(model, into=lambda value: not isinstance(value, Tensor)))
+            states.append(
+                PythonState(model, args, into=lambda value: not isinstance(value, Tensor))
+            )
 
     def after(model: nn.Module, args: Any, result: Any) -> None:
         if threading.get_ident() == thread:
             if holds_objects(result):
                 raise ReturnsObjects
-            found = (
-                change for place in states.pop().changed_places() for change in changes_in(place)
+            places = (
+                p
+                for p in states.pop().changed_places()
+                if not any(p.holder is part for part in walk(result))
             )
-            changes[:] = filter(_is_the_models, found)
+            changes[:] = [c for place in places for c in changes_in(place) if _is_the_models(c)]
 
     with model.register_forward_pre_hook(before, prepend=True), model.register_forward_hook(after):
         yield changes

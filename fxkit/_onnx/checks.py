@@ -19,11 +19,12 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from fxkit._compat import exporters as exporter
+from fxkit._compat.dispatch import aten
 from fxkit._errors import FxkitError, TraceError
 from fxkit._export.export import plain_text
+from fxkit._graph.outline import reachable
 from fxkit._graph.runtime import check_op
 
-aten = torch.ops.aten
 #: The key, in the ``metadata_props`` of a node that fails, of its message.
 MESSAGE_KEY = "fxkit.check"
 
@@ -89,13 +90,15 @@ def _failing_unless(message: str) -> Callable[..., Any]:
 
 def refuse_lost_updates(program: ExportedProgram) -> list[str]:
     """Refuse the update of a buffer that a result depends on. Returns the names of the others."""
-    signature, needed = program.graph_signature, set[fx.Node]()
-    for node in reversed(program.graph.nodes):
-        if node.name in signature.user_outputs or node.target is check_op or node in needed:
-            # In training, batch norm takes its statistics only to update them.
-            is_training_norm = node.target is aten._native_batch_norm_legit_functional.default
-            needed.add(node)
-            needed.update(filter(None, node.args[:3]) if is_training_norm else node.all_input_nodes)
+
+    def inputs_of(node: fx.Node) -> Any:
+        # In training, batch norm takes its statistics only to update them.
+        is_training_norm = node.target is aten._native_batch_norm_legit_functional.default
+        return filter(None, node.args[:3]) if is_training_norm else node.all_input_nodes
+
+    signature, nodes = program.graph_signature, program.graph.nodes
+    ends = (n for n in nodes if n.name in signature.user_outputs or n.target is check_op)
+    needed = reachable(ends, inputs_of)
     read = {signature.inputs_to_buffers.get(node.name) for node in needed}
     for name in read.intersection(signature.buffers_to_mutate.values()):
         raise TraceError(

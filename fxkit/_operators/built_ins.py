@@ -42,7 +42,6 @@ _replacements: list[tuple[Any, Callable[..., Any]]] = []
 _NO_OVERRIDES: dict[int | str, Any] = dict.fromkeys(
     ("has_torch_function", "has_torch_function_unary"), lambda tensors: False
 )
-_NOTHING = contextlib.nullcontext()
 
 
 def is_built_in(target: object) -> bool:
@@ -145,7 +144,7 @@ def diverting_in_this_thread() -> Iterator[None]:
 
 def inside(box: Definition) -> contextlib.AbstractContextManager[None]:
     """A block for a box's body, kernel or backward. Its own function is no box in there."""
-    return _inside(box) if _sites else _NOTHING
+    return _inside(box) if _sites else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

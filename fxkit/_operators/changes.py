@@ -127,11 +127,6 @@ class Changing(Tree):
         return self.result.build(context)
 
 
-def result_proper(tree: Tree) -> Tree:
-    """What the body returns, without its changes to its arguments."""
-    return tree.result if isinstance(tree, Changing) else tree
-
-
 def deliver(result: Any, objects: list[Any]) -> Any:
     """Make the changes that come with a result, if any do, and return the result proper."""
     if type(result) is not Flattened:

@@ -23,7 +23,7 @@ import dataclasses
 import functools
 import operator
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -58,7 +58,6 @@ from fxkit._operators.tree import (
     Tree,
     Unsupported,
     child_names,
-    untraced,
 )
 from fxkit._state.equality import ATOMS, is_immutable
 from fxkit._state.functions import surroundings
@@ -140,14 +139,18 @@ class CallFlattener(Flattener):
     # Arguments.
 
     def other(self, value: Any, path: Path, where: str) -> Tree:
-        if isinstance(value, types.MethodType) and self._opens(untraced(value.__self__)):
+        if isinstance(value, types.MethodType) and self._opens(
+            owner.value if type(owner := value.__self__) is Traced else owner
+        ):
             owner = self.flatten(value.__self__, (*path, (getattr, "__self__")), where)
             return Made(bound_method, (Constant(value.__func__), owner))
         if callable(value) and not self._opens(value):
             return self.state(value, path, where)
         if is_process_group(value):
             return Constant(value)
-        if is_immutable(value) and not (self._opens(value) or self._hides_tensors(value)):
+        if is_immutable(value) and not (
+            self._opens(value) or (is_plain_object(value) and holds_tensors(value))
+        ):
             return Constant(value)
         if builtin_base(type(value)) in (list, dict, collections.OrderedDict, set):
             return self._collection(value, path, where)
@@ -183,9 +186,6 @@ class CallFlattener(Flattener):
             return True
         self.has_closed_objects = True
         return False
-
-    def _hides_tensors(self, value: Any) -> bool:
-        return is_plain_object(value) and holds_tensors(value)
 
     def _collection(self, value: Any, path: Path, where: str) -> Tree:
         index = self.on_change(value, path, where)["index"]
@@ -288,9 +288,9 @@ class CallFlattener(Flattener):
         """Whether a tracer holds changes to an object that the real one will get only later."""
         return False
 
-    def is_copied(self, value: Any) -> bool:
-        """Whether a body gets a copy of this piece of state, or of this table of members."""
-        return id(value) in self.opened
+    def test_for_copies(self) -> Callable[[Any], bool]:
+        """Tells the pieces of state of which a body gets a copy. It keeps no operand alive."""
+        return functools.partial(lambda opened, value: id(value) in opened, self.opened)
 
     def _piece_of_state(self, value: Any, path: Path, where: str) -> Tree:
         """The tree of a piece of state that is neither a tensor nor a module."""

@@ -57,10 +57,6 @@ def _noise(scale: float, shift: float) -> Fill:
     return fill
 
 
-def _identity(like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.eye(*like.shape[-2:]) if like.ndim > 1 else torch.ones(())
-
-
 #: Values that between them satisfy most bodies and take both sides of most branches.
 FILLS: tuple[Fill, ...] = (
     _noise(0.8, 0.1),
@@ -68,7 +64,7 @@ FILLS: tuple[Fill, ...] = (
     _noise(1e-3, -1e-3),
     lambda like, generator: torch.zeros(()),
     lambda like, generator: torch.ones(()),
-    _identity,
+    lambda like, generator: torch.eye(*like.shape[-2:]) if like.ndim > 1 else torch.ones(()),
 )
 
 

@@ -30,9 +30,10 @@ from torch import Tensor, fx, nn
 
 from fxkit._compat import aot_autograd, dispatch, shapes
 from fxkit._compat.aot_autograd import training_recurrent_layers
+from fxkit._compat.dispatch import aten
 from fxkit._errors import FxkitError, first_line
 from fxkit._graph.module import GraphModule
-from fxkit._graph.outline import free_variables, outline
+from fxkit._graph.outline import INPUTS, free_variables, outline, reachable
 from fxkit._graph.pickling import copy_graph
 from fxkit._operators import real_runs
 from fxkit._operators.definition import Definition
@@ -41,7 +42,6 @@ from fxkit._operators.observe import PLANS, dry_run_of, leaf_of
 from fxkit._operators.signature import Signature
 from fxkit._stored import stored
 
-aten = torch.ops.aten
 #: Takes the operands, and returns a list of what the forward operator returns.
 Body = Callable[..., list[Any]]
 
@@ -296,8 +296,10 @@ def _with_repeated(
 ) -> list[fx.Node]:
     """The backward's nodes that the gradients need, with the forward's that it repeats."""
 
+    sizes = aten.sym_size.int, aten.sym_numel.default
+
     def is_repeated(node: fx.Node) -> bool:
-        if node.op == "placeholder" or node.target in (aten.sym_size.int, aten.sym_numel.default):
+        if node.op == "placeholder" or node in seeds or node.target in sizes:
             return False
         if node.target is operator.getitem:
             return is_repeated(node.all_input_nodes[0])
@@ -308,19 +310,8 @@ def _with_repeated(
         is_fused = torch.Tag.pointwise in node.target.tags or node.target is aot_autograd.cast
         return node.target.is_view or box.recompute or (box.compile and is_fused)
 
-    found, pending, in_backward = set[fx.Node](), list(gradients), set(late)
-    while pending:
-        node = pending.pop()
-        is_size = node.target in (aten.sym_size.int, aten.sym_numel.default)
-        if (
-            node not in found
-            and node not in seeds
-            and not is_size
-            and (node in in_backward or is_repeated(node))
-        ):
-            found.add(node)
-            pending += node.all_input_nodes
-    return sorted(found)
+    in_backward = {node for node in late if node.target not in sizes}
+    return sorted(reachable(gradients, INPUTS, lambda n: n in in_backward or is_repeated(n)))
 
 
 def split_body(

@@ -337,10 +337,6 @@ class Traced:
         raise NotImplementedError("It is callable only so that a partial can hold it.")
 
 
-def untraced(value: Any) -> Any:
-    return value.value if type(value) is Traced else value
-
-
 class Unsupported(Exception):
     """A value that no operator can take or return. Callers say whose it is."""
 

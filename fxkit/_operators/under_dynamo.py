@@ -227,7 +227,7 @@ def _guard_settings(
         except (Unsupported, AttributeError):  # Another kind of object has taken its place.
             return None, None
         return tree, Reads(
-            [root], None, copied=flattener.is_copied, tensors=False, hooks=not is_callee
+            [root], None, copied=flattener.test_for_copies(), tensors=False, hooks=not is_callee
         )
 
     expected = tree_of(value)[0]

@@ -216,14 +216,11 @@ def _index_under_dynamo(key: int, kind: Any) -> int:
     for index, (variant, reads) in enumerate(patched.adopted.get(kind, ())):
         if variant.function and reads and not reads.changes(roots):
             recompile_unless(
-                functools.partial(_still_fits, key, reads), "the settings of a patched module"
+                lambda reads=reads: key in _by_id and not reads.changes([_by_id[key].target]),  # type: ignore[misc]
+                "the settings of a patched module",
             )
             return index
     return -1
-
-
-def _still_fits(key: int, reads: Reads) -> bool:
-    return key in _by_id and not reads.changes([_by_id[key].target])
 
 
 def _settings_of(target: Any) -> Any:

@@ -17,7 +17,7 @@ import collections
 import copy
 import functools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from torch import fx, nn
@@ -38,7 +38,7 @@ from fxkit._graph.module import (
     graph_modules,
     subgraph_of,
 )
-from fxkit._graph.outline import outline
+from fxkit._graph.outline import INPUTS, outline, reachable
 from fxkit._graph.pickling import copy_node
 from fxkit._lowering.calls import fetch_target
 from fxkit._recognize.recognize import Finder, Findings
@@ -254,7 +254,7 @@ class _ChoosingReplacer(Replacer):
 
     def _chosen(self, match: Match, inputs: list[fx.Node], values: list[fx.Node]) -> list[fx.Node]:
         region, graph, paths = match.region, self._graph, []
-        boxed = sorted(_ancestors(values, inputs))
+        boxed = sorted(reachable(values, INPUTS, lambda node: node not in inputs))
         for path in (
             outline(boxed, inputs, values),
             outline(region.nodes, inputs, region.results),
@@ -267,11 +267,6 @@ class _ChoosingReplacer(Replacer):
         for node in reversed(boxed):
             graph.erase_node(node)
         return [graph.call_function(operator.getitem, (site, at)) for at in range(len(values))]
-
-
-def _ancestors(nodes: Sequence[fx.Node], inputs: Collection[fx.Node]) -> set[fx.Node]:
-    inner = [node for node in nodes if node not in inputs]
-    return set(inner).union(*(_ancestors(node.all_input_nodes, inputs) for node in inner))
 
 
 def as_function(

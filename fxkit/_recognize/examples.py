@@ -17,13 +17,12 @@ from torch import Tensor, fx, nn
 from fxkit._boxes.sketch import SKETCH, TensorSketch, TreeSketch
 from fxkit._compat import aot_autograd, shapes
 from fxkit._compat.aot_autograd import is_plain_fake
+from fxkit._compat.patching import UNKNOWN
 from fxkit._graph.runtime import enter_mode, leave_mode
 from fxkit._lowering.calls import fetch_target, has_noted_value, noted_value
 from fxkit._operators.metadata import Autocast, current_autocast, order_of
 from fxkit._state.structure import LITERALS
 
-#: Stands for a value that the graph does not know, or that no trial can make up.
-UNKNOWN: Any = object()
 #: Where trials run, whatever the model's device. Every build of PyTorch has ``float64`` there.
 TRIAL_DEVICE = torch.device("cpu")
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from fxkit._graph.outline import USERS, reachable
 from fxkit._recognize.examples import TensorSpec
 from fxkit._recognize.operators import UNLIMITED, Traits
 from fxkit._recognize.steps import Behaviour, Steps, is_functional, only_reads
@@ -203,14 +204,8 @@ def waiting_for(results: Sequence[fx.Node]) -> list[fx.Node]:
 
     They must move behind the box. The region's own steps may be among them.
     """
-    last = max(results)
-    found: set[fx.Node] = set()
-    pending = list(results)
-    while pending:
-        users = {user for user in pending.pop().users if user < last} - found
-        pending += users
-        found |= users
-    return sorted(found)
+    users, last = (user for result in results for user in result.users), max(results)
+    return sorted(reachable(users, USERS, lambda node: node < last))
 
 
 def _why_inside_is_needed(steps: Steps, region: Region) -> str:
@@ -236,15 +231,9 @@ def _why_inside_is_needed(steps: Steps, region: Region) -> str:
 def _why_circular(steps: Steps, region: Region) -> str:
     """The region would have to run before the box that replaces it."""
     members, leaves = region.cut.members, region.cut.leaves
-    last_leaf = max(leaves)
-    seen, pending = set(members), list(members)
-    while pending:
-        readers = {node for node in steps.readers(pending.pop()) if node <= last_leaf} - seen
-        if not readers.isdisjoint(leaves):
-            return "one of its tensors is computed from one inside it"
-        pending += readers
-        seen |= readers
-    return ""
+    last = max(leaves)
+    later = reachable(members, steps.readers, lambda node: node in members or node <= last)
+    return "" if later.isdisjoint(leaves) else "one of its tensors is computed from one inside it"
 
 
 def _why_written_meanwhile(steps: Steps, region: Region) -> str:
@@ -269,19 +258,15 @@ def _can_be_reached(steps: Steps, tensors: list[fx.Node], by_layers: bool) -> bo
         behaviour = steps[node].behaviour if node in steps else None
         return behaviour is not None and (behaviour.is_view or behaviour.written is not None)
 
-    seen, pending = set(tensors), list(tensors)
-    while pending:
-        node = pending.pop()
-        if node not in steps and not (by_layers and node.op == "call_module"):
-            return True
-        users = steps.readers(node)
-        if any(user not in steps and user.op != "output" for user in users):
-            return True
-        aliases = {user for user in users if user in steps and is_alias(user)}
-        aliases.update(steps[node].tensor_inputs if is_alias(node) else ())
-        pending += aliases - seen
-        seen |= aliases
-    return False
+    def aliases_of(node: fx.Node) -> list[fx.Node]:
+        bases = steps[node].tensor_inputs if is_alias(node) else ()
+        return [*filter(is_alias, steps.readers(node)), *bases]
+
+    return any(
+        (node not in steps and not (by_layers and node.op == "call_module"))
+        or any(user not in steps and user.op != "output" for user in steps.readers(node))
+        for node in reachable(tensors, aliases_of)
+    )
 
 
 def _why_draws_differ(steps: Steps, region: Region) -> str:

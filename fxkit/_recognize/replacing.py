@@ -24,7 +24,7 @@ from torch import Tensor, fx, nn
 
 from fxkit._boxes.sketch import SKETCH, sketch
 from fxkit._compat import aot_autograd, shapes
-from fxkit._compat.dispatch import tree_map_only
+from fxkit._compat.dispatch import aten, tree_map_only
 from fxkit._graph.outline import copy_value_meta
 from fxkit._graph.runtime import enter_mode, guard, leave_mode
 from fxkit._graph.tags import tags
@@ -37,7 +37,6 @@ from fxkit._recognize.regions import waiting_for
 from fxkit._recognize.search import Match, line_or_call
 from fxkit._recognize.steps import Steps
 
-aten = torch.ops.aten
 _SYMBOLS = {operator.eq: "==", operator.ne: "!=", operator.le: "<="}
 #: The aspects of a tensor that follow from the same aspects of the tensors that it is made from.
 _INHERITED_ASPECTS = ("dtype", "device", "ndim")

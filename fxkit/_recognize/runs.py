@@ -157,7 +157,9 @@ class WatchedCall:
             kwargs = {key: self._in_double(value) for key, value in kwargs.items()}
         result = self._drawing(operator, args, kwargs) if draws else operator(*args, **kwargs)
         if self._stands_for is not None and getattr(result, "dtype", None) is not torch.float64:
-            result = tree_map_only(Tensor, _as_double, result)
+            result = tree_map_only(
+                Tensor, lambda tensor: tensor.to(double_of(tensor.dtype)), result
+            )
         parts = result if isinstance(result, tuple | list) else [result]
         self.last = parts[0] if parts else None
         self._made.update(storage_id(part) for part in parts if isinstance(part, Tensor))
@@ -236,7 +238,3 @@ def _limits_in(named: dict[str, Any]) -> Iterator[int]:
             kinds = (int,) if is_on_floats or name == "fill_value" else (int, float)
             numbers = (n for n in tree_leaves(value) if type(n) in kinds and math.isfinite(n))
             yield from (abs(int(number)) for number in numbers)
-
-
-def _as_double(tensor: Tensor) -> Tensor:
-    return tensor.to(double_of(tensor.dtype))

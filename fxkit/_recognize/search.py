@@ -23,6 +23,7 @@ from torch import fx
 
 from fxkit._boxes.targets import box_of
 from fxkit._errors import FxkitError, last_line
+from fxkit._graph.outline import INPUTS, USERS, reachable
 from fxkit._graph.tags import OPAQUE, tags
 from fxkit._lowering.calls import fetch_target
 from fxkit._recognize.bindings import Binder, Nearest, NodeLeaf, with_leaves
@@ -59,10 +60,6 @@ class SearchedGraph:
     freedom: Freedom
     #: The nodes of the matches so far.
     claimed: set[fx.Node] = dataclasses.field(default_factory=set)
-
-    def roots(self) -> Iterator[fx.Node]:
-        """The steps that can be a region's result."""
-        return (node for node in self.steps if isinstance(self.steps.examples[node], TensorSpec))
 
 
 class Candidate(NamedTuple):
@@ -192,7 +189,7 @@ class Search:
         if not gaps:
             return
         root = candidate.region.results[self.pattern.main]
-        around = frozenset(_ancestors(steps, root, candidate.region.cut.members))
+        around = frozenset(reachable([root], INPUTS, candidate.region.cut.members.__contains__))
         roots = [root]
         while len(roots) <= _MOST_GROWTH and len(users := steps.readers(roots[-1])) == 1:
             if users[0] not in steps or not isinstance(steps.examples[users[0]], TensorSpec):
@@ -255,16 +252,6 @@ class Search:
         return None
 
 
-def _ancestors(steps: Steps, root: fx.Node, members: frozenset[fx.Node]) -> set[fx.Node]:
-    """The members that ``root`` is computed from, and itself."""
-    found, pending = {root}, [root]
-    while pending:
-        inputs = members.intersection(steps[pending.pop()].tensor_inputs) - found
-        pending += inputs
-        found |= inputs
-    return found
-
-
 def _nearby(steps: Steps, main: fx.Node, cut: Cut, leaves: list[fx.Node]) -> list[fx.Node]:
     """The steps that may be another result of a cut, which is computed from ``leaves`` too.
 
@@ -274,13 +261,8 @@ def _nearby(steps: Steps, main: fx.Node, cut: Cut, leaves: list[fx.Node]) -> lis
     def how_far(node: fx.Node) -> int:
         return abs(steps.position[node] - steps.position[main])
 
-    found: set[fx.Node] = set()
-    pending = [max(leaves)] if leaves else []
-    while pending:
-        users = (user for user in pending.pop().users if user in steps and user not in found)
-        near = [user for user in users if how_far(user) <= _FARTHEST_RESULT]
-        pending += near
-        found.update(near)
+    first = max(leaves).users if leaves else ()
+    found = reachable(first, USERS, lambda n: n in steps and how_far(n) <= _FARTHEST_RESULT)
     roots = (node for node in found if isinstance(steps.examples[node], TensorSpec))
     return sorted(roots, key=lambda node: (node not in cut.members, how_far(node), node < main))
 
@@ -408,7 +390,7 @@ def _most_alike(search: Search, graphs: Sequence[SearchedGraph]) -> list[Region]
     seen: set[Hashable] = set()
     for graph in graphs:
         steps = graph.steps
-        for root in graph.roots():
+        for root in (n for n in graph.steps if isinstance(graph.steps.examples[n], TensorSpec)):
             sources = (steps[given] for given in steps[root].tensor_inputs if given in steps)
             key = steps[root].behaviour, *(source.behaviour for source in sources)
             if key in seen:  # It is most likely the same as in an earlier layer.

@@ -27,6 +27,7 @@ from fxkit._boxes.targets import box_of
 from fxkit._compat import aot_autograd
 from fxkit._compat.dispatch import OpOverload, storage_id, tree_leaves
 from fxkit._compat.modules import is_plain_call, own_attributes
+from fxkit._compat.patching import UNKNOWN
 from fxkit._compat.watching import may_write
 from fxkit._graph import runtime
 from fxkit._graph.module import copy_modules
@@ -36,7 +37,6 @@ from fxkit._lowering.calls import fetch_target, home_of, operator_call
 from fxkit._operators.metadata import Autocast, autocasting
 from fxkit._recognize.examples import (
     TRIAL_DEVICE,
-    UNKNOWN,
     TensorSpec,
     blanks,
     count_elements,

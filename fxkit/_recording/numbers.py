@@ -102,9 +102,6 @@ class SizeLike:
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self.value), (self.fixed(),)
 
-    def __copy__(self) -> Any:
-        return self
-
     def __deepcopy__(self, memo: Any) -> Any:
         return self
 

@@ -27,7 +27,6 @@ from torch import Tensor, fx, nn
 from fxkit._compat import autograd
 from fxkit._compat.patching import Patches, SharedPatches
 from fxkit._compat.tracing import (
-    CHECK_WITH,
     INHERITS_DTYPE,
     ScriptFunction,
     autocast_settings,
@@ -286,30 +285,20 @@ def patch_global(scope: dict[str, Any], name: str, original: Any, *, is_for_all:
 
 
 def _patch_messages(patches: Patches) -> None:
-    """Text that arrives at a logger, a profiler or a check has no say in the result."""
-
-    def unmarked(listener: Listener, args: tuple[Any, ...]) -> list[Any]:
-        return [listener.text.marks.unmark(arg) if type(arg) is str else arg for arg in args]
+    """Text that arrives at a logger or a profiler has no say in the result."""
 
     def report(listener: Listener, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         with listener.recorder.paused():
-            return original(*unmarked(listener, args), **kwargs)
+            unmark = listener.text.marks.unmark
+            return original(*(unmark(arg) if type(arg) is str else arg for arg in args), **kwargs)
 
     def log(listener: Listener, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 3  # The wrapper, `log` and `report`.
         return report(listener, original, *args, **kwargs)
 
-    def check(listener: Listener, original: Any, kind: Any, condition: Any, message: Any) -> Any:
-        listener.excuse_condition()
-        if callable(message) and not listener.text.marks.all_printed():
-            with listener.recorder.paused():
-                listener.text.marks.unmark(str(message()))
-        return original(kind, condition, *unmarked(listener, (message,)))
-
     for level in ("debug", "info", "warning", "error", "critical", "log"):
         intercept(patches, logging.Logger, level, log)
     intercept(patches, torch.autograd.profiler.record_function, "__init__", report)
-    intercept(patches, torch, CHECK_WITH, check)
     patches.set(sys, "stderr", DivertedStream(sys.stderr, _error_stream))
 
 

@@ -343,11 +343,6 @@ def constant_key(value: Any) -> tuple[type, str]:
     return (type(value), repr(value))
 
 
-def type_key(value: Any) -> Hashable:
-    """A key that is the same for all values of one type."""
-    return id(type(value))
-
-
 def arguments_key(
     value: Any,
     of_node: Callable[[fx.Node], Hashable] = lambda node: node,

@@ -111,7 +111,7 @@ def _place_of(frame: FrameType) -> Hashable:
 #
 #     text = "loss " + marks.mark("0.30", "{:.2f}", node)
 #     marks.template(text)  # ("loss {:.2f}", [node])
-#     marks.all_printed()   # True, since the mark has been seen again
+#     marks.unseen          # {}, since the mark has been seen again
 #
 # A mark that is never seen again has gone somewhere else, where it may have changed the result.
 
@@ -167,10 +167,6 @@ class Marks:
             for name, text in frame.f_locals.items()
         ):
             self.unseen.pop(label, None)
-
-    def all_printed(self) -> bool:
-        """Whether every mark has been seen again."""
-        return not self.unseen
 
 
 def add_print(

@@ -89,14 +89,11 @@ def surroundings(function: types.FunctionType) -> Iterator[tuple[int | str, Any]
     yield from ((name, scope[name]) for name in global_names(function.__code__) if name in scope)
 
 
-def _cell_for(value: Any) -> types.CellType:
-    return _EMPTY_CELL if value is ABSENT else types.CellType(value)
-
-
 def rebound(function: types.FunctionType, values: dict[int | str, Any]) -> types.FunctionType:
     """A copy of the function that sees other values in some cells and globals, or ``ABSENT``."""
     cells = enumerate(function.__closure__ or ())
-    closure = tuple(_cell_for(values[i]) if i in values else cell for i, cell in cells)
+    new = {i: _EMPTY_CELL if v is ABSENT else types.CellType(v) for i, v in values.items()}
+    closure = tuple(new.get(i, cell) for i, cell in cells)
     scope = function.__globals__
     if named := {name: value for name, value in values.items() if isinstance(name, str)}:
         scope = {ORIGINAL_GLOBALS: scope} | scope | named

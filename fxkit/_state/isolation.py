@@ -216,11 +216,8 @@ class Draws:
 
 def _torch_state() -> int:
     with without_torch_function(), without_modes():
-        return hash(tuple(map(_bytes_of, RandomState(python=False).torch)))
-
-
-def _bytes_of(state: torch.Tensor) -> bytes:
-    return ctypes.string_at(state.data_ptr(), state.nbytes)  # `tolist` takes fifty times as long.
+        states = RandomState(python=False).torch
+        return hash(tuple(ctypes.string_at(state.data_ptr(), state.nbytes) for state in states))
 
 
 def _is_just_seeded() -> bool:

@@ -130,7 +130,7 @@ def _parts(value: Any, code: bool, opaque: bool) -> tuple[list[Place], list[Chil
     if code and kind.__module__ != "builtins":
         fixed.append((kind.__name__, kind))
     is_known = fixed or issubclass(kind, Tensor) or any(type(p) is not Position for p in places)
-    if opaque and not is_known and not _is_fxkits(kind):
+    if opaque and not is_known and str(kind.__module__).partition(".")[0] != "fxkit":
         fixed = [(None, held) for held in _referents(value)]
     return places, fixed
 
@@ -219,18 +219,14 @@ def _is_library(namespace: Any) -> bool:
     return is_user_file(filename) and is_installed(filename)
 
 
-def _is_fxkits(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] == "fxkit"
-
-
 def _referents(value: Any) -> list[Any]:
     if type(value) is weakref.ref:
         return [value()]
     if type(value).__name__ == "ndarray":
         return list(value.flat) if value.dtype == object else []
     # A frame leads to its globals, and so to everything.
-    return [held for held in gc.get_referents(value) if not _is_globals(held)]
-
-
-def _is_globals(value: object) -> bool:
-    return type(value) is dict and "__builtins__" in value
+    return [
+        held
+        for held in gc.get_referents(value)
+        if type(held) is not dict or "__builtins__" not in held
+    ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -128,10 +127,6 @@ def break_summary(piece: Piece) -> tuple[str, str]:
     """The place of the break that ended a piece, and the first sentence of its reason."""
     place = f"{os.path.basename(piece.filename)}:{piece.lineno}" if piece.filename else ""
     return place, (piece.reason or "").partition("\n")[0]
-
-
-def break_source(piece: Piece) -> str:
-    return linecache.getline(piece.filename or "", piece.lineno or 0).strip()
 
 
 def _brief(text: str, longest: int) -> str:

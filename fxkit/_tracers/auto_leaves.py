@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
 
-from torch import fx, is_tensor, nn
+from torch import fx, nn
 
 from fxkit._boxes.box import Box
 from fxkit._boxes.registry import Registry
@@ -84,7 +84,7 @@ class _Choice:
     #: Whether the trace fails without it. If not, it only saves guards.
     is_required: bool = False
     #: The lengths and numbers that those guards fixed.
-    fixed_numbers: set[int] = field(default_factory=set)
+    fixed_numbers: set[object] = field(default_factory=set)
 
 
 class LeafSearch:
@@ -182,13 +182,10 @@ class LeafSearch:
         return callee in self._gave_none or (code is not None and bytecode.may_return_none(code))
 
     def may_vary_in_length(self, callee: Any, result: Sequence[Any]) -> bool:
-        """Whether there is a sign that a leaf's tuple or list varies in length with the input."""
+        """Whether a leaf returns a list, or a tuple whose length one of its guards would fix."""
         choice, code = self._chosen.get(self._leaf_behind(callee)), _code_of(callee)
-        if not self.is_on or code is None or bytecode.returns_fixed_length(code):
-            return False
-        if type(result) is list and (bytecode.has_loop(code) or not any(map(is_tensor, result))):
-            return True
-        return choice is not None and len(result) in choice.fixed_numbers
+        is_counted = type(result) is list or (choice and len(result) in choice.fixed_numbers)
+        return bool(is_counted and code and not bytecode.returns_fixed_length(code))
 
     def after_run(
         self,
@@ -240,8 +237,8 @@ class LeafSearch:
             new = _Choice(obstacle.leaf.name, obstacle.reason, self._round)
             choice = self._chosen.setdefault(target, new)
             choice.is_required |= obstacle.guard is None or choice.round < self._round
-            if obstacle.guard is not None and type(number := obstacle.guard.args[2]) is int:
-                choice.fixed_numbers.add(number)
+            numbers = obstacle.guard.args[2:3] if obstacle.guard else ()
+            choice.fixed_numbers.update(number for number in numbers if type(number) is int)
 
     def _rule_out(self, leaves: set[Any]) -> None:
         self._unfit |= leaves

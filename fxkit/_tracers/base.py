@@ -43,13 +43,13 @@ from fxkit._tracers.run import MakeRun, Run
 from fxkit._tracers.schedule import Schedule, shared_state_of
 from fxkit._tracers.symbolic_run import symbolic_run_maker
 
-_NOTHING = contextlib.nullcontext()
+_OPTIONS_OF_FX = inspect.signature(fx.Tracer).parameters.keys()
 #: The models in the corpora need fewer than twenty.
 _MOST_ATTEMPTS = 100
 
 
 class _TracerType(abc.ABCMeta):
-    """Orders the bases of a tracer class, and checks the options of its instances."""
+    """Orders the bases of a tracer class."""
 
     def mro(cls) -> list[type]:
         """Put ``BaseTracer`` just before ``fx.Tracer``, whose methods it replaces.
@@ -63,23 +63,6 @@ class _TracerType(abc.ABCMeta):
         order.insert(order.index(fx.Tracer), base)
         return order
 
-    def __call__(cls, *args: Any, **options: Any) -> Any:
-        """Explain an unknown option, which would only fail at the end of the ``__init__`` chain."""
-        known: list[str] = []
-        for kind in cls.__mro__[: cls.__mro__.index(fx.Tracer) + 1]:
-            code = getattr(vars(kind).get("__init__"), "__code__", None)
-            if code is not None:
-                known += code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
-                if code.co_flags & inspect.CO_VARKEYWORDS and is_user_file(code.co_filename):
-                    known += [name for name in options if name in code.co_consts]  # `kwargs.pop`.
-        for name in options:
-            if name not in known:
-                raise FxkitError(
-                    f"{cls.__name__} has no option {name!r}.{did_you_mean(name, known)} "
-                    f"Its options are {', '.join(dict.fromkeys(known))}."
-                )
-        return super().__call__(*args, **options)
-
 
 @stored("BaseTracer")
 class BaseTracer(fx.Tracer, metaclass=_TracerType):
@@ -89,6 +72,14 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
     """
 
     def __init__(self, **options: Any) -> None:
+        inits = (vars(kind)["__init__"] for kind in type(self).__mro__ if "__init__" in vars(kind))
+        parameters = (p for init in inits for p in inspect.signature(init).parameters.values())
+        for name in options.keys() - _OPTIONS_OF_FX:
+            known = {p.name: None for p in parameters if p.default is not p.empty}
+            raise FxkitError(
+                f"{type(self).__name__} has no option {name!r}.{did_you_mean(name, known)} "
+                f"Its options are {', '.join(known)}."
+            )
         super().__init__(**options)
         self._capture: Capture | None = None
         self._run: Run | None = None
@@ -130,7 +121,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
         self.root, self.submodule_paths = names.root, dict(names.modules)
         self.root_module_name, self.tensor_attrs = type(root.model).__name__, {}
         self.graph, registry = fx.Graph(), self._registry()
-        with registry.for_this_thread() if registry else _NOTHING:
+        with registry.for_this_thread() if registry else contextlib.nullcontext():
             with contextlib.ExitStack() as stack:
                 stack.enter_context(patches.intercepting())
                 run = stack.enter_context(dry_run(on_fakes=not has_values))
@@ -180,7 +171,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
 
     def entering(self, module: nn.Module) -> contextlib.AbstractContextManager[Any]:
         """A block that is open while the module is called."""
-        return _NOTHING
+        return contextlib.nullcontext()
 
     def opens(self, box: Box[..., Any], arguments: Any) -> bool:
         """Whether this call of a box is to be traced through."""
@@ -217,7 +208,11 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
 
     def tagging(self, names: Iterable[str]) -> contextlib.AbstractContextManager[None]:
         """A block whose nodes get these tags."""
-        return self._run.recorder.annotating(as_annotation(names)) if self._run else _NOTHING
+        return (
+            self._run.recorder.annotating(as_annotation(names))
+            if self._run
+            else contextlib.nullcontext()
+        )
 
     def call_box(self, box: Box[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Record one call of a box, or trace through it. A module's box gets the module first."""

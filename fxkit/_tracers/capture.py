@@ -86,7 +86,8 @@ class Capture:
             path = self.names.modules[module]
             parent = self.names.module_at(path.rpartition(".")[0])
             self._in_leaf[module] = self.is_in_leaf(parent) or (
-                _is_callable(module) and self.tracer.is_leaf_module(module, path)
+                (_has_forward(module) or _bases_with_own_call(type(module)))
+                and self.tracer.is_leaf_module(module, path)
             )
         return self._in_leaf[module]
 
@@ -160,11 +161,6 @@ def _has_forward(module: nn.Module) -> bool:
 def _bases_with_own_call(kind: type[nn.Module]) -> list[Any]:
     bases = (base for base in kind.__mro__ if "__call__" in vars(base))
     return [base for base in bases if not base.__module__.startswith(("torch.", "fxkit."))]
-
-
-def _is_callable(module: nn.Module) -> bool:
-    """A container such as ``ModuleList`` is not."""
-    return _has_forward(module) or bool(_bases_with_own_call(type(module)))
 
 
 def _modules_named_by(function: Any) -> Iterator[tuple[str, nn.Module]]:

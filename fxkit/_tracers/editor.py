@@ -20,8 +20,6 @@ from fxkit._recording.recorder import (
     Context,
     arguments_key,
     constant_key,
-    leaves_of,
-    type_key,
 )
 
 
@@ -131,7 +129,7 @@ def _loose_key(node: fx.Node, *, is_strict: bool) -> Hashable:
         return (
             constant_key(value)
             if is_strict or not isinstance(value, int | float)
-            else type_key(value)
+            else id(type(value))
         )
 
     module_path = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
@@ -174,37 +172,6 @@ def _nearest(
     return None
 
 
-def pair_ends(first: Sequence[fx.Node], second: Sequence[fx.Node]) -> Pairs:
-    """Pair only the common end, so that one node picks, and it alone needs the condition."""
-    count = 1
-    while count < min(len(first), len(second)):
-        ours, theirs = first[-count - 1], second[-count - 1]
-        if _loose_key(ours, is_strict=True) != _loose_key(theirs, is_strict=True):
-            break
-        count += 1
-
-    # A paired node must use paired nodes in the same way on both sides. Where it does not, the
-    # nodes that it uses cannot be shared, and the common end begins after them.
-    distance = {
-        node: back for nodes in (first, second) for back, node in enumerate(nodes[::-1][:count])
-    }
-    have_same_layout = _layout(first[-1]) == _layout(second[-1])
-    for back in range(count):
-        left, right = (
-            [
-                distance.get(arg, count) if isinstance(arg, fx.Node) else count
-                for arg in _used(nodes[-back - 1])
-            ]
-            for nodes in (first, second)
-        )
-        if back or have_same_layout:
-            unshared = [min(pair) for pair in zip(left, right, strict=False) if pair[0] != pair[1]]
-        else:
-            unshared = [*left, *right]
-        count = min([count, *unshared])
-    return [(len(first) - back, len(second) - back) for back in range(count, 0, -1)]
-
-
 def pair_layers(first: Sequence[fx.Node], second: Sequence[fx.Node]) -> Pairs:
     """Pair the runs of common nodes that hold a layer, and the outputs.
 
@@ -229,11 +196,3 @@ def count_layers(first: Sequence[fx.Node], pairs: Pairs) -> int:
     """How many calls of modules and boxes these pairs share."""
     nodes = (first[left] for left, _ in pairs)
     return sum(node.op == "call_module" or isinstance(node.target, Box) for node in nodes)
-
-
-def _used(node: fx.Node) -> list[Any]:
-    return leaves_of((node.args, node.kwargs))
-
-
-def _layout(output: fx.Node) -> Hashable:
-    return arguments_key(output.args, type_key, type_key)

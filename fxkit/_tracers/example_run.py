@@ -17,7 +17,7 @@ from torch import Tensor, fx
 
 from fxkit._compat import bytecode
 from fxkit._compat.autograd import call_forward
-from fxkit._compat.monitoring import UNKNOWN
+from fxkit._compat.patching import UNKNOWN
 from fxkit._compat.rewriting import has_unreported_tests
 from fxkit._compat.watching import without_torch_function
 from fxkit._graph import runtime

@@ -278,7 +278,11 @@ class PassedArguments:
         if node.target in self._lessons.plain_arguments or isinstance(value, tuple):
             return False
         own, elsewhere = (
-            {id(part) for part in self._arguments.contents(roots) if _is_mutable(part)}
+            {
+                id(part)
+                for part in self._arguments.contents(roots)
+                if is_structure(part) and not isinstance(part, tuple)
+            }
             for roots in (value, tuple(others))
         )
         return is_structure(value) and own.isdisjoint(elsewhere)
@@ -399,10 +403,6 @@ class _Object(Source):
         self.was_read = True
         self.recorder.effect(runtime.store, self.node, name, self._arguments.convert(value))
         return setattr(self.value, name, plain(value))
-
-
-def _is_mutable(value: Any) -> bool:
-    return is_structure(value) and not isinstance(value, tuple)
 
 
 def _only_hands_on(user: fx.Node) -> bool:

@@ -26,7 +26,6 @@ from fxkit._boxes.sketch import SKETCH, sketch
 from fxkit._errors import first_line, last_line
 from fxkit._graph import runtime
 from fxkit._graph.outline import copy_value_meta, free_variables
-from fxkit._graph.pickling import copy_node
 from fxkit._recording.listener import brief, refusal
 from fxkit._recording.recorder import (
     CHECKPOINT,
@@ -43,7 +42,6 @@ from fxkit._tracers.editor import (
     Pairs,
     count_layers,
     exact_keys,
-    pair_ends,
     pair_layers,
     pair_throughout,
 )
@@ -91,12 +89,8 @@ class Join:
         done = 0, 0
         for left, right in pairs:
             sides = first[done[0] : left], second[done[1] : right]
-            computes = any(node.op != "get_attr" for side in sides for node in side)
-            has_sides = any(sides) and not self._may_choose
-            if computes or has_sides or not (self._may_choose or self._forks):
+            if any(sides) or not (self._may_choose or self._forks):
                 self._fork(*sides, first[left])
-            else:
-                self._read_both(*sides, first[left])
             self._share(first[left], second[right])
             done = left + 1, right + 1
         for fork in reversed(self._forks):
@@ -104,14 +98,6 @@ class Join:
         for fork in reversed(self._forks):
             for node in reversed(fork.sides[0]):
                 node.graph.erase_node(node)
-
-    def _read_both(self, first: list[fx.Node], second: list[fx.Node], following: fx.Node) -> None:
-        """Keep both sides' ``get_attr`` nodes, since reading what is not needed does no harm."""
-        for node in second:
-            with following.graph.inserting_before(following):
-                self._twins[node] = copy_node(node, following.graph, (), {})
-        for node in first + second:
-            self._forks_before[self._twins.get(node, node)] = len(self._forks)
 
     def _fork(self, first: list[fx.Node], second: list[fx.Node], following: fx.Node) -> None:
         shared = shared_contexts(first + second)
@@ -330,14 +316,16 @@ def _branch(
     ours = drop_unused_helpers(first[position + 1 :])
     # A condition has only one other answer, so the second graph's guard on it cannot fail.
     theirs = drop_unused_helpers(second[position + 1 if aspect == "bool" else position :])
-    pairs, throughout = pair_ends(ours, theirs), pair_layers(ours, theirs)
-    if count_layers(ours, throughout) > count_layers(ours, pairs) and (
-        aspect not in _UNKNOWN_TO_COMPILERS or _suits_cond(ours, theirs, throughout, twins)
+    pairs = pair_layers(ours, theirs)
+    if aspect in _UNKNOWN_TO_COMPILERS and not _suits_cond(ours, theirs, pairs, twins):
+        pairs = pairs[-1:]
+    if (
+        aspect == "bool"
+        and count_layers(ours, pairs)
+        and "tensor_meta" in getattr(value, "meta", ())
     ):
-        pairs = throughout
-        if aspect == "bool" and "tensor_meta" in getattr(value, "meta", ()):
-            with editor.inserting_before(condition.next, condition.meta[CONTEXTS]) as add:
-                condition = add(torch.clone, condition)  # A path may write to the tested tensor.
+        with editor.inserting_before(condition.next, condition.meta[CONTEXTS]) as add:
+            condition = add(torch.clone, condition)  # A path may write to the tested tensor.
     Join(editor, condition, twins, may_choose=False)(ours, theirs, pairs)
 
 
@@ -423,7 +411,7 @@ def merge_modes(editor: GraphEditor, flags: list[ModeFlag], modes: list[ModeGrap
 
     # One condition for each further graph: whether the flags fit one of those before it.
     conditions = []
-    with editor.inserting_before(_first_computation(graph)) as add:
+    with editor.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")) as add:
         reads = [add(flag.target) for flag in flags]
         if len(flags) == 1 and rest:
             conditions.append(
@@ -443,10 +431,6 @@ def merge_modes(editor: GraphEditor, flags: list[ModeFlag], modes: list[ModeGrap
         join = Join(editor, condition, inputs, may_choose=True)
         join(first, second, pair_throughout(first, second))
     return graph
-
-
-def _first_computation(graph: fx.Graph) -> fx.Node:
-    return next(node for node in graph.nodes if node.op != "placeholder")
 
 
 def _failure_note(errors: list[Exception]) -> str:

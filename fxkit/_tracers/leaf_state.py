@@ -13,8 +13,7 @@ box last left in it. Assignments to a leaf's own attributes are replayed, and do
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from torch import Tensor, nn
 from fxkit._boxes.box import Box
 from fxkit._compat.bytecode import assigned_variables, methods_behind
 from fxkit._compat.modules import BUFFERS, CALL_HOOKS, CHILDREN, PARAMETERS
-from fxkit._compat.patching import ABSENT, Patches
+from fxkit._compat.patching import ABSENT
 from fxkit._compat.tracing import is_script_module
 from fxkit._errors import is_user_file
 from fxkit._graph import runtime
@@ -36,7 +35,6 @@ from fxkit._tracers.attributes import Assignments
 from fxkit._tracers.capture import Capture
 
 _FIX = "Pass the value as an argument, or set it before you trace."
-_INLINE = "Trace through it with inline=, or pass the module around it in leaves=."
 _MEMBER_DICTS = (PARAMETERS, BUFFERS, *CALL_HOOKS)
 
 
@@ -92,45 +90,13 @@ class LeafStateCheck:
 
     def has_other_members(self, module: nn.Module) -> bool:
         """Whether traced code has given a module, or one inside it, other tensors or hooks."""
-        inside = module.modules() if module._modules else (module,)
-        return any(map(self._member_changes, inside))
-
-    def _member_changes(self, module: nn.Module) -> list[Change]:
-        found, state = [], vars(module)
-        for name in _MEMBER_DICTS:
-            if isinstance(state.get(name), dict) and state[name]:  # TorchScript's are no dicts.
-                found += self._changes(Entries(state[name]))
-        return [change for change in found if not self._is_replayed(module, change.key)]
-
-    @contextlib.contextmanager
-    def with_listening_hooks(self, leaf: nn.Module) -> Iterator[None]:
-        """Let a leaf run with new forward hooks that only listen, and refuse any other member.
-
-        Libraries add such hooks during their first call, to collect activations on request.
-        """
-        what = (
-            f"The model gives the leaf {type(leaf).__name__} other parameters or hooks as it runs."
+        return any(
+            not self._is_replayed(part, change.key)
+            for part in (module.modules() if module._modules else (module,))
+            for table in map(vars(part).get, _MEMBER_DICTS)
+            if isinstance(table, dict) and table  # TorchScript's are no dicts.
+            for change in self._changes(Entries(table))
         )
-
-        def only_listening(hook: Callable[..., Any]) -> Callable[..., None]:
-            def listen(*args: Any) -> None:
-                if hook(*args) is not None:
-                    raise self._recorder.refuse(what, _INLINE)
-
-            return listen
-
-        with Patches() as patches:
-            for module in leaf.modules():
-                for change in self._member_changes(module):
-                    hooks = change.place.holder
-                    if hooks is module._forward_pre_hooks or hooks is module._forward_hooks:
-                        if self._capture.has_values and change.old is ABSENT:
-                            patches.set_item(hooks, change.key, only_listening(change.new))
-                            continue
-                    elif change.new is True:  # An option of a hook, such as `with_kwargs`.
-                        continue
-                    raise self._recorder.refuse(what, _INLINE)
-            yield
 
     # All other state.
 

@@ -18,7 +18,8 @@ import torch
 from torch import fx, nn
 
 from fxkit._boxes.targets import box_of
-from fxkit._compat.monitoring import UNKNOWN, CallMonitor
+from fxkit._compat.monitoring import CallMonitor
+from fxkit._compat.patching import UNKNOWN
 from fxkit._errors import FxkitError, TraceError
 from fxkit._recording import functions
 from fxkit._recording.arguments import Arguments, Values
@@ -271,8 +272,11 @@ class Run(abc.ABC):
             if (is_foreign or is_altered) and not must_stay:
                 return forward(*args, **kwargs)
             if is_altered:
-                with self.leaf_state.with_listening_hooks(module):
-                    return self.result_of(capture.tracer.call_module(module, forward, args, kwargs))
+                raise self.recorder.refuse(
+                    f"The model gives the leaf {type(module).__name__} other parameters or hooks.",
+                    "If it does so only once, call it before you trace. Or else trace through that "
+                    "leaf with inline=, or pass the module around it in leaves=.",
+                )
             try:
                 return self.result_of(capture.tracer.call_module(module, forward, args, kwargs))
             except Exception as error:

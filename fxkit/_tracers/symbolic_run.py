@@ -47,6 +47,7 @@ _METADATA = _SIZES | {
 #: These hand a tensor's values to Python.
 _READ_VALUES = frozenset(
     {"__bool__", "__int__", "__index__", "__float__", "__contains__", "__array__", "numpy"}
+    | {"__repr__", "__format__"}
 )
 
 
@@ -317,7 +318,7 @@ class SymbolicRun(Run):
             self._guard_metadata(call.name, args[0] if args else None)
             return func(*args, **kwargs)
         if any(isinstance(value, Tensor) and self.values.is_live(value) for value in leaves):
-            return self._call_on_live_tensor(func, call, kwargs)
+            return self._call_on_live_tensor(call, kwargs)
         try:
             with OperatorWatcher(_run_unless_random).in_this_thread():
                 result = func(*args, **kwargs)
@@ -326,13 +327,8 @@ class SymbolicRun(Run):
         self.values.note_made(result, call, kwargs)
         return result
 
-    def _call_on_live_tensor(self, func: Any, call: Call, kwargs: Any) -> Any:
-        if call.name in ("__repr__", "__format__"):
-            field = f"{{:{call.args[1]}}}" if call.name == "__format__" else "{!r}"
-            node = functools.partial(self.values.node_of, call.args[0])
-            if (text := self.text.of_value(func(*call.args, **kwargs), field, node)) is not None:
-                return text
-        elif call.name not in _READ_VALUES:
+    def _call_on_live_tensor(self, call: Call, kwargs: Any) -> Any:
+        if call.name not in _READ_VALUES:
             return self._record(call, kwargs)
         what = "The model reads the value of a buffer, which may change."
         raise self.recorder.refuse(what, NEEDS_EXAMPLE)

@@ -36,7 +36,6 @@ def test_a_box_is_kept_everywhere_and_pytorchs_wrap_is_seen_to_dissolve():
     theirs = statuses(report, "wrapped_by_torch")
     assert [theirs[stage] for stage in stages] == ["kept", *["dissolved"] * 5]
     assert not report.ok and "Use fxkit.wrap" in str(report)
-    assert "dissolved</td>" in report._repr_html_()
 
 
 def test_a_lowered_model_in_training_is_left_unchanged():
