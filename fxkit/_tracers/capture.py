@@ -86,7 +86,7 @@ class Capture:
             path = self.names.modules[module]
             parent = self.names.module_at(path.rpartition(".")[0])
             self._in_leaf[module] = self.is_in_leaf(parent) or (
-                (_has_forward(module) or _bases_with_own_call(type(module)))
+                (_has_forward(module) or bool(_bases_with_own_call(type(module))))
                 and self.tracer.is_leaf_module(module, path)
             )
         return self._in_leaf[module]
