@@ -196,5 +196,5 @@ TensorSketch: shape stride dtype device requires_grad
 TreeSketch: tree leaves
 Update: index items assigned deleted
 Withheld: index where
-_NodeName: name""",
+_NodeName: name""",  # noqa: E501
     )

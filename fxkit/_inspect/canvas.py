@@ -153,11 +153,6 @@ class Canvas:
 _POINT = re.compile(r"(-?[\d.]+(?:e[-+]?\d+)?),(-?[\d.]+(?:e[-+]?\d+)?)")
 
 
-def height_of(canvas: Canvas, name: str) -> float:
-    """The ``y`` of a node."""
-    return float(canvas.graph.get_node(name).attr["pos"].split(",")[1])
-
-
 def put_side_by_side(canvas: Canvas, left: Any, right: Any, gap: float) -> float:
     """Make two laid-out graphs the canvas's, and return the ``x`` of the middle of the gap."""
     import pygraphviz
@@ -187,15 +182,13 @@ def _clusters(graph: Any) -> Iterator[Any]:
 
 def _move(graph: Any, right: float, up: float) -> None:
     """Shift the positions of all nodes, edges, labels and bounding boxes."""
-
-    def shifted(point: re.Match[str]) -> str:
-        return f"{float(point[1]) + right},{float(point[2]) + up}"
-
     tables = [item.attr for item in (*graph.nodes(), *graph.edges(keys=False))]
     for table in (*tables, *(cluster.graph_attr for cluster in _clusters(graph))):
         for key in ("pos", "lp", "bb"):
             if value := table.get(key):
-                table[key] = _POINT.sub(shifted, value)
+                table[key] = _POINT.sub(
+                    lambda p: f"{float(p[1]) + right},{float(p[2]) + up}", value
+                )
 
 
 def spread(wanted: list[float], heights: list[int]) -> list[float]:

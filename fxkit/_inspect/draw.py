@@ -33,7 +33,6 @@ from fxkit._inspect.canvas import (
     WHITE,
     Canvas,
     dashed_curve,
-    height_of,
     put_side_by_side,
     rows,
     spread,
@@ -82,7 +81,7 @@ def draw(thing: Drawable, path: str | os.PathLike[str] | None = None) -> str:
     suffix = "svg" if path is None else Path(path).suffix.lower().removeprefix(".")
     if suffix not in _FORMATS:
         raise FxkitError(f"Cannot draw to {str(path)!r}: end the name with .svg, .png or .pdf.")
-    if not _has_graphviz():
+    if not importlib.util.find_spec("pygraphviz"):
         raise FxkitError("Drawing needs pygraphviz: pip install 'fxkit[draw]'")
     picture = _canvas_of(thing).laid_out()
     svg: bytes = picture.draw(format="svg")
@@ -96,13 +95,9 @@ def draw(thing: Drawable, path: str | os.PathLike[str] | None = None) -> str:
 
 def mimebundle(thing: Drawable) -> dict[str, str]:
     """What a notebook shows for a result, besides the text that it falls back on."""
-    if not _has_graphviz() or _size(thing) > _MOST_NODES_SHOWN:
+    if not importlib.util.find_spec("pygraphviz") or _size(thing) > _MOST_NODES_SHOWN:
         return {}
     return {"image/svg+xml": draw(thing)}
-
-
-def _has_graphviz() -> bool:
-    return importlib.util.find_spec("pygraphviz") is not None
 
 
 def _size(thing: Drawable) -> int:
@@ -264,9 +259,10 @@ def _draw_cards(
 ) -> None:
     """``cards`` has the saved nodes of forward, by the backward nodes that they go to."""
     lines = [_card_lines(nodes) for nodes in cards.values()]
+    ends = ((in_forward[nodes[-1]], heads[0]) for heads, nodes in cards.items())
     halfway = [
-        sum(height_of(canvas, end) for end in (in_forward[nodes[-1]], heads[0])) / 2
-        for heads, nodes in cards.items()
+        sum(float(canvas.graph.get_node(end).attr["pos"].split(",")[1]) for end in pair) / 2
+        for pair in ends
     ]
     ys = spread(halfway, [_LINE_HEIGHT * len(card) + _PADDING for card in lines])
     for (heads, nodes), label, y in zip(cards.items(), lines, ys, strict=True):

@@ -147,10 +147,13 @@ def aten_body(node: fx.Node, chosen: Chosen) -> fx.GraphModule:
 
 def _why_no_second_run(call: OperatorCall) -> str | None:
     """A taped backward runs the body again, for which it needs the operands as they were."""
-    gradient = call.operator.gradient
-    if not (call.operator.is_backward and gradient and gradient.style == "taped"):
-        return None
-    if gradient.forward.draws or gradient.forward.written or gradient.omitted or not call.args[-1]:
+    plan = call.operator.gradient
+    if (
+        call.operator.is_backward
+        and plan
+        and plan.style == "taped"
+        and (plan.forward.draws or plan.forward.written or plan.omitted or not call.args[-1])
+    ):
         return "its backward has a tape, and the body would not do the same if it ran again"
     return None
 

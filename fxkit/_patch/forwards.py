@@ -47,7 +47,7 @@ _MOST_VARIANTS = 64
 
 class _PatchedCalls(threading.local):
     #: Is told of each call of a box, after its module, while ``patch`` runs the example.
-    observer: Callable[..., None] | None = None
+    observer: Any = None
     module: nn.Module | None = None
 
 
@@ -70,7 +70,6 @@ def _in_module(
 
 
 def _observe(*call: Any) -> None:
-    assert _thread.observer is not None
     _thread.observer(_thread.module, *call)
 
 

@@ -64,14 +64,6 @@ class Trial(NamedTuple):
         return self.words or f"on inputs of scale {scales}"
 
 
-def _far_below_zero(normal: Tensor) -> Tensor:
-    return normal - 16
-
-
-def _to_quarters(normal: Tensor) -> Tensor:
-    return (4 * normal).round() / 4
-
-
 def _to_bounds(bounds: Sequence[float], normal: Tensor) -> Tensor:
     """Each element becomes one of the bounds, so that ``x > 0.3`` differs from ``x >= 0.3``."""
     choices = torch.tensor([*bounds, *(-bound for bound in bounds)], dtype=normal.dtype)
@@ -84,14 +76,14 @@ _RANDOM = (
     ORDINARY,
     SMALL,
     Trial((1.0,), torch.abs),
-    Trial((1.0,), _far_below_zero, gradients=False, words="on inputs far below zero"),
+    Trial((1.0,), lambda normal: normal - 16, gradients=False, words="on inputs far below zero"),
     *(Trial((scale,)) for scale in (1e-8, 1e-2, 1e1, 1e2)),
     Trial((1e-3, 1e1, 1.0)),
     Trial((1e1, 1e-3, 1e-1)),
 )
 #: At ties and zeros, two spellings of one function may choose other subgradients, and then differ.
 _SPECIAL = (
-    Trial((1.0,), _to_quarters, words="on inputs with ties"),
+    Trial((1.0,), lambda normal: (4 * normal).round() / 4, words="on inputs with ties"),
     Trial((0.0,), words="on zeros"),
 )
 _MASKED = tuple(

@@ -268,7 +268,9 @@ class ExampleRun(Run):
         tensors, name = self.values.tensors, operator.__name__.partition(".")[0]
         given = [value for value in leaves_of((args, kwargs)) if isinstance(value, Tensor)]
         with without_torch_function():
-            if name == "lift_fresh" or all(map(tensors.is_unused_constant, given)):
+            if name == "lift_fresh" or all(
+                t in tensors.constants and t not in tensors.nodes for t in given
+            ):
                 result = operator(*args, **kwargs)
                 for value in leaves_of(result):
                     if isinstance(value, Tensor):

@@ -13,7 +13,9 @@ box last left in it. Assignments to a leaf's own attributes are replayed, and do
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator
+import contextlib
+import functools
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -22,7 +24,7 @@ from torch import Tensor, nn
 from fxkit._boxes.box import Box
 from fxkit._compat.bytecode import assigned_variables, methods_behind
 from fxkit._compat.modules import BUFFERS, CALL_HOOKS, CHILDREN, PARAMETERS
-from fxkit._compat.patching import ABSENT
+from fxkit._compat.patching import ABSENT, Patches
 from fxkit._compat.tracing import is_script_module
 from fxkit._errors import is_user_file
 from fxkit._graph import runtime
@@ -35,6 +37,7 @@ from fxkit._tracers.attributes import Assignments
 from fxkit._tracers.capture import Capture
 
 _FIX = "Pass the value as an argument, or set it before you trace."
+_INLINE = "Trace through it with inline=, or pass the module around it in leaves=."
 _MEMBER_DICTS = (PARAMETERS, BUFFERS, *CALL_HOOKS)
 
 
@@ -88,15 +91,38 @@ class LeafStateCheck:
 
     # Parameters, buffers and hooks, which `functional_call` and its like exchange.
 
-    def has_other_members(self, module: nn.Module) -> bool:
-        """Whether traced code has given a module, or one inside it, other tensors or hooks."""
-        return any(
-            not self._is_replayed(part, change.key)
+    def member_changes(self, module: nn.Module) -> list[tuple[nn.Module, Change]]:
+        """The tensors and hooks that traced code has given a module, or one inside it."""
+        return [
+            (part, change)
             for part in (module.modules() if module._modules else (module,))
             for table in map(vars(part).get, _MEMBER_DICTS)
             if isinstance(table, dict) and table  # TorchScript's are no dicts.
             for change in self._changes(Entries(table))
-        )
+            if not self._is_replayed(part, change.key)
+        ]
+
+    @contextlib.contextmanager
+    def with_listening_hooks(self, leaf: nn.Module) -> Iterator[None]:
+        """Let a leaf run with new forward hooks that only listen, and refuse any other member.
+
+        Libraries add such hooks during their first call, to collect activations on request.
+        """
+        what = f"The model gives the leaf {type(leaf).__name__} other parameters or hooks."
+
+        def listen(hook: Callable[..., Any], *args: Any) -> None:
+            if hook(*args) is not None:
+                raise self._recorder.refuse(what, _INLINE)
+
+        with Patches() as patches:
+            for module, change in self.member_changes(leaf):
+                hooks = change.place.holder
+                is_hook = hooks is module._forward_pre_hooks or hooks is module._forward_hooks
+                if is_hook and self._capture.has_values and change.old is ABSENT:
+                    patches.set_item(hooks, change.key, functools.partial(listen, change.new))
+                elif change.new is not True:  # That is an option of a hook, such as `with_kwargs`.
+                    raise self._recorder.refuse(what, _INLINE)
+            yield
 
     # All other state.
 

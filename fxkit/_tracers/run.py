@@ -265,18 +265,15 @@ class Run(abc.ABC):
         with capture.tracer.entering(module):
             with self.recorder.paused():
                 is_foreign = module not in capture.names.modules  # It may have been made just now.
-                is_altered = self.is_leaf(module) and self.leaf_state.has_other_members(module)
+                is_altered = self.is_leaf(module) and self.leaf_state.member_changes(module)
                 must_stay = (is_foreign or is_altered) and capture.tracer.keeps_whole(module)
                 if is_foreign and must_stay:
                     self.arguments.check_constant(module)
             if (is_foreign or is_altered) and not must_stay:
                 return forward(*args, **kwargs)
             if is_altered:
-                raise self.recorder.refuse(
-                    f"The model gives the leaf {type(module).__name__} other parameters or hooks.",
-                    "If it does so only once, call it before you trace. Or else trace through that "
-                    "leaf with inline=, or pass the module around it in leaves=.",
-                )
+                with self.leaf_state.with_listening_hooks(module):
+                    return self.result_of(capture.tracer.call_module(module, forward, args, kwargs))
             try:
                 return self.result_of(capture.tracer.call_module(module, forward, args, kwargs))
             except Exception as error:

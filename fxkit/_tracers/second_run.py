@@ -228,14 +228,10 @@ class _Found(BaseException):
 
 def is_changed_by_traced_code(run: Run, has_changed: HasChanged) -> bool:
     """Execute a run, and tell whether a change falls outside its pauses."""
-    changes_before_pauses = []
-
-    def before_pause() -> None:
-        changes_before_pauses.append(has_changed())
-
-    run.recorder.observers.around_pauses = before_pause, has_changed
+    before_pauses: list[bool] = []
+    run.recorder.observers.around_pauses = lambda: before_pauses.append(has_changed()), has_changed
     run.execute()  # It ends with a pause, in which it adds its output.
-    return any(changes_before_pauses)
+    return any(before_pauses)
 
 
 def find_lines(run: Run, has_changed: HasChanged, name: Callable[[], str]) -> list[Culprit]:

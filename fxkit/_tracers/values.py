@@ -214,10 +214,6 @@ class Tensors:
         """Whether the model could have got this very object by another way."""
         return tensor in self.nodes or tensor in self._capture.dry_run
 
-    def is_unused_constant(self, tensor: Tensor) -> bool:
-        """Whether it was made from constants and has not entered the graph."""
-        return tensor in self.constants and tensor not in self.nodes
-
     def node_of(self, tensor: Tensor) -> fx.Node:
         """Its node, which is made now if there is none."""
         node: fx.Node | None = self.nodes.get(tensor)

@@ -108,3 +108,23 @@ def test_a_package_that_logs_activations_goes_on_doing_so(key):
     traced(x)
     logged = [output for outputs in package["LOG"].values() for output in outputs]
     torch.testing.assert_close(logged, [x.tanh(), x.tanh().relu()])
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_a_hook_that_the_first_call_puts_on_a_leaf_may_only_listen(changes):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=9, num_hidden_layers=2, **sizes)
+    model, tokens = transformers.LlamaModel(config).eval(), torch.ones(1, 3, dtype=torch.long)
+
+    def step(tokens):
+        if changes:
+            model.layers[0].register_forward_hook(lambda module, args, result: result * 2)
+        return model(tokens, use_cache=False, output_hidden_states=True).last_hidden_state
+
+    if changes:
+        with pytest.raises(fxkit.TraceError):
+            fxkit.trace(step, (tokens,), leaves=type(model.layers[0]))
+    else:
+        traced = fxkit.trace(step, (tokens,), leaves=type(model.layers[0]))
+        torch.testing.assert_close(traced(tokens), step(tokens))
