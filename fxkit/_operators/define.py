@@ -75,7 +75,7 @@ def call_captured(
         elif dispatch.traces_before_dispatch():  # Export. Whoever runs its graph makes the choice.
             plan = entry_plan(signature, metadata, autocast)
     with annotating(signature.box.annotation):
-        returned = plan.unpacked(define(plan).call(*operands))
+        returned = as_list(define(plan).call(*operands))[: len(plan.returned)]
     values = dict(zip(plan.returned, returned, strict=True))
     torch.autograd.graph.increment_version([operands[index] for index in plan.mutated])
     for position, index in enumerate(plan.written, plan.result_count):

@@ -130,10 +130,6 @@ def _is_floating(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def _like(tensor: Tensor) -> dict[str, Any]:
-    return {"size": tensor.shape, "dtype": tensor.dtype, "device": tensor.device}
-
-
 class _OwnGradient(torch.autograd.Function):
     """Runs a ``_EagerCall``. Its inputs are that call and the operands."""
 
@@ -158,7 +154,10 @@ class _OwnGradient(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
         #: For each differentiable result, the arguments of `torch.zeros` that give one like it.
-        ctx.floating = [_like(leaf) if _is_floating(leaf) else None for leaf in output]
+        ctx.floating = [
+            {"size": x.shape, "dtype": x.dtype, "device": x.device} if _is_floating(x) else None
+            for x in output
+        ]
         ctx.set_materialize_grads(not call.runs_again)
 
     @staticmethod

@@ -25,6 +25,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from fxkit._compat import autograd, dispatch, shapes
 from fxkit._compat.dispatch import OpOverload, storage_id
 from fxkit._compat.monitoring import unmonitored
+from fxkit._compat.patching import Patches
 from fxkit._compat.watching import OperatorWatcher, call_draws, written_tensors
 from fxkit._errors import is_installed, without_warnings
 from fxkit._operators.metadata import (
@@ -348,8 +349,18 @@ class BodyWatcher:
         #: For each view, by ``id``: itself, its base, and the step from the base to it.
         self.views: dict[int, tuple[Tensor, Tensor, ViewStep]] = {}
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        return OperatorWatcher(self._call).in_this_thread()
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """A block around the run. A generator that is put back shows only at that very call."""
+
+        @functools.wraps(original := torch.set_rng_state)
+        def set_rng_state(state: Tensor) -> None:
+            self.why_opaque = "its body sets the state of a generator"
+            original(state)
+
+        with Patches() as patches, OperatorWatcher(self._call).in_this_thread():
+            patches.set(torch, "set_rng_state", set_rng_state)
+            yield
 
     def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.namespace == "prim":

@@ -212,9 +212,6 @@ class Plan:
         """The values as the operator returns them."""
         return (*values, torch.empty(0, device="cpu")) if self.is_padded else as_returned(values)
 
-    def unpacked(self, returned: Any) -> list[Any]:
-        return as_list(returned)[: len(self.returned)]
-
 
 def why_opaque(signature: Signature, metadata: OutputMetadata) -> str:
     """The one test of purity: why the body must run as Python on each call, or ``""``."""

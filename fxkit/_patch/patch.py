@@ -171,12 +171,11 @@ def patch(
     misses = functools.partial(_near_misses, {names[m]: forward for m, forward in forwards.items()})
     result = Patch([pattern.box.name for pattern in patterns], places, misses, chosen)
     if not places:
-        taken = (
-            ""
-            if len(free) == len(names)
-            else " Modules with a forward of their own are left alone."
+        raise FxkitError(
+            "Nothing in this call of the model matches a box."
+            + " Modules with a forward of their own are left alone." * (len(free) < len(names))
+            + f"\n{result}"
         )
-        raise FxkitError(f"Nothing in this call of the model matches a box.{taken}\n{result}")
     for module, forward in chosen.items():
         vars(module)["forward"] = forward
     dispatch.forget_compiled_code()

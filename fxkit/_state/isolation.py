@@ -38,7 +38,7 @@ class RandomState:
 
     def restore(self) -> None:
         with without_modes():
-            torch.set_rng_state(self.torch[0])
+            torch.default_generator.set_state(self.torch[0])
             for device, state in zip(self.devices, self.torch[1:], strict=True):
                 torch.get_device_module(device).set_rng_state(state, device)
         for name, state in self.python.items():

@@ -122,7 +122,7 @@ BODIES = {
     "function": (lambda x: StraightThrough.apply(x * 3), "backward of its own"),
     "same_operators": (lambda x: Swapped.apply(x.sin(), x * 2), "backward of its own"),
     "seed": (seeded, "generator"),
-    "fork": (forked, "fork_rng"),
+    "fork": (forked, "generator"),
     "hook": (hooked, "backward of its own"),
     "checkpoint": (lambda x: checkpoint(torch.exp, x, use_reentrant=False), "checkpoint"),
     "branch": (lambda x: x.cos() if x.sum() > 0 else x.sin(), "real values"),
