@@ -361,7 +361,14 @@ class _Snapshot:
         kind: Any = type(value)
         count = len(self._steps)
         if issubclass(kind, dict):
-            self._step(position, _itself, list(value))
+            # A subclass may have a `get` of its own, which makes a new value each time.
+            self._step(
+                position,
+                _itself
+                if kind.get is dict.get
+                else lambda d: types.MappingProxyType(dict(dict.items(d))),
+                list(value),
+            )
             way = self._ways[position]
             if len(value) > 1 and way[-1] != PARAMETERS and way not in self.in_libraries:
                 self._step(position, _itself, None, "the order of its keys")
