@@ -107,7 +107,8 @@ def _finished(step: Paths, inputs: Tensors, options: dict[str, Any]) -> Exported
     """The program for some inputs, which is right or fails for the smallest sizes too."""
     step.own_paths, step.refused = [], []
     program = _exported(step, inputs, options)
-    if wrong := _small_sizes_that_differ(step, inputs, program):
+    # Each path lies inside the one before, and `torch.cond` traces its inside several times.
+    if 0 < len(wrong := _small_sizes_that_differ(step, inputs, program)) <= 3:
         step.own_paths = wrong
         with contextlib.suppress(TraceError):  # The program then fails on those sizes.
             wrong = _small_sizes_that_differ(
