@@ -57,13 +57,15 @@ def export(
 ) -> ONNXProgram:
     """Do what ``to_onnx`` says. The model is never run on an example that is not real."""
     _check_arguments(model, args, path, options)
-    args, kwargs, options = tuple(args), checked_kwargs(kwargs), dict(options)
-    if options.get("dynamic") is False:
-        del options["dynamic"]
+    args, kwargs = tuple(args), checked_kwargs(kwargs)
+    options = {name: v for name, v in options.items() if name != "dynamic" or v is not False}
     saving = {name: options.pop(name, default) for name, default in _SAVING.items()}
     verify = options.pop("verify", False)
-    opset = options.pop("opset_version", None) or default_opset()
-    conversion = Conversion(opset, options.pop("custom_opsets", None) or {}, is_example_real)
+    conversion = Conversion(
+        options.pop("opset_version", None) or default_opset(),
+        options.pop("custom_opsets", None) or {},
+        is_example_real,
+    )
     if isinstance(model, fx.GraphModule):
         refuse_state_that_is_read(model)
         model = prepared(model, args, kwargs)
@@ -78,6 +80,10 @@ def export(
                 model = _step_of(model, args, kwargs, options)
                 args, kwargs = model.example_inputs
                 program = conversion.run(model, args, kwargs, _names_of(model) | options)
+        for value in program.model.graph.inputs:  # A size that the model has fixed is named "4".
+            value.shape = value.shape and type(value.shape)(
+                [int(str(size)) if str(size).isdigit() else size for size in value.shape]
+            )
         if verify:
             _verify(program, model, args, kwargs)
         for what, where in conversion.omitted:

@@ -196,8 +196,9 @@ def _run_example(
         turns[node, repr([getattr(arg, "shape", arg) for arg in args])] = 1
         if check and is_first and (why := why_not_the_body(box, args, kwargs, backward=True)):
             raise FxkitError(
-                f"Box {box.name} is not patched in, because {why}\nIf it approximates on purpose, "
-                "say so with register_kernel(device, tolerance=...)."
+                f"Box {box.name} is not patched in, because {why}"
+                + "\nIf it approximates on purpose, give register_kernel a tolerance=."
+                * ("differs" in why)
             )
 
     with Patches() as patches:
