@@ -212,9 +212,10 @@ def _returned(graph: fx.Graph) -> list[Any]:
 
 def _only_for_updates(graph: fx.Graph, results: list[Any], saved: list[str]) -> set[str]:
     """The nodes that only give buffers their new values. Batch norms would fill the page."""
-    effects = (node for node in graph.nodes if node.op == "call_function" and not node.users)
     ends = (n for n in graph.nodes if n in results or n.name in saved or box_of(n) is not None)
-    shown = reachable([*ends, *effects], INPUTS)
+    shown = reachable(
+        [*ends, *(n for n in graph.nodes if n.op == "call_function" and not n.users)], INPUTS
+    )
     return {node.name for node in graph.nodes if node not in shown}
 
 

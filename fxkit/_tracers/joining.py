@@ -317,13 +317,17 @@ def _branch(
     # A condition has only one other answer, so the second graph's guard on it cannot fail.
     theirs = drop_unused_helpers(second[position + 1 if aspect == "bool" else position :])
     pairs = pair_layers(ours, theirs)
-    if aspect in _UNKNOWN_TO_COMPILERS and not _suits_cond(ours, theirs, pairs, twins):
-        pairs = pairs[-1:]
-    if (
-        aspect == "bool"
-        and count_layers(ours, pairs)
-        and "tensor_meta" in getattr(value, "meta", ())
+    # With only their common end shared, one node picks, and it alone needs the condition.
+    end = [
+        pair
+        for at, pair in enumerate(pairs, -len(pairs))
+        if pair == (len(ours) + at, len(theirs) + at)
+    ]
+    if count_layers(ours, pairs) == count_layers(ours, end) or (
+        aspect in _UNKNOWN_TO_COMPILERS and not _suits_cond(ours, theirs, pairs, twins)
     ):
+        pairs = end
+    elif aspect == "bool" and "tensor_meta" in getattr(value, "meta", ()):
         with editor.inserting_before(condition.next, condition.meta[CONTEXTS]) as add:
             condition = add(torch.clone, condition)  # A path may write to the tested tensor.
     Join(editor, condition, twins, may_choose=False)(ours, theirs, pairs)

@@ -408,7 +408,7 @@ def operator_since_3():
         return module
 
     step = torch.compile(lambda x, t: heat(x, t), backend=note, fullgraph=True)
-    for temperature in 2.0, 3.0:
+    for temperature in 2.0, 3.0, 5.0:
         step(example(), temperature)
     return next(node.target for node in graphs[-1].nodes if fxkit.box_of(node))
 
