@@ -108,7 +108,7 @@ def _finished(step: Paths, inputs: Tensors, options: dict[str, Any]) -> Exported
     step.own_paths, step.refused = [], []
     program = _exported(step, inputs, options)
     # Each path lies inside the one before, and `torch.cond` traces its inside several times.
-    if 0 < len(wrong := _small_sizes_that_differ(step, inputs, program)) <= 3:
+    if 0 < len(wrong := _small_sizes_that_differ(step, inputs, program)) <= 5:
         step.own_paths = wrong
         with contextlib.suppress(TraceError):  # The program then fails on those sizes.
             wrong = _small_sizes_that_differ(
