@@ -33,6 +33,11 @@ is_view = torch.Tensor._is_view
 ScriptFunction: Any = getattr(torch.jit, "ScriptFunction", None)
 _SCRIPT_MODULES = (torch.jit.ScriptModule,) if hasattr(torch.jit, "ScriptModule") else ()
 torch_assert = torch._assert
+#: What ``__module__`` is for PyTorch's functions on tensors.
+OPERATOR_MODULES = frozenset(
+    {"torch", "torch.functional", "torch.nn.functional", "torch._tensor", "torch._ops.aten"}
+    | {"torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft"}
+)
 
 #: The attributes of a module that hold hooks which run when its state is saved or loaded.
 STATE_HOOKS = (

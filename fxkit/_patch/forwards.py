@@ -47,7 +47,7 @@ _MOST_VARIANTS = 64
 
 class _PatchedCalls(threading.local):
     #: Is told of each call of a box, after its module, while ``patch`` runs the example.
-    observer: Any = None
+    observer: Callable[..., None] | None = None
     module: nn.Module | None = None
 
 
@@ -70,6 +70,7 @@ def _in_module(
 
 
 def _observe(*call: Any) -> None:
+    assert _thread.observer is not None
     _thread.observer(_thread.module, *call)
 
 
@@ -215,11 +216,15 @@ def _index_under_dynamo(key: int, kind: Any) -> int:
     for index, (variant, reads) in enumerate(patched.adopted.get(kind, ())):
         if variant.function and reads and not reads.changes(roots):
             recompile_unless(
-                lambda reads=reads: key in _by_id and not reads.changes([_by_id[key].target]),  # type: ignore[misc]
+                functools.partial(_still_fits, key, reads),
                 "the settings of a patched module",
             )
             return index
     return -1
+
+
+def _still_fits(key: int, reads: Reads) -> bool:
+    return key in _by_id and not reads.changes([_by_id[key].target])
 
 
 def _settings_of(target: Any) -> Any:

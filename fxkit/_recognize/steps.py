@@ -28,6 +28,7 @@ from fxkit._compat import aot_autograd
 from fxkit._compat.dispatch import OpOverload, storage_id, tree_leaves
 from fxkit._compat.modules import is_plain_call, own_attributes
 from fxkit._compat.patching import UNKNOWN
+from fxkit._compat.tracing import OPERATOR_MODULES
 from fxkit._compat.watching import may_write
 from fxkit._graph import runtime
 from fxkit._graph.module import copy_modules
@@ -234,11 +235,7 @@ def _holds_a_number(value: object) -> bool:
 
 
 #: The Python modules whose functions are PyTorch's operators or plain arithmetic.
-_STOCK = frozenset(
-    {"torch", "torch.functional", "torch.nn.functional", "torch._tensor", "torch._ops.aten"}
-    | {"torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft"}
-    | {"_operator", "math"}
-)
+_STOCK = OPERATOR_MODULES | {"_operator", "math"}
 
 
 @dataclasses.dataclass(eq=False)

@@ -30,6 +30,7 @@ from fxkit._compat.watching import without_torch_function
 from fxkit._recording.listener import recording
 from fxkit._recording.objects import TracedObject, value_of
 from fxkit._recording.observers import BINARY_OPERATORS, COMPARISONS
+from fxkit._recording.text import TracedText
 
 _SIMPLE = frozenset({torch.Tensor, int, float, bool, str, type(None)})
 
@@ -66,7 +67,7 @@ def plain(value: Any) -> Any:
     return value
 
 
-class SizeLike:
+class SizeLike(TracedText):
     """What traced numbers and traced shapes have in common."""
 
     #: What it is on the example.
@@ -83,15 +84,6 @@ class SizeLike:
     def _text(self, field: str) -> str:
         arithmetic = _current()
         return arithmetic.text(self, field) if arithmetic else field.format(self.value)
-
-    def __repr__(self) -> str:
-        return self._text("{!r}")
-
-    def __str__(self) -> str:
-        return self._text("{!s}")
-
-    def __format__(self, spec: str) -> str:
-        return self._text(f"{{:{spec}}}")
 
     def __hash__(self) -> int:
         """A cache that is ready for a real ``SymInt``, as einops' is, need not fix the size."""

@@ -32,6 +32,21 @@ from fxkit._recording.recorder import GraphRecorder
 from fxkit._state.thread import thread_state
 
 
+class TracedText:
+    """Sends a traced value's ``repr``, ``str`` and ``format`` to its ``_text``, as a field."""
+
+    _text: Any
+
+    def __repr__(self) -> str:
+        return self._text("{!r}")
+
+    def __str__(self) -> str:
+        return self._text("{!s}")
+
+    def __format__(self, spec: str) -> str:
+        return self._text(f"{{:{spec}}}")
+
+
 class Text(io.StringIO):
     """Stands for this thread's ``sys.stdout`` during a run."""
 

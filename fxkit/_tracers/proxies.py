@@ -21,6 +21,7 @@ from fxkit._recording.call_stack import value_of
 from fxkit._recording.listener import NEEDS_EXAMPLE, recording
 from fxkit._recording.observers import AUGMENTED, BINARY_OPERATORS, COMPARISONS, Call
 from fxkit._recording.recorder import CONTEXTS, GraphRecorder, leaves_of
+from fxkit._recording.text import TracedText
 from fxkit._tracers.editor import GraphEditor
 
 
@@ -33,7 +34,7 @@ def _settable(name: str) -> property:
     return property(lambda proxy: Attribute(proxy, name), assign)
 
 
-class Proxy(fx.Proxy):
+class Proxy(TracedText, fx.Proxy):
     """What fxkit's tracers make for a node."""
 
     def __getattr__(self, name: str) -> Any:
@@ -88,21 +89,12 @@ class Proxy(fx.Proxy):
         return node.target in (getattr, "size", "dim", "numel")
 
     def _text(self, field: str) -> str:
-        plain, listener = super().__repr__(), recording()
+        plain, listener = fx.Proxy.__repr__(self), recording()
         text = listener.text.of_value(plain, field, lambda: self.node) if listener else plain
         if listener and text is None and field != "{!r}":
             what = "The model makes a string of a traced value."
             raise listener.recorder.refuse(what, NEEDS_EXAMPLE)
         return text or plain
-
-    def __repr__(self) -> str:
-        return self._text("{!r}")
-
-    def __str__(self) -> str:
-        return self._text("{!s}")
-
-    def __format__(self, spec: str) -> str:
-        return self._text(f"{{:{spec}}}")
 
 
 class Attribute(Proxy, fx.proxy.Attribute):
