@@ -243,7 +243,9 @@ def test_a_walk_follows_data_and_on_request_code_and_opaque_objects():
     assert not reaches(x, into=lambda value: not callable(value))
 
 
-def test_an_interrupt_at_any_moment_leaves_no_patch():
+def test_an_interrupt_at_any_moment_leaves_no_patch(monkeypatch):
+    # Each log that an earlier test has left to the garbage collector would add moments.
+    monkeypatch.setattr("fxkit._compat.patching._logs", [])
     target = types.SimpleNamespace(first=1, second=2)
 
     def install(patches):
