@@ -124,7 +124,7 @@ def aot_graphs(
     # Outside the forward, the user's backward has run, and the libraries that AOTAutograd uses.
     function.ran |= {code: ran[code] for code in ran if not is_installed(code.co_filename)}
 
-    for change in lost_notes(function.changes, model, args, kwargs):
+    for change in lost_notes(function.changes, model, args, kwargs, trains=True):
         raise lost_state(change.name)
     _refuse_frozen_state(joint.module, state)
     if not joint.gradients and owner is None:

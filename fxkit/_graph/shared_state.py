@@ -15,12 +15,13 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from fxkit._compat.backends import recompile_unless
+from fxkit._compat.dispatch import version
 from fxkit._compat.modules import MEMBERS
 from fxkit._compat.tracing import constant_under_dynamo
 from fxkit._errors import FxkitError, GuardError, user_line
@@ -28,6 +29,16 @@ from fxkit._state.reads import Reads
 
 #: The attribute of a graph module that holds its ``SharedState``.
 SHARED_STATE = "_shared_state"
+
+_STALE = (
+    "This graph was captured before a change to {}, and would go on without it. "
+    "Undo the change, pass the value as an argument, or {} again."
+)
+_CACHED = (
+    "The model fills a cache from {}, which has changed since the first call. The model would go "
+    "on with the old values, and this graph would not. Name the cache's module in leaves=, or "
+    "capture the model again."
+)
 
 _by_id: weakref.WeakValueDictionary[int, SharedState] = weakref.WeakValueDictionary()
 
@@ -44,6 +55,20 @@ class Watched(NamedTuple):
     is_a_trace: bool = False
 
 
+class CachedWeight(NamedTuple):
+    """A tensor from which the model's first call fills a cache, as in ``self.fused = w * scale``.
+
+    The model goes on with those values, while a graph reads the tensor on every call.
+    """
+
+    name: str
+    tensor: Tensor
+    #: The mode in which the model uses the cache, or ``None`` for both.
+    training: bool | None
+    #: Whether the cache's module has a ``train`` of its own, in which the other mode empties it.
+    is_renewed: bool
+
+
 @dataclasses.dataclass(eq=False)
 class SharedState:
     """All that one graph module checks before a call."""
@@ -55,37 +80,47 @@ class SharedState:
     live_box: str = ""
     #: Whether the graph calls Python that may itself change what was read.
     checks_afterwards: bool = False
+    cached: tuple[CachedWeight, ...] = ()
 
     def __post_init__(self) -> None:
-        self.key = id(self)
+        #: ``_versions`` has that of each cached weight at the first call that used it, by position.
+        self.key, self._versions = id(self), dict[int, int]()
         _by_id[self.key] = self
         self.accept_modes()
 
     def accept_modes(self) -> None:
         """Let the graph's modes stand until the model's change again."""
         self._modes = [module.training for module, _ in self.twins]
+        for index, weight in enumerate(self.cached):
+            if weight.is_renewed and not self._uses_cache(weight):
+                self._versions.pop(index, None)
 
     def check(self) -> None:
         """Raise ``GuardError`` after a change, and follow the model's ``train()`` or ``eval()``."""
-        for name, remedy in self._changes():
-            raise GuardError(
-                f"This graph was captured before a change to {name}, and would go on without it. "
-                f"Undo the change, pass the value as an argument, or {remedy} again.\n"
-                f"{user_line()}".rstrip()
-            )
         if not self._has_its_modes():
             for (module, twin), before in zip(self.twins, self._modes, strict=True):
                 twin.training = twin.training if module.training == before else module.training
             self.accept_modes()
+        if change := self._first_change():
+            raise GuardError(f"{change}\n{user_line()}".rstrip())
 
     def holds(self) -> bool:
         """Whether ``check`` would do nothing."""
-        return self._has_its_modes() and not any(self._changes())
+        return self._has_its_modes() and not self._first_change()
 
-    def _changes(self) -> Iterator[tuple[str, str]]:
+    def _first_change(self) -> str:
+        """What is to be said of a change that the graph cannot follow, if there is one."""
         for roots, reads, remedy, is_a_trace in self.watched:
-            changes = reads.changes(roots, self._uses) if is_a_trace else reads.changes(roots)
-            yield from ((change.name, remedy) for change in changes)
+            for change in reads.changes(roots, self._uses) if is_a_trace else reads.changes(roots):
+                return _STALE.format(change.name, remedy)
+        for index, weight in enumerate(self.cached):
+            now = version(weight.tensor)
+            if self._uses_cache(weight) and self._versions.setdefault(index, now) != now:
+                return _CACHED.format(weight.name)
+        return ""
+
+    def _uses_cache(self, weight: CachedWeight) -> bool:
+        return weight.training in (None, any(twin.training for _, twin in self.twins))
 
     def _uses(self, member: object) -> bool:
         """False for a member of the model that has been replaced in the graph too, as by ``to``."""

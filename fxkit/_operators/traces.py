@@ -45,6 +45,28 @@ from fxkit._stored import stored
 #: Takes the operands, and returns a list of what the forward operator returns.
 Body = Callable[..., list[Any]]
 
+#: The functions with which eager code calls the commonest operators. They take the same arguments,
+#: and parse them in half the time of ``torch.ops``.
+_BINDINGS: dict[Any, Any] = {
+    aten.add.Tensor: torch.add,
+    aten.cat.default: torch.cat,
+    aten.index_copy_.default: Tensor.index_copy_,
+    aten.linear.default: nn.functional.linear,
+    aten.matmul.default: torch.matmul,
+    aten.mean.dim: torch.mean,
+    aten.mul.Tensor: torch.mul,
+    aten.neg.default: torch.neg,
+    aten.pow.Tensor_Scalar: torch.pow,
+    aten.reshape.default: torch.reshape,
+    aten.rsqrt.default: torch.rsqrt,
+    aten.scaled_dot_product_attention.default: nn.functional.scaled_dot_product_attention,
+    aten.sigmoid.default: torch.sigmoid,
+    aten.sub.Tensor: torch.sub,
+    aten.to.dtype: Tensor.to,
+    aten.transpose.int: torch.transpose,
+    aten.unsqueeze.default: torch.unsqueeze,
+}
+
 
 @stored("Trace")
 class Trace:
@@ -149,6 +171,8 @@ def forward_trace(
     if module is None:
         return None
     module.graph.eliminate_dead_code()
+    for node in module.graph.nodes:
+        node.target = _BINDINGS.get(node.target, node.target)
     return Trace(module.graph, module, signature.box), tracing.sandbox.conditions()
 
 

@@ -36,6 +36,7 @@ from fxkit._state.thread import thread_state
 
 #: The calls of boxes in a run: for each module and node, the name of the box.
 Calls = dict[tuple[nn.Module, object], str]
+_TOLERANCE = "\nIf it approximates on purpose, give register_kernel a tolerance=."
 
 
 class Patch:
@@ -171,11 +172,10 @@ def patch(
     misses = functools.partial(_near_misses, {names[m]: forward for m, forward in forwards.items()})
     result = Patch([pattern.box.name for pattern in patterns], places, misses, chosen)
     if not places:
-        raise FxkitError(
-            "Nothing in this call of the model matches a box."
-            + " Modules with a forward of their own are left alone." * (len(free) < len(names))
-            + f"\n{result}"
+        skipped = (
+            " Modules with a forward of their own are left alone." if names.keys() - free else ""
         )
+        raise FxkitError(f"Nothing in this call of the model matches a box.{skipped}\n{result}")
     for module, forward in chosen.items():
         vars(module)["forward"] = forward
     dispatch.forget_compiled_code()
@@ -195,11 +195,8 @@ def _run_example(
         is_first = (node, repr([getattr(arg, "shape", arg) for arg in args])) not in turns
         turns[node, repr([getattr(arg, "shape", arg) for arg in args])] = 1
         if check and is_first and (why := why_not_the_body(box, args, kwargs, backward=True)):
-            raise FxkitError(
-                f"Box {box.name} is not patched in, because {why}"
-                + "\nIf it approximates on purpose, give register_kernel a tolerance=."
-                * ("differs" in why)
-            )
+            fix = _TOLERANCE if "differs" in why else ""
+            raise FxkitError(f"Box {box.name} is not patched in, because {why}{fix}")
 
     with Patches() as patches:
         for module, forward in forwards.items():

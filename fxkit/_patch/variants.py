@@ -40,6 +40,7 @@ from fxkit._graph.module import (
 )
 from fxkit._graph.outline import INPUTS, outline, reachable
 from fxkit._graph.pickling import copy_node
+from fxkit._graph.shared_state import SHARED_STATE
 from fxkit._lowering.calls import fetch_target
 from fxkit._recognize.recognize import Finder, Findings
 from fxkit._recognize.regions import Region
@@ -119,7 +120,7 @@ def trace_variant(
     for graph, matches in zip(found.graphs, spanning, strict=True):
         _ChoosingReplacer(graph.steps).replace_all(matches)
     early = _before_last_guard(found.module)
-    if any(_may_change_state(node) for node in early):
+    if any(map(_may_change_state, early)) or vars(traced)[SHARED_STATE].cached:
         return Variant(has_failed=True)
     attributes = (n for g in graph_modules(found.module) for n in g.graph.find_nodes(op="get_attr"))
     has_constants = any(_is_a_constant(node, target) for node in attributes)
@@ -143,6 +144,8 @@ def _without_hooks(target: Any) -> Any:
 def _search(traced: fx.GraphModule, finder: Finder, drop: Collection[str]) -> Findings:
     """The matches that are worth making, without the fields in ``drop`` if that gives more."""
     found = finder.find(traced, _saves_its_products, is_live=True)
+    if not drop:
+        return found
     lighter = copy_graphs(traced)
     output = lighter.graph.output_node()
 

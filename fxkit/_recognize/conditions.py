@@ -5,11 +5,12 @@ causal attention only up to that length. The rule for sizes:
 
 1. Sizes that the code ties together, as ``x * weight`` does its last ones, form a *group*. A group
    is free if both sides agree when it is doubled, made odd and made 1, and else keeps its value.
-2. Code may change its ways at an integer that it spells out, so a free size stays below the least
-   such *limit*, unless both sides also agree well beyond all of them.
+2. Code may change its ways at an integer that it spells out, so a free size may not exceed the
+   least such *limit*. The limits up to 256 are dropped if both sides also agree well beyond them.
 
-One run on symbolic sizes shows the groups and the limits. Ranks, dtypes, autocast and switches are
-each tried at the other usual values, and guarded if one differs.
+One run on symbolic sizes shows the groups and the limits. The ranks, a common float dtype, autocast
+and the first ``bool`` input are each tried at the other usual values, and guarded if one differs.
+All else keeps its value. ``verdict_on`` applies the whole rule.
 """
 
 from __future__ import annotations
@@ -126,7 +127,9 @@ def trial_examples(region: Region, comfortable: int = _COMFORTABLE) -> list[Any]
     for size in sorted((size for size in equal if size > 8), reverse=True):
         leading = [read for read in equal[size] if read.dim != -1]
         is_also_last = len(leading) < len(equal[size])
-        can_change = any(read.dim for read in leading) and (is_also_last or size not in spelled)
+        can_change = any(read.dim is not None for read in leading) and (
+            is_also_last or size not in spelled
+        )
         if can_change and count_elements(examples) > comfortable:
             examples = resized(leading)
     for size, reads in sorted(_by_size(examples).items(), reverse=True):
@@ -144,20 +147,20 @@ def _runs(region: Region, examples: Sequence[Any]) -> bool:
     return True
 
 
-def on_sizes(comparison: Comparison, examples: Sequence[Any], only_shrunk: bool) -> list[Condition]:
+def on_sizes(comparison: Comparison, examples: Sequence[Any], is_static: bool) -> list[Condition]:
     """What the sizes must be like, for a match that has been checked on ``examples``.
 
     Args:
         comparison: The match.
         examples: The region's own, or smaller ones.
-        only_shrunk: The graph has no other sizes than its example's.
+        is_static: The graph has no other sizes than its example's.
 
     Raises:
         Differs: The example itself is not among those sizes, or the match rests on a size of 1, at
             which too many computations are equal.
     """
     real = _sizes(comparison.region.examples)
-    if only_shrunk and real == _sizes(examples):
+    if is_static and real == _sizes(examples):
         return []
     examples = _without_ones(comparison, examples)
     groups, derived, limits = _groups_and_limits(comparison, examples)
@@ -180,13 +183,15 @@ def on_sizes(comparison: Comparison, examples: Sequence[Any], only_shrunk: bool)
             return comparison.agrees(changed, trials)
 
         if not agrees(2 * size, _THOROUGH) or False in (agrees((size + 1) | 1), agrees(1)):
-            found += [Condition(read, operator.eq, size) for read in group if real[read] > 1]
+            found += [Condition(read, operator.eq, size) for read in group if real[read] > 1] or [
+                Condition(read, operator.eq, 1)
+                for read in group  # They were enlarged for trials.
+            ]
             continue
-        tried = [limit for limit in limits if limit <= _MODEST]
-        beyond = size * (2 * max(tried, default=0) // size + 1)
-        if beyond <= 2 * size or agrees(beyond):
-            tried = []
-        found += [Condition(first, operator.le, n) for n in limits if n in tried or n > _MODEST][:1]
+        largest_tried = max((limit for limit in limits if limit <= _MODEST), default=0)
+        beyond = size * (2 * largest_tried // size + 1)
+        cleared = largest_tried if beyond <= 2 * size or agrees(beyond) else 0
+        found += [Condition(first, operator.le, limit) for limit in limits if limit > cleared][:1]
         # Both sides raise where tensors do not fit, but the body never sees a number from outside.
         found += [
             Condition(first, operator.eq, r)
@@ -195,7 +200,7 @@ def on_sizes(comparison: Comparison, examples: Sequence[Any], only_shrunk: bool)
         ]
     for left, compare, right in found:
         if not compare(real[left], real.get(right, right)):
-            raise Differs(f"what it computes depends on its sizes, and changes at one of {right}")
+            raise Differs(f"what it computes depends on its sizes, and changes at size {right}")
     return found
 
 
@@ -283,8 +288,7 @@ def on_dtypes(comparison: Comparison, examples: Sequence[Any]) -> list[Condition
         found.append(Condition(Aspect(0, "autocast"), operator.eq, False))
     pins = [Condition(Aspect(i, "dtype"), operator.eq, spec.dtype) for i, spec in enumerate(specs)]
     unseen = [dtype for dtype in _USUAL_DTYPES if dtype not in dtypes]
-    bad = [dtype for dtype in unseen if differs(floats, dtype)] if len(dtypes) == 1 else unseen
-    if len(bad) > 1:
+    if len(dtypes) != 1 or len(bad := [d for d in unseen if differs(floats, d)]) > 1:
         return found + pins
     found += [pin for index, pin in enumerate(pins) if index not in floats]  # As for a mask.
     first, *others = (Aspect(index, "dtype") for index in floats)
@@ -314,7 +318,7 @@ def on_other_values(comparison: Comparison, examples: Sequence[Any]) -> list[Con
 
 
 #: The trials first run on about this many elements, if the region takes so few.
-_SMALL = 2**12
+_FEW_ELEMENTS = 2**12
 
 
 class Freedom(enum.Enum):
@@ -345,7 +349,7 @@ def verdict_on(
     Raises:
         Differs: The region is no match.
     """
-    usual, small = trial_examples(region), trial_examples(region, _SMALL)
+    usual, small = trial_examples(region), trial_examples(region, _FEW_ELEMENTS)
     if small != usual:
         with contextlib.suppress(Differs, DoesNotRun):
             Comparison(trials, region, pattern.bound(binding)).check(usual, ORDINARY)
@@ -368,7 +372,7 @@ def _verdict_at(
         _check_dtypes_under_autocast(region, box)
     keeps_layout = _keeps_layout(region, box, trials.inputs(examples, ORDINARY))
 
-    found = on_sizes(comparison, examples, only_shrunk=freedom is Freedom.NONE)
+    found = on_sizes(comparison, examples, is_static=freedom is Freedom.NONE)
     if freedom is not Freedom.NONE:
         found += on_other_values(comparison, examples)
     if freedom is Freedom.ANY:

@@ -189,7 +189,7 @@ class Comparison:
                 continue
 
     def agrees(self, examples: Sequence[Any], trials: Sequence[Trial]) -> bool | None:
-        """Whether some trials pass, or ``None`` if the region itself does not take such inputs."""
+        """Whether some trials pass. ``None`` if the inputs are huge, or the region rejects them."""
         if count_elements(examples) > 2**22:
             return None
         return verdict_of(lambda: list(map(functools.partial(self.check, examples), trials)))

@@ -18,21 +18,9 @@ from torch import Tensor, fx
 
 from fxkit._compat import bytecode
 from fxkit._graph.runtime import describe
+from fxkit._recording.facts import DATA, NO_INPUTS, SIZES, Facts, FactsByNode, meta_for
 from fxkit._recording.leftovers import Leftovers, leftover
-from fxkit._recording.numbers import (
-    DATA,
-    NO_INPUTS,
-    SIZES,
-    TRACED,
-    Facts,
-    FactsByNode,
-    SizeLike,
-    TracedFloat,
-    TracedInt,
-    TracedSize,
-    meta_for,
-    plain,
-)
+from fxkit._recording.numbers import TRACED, SizeLike, TracedFloat, TracedInt, TracedSize, plain
 from fxkit._recording.observers import COMPARISONS
 from fxkit._recording.recorder import GraphRecorder, arguments_key, leaves_of
 from fxkit._recording.text import Text
@@ -145,8 +133,7 @@ class Arithmetic:
         source = self._sources[traced.serial]
         if not isinstance(source, _Part):
             return source
-        is_of_tensor = source.shape.target in (getattr, "size")
-        subject: Any = source.shape.args[0] if is_of_tensor else source.shape
+        subject: Any = source.shape.args[0] if _is_of_tensor(source.shape) else source.shape
         if (key := ("part", subject, repr(source.position))) not in self._computed:
             node = self._computed[key] = self._add(operator.getitem, tuple(source), traced.value)
             self._sizes.add(node)
@@ -240,9 +227,9 @@ class Arithmetic:
             elif not self.may_be_tensors.isdisjoint(nodes):
                 self.may_be_tensors.add(node)
             return self.number(value, node)
-        is_equal = function is (operator.eq if value else operator.ne)
+        proves_equality = function is (operator.eq if value else operator.ne)
         self._decisions.decide(node, value)
-        if is_equal and len(nodes) == 1 and nodes[0] in args:
+        if proves_equality and len(nodes) == 1 and nodes[0] in args:
             self._note_fixed(nodes[0])
         return value
 

@@ -22,7 +22,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from fxkit._graph import runtime
-from fxkit._recording.numbers import (
+from fxkit._graph.outline import reachable
+from fxkit._recording.facts import (
     DATA,
     EARLIER_DATA,
     LEFTOVER,
@@ -87,13 +88,19 @@ class Leftovers:
         """A guard has fixed a number, which may be the key of a dict of tensors."""
         self._has_fixed_size |= not self._facts[number].own & LEFTOVER
 
-    def equivalents(self, settled: Collection[Any]) -> dict[fx.Node, fx.Node | None]:
+    def equivalents(self, caches: Collection[Any]) -> dict[fx.Node, fx.Node | None]:
         """For each leftover that the graph does not read itself, its source, or ``None``."""
         return {
             node: found.source if self._holds_for_this_input(node, found) else None
             for node, found in self._found.items()
-            if found.attribute is None or found.attribute in settled
+            if found.attribute is None or found.attribute in caches
         }
+
+    def cached_from(self, caches: Collection[Any]) -> set[str]:
+        """The parameters, buffers and leaves whose values have gone into a cache, by name."""
+        sources, facts = filter(None, self.equivalents(caches).values()), self._earlier_facts
+        nodes = reachable(sources, _inputs_by_value, lambda node: not facts[node].depends_on & DATA)
+        return {str(node.target) for node in nodes if node.op in ("get_attr", "call_module")}
 
     def _holds_for_this_input(self, node: fx.Node, found: _Leftover) -> bool:
         depends_on = self._earlier_facts[found.source].depends_on
@@ -114,3 +121,12 @@ def _is_only_sliced(node: fx.Node) -> bool:
         or user.target is runtime.store
         for user in node.users
     )
+
+
+def _inputs_by_value(node: fx.Node) -> list[fx.Node]:
+    """The inputs of a node, but for those that give it only a size, a dtype or a device."""
+    name, inputs = getattr(node.target, "__name__", str(node.target)), node.all_input_nodes
+    only_looks = node.target in _ONLY_LOOKS and "tensor_meta" not in node.meta
+    if only_looks or name.startswith("new_") or name.endswith("_like"):
+        return inputs[1:]
+    return inputs[:1] if name in _CONVERTS else inputs

@@ -178,7 +178,7 @@ class GraphRecorder:
     ) -> fx.Node:
         """Check on each call that an aspect of a node's value is as expected.
 
-        ``runtime.guards.look_at`` lists the aspects. A value that may change needs ``once=False``.
+        ``runtime.look_at`` lists the aspects. A value that may change needs ``once=False``.
         A guard that ``stays`` is no reason for an automatic leaf.
         """
         if once and self.is_guarded(node, aspect):
@@ -247,7 +247,7 @@ class GraphRecorder:
 # Keep track of the `no_grad`, autocast and checkpoint blocks that the model is in.
 #
 # Each node gets a note of them, which keeps the graph flat while paths are merged. In the end
-# `assembly.contexts` turns the notes into nodes.
+# `assembly.add_context_nodes` turns the notes into nodes.
 
 
 _CHECKPOINT_DEFAULTS = {

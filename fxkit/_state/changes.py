@@ -231,7 +231,7 @@ class Change(NamedTuple):
         return self.place.holder is state or self.place.holder is state.get(BUFFERS)
 
     @property
-    def may_be_a_cache(self) -> bool:
+    def fills_a_gap(self) -> bool:
         """Whether it fills in something that was missing, as a first call often does."""
         return isinstance(self.place, Entries) and (self.old is ABSENT or self.old is None)
 
@@ -244,7 +244,7 @@ class Change(NamedTuple):
         """
         owner = self.place.owner if self.is_attribute else None
         is_derived = owner is not None and self.key in derived_attributes(vars(owner), hooks=True)
-        is_librarys_cache = self.place.is_library and self.may_be_a_cache
+        is_librarys_cache = self.place.is_library and self.fills_a_gap
         return is_same(self.old, self.new) or is_derived or is_librarys_cache
 
     @property

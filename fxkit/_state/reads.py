@@ -20,6 +20,7 @@ import collections
 import contextvars
 import copy
 import functools
+import operator
 import sys
 import types
 import weakref
@@ -43,7 +44,7 @@ from fxkit._state.functions import (
     surroundings,
 )
 from fxkit._state.places import has_visible_attributes
-from fxkit._state.structure import LITERALS, attributes_of
+from fxkit._state.structure import LITERALS, attributes_of, slot_names
 from fxkit._state.thread import thread_state
 from fxkit._state.walk import file_of, fixed_children, walk
 
@@ -78,7 +79,8 @@ class CodeThatRan(dict[types.CodeType, dict[str, Any]]):
 
     def note(self, frame: types.FrameType) -> None:
         """Add the code of a frame that has just started."""
-        if "_tuple_new" not in frame.f_globals:  # As a named tuple has.
+        # What Python has generated for a named tuple or for one of fxkit's classes reads nothing.
+        if not frame.f_globals.get("__name__", "").startswith(("namedtuple_", "fxkit.")):
             self[frame.f_code] = frame.f_globals
 
     def call(self, function: Callable[[], Any]) -> Any:
@@ -222,7 +224,8 @@ class _Snapshot:
     """The values that were read, and the steps that find them again.
 
     ``values`` has each by its way, for an exact comparison. The steps give the quick one: they
-    list the same objects anew, and if the ids are the same, nothing has changed.
+    list the objects anew, and if those are the same, nothing has changed. A list or a dict cannot
+    be remembered without keeping its contents alive, so its type and its contents stand for it.
     """
 
     def __init__(self, reads: Reads, roots: Sequence[object]) -> None:
@@ -235,8 +238,6 @@ class _Snapshot:
         self._sizes: list[int] = []
         #: The tables of modules that are empty, and must stay so.
         self._empty: list[dict[Any, Any]] = []
-        #: Gets an item when an object dies, whose id another may then have.
-        self._dead: list[object] = []
         self._found: list[Any] = list(roots)
         self._ways: list[Way] = [(_name_of(root), index) for index, root in enumerate(roots)]
         self._root_ids = set(map(id, roots))
@@ -248,17 +249,23 @@ class _Snapshot:
             scope = scope.get(ORIGINAL_GLOBALS, scope)
             self._globals[id(scope)].update(global_names(code))
             self._add_fixed(scope, scope.get("__name__", ""), code.co_filename)
-        seen: set[int] = set()
+        seen, kept = set[int](), set[int]()
         for position, value in enumerate(self._found):  # It grows meanwhile.
             way = self._ways[position]
             is_live = way[2:3] == (CHILDREN,) and ".".join(map(str, way[3::2])) in reads._live
             is_new = type(value) not in ATOMS and id(value) not in seen and not is_live
             seen.add(id(value))
             is_opened = is_new and self._open(position, value)
-            self.values[way] = nn.Module if is_live else self._token(value, is_opened)
+            token = self.values[way] = nn.Module if is_live else self._token(value, is_opened)
+            kept.update([id(value)] if token is value else ())
             if position == len(self._found) - 1:
                 self._add_namespaces()
-        self._ids = list(map(id, self._found))
+        self._types = list(map(type, self._found))
+        strong = {at: value for at, value in enumerate(self._found) if id(value) in kept}
+        others = ((at, value) for at, value in enumerate(self._found) if at not in strong)
+        weak = {at: weakref.ref(value) for at, value in others if self._is_referred_to(value)}
+        #: The positions at which the very same objects must be found, and those objects.
+        self._same = [*strong, *weak], list(strong.values()), list(weak.values())
         del self._found, self._ways, self._reads
 
     def is_intact(self, roots: Sequence[object]) -> bool:
@@ -266,16 +273,19 @@ class _Snapshot:
         found, sizes = list(roots), []
         try:
             for position, read, keys in self._steps:
-                held = read(found[position])
-                if keys is None:
-                    found += held
-                else:
-                    sizes.append(len(held))
-                    found += map(held.get, keys)
+                held = found[position] if read is _itself else read(found[position])
+                sizes.append(len(held))
+                found += held if keys is None else map(held.get, keys)
         except (AttributeError, LookupError, TypeError):  # Another kind of object is there now.
             return False
-        is_unchanged = sizes == self._sizes and list(map(id, found)) == self._ids
-        return is_unchanged and not self._dead and not any(self._empty)
+        positions, strong, weak = self._same
+        expected = strong + [reference() for reference in weak]
+        return (
+            sizes == self._sizes
+            and list(map(type, found)) == self._types
+            and all(map(operator.is_, map(found.__getitem__, positions), expected))
+            and not any(self._empty)
+        )
 
     def _add_fixed(self, namespace: Any, name: str, filename: str) -> None:
         if id(namespace) not in self._fixed:
@@ -285,6 +295,7 @@ class _Snapshot:
     def _add_namespaces(self) -> None:
         namespaces = [namespace for namespace, _, _ in self._waiting]
         self._steps += [(0, lambda root: namespaces, None)] if namespaces else []
+        self._sizes += [len(namespaces)] if namespaces else []
         self._found += namespaces
         while self._waiting:
             namespace, name, filename = self._waiting.pop(0)
@@ -302,7 +313,7 @@ class _Snapshot:
             keys = [
                 k for k in keys if (id(holder), k) not in ignored and (id(held), k) not in ignored
             ]
-            self._sizes.append(len(held))
+        self._sizes.append(len(held))
         children = list(
             enumerate(held) if keys is None else zip(keys, map(held.get, keys), strict=True)
         )
@@ -318,7 +329,8 @@ class _Snapshot:
         kind, reads = type(value), self._reads
         if (id(value), None) in reads._ignored or issubclass(kind, (Tensor, *LITERALS)):
             return False
-        if is_script_module(value) or (reads._copied and not reads._copied(value)):
+        is_shared = reads._copied and not reads._copied(value)
+        if is_shared or is_script_module(value) or _is_a_patch(value):
             return False
         if id(value) in reads._leaves:
             state = vars(value)
@@ -383,11 +395,7 @@ class _Snapshot:
         if issubclass(kind, nn.Module):
             self._open_module(position, value)
         elif has_visible_attributes(kind) and kind.__module__ != "builtins":
-            read = (
-                vars
-                if hasattr(value, "__dict__") and not hasattr(kind, "__slots__")
-                else attributes_of
-            )
+            read = vars if hasattr(value, "__dict__") and not slot_names(kind) else attributes_of
             self._step(position, read, self._reads.keys_read(value, read(value)))
         self._add_classes(kind.__mro__)
         return len(self._steps) > count
@@ -424,9 +432,14 @@ class _Snapshot:
             return Tensor
         if issubclass(type(value), nn.Module) and not self._reads._tensors:
             return type(value)
-        if type(value).__weakrefoffset__ and not isinstance(value, type | set | list | dict):
-            return _Weak(value, self._dead.append)
+        if self._is_referred_to(value) and not isinstance(value, type | set | list | dict):
+            return _Weak(value)
         return value
+
+    def _is_referred_to(self, value: Any) -> bool:
+        """Whether a weak reference can tell that an object is still the same one, and should."""
+        is_any_tensor = issubclass(type(value), Tensor) and not self._reads._tensors
+        return bool(type(value).__weakrefoffset__) and not is_any_tensor
 
 
 class _Weak(weakref.ref[Any]):
@@ -449,7 +462,11 @@ def _is_wiring(value: Any) -> bool:
         return (
             getattr(_function_of(value), "__globals__", {}).get("__name__", "").startswith(_WIRING)
         )
-    return type(value).__module__.startswith("fxkit._patch")
+    return _is_a_patch(value)
+
+
+def _is_a_patch(value: Any) -> bool:
+    return str(type(value).__module__).startswith("fxkit._patch")
 
 
 def _itself(value: Any) -> Any:

@@ -45,7 +45,8 @@ def builtin_base(kind: type) -> Any:
 
 
 @constant_under_dynamo
-def _slot_names(kind: type) -> tuple[str, ...]:
+def slot_names(kind: type) -> tuple[str, ...]:
+    """The attributes that the instances of a class keep outside their ``__dict__``."""
     return tuple(
         name
         for base in kind.__mro__
@@ -93,7 +94,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     if kind is list or kind is tuple or kind is dict or kind is torch.Size:
         return {}
     found = dict(vars(value).items()) if _has_dict(kind) else {}
-    for name in _slot_names(kind):
+    for name in slot_names(kind):
         if hasattr(value, name):
             found[name] = getattr(value, name)
     if isinstance(value, collections.defaultdict):

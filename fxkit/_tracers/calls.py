@@ -30,8 +30,9 @@ from fxkit._graph import runtime
 from fxkit._graph.runtime import describe
 from fxkit._recording.arguments import Arguments
 from fxkit._recording.call_stack import Scope
+from fxkit._recording.facts import DATA, NO_INPUTS, STATE, Facts, meta_for
 from fxkit._recording.listener import active
-from fxkit._recording.numbers import DATA, NO_INPUTS, STATE, Facts, meta_for, plain
+from fxkit._recording.numbers import plain
 from fxkit._recording.objects import value_of
 from fxkit._recording.observers import SEEDING, name_of, writes_in_place
 from fxkit._recording.recorder import EFFECT, HELPER, GraphRecorder, leaves_of

@@ -17,6 +17,7 @@ from torch import fx, nn
 from fxkit._boxes.registry import Registry
 from fxkit._compat import tracing
 from fxkit._errors import TraceError
+from fxkit._graph.shared_state import CachedWeight
 from fxkit._recording import functions, patches
 from fxkit._recording.call_stack import Names
 from fxkit._recording.functions import ModelFunctions
@@ -62,6 +63,7 @@ class Capture:
         self.read_leaves: set[nn.Module] = set()
         #: Whether a node runs the user's own Python, which may change what traced code has read.
         self.calls_python = False
+        self.cached_weights: list[CachedWeight] = []
         #: For each class, the attributes that its leaves assign.
         self.leaf_attributes: dict[type, set[str]] = {}
         #: Is called at the end, so that what the model's caches keep does not keep all this alive.

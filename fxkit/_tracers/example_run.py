@@ -22,9 +22,10 @@ from fxkit._compat.rewriting import has_unreported_tests
 from fxkit._compat.watching import without_torch_function
 from fxkit._graph import runtime
 from fxkit._recording.call_stack import Scope
+from fxkit._recording.facts import DATA, EARLIER_DATA, STATE, Facts
 from fxkit._recording.functions import TYPE_QUESTIONS
 from fxkit._recording.listener import KEEP_WHOLE, StartAgain
-from fxkit._recording.numbers import DATA, EARLIER_DATA, STATE, TRACED, Facts, plain
+from fxkit._recording.numbers import TRACED, plain
 from fxkit._recording.objects import TracedObject, read, value_of
 from fxkit._recording.observers import split_call
 from fxkit._recording.placeholders import Placeholders
@@ -308,8 +309,11 @@ class ExampleRun(Run):
         branches = [guard for guard, facts in self._branches() if facts.depends_on & EARLIER_DATA]
         return [*self.recorder.effects, *branches]
 
-    def equivalents(self, settled: Collection[Attribute]) -> dict[fx.Node, fx.Node | None]:
-        return self.values.tensors.unchanged | self.values.leftovers.equivalents(settled)
+    def equivalents(self, caches: Collection[Attribute]) -> dict[fx.Node, fx.Node | None]:
+        return self.values.tensors.unchanged | self.values.leftovers.equivalents(caches)
+
+    def cached_from(self, caches: Collection[Attribute]) -> set[str]:
+        return self.values.leftovers.cached_from(caches)
 
     def unexplained_line(self) -> tuple[str, list[Scope]] | None:
         return self.values.tensors.unexplained_line or self._calls.first_draw

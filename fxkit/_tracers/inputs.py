@@ -25,8 +25,9 @@ from fxkit._errors import is_installed
 from fxkit._graph import runtime
 from fxkit._graph.runtime import build, describe
 from fxkit._recording.arguments import Arguments
+from fxkit._recording.facts import DATA, Facts, Memory, meta_for
 from fxkit._recording.listener import StartAgain, brief
-from fxkit._recording.numbers import DATA, Facts, Memory, meta_for, plain
+from fxkit._recording.numbers import plain
 from fxkit._recording.objects import Source, TracedObject
 from fxkit._recording.placeholders import OMITTED, Placeholder, Placeholders
 from fxkit._recording.recorder import GraphRecorder

@@ -21,6 +21,7 @@ from torch import fx
 from fxkit._errors import TraceError, last_line, without_warnings
 from fxkit._graph import runtime
 from fxkit._graph.module import graph_modules
+from fxkit._graph.shared_state import SHARED_STATE
 from fxkit._state.changes import Change
 from fxkit._state.dry_run import dry_run
 from fxkit._tracers.tracer import trace
@@ -32,12 +33,12 @@ _FIX = (
 
 
 def lost_notes(
-    changes: list[Change], model: Callable[..., Any], args: Any, kwargs: Any
+    changes: list[Change], model: Callable[..., Any], args: Any, kwargs: Any, trains: bool = False
 ) -> list[Change]:
     """Those of a model's changes that are no caches, and that no later call reads.
 
     Raises:
-        TraceError: A later call reads one of them.
+        TraceError: A later call reads one of them, or the capture ``trains`` a cached weight.
     """
     if not changes:
         return []
@@ -47,6 +48,9 @@ def lost_notes(
         except TraceError as error:
             raise lost_state(changes[0].name, f"\n{error}") from error
         refuse_state_that_is_read(traced)
+        for name, tensor, training, _ in vars(traced)[SHARED_STATE].cached if trains else ():
+            if tensor.requires_grad and training in (None, traced.training):
+                raise lost_state(f"a cache of {name}")
         with dry_run(traced, args, kwargs) as run:
             traced(*args, **kwargs)
             repeated = {change.key for change in run.changes()}

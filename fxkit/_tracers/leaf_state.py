@@ -188,7 +188,7 @@ class LeafStateCheck:
         is_its_own = isinstance(place, Variable | Cell) and any(
             place.name in assigned_variables(code) for code in reachable.codes()
         )
-        if is_named and not is_its_own and not change.may_be_a_cache and change.new is not ABSENT:
+        if is_named and not is_its_own and not change.fills_a_gap and change.new is not ABSENT:
             raise self._recorder.refuse(_message(key), _FIX)
         self._additions.append(_Addition(place.as_it_is_now(), key, self._recorder.where()))
 

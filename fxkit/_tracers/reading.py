@@ -1,7 +1,8 @@
 """What Python reads from a tensor.
 
-Sizes stay traced. A rank, a truth value or a property is guarded. What would take the values out of
-PyTorch, where no graph can follow, is refused.
+Sizes stay traced, as the numbers of ``_recording.numbers``. A tensor's rank, truth value or
+property is guarded. What would take the values out of PyTorch, where no graph can follow, is
+refused.
 """
 
 from __future__ import annotations
@@ -20,9 +21,10 @@ from fxkit._compat import bytecode
 from fxkit._compat.watching import without_torch_function
 from fxkit._errors import is_user_file
 from fxkit._graph import runtime
+from fxkit._recording.facts import STATE, Facts, meta_for
 from fxkit._recording.functions import CLOCKS
 from fxkit._recording.listener import recording
-from fxkit._recording.numbers import STATE, TRACED, Facts, TracedFloat, TracedInt, meta_for, plain
+from fxkit._recording.numbers import TRACED, TracedFloat, TracedInt, plain
 from fxkit._recording.objects import Source, TracedObject, read, value_of
 from fxkit._recording.recorder import GraphRecorder, leaves_of
 from fxkit._recording.text import Text
@@ -342,7 +344,7 @@ def call_builtin(
         return args[0].__class__
     if function is isinstance and len(args) == 2:
         _guard_class(recorder, values, *args)
-    elif function is len and isinstance(args[0], Tensor) and _rank(args[0]):
+    elif function is len and isinstance(args[0], Tensor) and _unguarded_rank(args[0]):
         return args[0].size(0)
     elif any(function is conversion for conversion in _CONVERTING_BUILTINS) and len(args) == 1:
         return _convert(values, function, args[0])
@@ -419,7 +421,7 @@ def _are_numbers(items: tuple[Any, ...]) -> bool:
     return all(isinstance(item, int | float) for item in items)
 
 
-def _rank(tensor: Tensor) -> int:
+def _unguarded_rank(tensor: Tensor) -> int:
     with without_torch_function():
         return tensor.ndim
 

@@ -20,8 +20,9 @@ from fxkit._compat import bytecode
 from fxkit._compat.rewriting import has_unreported_tests
 from fxkit._graph.runtime import build, describe, outline_of, refill
 from fxkit._recording.arguments import Arguments
+from fxkit._recording.facts import DATA, Facts, meta_for
 from fxkit._recording.listener import StartAgain, recording
-from fxkit._recording.numbers import DATA, TRACED, Facts, meta_for, plain
+from fxkit._recording.numbers import TRACED, plain
 from fxkit._recording.objects import Source, TracedObject
 from fxkit._recording.recorder import GraphRecorder
 from fxkit._state.changes import Tracked

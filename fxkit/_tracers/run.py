@@ -158,9 +158,13 @@ class Run(abc.ABC):
         """The nodes that matter beside the output, in order."""
         return self.recorder.effects
 
-    def equivalents(self, settled: Collection[Attribute]) -> dict[fx.Node, fx.Node | None]:
+    def equivalents(self, caches: Collection[Attribute]) -> dict[fx.Node, fx.Node | None]:
         """Nodes that have the value of an earlier one, of this run or the previous, or of none."""
         return {}
+
+    def cached_from(self, caches: Collection[Attribute]) -> set[str]:
+        """The names of the weights and leaves whose values the previous run has put in a cache."""
+        return set()
 
     def unexplained_line(self) -> tuple[str, list[Scope]] | None:
         """The line that uses something which only a second run can show to be constant."""

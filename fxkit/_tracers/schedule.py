@@ -1,4 +1,4 @@
-"""Decide how often the model runs, and merge the graphs of those runs. No other file runs it.
+"""Decide how often the model runs, and merge the graphs of those runs.
 
 For each example, in each mode that the model asks about, ``Schedule.settled_runs`` makes:
 
@@ -6,7 +6,7 @@ For each example, in each mode that the model asks about, ``Schedule.settled_run
 runs  when
 ====  ===========================================================================================
 1     always
-+1    if that changed Python state, or wrote to a buffer and branched on one
++1    if that changed Python state, used a tensor of unknown origin, or set a buffer that it tests
 +1    if the second changed state again, or if Python's generator moved: was it a leaf that did?
 +1    if the model was given a ``TracedObject``, which only ``auto_leaves`` does: did that matter?
 ====  ===========================================================================================
@@ -21,6 +21,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ from torch import fx, nn
 
 from fxkit._errors import TraceError
 from fxkit._graph.module import ROOT
-from fxkit._graph.shared_state import SHARED_STATE, SharedState, Watched
+from fxkit._graph.shared_state import SHARED_STATE, CachedWeight, SharedState, Watched
 from fxkit._recording.listener import KEEP_WHOLE, StartAgain
 from fxkit._recording.recorder import drop_unused_helpers
 from fxkit._state.changes import Change
@@ -40,7 +41,7 @@ from fxkit._state.walk import walk
 from fxkit._tracers import second_run
 from fxkit._tracers.assembly import Copies
 from fxkit._tracers.auto_leaves import Following
-from fxkit._tracers.capture import AskedFlags, Capture, Mode
+from fxkit._tracers.capture import GRAD, AskedFlags, Capture, Mode
 from fxkit._tracers.joining import ModeFlag, ModeGraph, merge_examples, merge_modes
 from fxkit._tracers.run import MakeRun, Run
 from fxkit._tracers.second_run import DrawWatch, PlaceWatch
@@ -162,7 +163,7 @@ class Schedule:
         is_same = second_run.compute_the_same(first, second)
 
         lessons = self._capture.lessons
-        found = second_run.reset_objects(second, ongoing, changes) if is_same else {}
+        found = second_run.objects_set_up_anew(second, ongoing, changes) if is_same else {}
         if new := found.keys() - lessons.reset_objects.keys():
             lessons.reset_objects |= {key: found[key] for key in new}
             raise StartAgain
@@ -186,7 +187,25 @@ class Schedule:
             watch = PlaceWatch(last, [change.place for change in changes])
             what = "The model's first call changes `{}`, so its second computes otherwise."
             raise self._refusal(last, watch, what, _WARM_UP)
+        self._note_cached_weights(first, second, changes)
         second_run.drop_cache_stores(first, second)
+
+    def _note_cached_weights(self, first: Run, second: Run, changes: list[Change]) -> None:
+        """The graph computes a cache anew on each call, which is right until its weights change."""
+        capture, flags = self._capture, self._capture.flags
+        is_training = any(flags.value(first.mode, module) for module in capture.names.modules)
+        has_modes = capture.asked.lines.keys() - {GRAD}
+        capture.cached_weights += [
+            CachedWeight(
+                name,
+                tensor,
+                training=is_training if has_modes else None,
+                is_renewed=all(change.place.owner in flags.with_own_train for change in changes),
+            )
+            for name in second.cached_from(second_run.cache_attributes(first, second))
+            for tensor in walk(operator.attrgetter(name)(capture.names.root))
+            if isinstance(tensor, torch.Tensor)
+        ]
 
     def _check_draws(self, make_run: MakeRun, mode: Mode) -> None:
         with _undoing(self._capture):
@@ -314,14 +333,16 @@ def shared_state_of(capture: Capture, copies: Copies) -> SharedState:
     if copies.passed:
         reads = Reads(copies.passed, None, copied=is_copied, ignored=ignored)
         watched.append(Watched(copies.passed, reads, _REMEDY, True))
-    pairs = list(twins.items())
+    pairs, cached = list(twins.items()), capture.cached_weights
     for graph in capture.opened:  # One that was traced through has read a model of its own.
         if inner := vars(graph).get(SHARED_STATE):
             inner.check()
-            watched += inner.watched
+            watched, cached = [*watched, *inner.watched], [*cached, *inner.cached]
             copy_of = twins | {vars(graph)[ROOT]: twins.get(graph, graph)}
             pairs += [(module, copy_of.get(twin, twin)) for module, twin in inner.twins]
-    return SharedState(tuple(watched), tuple(pairs), checks_afterwards=capture.calls_python)
+    return SharedState(
+        tuple(watched), tuple(pairs), checks_afterwards=capture.calls_python, cached=tuple(cached)
+    )
 
 
 _REMEDY = "capture the model"

@@ -9,7 +9,9 @@
 
 ``_state.changes`` says what has changed. A change that it does not ignore is accepted only
 if a second run changes nothing that the graph does not, and computes the same. Then the first
-graph is right for every call. Each function here is given the runs that it needs by ``schedule``.
+graph is right for every call. ``Schedule._check_second_call`` makes the runs and gives the verdict,
+from the answers of the functions here. ``attributes`` replays assignments, and ``leftovers`` says
+when a cached value may stand for its computation.
 """
 
 from __future__ import annotations
@@ -42,7 +44,7 @@ def is_replayed(run: Run, change: Change) -> bool:
     return change.is_attribute and (change.place.owner, change.key) in run.assignments.stores
 
 
-def reset_objects(
+def objects_set_up_anew(
     run: Run, ongoing: list[Place], changes: list[Change]
 ) -> dict[int, tuple[Any, list[str]]]:
     """The plain objects in whose attributes each call leaves tensors, as a sampler's scheduler.
@@ -79,25 +81,25 @@ def ongoing_places(second: Run, between: PythonState) -> list[Place]:
     return [place for place in changed if any(is_ongoing(second, c) for c in changes_in(place))]
 
 
-def settled_attributes(first: Run, later: Run) -> set[Attribute]:
+def cache_attributes(first: Run, later: Run) -> set[Attribute]:
     """The attributes that a first call stores and a later one does not: caches."""
     return first.assignments.stores.keys() - later.assignments.stores.keys()
 
 
 def compute_the_same(first: Run, later: Run) -> bool:
     """Whether ``later``, which found what its previous run left, agrees with a first call."""
-    settled, numbers = settled_attributes(first, later), dict[Hashable, int]()
+    caches, numbers = cache_attributes(first, later), dict[Hashable, int]()
     if later.previous is not None and later.previous is not first:
-        _number_nodes(later.previous, settled, numbers)
-    return _number_nodes(first, settled, numbers) == _number_nodes(later, settled, numbers)
+        _number_nodes(later.previous, caches, numbers)
+    return _number_nodes(first, caches, numbers) == _number_nodes(later, caches, numbers)
 
 
-def _number_nodes(run: Run, settled: Collection[Attribute], numbers: dict[Any, int]) -> list[int]:
+def _number_nodes(run: Run, caches: Collection[Attribute], numbers: dict[Any, int]) -> list[int]:
     """Give equal numbers to nodes that compute the same, and return those of the run's results.
 
     A value that comes out of a cache gets the number of the node that put it there.
     """
-    equivalents = run.equivalents(settled)
+    equivalents = run.equivalents(caches)
     for node in run.graph.nodes:
         if node in equivalents:
             source = equivalents[node]
@@ -107,7 +109,7 @@ def _number_nodes(run: Run, settled: Collection[Attribute], numbers: dict[Any, i
             arguments = arguments_key((node.args, node.kwargs), numbers.__getitem__)
             key = node.op, node.target, arguments, contexts
             numbers[node] = numbers.setdefault(key, len(numbers))
-    dropped = {node for key in settled for node in run.assignments.stores.get(key, ())}
+    dropped = {node for key in caches for node in run.assignments.stores.get(key, ())}
     results: list[fx.Node] = [*run.effects(), run.graph.output_node()]
     return [numbers[node] for node in results if node not in dropped]
 
@@ -145,7 +147,7 @@ def make_the_same_calls(first: Run, second: Run) -> bool:
 
 def drop_cache_stores(first: Run, second: Run) -> None:
     """The graph computes a cached value on each call, and so need not store it."""
-    for attribute in settled_attributes(first, second):
+    for attribute in cache_attributes(first, second):
         for node in first.assignments.stores.pop(attribute):
             first.graph.erase_node(node)
 
@@ -155,7 +157,8 @@ def plain_settings(run: Run, changes: list[Change]) -> dict[Hashable, Place]:
     found: dict[Hashable, Place] = {}
     for change in changes:
         is_plain = isinstance(change.place, Entries) and issubclass(type(change.new), LITERALS)
-        if not isinstance(change.old, Tensor) if is_replayed(run, change) else is_plain:
+        is_stored = is_replayed(run, change)
+        if (is_stored and not isinstance(change.old, Tensor)) or (is_plain and not is_stored):
             found[change.place.key, change.key, is_plain and repr(change.new)] = change.place
     return found
 
@@ -229,6 +232,7 @@ class _Found(BaseException):
 def is_changed_by_traced_code(run: Run, has_changed: HasChanged) -> bool:
     """Execute a run, and tell whether a change falls outside its pauses."""
     before_pauses: list[bool] = []
+    # The second call, as a pause ends, only forgets what a leaf has changed.
     run.recorder.observers.around_pauses = lambda: before_pauses.append(has_changed()), has_changed
     run.execute()  # It ends with a pause, in which it adds its output.
     return any(before_pauses)

@@ -15,17 +15,9 @@ from fxkit._compat.dispatch import base_of, storage_id
 from fxkit._compat.tracing import is_functorch_wrapper, is_view
 from fxkit._recording.arithmetic import Arithmetic, Decisions
 from fxkit._recording.call_stack import Scope, value_of
+from fxkit._recording.facts import DATA, STATE, Facts, FactsByNode, Memory, meta_for
 from fxkit._recording.leftovers import Leftovers, leftover
-from fxkit._recording.numbers import (
-    DATA,
-    STATE,
-    TRACED,
-    Facts,
-    FactsByNode,
-    Memory,
-    meta_for,
-    plain,
-)
+from fxkit._recording.numbers import TRACED, plain
 from fxkit._recording.objects import Source, TracedObject, read, source_of, values_inside
 from fxkit._recording.recorder import GraphRecorder
 from fxkit._recording.text import Text
