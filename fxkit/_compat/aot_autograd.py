@@ -18,14 +18,13 @@ from torch._decomp import decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch._aot_autograd import descriptors
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2_dense
-from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxkit._compat.dispatch import aten, storage_id
 from fxkit._compat.patching import Patches, thread_patches
-from fxkit._compat.tracing import checkpoint_generator
+from fxkit._compat.tracing import checkpoint_generator, is_mutating_operator
 
 
 class Joint(NamedTuple):
@@ -197,7 +196,7 @@ def functionalized(
     module: fx.GraphModule, inputs: Sequence[Any], mode: FakeTensorMode
 ) -> fx.GraphModule:
     """A trace with no operator that works in place."""
-    if not any(map(is_mutating, module.graph.nodes)):
+    if not any(is_mutating_operator(node.target) for node in module.graph.nodes):
         return module
     drop_detaches(module.graph)
     module.recompile()
@@ -213,17 +212,12 @@ def drop_detaches(graph: fx.Graph) -> None:
 
 def accept_any_strides(graph: fx.Graph) -> None:
     """Turn each ``view`` that is not written to into a ``reshape``, which takes any strides."""
-    writers = [node.all_input_nodes[0] for node in graph.nodes if is_mutating(node)]
+    writers = [node.all_input_nodes[0] for node in graph.nodes if is_mutating_operator(node.target)]
     written = {storage_id(leaf) for node in writers for leaf in tree_leaves(node.meta["val"])}
     for target in aten.view.default, aten._unsafe_view.default:
         for node in graph.find_nodes(op="call_function", target=target):
             if not written or storage_id(node.meta["val"]) not in written:
                 node.target = aten.reshape.default
-
-
-def is_mutating(node: fx.Node) -> bool:
-    """Whether the node calls an operator whose schema has it write to an argument."""
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
 def is_functionalizing(node: fx.Node) -> bool:

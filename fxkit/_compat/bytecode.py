@@ -459,6 +459,9 @@ def matches_sequences(code: CodeType) -> bool:
     return any(step.name == "MATCH_SEQUENCE" for step in steps(code))
 
 
+_STORES_TO_AN_ITEM = ("STORE_SUBSCR", 2), ("DELETE_SUBSCR", 1)
+
+
 @per_code
 def may_change_its_arguments(code: CodeType) -> bool:
     """Whether it says ``cache[k] = x``, ``del cache[k]`` or ``found.append(x)`` of a parameter."""
@@ -470,20 +473,9 @@ def may_change_its_arguments(code: CodeType) -> bool:
         following = listing[index + 1]
         if following.name == "LOAD_ATTR" and following.value in _MUTATING_METHODS:
             return True
-        if _is_subscripted_for_a_change(listing, index):
+        taker = consumer(listing, index)  # Of the operands of a store, the key lies above it.
+        if taker and (listing[taker[0]].name, taker[1]) in _STORES_TO_AN_ITEM:
             return True
-    return False
-
-
-def _is_subscripted_for_a_change(listing: tuple[Instruction, ...], index: int) -> bool:
-    """Whether exactly one value, the key, lies above the loaded one at the next such store."""
-    depth = 1
-    for step in listing[index + 1 :]:
-        if step.name in ("STORE_SUBSCR", "DELETE_SUBSCR"):
-            return depth == 2
-        depth += step.effect
-        if depth <= 1 or step.is_jump:
-            return False
     return False
 
 

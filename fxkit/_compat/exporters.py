@@ -86,16 +86,6 @@ def known_value(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.constant if isinstance(tensor, FakeTensor) else tensor
 
 
-def unknown_size(example: int) -> Any:
-    """A size for a fake kernel that only the runtime knows.
-
-    Python that cannot do without it gets the example, and the export notes that as an assertion.
-    """
-    size: Any = torch.library.get_ctx().new_dynamic_size()
-    size.node.shape_env.set_real_tensor_prop_unbacked_vals(size.node.expr, example)
-    return size
-
-
 def subclasses_of(kind: Any) -> list[Any]:
     """All classes that derive from this one, however indirectly."""
     found = [below for child in kind.__subclasses__() for below in (child, *subclasses_of(child))]

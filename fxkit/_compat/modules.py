@@ -93,15 +93,11 @@ def is_uninitialized(state: dict[str, Any]) -> bool:
     return "_initialize_hook" in state
 
 
-def call_hooks(module: nn.Module) -> list[Any]:
-    return [hook for name in CALL_HOOKS for hook in vars(module)[name].values() if callable(hook)]
-
-
 def is_plain_call(module: nn.Module) -> bool:
     """Whether calling the module is the same as calling its ``forward``."""
     bases = (base for base in type(module).__mro__ if not base.__module__.startswith("torch."))
     overrides = any("__call__" in vars(base) for base in bases)
-    return not overrides and not call_hooks(module)
+    return not overrides and not any(vars(module)[name] for name in CALL_HOOKS)
 
 
 def with_state(

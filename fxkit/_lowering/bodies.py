@@ -44,7 +44,7 @@ from fxkit._operators.backward import empty_residual
 from fxkit._operators.definition import Definition
 from fxkit._operators.gradients import differentiate
 from fxkit._operators.inference import infer_metadata
-from fxkit._operators.metadata import Autocast, Needs, Purity, layout_of
+from fxkit._operators.metadata import Purity, layout_of
 from fxkit._operators.operator import Operator
 from fxkit._operators.plan import Plan, as_returned
 from fxkit._state.dry_run import dry_run
@@ -369,18 +369,15 @@ def python_body(operator: Operator) -> Callable[..., Any]:
     return functools.partial(_taped_forward, operator.plan)
 
 
-def why_untraceable(
-    operator: Operator, operands: Sequence[Any] | None, needs: Needs = None, autocast: Autocast = ()
-) -> str | None:
+def why_untraceable(operator: Operator, operands: Sequence[Any] | None) -> str | None:
     """The reason why no graph can stand for an operator, or ``None``.
 
-    ``operands`` are fake values for those of its forward call, if any are known. With the
-    ``needs`` and the ``autocast`` of that call, nothing has to be inferred a second time.
+    ``operands`` are fake values for those of its forward call, if any are known.
     """
     plan, purity = operator.plan, operator.plan.purity
     if plan.is_composite and operands is not None:
         # A composite operator serves many kinds of call, so its plan does not say.
-        purity = infer_metadata(plan.signature, operands, needs, autocast).metadata.purity
+        purity = infer_metadata(plan.signature, operands, None, ()).metadata.purity
     if operator.box.effects or purity is Purity.EFFECTS:
         return "it has effects, which a trace of its body would not repeat"
     gradient = operator.gradient
@@ -400,15 +397,14 @@ def _derived_backward(operator: Operator, *args: Any) -> Any:
     gradient, plan = operator.gradient, operator.plan
     assert gradient is not None
     _, seeds, operands, _ = gradient.split(args)
-    given = dict(zip(gradient.outputs, seeds, strict=True))
-    grads = [given.get(position) for position in range(len(plan.returned))]
+    grads = gradient.for_each_result(seeds)
     found = differentiate(
         lambda inputs: forward.returned_by_body(plan, *inputs), operands, grads, gradient.inputs
     )
 
     def result(index: int) -> Tensor:
         grad, operand = found.get(index), operands[index]
-        if grad is None and all(value is not None for value in given.values()):
+        if grad is None and all(value is not None for value in seeds):
             raise operator.box.error(f"gives {plan.signature.form.names[index]} no gradient now.")
         if grad is None:  # Only a result that nothing uses leads to it.
             return torch.zeros_like(operand)

@@ -116,16 +116,15 @@ class Interpreter(fx.Interpreter):
         return self.run(initial_env={node: bound.arguments[name] for node, name in names.items()})
 
     def call_module(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        child = self.fetch_attr(target)
-        if isinstance(child, fx.GraphModule) and is_plain_call(child) and box_of(child) is None:
-            return type(self)(child).call(args, kwargs)
-        return child(*args, **kwargs)
+        return call_node_by_node(self.fetch_attr(target), args, kwargs, type(self))
 
 
-def call_node_by_node(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_node_by_node(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], kind: type[Interpreter] = Interpreter
+) -> Any:
     """Call a model. A graph module is interpreted, which hands on its tags and its lines."""
     if isinstance(model, fx.GraphModule) and is_plain_call(model) and box_of(model) is None:
-        return Interpreter(model).call(args, kwargs)
+        return kind(model).call(args, kwargs)
     return model(*args, **kwargs)
 
 

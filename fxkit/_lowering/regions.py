@@ -28,7 +28,7 @@ from fxkit._boxes.sketch import SKETCH, sketch
 from fxkit._boxes.targets import box_in_namespace, box_of
 from fxkit._compat import shapes
 from fxkit._compat.dispatch import tree_leaves
-from fxkit._graph.outline import copy_value_meta, outline, reachable
+from fxkit._graph.outline import USERS, copy_value_meta, outline, reachable
 from fxkit._graph.pickling import graph_from_state, graph_state
 from fxkit._graph.runtime import augmented, guard
 from fxkit._graph.tags import OPAQUE, tags
@@ -103,7 +103,7 @@ class RegionMaker:
     def _replace(self, region: list[fx.Node]) -> fx.Node:
         region = sorted(region)  # Replacing an earlier region may have moved some of its nodes.
         graph, last = region[0].graph, region[-1]
-        dependents = _dependents_between(region)
+        dependents = sorted(reachable(region, USERS, lambda node: node < last) - set(region))
         for node in region:
             if node.op == "call_module":
                 _take_module_as_argument(node)
@@ -191,19 +191,6 @@ def _comes_back(
         lambda node: position[node] <= end,
     )
     return not inside.isdisjoint(outside)
-
-
-def _dependents_between(region: list[fx.Node]) -> list[fx.Node]:
-    """The other nodes before the region's last one that need one of its values, in order."""
-    inside = set(region)
-    needed, dependents = set(region), []
-    node = region[0]
-    while node is not region[-1]:
-        if node not in inside and not needed.isdisjoint(node.all_input_nodes):
-            needed.add(node)
-            dependents.append(node)
-        node = node.next
-    return dependents
 
 
 def _take_module_as_argument(node: fx.Node) -> None:

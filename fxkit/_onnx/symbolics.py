@@ -28,7 +28,8 @@ from torch import Tensor, fx, nn
 from fxkit._boxes.box import Box
 from fxkit._compat import shapes
 from fxkit._compat.dispatch import has_values, outside_capture, tree_leaves, tree_map_only, version
-from fxkit._compat.exporters import empty_example, known_value, outside_jit_trace, unknown_size
+from fxkit._compat.exporters import empty_example, known_value, outside_jit_trace
+from fxkit._compat.shapes import with_hint
 from fxkit._errors import FxkitError, explaining
 from fxkit._operators.real_runs import FILLS, Fill, MadeUpRuns
 from fxkit._state.dry_run import dry_run
@@ -76,7 +77,8 @@ def _fake_results(fragment: int, inputs: list[torch.Tensor]) -> list[torch.Tenso
     def resolve(size: int | _SizeOf | _AnySize) -> Any:
         if isinstance(size, _SizeOf):
             return inputs[size.input].shape[size.dimension]
-        return unknown_size(size.example) if isinstance(size, _AnySize) else size
+        new_size = torch.library.get_ctx().new_dynamic_size
+        return with_hint(new_size(), size.example) if isinstance(size, _AnySize) else size
 
     return [
         torch.empty([resolve(size) for size in sizes], dtype=dtype, device=device)

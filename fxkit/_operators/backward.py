@@ -215,9 +215,8 @@ def recomputed(
     if rerun.state is not None:
         rerun.state.check()
     operands = [rerun.old_values.get(index, operand) for index, operand in enumerate(operands)]
-    by_position = dict(zip(gradient.outputs, grads, strict=True))
-    in_order = [by_position.get(position) for position in range(len(plan.returned))]
     run = functools.partial(_run_differentiable, operator)
+    in_order = gradient.for_each_result(grads)
     if plan.is_pure and not plan.draws:
         return differentiate(run, operands, in_order, gradient.inputs)
     with drawing_again(rerun.generators or RandomState(devices_of(operands))):

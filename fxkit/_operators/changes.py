@@ -213,10 +213,7 @@ class Withheld(Tree):
 
 
 class PartIsWithheld(BaseException):
-    """It is no ``Exception``, so that a body cannot catch it and go on without the object."""
-
-    def __init__(self, where: str) -> None:
-        self.where = where
+    """Its argument names a part. It is no ``Exception``, so that a body cannot catch it."""
 
 
 class Placeholder:

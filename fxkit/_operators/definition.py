@@ -152,7 +152,7 @@ def canonical_arguments(
                 bound.arguments.setdefault(name, parameter.default)
             elif name in bound.arguments and _is_own_default(bound.arguments[name], parameter):
                 del bound.arguments[name]
-        args, kwargs = bound.args, bound.kwargs
+        args, kwargs = _without_gaps(bound)
     named = {name: p for name, p in parameters.items() if p.kind not in _VARIADIC}
     leading = [p for p in named.values() if p.kind is not Parameter.KEYWORD_ONLY]
     names = [parameter.name for parameter in leading]
@@ -225,6 +225,18 @@ def without_defaults(
         default = box.parameters.parameters[name].default
         if type(value) is type(default) and not isinstance(value, Tensor) and value == default:
             del bound.arguments[name]
+    return _without_gaps(bound)
+
+
+def _without_gaps(bound: inspect.BoundArguments) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments, with the defaults before any that can only be passed by position."""
+    parameters = list(bound.signature.parameters.values())
+    by_position = Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL
+    given = [
+        i for i, p in enumerate(parameters) if p.kind in by_position and p.name in bound.arguments
+    ]
+    for parameter in parameters[: max(given, default=0)]:
+        bound.arguments.setdefault(parameter.name, parameter.default)
     return list(bound.args), bound.kwargs
 
 

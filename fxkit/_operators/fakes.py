@@ -121,7 +121,7 @@ def promise(operator: Operator, inferred: Inferred) -> None:
     promised = operator.shape_checks.add(metadata, inferred.operands)
     salt_caches(operator, inferred.operands.pattern, metadata)
     if dispatch.in_torch_compile() or operator.box.compile:
-        is_plain = not (inferred.operands.wrappers or promised.unguarded)
+        is_plain = not (inferred.operands.wrappers or promised.seen.unguarded)
         promised.may_trace |= (
             promised.trace is None and is_plain and is_worth_tracing(plan, metadata)
         )

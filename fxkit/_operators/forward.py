@@ -336,7 +336,8 @@ def _is_same_memory(first: Tensor, second: Tensor) -> bool:
         return [int(tensor.storage_offset()), *(stride for size, stride in steps if size > 1)]
 
     is_shared = dispatch.storage_id(first) == dispatch.storage_id(second)
-    return not first.numel() or (is_shared and layout(first) == layout(second))
+    is_in_place = not first.numel() or (is_shared and layout(first) == layout(second))
+    return is_in_place and first.shape == second.shape
 
 
 def _fits(pattern: Any, operand: Any) -> bool:

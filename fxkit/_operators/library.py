@@ -249,14 +249,14 @@ def _wrappers_of_gradients(operator: Operator, gradient: GradientPlan, args: Ope
     with dispatch.outside_capture(), shapes.Sandbox().entered(), autocasting(plan.autocast):
         fakes = real_runs.made_up(args.pattern, variables_at(args.hints))
         _, grads, operands, extra = gradient.split(fakes)
-        by_position = dict(zip(gradient.outputs, grads, strict=True))
-        in_order = [by_position.get(position) for position in range(len(plan.returned))]
         try:
             with dry_run_of(plan.signature, box.backward), torch.no_grad():
                 if gradient.style == "registered":
                     found = backward.registered(gradient, grads, operands, extra)
                 else:
-                    found = differentiate(run, operands, in_order, gradient.inputs)
+                    found = differentiate(
+                        run, operands, gradient.for_each_result(grads), gradient.inputs
+                    )
         except Exception:  # It needs real values. Each real gradient is checked against this.
             return like_operands
     return tuple(

@@ -43,10 +43,6 @@ class Promise:
     def __init__(self, metadata: OutputMetadata, seen: Operands) -> None:
         self.metadata, self.pattern = metadata, seen.pattern
         self.reads: Any = metadata.reads
-        #: The variables whose values were not known at capture, so that nothing guards them.
-        self.unguarded = seen.unguarded
-        #: The variables that are no tensor's size.
-        self.numbers = seen.numbers
         self.seen = copy.copy(seen)
         self.seen.values = dict.fromkeys(seen.values)  # They belong to a capture.
         #: The graph that stands for the body of a pure box, with its conditions, once there is one.
@@ -68,12 +64,12 @@ class Promise:
         values: dict[Any, Any] = {}
         for expected, size in pairs:
             if shapes.is_formula(expected):
-                is_too_small = size < 2 and expected not in self.unguarded | self.numbers
+                is_too_small = size < 2 and expected not in self.seen.unguarded | self.seen.numbers
                 if is_too_small or values.setdefault(expected, size) != size:
                     return None
             elif not isinstance(expected, Unknown) and repr(expected) != repr(size):
                 return None
-        guarded = (c for c in self.metadata.conditions if not c.free_symbols & self.unguarded)
+        guarded = (c for c in self.metadata.conditions if not c.free_symbols & self.seen.unguarded)
         return values if all(shapes.evaluate(condition, values) for condition in guarded) else None
 
 
@@ -87,14 +83,11 @@ class ShapeChecks:
     def add(self, metadata: OutputMetadata, seen: Operands) -> Promise:
         """Record a promise, unless it has been made before."""
         for old in self.made:
-            if old.metadata is metadata and old.unguarded == seen.unguarded:
+            if old.metadata is metadata and old.seen.unguarded == seen.unguarded:
                 return old
         self.made.append(Promise(metadata, seen))
         self._covering = {}
         return self.made[-1]
-
-    def forget(self) -> None:
-        self.made, self._covering = [], {}
 
     def covering(self, operands: Sequence[Any]) -> list[tuple[Promise, dict[Any, Any], list[Any]]]:
         """Each promise for such operands, with the variables' values and the expected results."""
@@ -207,7 +200,7 @@ class Operator:
 
     def forget(self) -> None:
         """Stop checking results against metadata that no longer holds."""
-        self.shape_checks.forget()
+        self.shape_checks = ShapeChecks()
 
 
 OPERATORS: dict[OpOverload, Operator] = {}

@@ -340,6 +340,11 @@ class GradientPlan:
         facts = self.style, self.outputs, self.inputs, self.given, self.wants_output
         return overload_name(self.forward.overload(), form, (*facts, *self.omitted))
 
+    def for_each_result(self, grads: Sequence[Any]) -> list[Any]:
+        """The gradients that the backward is given, with ``None`` for the other results."""
+        by_position = dict(zip(self.outputs, grads, strict=True))
+        return [by_position.get(position) for position in range(len(self.forward.returned))]
+
     def split(self, args: Sequence[Any]) -> BackwardArguments:
         """Sort the arguments of the backward operator."""
         first_grad = 1 if self.style == "taped" else 0

@@ -38,20 +38,12 @@ def _built(entries: Entries, context: UnflattenContext) -> dict[str, Any]:
 
 
 @stored("Body")
+@dataclass(unsafe_hash=True)
 class Body(Tree):
     """The box's own callable, which the box knows how to pickle and compare."""
 
     def build(self, context: UnflattenContext) -> Any:
         return context.body
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Body)
-
-    def __hash__(self) -> int:
-        return 0
-
-    def __repr__(self) -> str:
-        return "Body()"
 
 
 @stored("Rebound")
@@ -189,8 +181,6 @@ class Replica(Tree):
 
 def _assigned(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     """The keys that have been added, deleted or given another object."""
-    if identical(before.values(), after.values()):
-        return []
     return [key for key in before | after if before.get(key, ...) is not after.get(key, ...)]
 
 

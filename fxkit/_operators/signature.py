@@ -251,11 +251,11 @@ class Signature:
                 result = function(*args, **kwargs)
         except PartIsWithheld as needed:
             error: Any = self.box.error(
-                f"uses {needed.where}, which it did not use when it was planned, so its operator "
+                f"uses {needed}, which it did not use when it was planned, so its operator "
                 "is not given it. Capture it again with an example of this call.",
                 kind=NeedsWithheldPart,
             )
-            error.where = needed.where
+            error.where = str(needed)
             raise error from None
         for check in context.checks:
             if changed := check():

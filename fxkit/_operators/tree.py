@@ -29,7 +29,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
-from fxkit._compat.dispatch import PYTREE_NODES, is_structseq_class
+from fxkit._compat.dispatch import PYTREE_NODES, is_structseq_class, tree_leaves
 from fxkit._operators.constants import describe_constant as describe_constant
 from fxkit._operators.constants import is_plain_object, same_constant
 from fxkit._operators.constants import stable_repr as stable_repr
@@ -276,7 +276,7 @@ class Registered(_Mutable):
         value = PYTREE_NODES[self.kind].unflatten_fn(children, self.context)
         if self.where:
             context.forbid_changes(
-                self.where, lambda: (*_registered_leaves(value), *attributes_of(value).values())
+                self.where, lambda: (*tree_leaves(value), *attributes_of(value).values())
             )
         return self._announce(context, value)
 
@@ -302,13 +302,6 @@ def child_names(value: Any) -> list[str] | None:
         del attributes[found[0]]
     is_whole = all(type(held) in ATOMS or is_immutable(held) for held in attributes.values())
     return names if is_whole else None
-
-
-def _registered_leaves(value: Any) -> list[Any]:
-    if type(value) not in PYTREE_NODES:
-        return [value]
-    children = PYTREE_NODES[type(value)].flatten_fn(value)[0]
-    return [leaf for child in children for leaf in _registered_leaves(child)]
 
 
 @stored("Assemble")

@@ -195,3 +195,19 @@ def test_a_recurrent_box_compiles_in_another_thread():
     layer, x = nn.GRU(2, 2), torch.ones(1, 1, 2)
     with fxkit.Registry(layer), ThreadPoolExecutor(1) as pool:
         assert_close(pool.submit(compiled(lambda x: layer(x)), x).result(), layer(x))
+
+
+def test_a_slice_by_a_size_is_not_frozen_at_the_example():
+    box = fxkit.wrap(lambda x: x[: x.shape[0] // 2])
+    box.register_fake(lambda x: x.new_empty(x.shape[0] // 2))
+    compiled = torch.compile(lambda x: box(x) * 2, backend="aot_eager", dynamic=True)
+    assert compiled(torch.ones(6)).shape == (3,)
+    with pytest.raises(fxkit.LoweringError, match="Return a clone"):
+        compiled(torch.ones(10))
+
+
+def test_a_default_before_further_positional_arguments_stays():
+    box = fxkit.wrap(lambda x, dims=(), scale=2, /, *rest: (x + rest[0]) * scale)
+    box.register_kernel("cpu")(lambda x, dims=(), scale=2, /, *rest: (x + rest[0]) * scale)
+    compiled = torch.compile(lambda x: box(x, (), 2, x), backend="aot_eager", fullgraph=True)
+    assert compiled(torch.ones(2)).tolist() == [4, 4]
