@@ -7,7 +7,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx
@@ -169,3 +169,10 @@ def finish_reads_before_writes(op: OpOverload) -> None:
     lowering.make_fallback(op, lowering.tag_to_layout_constraint(layout), warn=False)
     lowering.lowerings[op] = after_the_reads
     salt_compile_caches("fxkit reads before writes", "finished")
+
+
+def restart_analysis() -> NoReturn:
+    """From a function that Dynamo runs while it traces: drop the graph, and start again."""
+    from torch._dynamo.exc import UnspecializeRestartAnalysis  # The new trace may go another way.
+
+    raise UnspecializeRestartAnalysis

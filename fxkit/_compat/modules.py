@@ -15,6 +15,8 @@ from torch.nn.utils import parametrize
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 MEMBERS = (PARAMETERS, BUFFERS, CHILDREN)
+#: The attribute that, if a module has it, is called in place of its hooks and its ``forward``.
+OWN_CALL = "_compiled_call_impl"
 _BLANK = vars(nn.Module())
 #: The dicts that registering a hook on a call writes to.
 CALL_HOOKS = tuple(
@@ -26,7 +28,7 @@ NO_HOOKS: dict[str, Any] = {
     for name, value in _BLANK.items()
     if name not in (*MEMBERS, *CALL_HOOKS, "training")
 }
-_NOT_SETTINGS = frozenset({*MEMBERS, *NO_HOOKS, *CALL_HOOKS, "_compiled_call_impl"})
+_NOT_SETTINGS = frozenset({*MEMBERS, *NO_HOOKS, *CALL_HOOKS, OWN_CALL})
 
 
 def settings(state: dict[str, Any], *, hooks: bool, without: Collection[str]) -> dict[str, Any]:
@@ -91,6 +93,11 @@ def set_parametrized_aside(state: dict[str, Any]) -> Callable[[], None] | None:
 def is_uninitialized(state: dict[str, Any]) -> bool:
     """Whether a lazy module still waits for its first call."""
     return "_initialize_hook" in state
+
+
+def call_of(module: nn.Module) -> Callable[..., Any]:
+    """What a call of the module comes to at present."""
+    return getattr(module, OWN_CALL) or module._call_impl
 
 
 def is_plain_call(module: nn.Module) -> bool:

@@ -33,6 +33,7 @@ from fxkit._errors import (
     first_line,
     is_installed,
     is_user_file,
+    last_line,
     user_line,
 )
 from fxkit._export.step import ExportedStep, Tensors, as_tensor, set_forward
@@ -84,8 +85,8 @@ def export(
     """
     if not callable(model) or not isinstance(dynamic, bool):
         raise FxkitError("export takes a module or a function, and dynamic= is True or False.")
-    call = ExportedStep(model, checked_args(args), checked_kwargs(kwargs))
-    step = Paths(call, checked_examples(more_examples))
+    examples = [(checked_args(args), checked_kwargs(kwargs)), *checked_examples(more_examples)]
+    step = Paths(ExportedStep(model, examples), examples[1:])
     by_hand = options.pop("dynamic_shapes", None) or {}
     if not isinstance(by_hand, Mapping) or not by_hand.keys() <= step.inputs.keys():
         raise FxkitError(f"dynamic_shapes= is a dict whose keys are among {list(step.inputs)}.")
@@ -115,7 +116,7 @@ def _finished(step: Paths, inputs: Tensors, options: dict[str, Any]) -> Exported
                 step, inputs, program := _exported(step, inputs, options)
             )
     if wrong:
-        step.own_paths, step.refused = [], wrong + step.own_paths
+        step.own_paths, step.refused = [path for path in step.own_paths if path not in wrong], wrong
         program = _exported(step, inputs, options)
     program.example_inputs = (), {name: x.detach().clone() for name, x in step.inputs.items()}
     return program
@@ -128,7 +129,7 @@ def _exported(step: Paths, inputs: Tensors, options: dict[str, Any]) -> Exported
         with (
             dry_run(step.model, on_fakes=True),
             shapes.without_logging(),
-            checking_branches(small_sizes=False),
+            checking_branches(),
         ):
             run = shapes.export_for_all_paths if step.is_traced else torch.export.export
             program: ExportedProgram = run(step, (), inputs, **options)
@@ -168,7 +169,8 @@ def _small_sizes_that_differ(step: Paths, inputs: Tensors, program: ExportedProg
     singles = [dict.fromkeys(group, size) for group in groups.values() for size in (1, 0)]
     run, found = program.module(), list[Sizes]()
     for point in {str(p): p for p in (*singles, *(ones | p for p in singles)) if p}.values():
-        sizes = {place: int(f.xreplace(example | point)) for place, f in formulas.items()}
+        known = {place: f for place, f in formulas.items() if f.free_symbols <= example.keys()}
+        sizes = {place: int(f.xreplace(example | point)) for place, f in known.items()}
         small = {place: size for place, size in sizes.items() if size < 2}
         is_new = min(sizes.values()) >= 0 and not any(o.items() <= small.items() for o in found)
         if is_new and _agree(step, run, _resized(step, inputs, sizes)) is False:
@@ -235,11 +237,11 @@ ASSERT, _ASSERT_NUMBER = torch.ops.aten._assert_async.msg, torch.ops.aten._asser
 
 
 @contextlib.contextmanager
-def checking_branches(*, small_sizes: bool) -> Iterator[None]:
+def checking_branches() -> Iterator[None]:
     """A block around an export, in which each branch on a size adds an assertion.
 
-    A branch that only sizes 0 and 1 take is mostly a shortcut. It gets an assertion only with
-    ``small_sizes``, and only in the user's own project.
+    A branch that only sizes 0 and 1 take is mostly a shortcut. It gets an assertion only in the
+    user's own project.
 
     Raises:
         TraceError: Python has been given a plain float or a text for a size that varies.
@@ -254,7 +256,7 @@ def checking_branches(*, small_sizes: bool) -> Iterator[None]:
             outcome = truth(value)
             if is_the_models(frame := sys._getframe(1)):
                 condition = value if isinstance(value, torch.SymBool) else value != 0
-                is_own = small_sizes and not is_installed(frame.f_code.co_filename)
+                is_own = not is_installed(frame.f_code.co_filename)
                 if is_own or not _is_about_small_sizes(condition):
                     assert_branch(condition, outcome, line_of(frame))
             return outcome
@@ -386,7 +388,7 @@ class Paths(nn.Module):
                     node.target in _SYMBOLIC and len(node.args) == 2
                 ):
                     node.target = _SYMBOLIC.get(node.target, pick)
-                elif node.target in (runtime.guard, runtime.holds) and node.args[1] == "bool":
+                elif _may_be_a_shortcut(node):
                     with owner.graph.inserting_before(node):
                         node.update_arg(0, owner.graph.call_function(settled, node.args[:1]))
             owner.recompile()
@@ -449,6 +451,12 @@ class Paths(nn.Module):
             shapes.with_hint(x.item(), shapes.estimate(numbers[at])) if at in numbers else x
             for at, x in enumerate(results)
         ]
+
+
+def _may_be_a_shortcut(node: fx.Node) -> bool:
+    """Whether a traced branch may go unchecked for sizes 0 and 1, as in ``checking_branches``."""
+    is_librarys = node.target is runtime.guard and is_installed(last_line(node).partition('"')[2])
+    return (is_librarys or node.target is runtime.holds) and node.args[1] == "bool"
 
 
 def _have(inputs: Tensors, sizes: Sizes) -> Tensor:

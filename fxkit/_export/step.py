@@ -101,18 +101,15 @@ def as_tensor(value: Any) -> Tensor:
 class ExportedStep(nn.Module):
     """A model that takes named tensors and numbers, and returns a flat dict of tensors."""
 
-    def __init__(
-        self, model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> None:
-        """It makes up to two dry runs of the model, to see what a call does to its arguments."""
+    def __init__(self, model: Callable[..., Any], examples: Sequence[tuple[Any, Any]]) -> None:
+        """It makes up to two dry runs of each example, to see what a call does to its arguments."""
         super().__init__()
         self.model, self.training = model, getattr(model, "training", False)
-        self._positional = names_of_positions(model, len(args))
-        arguments = self._named(args, kwargs)
-        self._numbers: set[str] = set()
-        self._written: set[str] = set()
-        lost_notes(self._observe(FlatArguments(arguments)), model, args, kwargs)
-        self._example = FlatArguments(arguments, self._numbers)
+        self._positional = names_of_positions(model, len(examples[0][0]))
+        self._numbers, self._written = set[str](), set[str]()
+        for example in examples:
+            lost_notes(self._observe(FlatArguments(self._named(*example))), model, *example)
+        self._example = FlatArguments(self._named(*examples[0]), self._numbers)
         #: The example's tensors, and the numbers that a call changes.
         self.values = self._example.values
         set_forward(self, self._step, self.values)
@@ -136,17 +133,20 @@ class ExportedStep(nn.Module):
 
         Returns what it changes in the model.
         """
-        copies = {name: value.detach().clone() for name, value in example.values.items()}
-        arguments = example.around(copies)[0]
+        with torch.inference_mode(False):  # Or they would count no writes.
+            copies = {name: value.detach().clone() for name, value in example.values.items()}
+        arguments, old = example.around(copies)[0], dispatch.versions(list(copies.values()))
         with dry_run(self.model) as run, torch.no_grad():
             with explaining(FxkitError, "The model fails on the example"):
                 self._call(arguments)
             if run.draws.from_python:
                 raise lost_state("Python's or NumPy's generator")
             after, changes = FlatArguments(arguments), run.changes()
-            self._written = {name for name, value in copies.items() if dispatch.version(value)}
+            self._written |= {
+                n for n, v in zip(copies, old, strict=True) if dispatch.version(copies[n]) != v
+            }
             changed = _changed(example, after)
-            self._numbers = {
+            self._numbers |= {
                 p
                 for p in changed
                 if all(type(f.constants.get(p)) in (int, float) for f in (example, after))
@@ -165,16 +165,21 @@ class ExportedStep(nn.Module):
         given = {name: x.clone() if name in self._written else x for name, x in values.items()}
         arguments, objects = self._example.around(given)
         results = dict(_tensors_in(self._call(arguments), "", set(map(id, objects))))
-        names = schema_names([path or "result" for path in results])
-        outputs = dict(zip(names, results.values(), strict=True))
-        for name, value in FlatArguments(arguments, self._numbers).values.items():
-            if (
-                value is not given.get(name)
-                or name in self._written
-                or not isinstance(value, Tensor)
-            ):
-                outputs[f"{name}_next"] = as_tensor(value)
-        return outputs
+        after = FlatArguments(arguments, self._numbers)
+        for path in (p for p in after.names if type(self._example.constants.get(p)) is int):
+            raise FxkitError(
+                f"A call changes {path}, which the example's leaves as it was. Give an example in "
+                "which it changes, so that it becomes an input of the program."
+            )
+        state = {
+            f"{name}_next": as_tensor(value)
+            for name, value in after.values.items()
+            if value is not given.get(name)
+            or name in self._written
+            or not isinstance(value, Tensor)
+        }
+        names = schema_names([path or "result" for path in results], taken=list(state))
+        return dict(zip(names, results.values(), strict=True)) | state
 
 
 def _changed(before: FlatArguments, after: FlatArguments) -> list[str]:
@@ -191,7 +196,6 @@ def _tensors_in(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Te
     if isinstance(value, (Tensor, *NUMBERS)) and not isinstance(value, bool):
         yield path, as_tensor(value)
     elif is_structure(value) and id(value) not in seen:
-        seen.add(id(value))
         if isinstance(value, tuple | list):
             keys = getattr(value, "_fields", range(len(value)))
             parts: dict[Any, Any] = dict(zip(keys, value, strict=True))
@@ -204,5 +208,7 @@ def _tensors_in(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Te
             }
         for key, part in parts.items():
             yield from _tensors_in(
-                part, f"{path or 'result'}.{key}" if type(key) is int else f"{path}.{key}", seen
+                part,
+                f"{path or 'result'}.{key}" if type(key) is int else f"{path}.{key}",
+                seen | {id(value)},
             )

@@ -146,7 +146,7 @@ class OnnxCapture:
     def _export_in_dry_run(self, export: Callable[[], ExportedProgram]) -> ExportedProgram:
         with (
             dry_run(*self._example, on_fakes=True) as run,
-            checking_branches(small_sizes=True),
+            checking_branches(),
             thread_state(tracer=self, printed=_NotingPrints(self._omit)),
             Patches() as patches,
         ):

@@ -22,7 +22,7 @@ from fxkit._compat import exporters as exporter
 from fxkit._compat.dispatch import aten
 from fxkit._errors import FxkitError, TraceError
 from fxkit._export.export import plain_text
-from fxkit._graph.outline import reachable
+from fxkit._graph.outline import INPUTS, reachable
 from fxkit._graph.runtime import check_op
 
 #: The key, in the ``metadata_props`` of a node that fails, of its message.
@@ -89,20 +89,18 @@ def _failing_unless(message: str) -> Callable[..., Any]:
 
 
 def refuse_lost_updates(program: ExportedProgram) -> list[str]:
-    """Refuse the update of a buffer that a result depends on. Returns the names of the others."""
+    """Refuse the update of a weight that a result depends on. Returns the names of the others.
 
-    def inputs_of(node: fx.Node) -> Any:
-        # In training, batch norm takes its statistics only to update them.
-        is_training_norm = node.target is aten._native_batch_norm_legit_functional.default
-        return filter(None, node.args[:3]) if is_training_norm else node.all_input_nodes
-
+    That includes batch norm in training, to which the exporter would give its running statistics.
+    """
     signature, nodes = program.graph_signature, program.graph.nodes
     ends = (n for n in nodes if n.name in signature.user_outputs or n.target is check_op)
-    needed = reachable(ends, inputs_of)
-    read = {signature.inputs_to_buffers.get(node.name) for node in needed}
-    for name in read.intersection(signature.buffers_to_mutate.values()):
+    weights = {**signature.inputs_to_buffers, **signature.inputs_to_parameters}
+    updated = [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]
+    for name in {weights.get(node.name) for node in reachable(ends, INPUTS)}.intersection(updated):
         raise TraceError(
             f"The model updates its buffer {name} and computes with it, and an ONNX file keeps no "
-            "state. Pass that tensor as an argument, and export with dynamic=True or return it."
+            "state. Call eval(), or pass that tensor as an argument, and export with dynamic=True "
+            "or return it."
         )
-    return [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]
+    return [*updated, *signature.user_inputs_to_mutate.values()]

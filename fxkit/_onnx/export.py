@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import os
 import re
@@ -18,11 +19,19 @@ import onnx
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument
 from torch.onnx import ONNXProgram
 
 from fxkit._boxes.sketch import TensorSketch
 from fxkit._compat.exporters import default_opset
-from fxkit._errors import FxkitError, check_model, checked_kwargs, did_you_mean, last_line
+from fxkit._errors import (
+    FxkitError,
+    check_model,
+    checked_args,
+    checked_kwargs,
+    did_you_mean,
+    last_line,
+)
 from fxkit._export.export import export as export_step
 from fxkit._files.writing import replacing
 from fxkit._graph.effects import print_text
@@ -56,8 +65,8 @@ def export(
     is_example_real: bool = False,
 ) -> ONNXProgram:
     """Do what ``to_onnx`` says. The model is never run on an example that is not real."""
-    _check_arguments(model, args, path, options)
-    args, kwargs = tuple(args), checked_kwargs(kwargs)
+    _check_arguments(model, path, options)
+    args, kwargs = checked_args(args), checked_kwargs(kwargs)
     options = {name: v for name, v in options.items() if name != "dynamic" or v is not False}
     saving = {name: options.pop(name, default) for name, default in _SAVING.items()}
     verify = options.pop("verify", False)
@@ -108,7 +117,15 @@ def _names_of(model: Any) -> dict[str, list[str]]:
         return {}
     (args, inputs), outputs = (spec.unflatten([0] * spec.num_leaves) for spec in model.call_spec)
     is_flat = not args and type(outputs) is dict and not any([*inputs.values(), *outputs.values()])
-    return {"input_names": list(inputs), "output_names": list(outputs)} if is_flat else {}
+    specs = model.graph_signature.input_specs, model.graph_signature.output_specs
+    given, made = (
+        [s.arg for s in side if s.kind.name in ("USER_INPUT", "USER_OUTPUT")] for side in specs
+    )
+    sides = {"input_names": (inputs, given), "output_names": (outputs, made)} if is_flat else {}
+    return {  # A constant, such as a loss that is `None`, is no input or output of the file.
+        option: [name for name, arg in zip(*side, strict=True) if type(arg) is not ConstantArgument]
+        for option, side in sides.items()
+    }
 
 
 def warn_left_out(what: str, where: str) -> None:
@@ -116,9 +133,7 @@ def warn_left_out(what: str, where: str) -> None:
     warnings.warn(f"ONNX cannot hold {what}, so it is left out.\n{where}".rstrip(), stacklevel=4)
 
 
-def _check_arguments(model: object, args: object, path: object, options: dict[str, Any]) -> None:
-    if not isinstance(args, tuple | list):
-        raise FxkitError(f"args is a tuple, not a {type(args).__name__}: to_onnx(model, (x,)).")
+def _check_arguments(model: object, path: object, options: dict[str, Any]) -> None:
     if not isinstance(model, ExportedProgram):
         check_model("to_onnx", model)
     if not isinstance(path, str | os.PathLike | None):
@@ -145,15 +160,12 @@ def _verify(program: ONNXProgram, model: Any, args: Any, kwargs: dict[str, Any])
     with dry_run(function, args, kwargs), torch.no_grad():
         expected = [tensor.clone() for tensor in tensors_in(function(*args, **kwargs))]
     if len(actual) == len(expected):
-        found = next(filter(None, map(_difference, expected, actual)), "")
+        compare = functools.partial(difference, least_scale=0.1)  # Some are zero but for rounding.
+        found = next(filter(None, map(compare, expected, actual)), "")
     else:
         found = f"It gives {len(actual)} tensors, and eager {len(expected)}."
     if found:
         raise FxkitError(f"ONNX Runtime differs from eager on the example. {found}")
-
-
-def _difference(expected: torch.Tensor, actual: torch.Tensor) -> str:
-    return difference(expected, actual, least_scale=0.1)  # A result may be zero but for rounding.
 
 
 # Export the pieces of a stitch, so that their files chain by the names of their values.

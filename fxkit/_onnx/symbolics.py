@@ -321,8 +321,8 @@ class ExampleResults:
         self._model, self._args, self._kwargs = model, args, kwargs
         #: Whether ``record`` has yet to be called. Most exports never need it.
         self.is_pending = model is not None
-        self._results: dict[Hashable, Any] = {}
-        self._writers: set[Hashable] = set()
+        #: For each kind of call a result, and whether the call has written to an argument.
+        self._results: dict[Hashable, tuple[Any, bool]] = {}
 
     def record(self) -> None:
         """Run the model on the example, as the thread's tracer, and undo that."""
@@ -341,10 +341,8 @@ class ExampleResults:
             return box.run(*args, **kwargs)
         call = SymbolicCall(box, args, kwargs)
         result, wrote = _run(call, call.tensors)
-        if all(map(has_values, call.tensors)):
-            self._results.setdefault(_kind_of(call), tree_map_only(Tensor, torch.clone, result))
-            if wrote:
-                self._writers.add(_kind_of(call))
+        if all(map(has_values, call.tensors)) and (wrote or _kind_of(call) not in self._results):
+            self._results[_kind_of(call)] = tree_map_only(Tensor, torch.clone, result), wrote
         return result
 
     def result_of(self, call: SymbolicCall) -> Any:
@@ -352,7 +350,7 @@ class ExampleResults:
         kind = _kind_of(call)
         with outside_capture(), torch.no_grad():
             if kind in self._results:
-                result, wrote = self._results[kind], kind in self._writers
+                result, wrote = self._results[kind]
             elif all(tensor.device.type == "cpu" for tensor in call.tensors):
                 result, wrote = _on_made_up_values(call)
             else:
@@ -374,7 +372,7 @@ def _kind_of(call: SymbolicCall) -> Hashable:
         leaf = shapes.hint(leaf)
         return repr(leaf) if isinstance(leaf, int | float | str | None) else id(leaf)
 
-    return call.name, *map(describe, tree_leaves(call.arguments))
+    return call.name, *call.arguments[1], *map(describe, tree_leaves(call.arguments))
 
 
 def _run(call: SymbolicCall, tensors: Sequence[Tensor]) -> tuple[Any, bool]:

@@ -10,7 +10,6 @@ gets.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import inspect
@@ -22,22 +21,22 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from fxkit._compat import dispatch
-from fxkit._compat.backends import recompile_unless
+from fxkit._compat.backends import of_this_compilation, recompile_unless, restart_analysis
 from fxkit._compat.bytecode import assigned_variables
 from fxkit._compat.modules import own_attributes
-from fxkit._compat.patching import Patches
+from fxkit._compat.patching import ABSENT, Patches
 from fxkit._compat.tracing import constant_under_dynamo
 from fxkit._errors import TraceError, without_warnings
 from fxkit._operators.built_ins import is_pytorchs
 from fxkit._operators.metadata import autocasting, current_autocast
+from fxkit._patch.attempts import Attempts
 from fxkit._patch.variants import Mismatch, Variant, as_function, trace_variant
 from fxkit._recognize.patterns import Pattern
 from fxkit._recognize.recognize import Finder
 from fxkit._state.functions import global_names, rebound, surroundings
-from fxkit._state.isolation import RandomState
 from fxkit._state.reads import Reads
 from fxkit._state.thread import this_thread
 
@@ -45,49 +44,8 @@ from fxkit._state.thread import this_thread
 _MOST_VARIANTS = 64
 
 
-class _PatchedCalls(threading.local):
-    #: Is told of each call of a box, after its module, while ``patch`` runs the example.
-    observer: Callable[..., None] | None = None
-    module: nn.Module | None = None
-
-
-_thread = _PatchedCalls()
-
-
-@contextlib.contextmanager
-def observed_by(observer: Callable[..., None]) -> Iterator[None]:
-    with Patches() as patches:
-        patches.set(_thread, "observer", observer)
-        yield
-
-
-def _in_module(
-    module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    with Patches() as patches:
-        patches.set(_thread, "module", module)
-        return function(*args, **kwargs)
-
-
-def _observe(*call: Any) -> None:
-    assert _thread.observer is not None
-    _thread.observer(_thread.module, *call)
-
-
-@contextlib.contextmanager
-def _unpatched(target: Any) -> Iterator[None]:
-    """Have a module and its children run their own code for the length of a block."""
-    states = map(vars, target.modules() if isinstance(target, nn.Module) else ())
-    patched = [
-        (s, s["forward"]) for s in states if isinstance(s.get("forward"), Patched | WithHelpers)
-    ]
-    try:
-        for state, _ in patched:
-            del state["forward"]
-        yield
-    finally:
-        for state, forward in patched:
-            state["forward"] = forward
+#: While ``patch`` runs the example, ``observer`` is told of each call of a box, after its module.
+in_this_thread = threading.local()
 
 
 class Variants:
@@ -96,13 +54,14 @@ class Variants:
     def __init__(self, patterns: list[Pattern], drop: Collection[str]) -> None:
         self._finder, self._drop = Finder(patterns), drop
         self.known: dict[Any, dict[Any, list[Variant]]] = {}
-        #: For each variant's graph, a function that also tells the thread's observer of its boxes.
-        self.observed: dict[fx.GraphModule, Callable[..., Any]] = {}
 
     def trace(self, target: Any, args: Any, kwargs: Any) -> Variant:
         """A new variant, for a call that may lie inside a checkpoint or a dry run."""
         autocast, has_grad = current_autocast(), torch.is_grad_enabled()
-        with _unpatched(target), dispatch.outside_capture(), autocasting(autocast):
+        with Patches() as patches, dispatch.outside_capture(), autocasting(autocast):
+            for state in map(vars, target.modules() if isinstance(target, nn.Module) else ()):
+                if isinstance(state.get("forward"), Patched | WithHelpers):
+                    patches.set_item(state, "forward", ABSENT)
             try:
                 with without_warnings(), torch.set_grad_enabled(has_grad):
                     return trace_variant(target, args, kwargs, self._finder, self._drop)
@@ -134,34 +93,39 @@ class Patched:
         if torch.compiler.is_dynamo_compiling():
             return self._compiled_call(kind, args, kwargs)
         if self.is_undone or this_thread.tracer is not None:
-            return self.__wrapped__(*args, **kwargs)
+            return self._own(*args, **kwargs)
+        attempts, observer = Attempts(), vars(in_this_thread).get("observer")
         for variant in self._candidates(kind, args, kwargs):
             function = variant.function
             if function is None:
                 break
-            if _thread.observer and variant.graph:
-                observed = self.variants.observed
-                if variant.graph not in observed:
-                    observed[variant.graph] = as_function(variant.graph, self.target, _observe)
-                function = functools.partial(_in_module, self.module, observed[variant.graph])
-            may_draw = variant.requires_late and self.module.training
-            generators = RandomState(python=False) if may_draw else None
+            if observer and variant.graph:
+                told = functools.partial(observer, self.module)
+                function = as_function(variant.graph, self.target, variant.requires_late, told)
             try:
+                if attempts or variant.requires_late:
+                    return attempts.make(function, self.target, *args, **kwargs)
                 return function(self.target, *args, **kwargs)
             except Mismatch:
                 self.adopted[kind].sort(key=lambda entry: entry[0] is variant)
-                if generators:
-                    generators.restore()
-        return self.__wrapped__(*args, **kwargs)
+        return attempts.make(self._own, *args, **kwargs) if attempts else self._own(*args, **kwargs)
+
+    def _own(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The code itself. The module's class may have got another ``forward`` since the patch."""
+        if self.target is self.module:
+            return type(self.module).forward(self.module, *args, **kwargs)
+        return self.target(*args, **kwargs)
 
     def _compiled_call(self, kind: Any, args: Any, kwargs: Any) -> Any:
         index = _index_under_dynamo(self.id, kind)
         if index >= 0:
+            variant: Any = self.adopted[kind][index][0]
             try:
-                return self.adopted[kind][index][0].function(self.target, *args, **kwargs)  # type: ignore[misc]
+                return variant.function(self.target, *args, **kwargs)
             except Mismatch:
-                pass
-        return self.__wrapped__(*args, **kwargs)
+                if variant.requires_late:
+                    _start_again_without(self.id, kind, index)
+        return self._own(*args, **kwargs)
 
     def _candidates(self, kind: Any, args: Any, kwargs: Any) -> Iterator[Variant]:
         """The variants whose settings fit: this target's, then its equals', and then a new one."""
@@ -206,7 +170,7 @@ class Patched:
         return functools.partial, (type(self.module).forward, self.module)
 
 
-_by_id: weakref.WeakValueDictionary[int, Patched] = weakref.WeakValueDictionary()
+_by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @constant_under_dynamo
@@ -214,13 +178,21 @@ def _index_under_dynamo(key: int, kind: Any) -> int:
     """The variant that ``torch.compile`` traces, or -1. It compiles again if that goes stale."""
     patched, roots = _by_id[key], [_by_id[key].target]
     for index, (variant, reads) in enumerate(patched.adopted.get(kind, ())):
-        if variant.function and reads and not reads.changes(roots):
+        is_left = variant.function and variant.function not in of_this_compilation()
+        if is_left and reads and not reads.changes(roots):
             recompile_unless(
                 functools.partial(_still_fits, key, reads),
                 "the settings of a patched module",
             )
             return index
     return -1
+
+
+@constant_under_dynamo
+def _start_again_without(key: int, kind: Any, index: int) -> None:
+    """A variant has given up after calling children, whose calls must leave Dynamo's graph."""
+    of_this_compilation()[_by_id[key].adopted[kind][index][0].function] = "does not fit"
+    restart_analysis()
 
 
 def _still_fits(key: int, reads: Reads) -> bool:
@@ -248,7 +220,8 @@ def helpers_of(module: nn.Module) -> dict[str, Any]:
         or assigned_variables(inner.__code__) & inner.__globals__.keys()
     ):
         return {}
-    named = ((key, value) for key, value in surroundings(inner) if isinstance(key, str))
+    held = set(map(id, vars(module).values()))  # As in `self.act is gelu`, which must stay true.
+    named = ((k, v) for k, v in surroundings(inner) if isinstance(k, str) and id(v) not in held)
     kinds = types.FunctionType, nn.Module
     return {key: v for key, v in named if isinstance(v, kinds) and not is_pytorchs(v)}
 
@@ -262,18 +235,20 @@ class WithHelpers:
         self.helpers = {
             name: Patched(helpers[name], helpers[name], variants, module) for name in names
         }
-        self._original, self.is_undone = type(module).forward, False
+        self._original, self.is_undone, self.id = type(module).forward, False, id(self)
+        _by_id[self.id] = self
         inner = inspect.unwrap(self._original)
         self._scope, self._names = inner.__globals__, global_names(inner.__code__)
         self._values = list(map(self._scope.get, self._names))
         self.function = _with_globals(self._original, self.helpers)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or self._is_current():
+        is_compiled = torch.compiler.is_dynamo_compiling()
+        if _is_current_under_dynamo(self.id) if is_compiled else self.is_current():
             return self.function(self.module, *args, **kwargs)
-        return own_forward(self.module)(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
 
-    def _is_current(self) -> bool:
+    def is_current(self) -> bool:
         """The copy has globals of its own, so it is stale once a real one is assigned."""
         is_same_code = type(self.module).forward is self._original
         return (
@@ -286,6 +261,13 @@ class WithHelpers:
         return WithHelpers(copy.deepcopy(self.module, memo), self.helpers, self.variants)
 
     __reduce__ = Patched.__reduce__
+
+
+@constant_under_dynamo
+def _is_current_under_dynamo(key: int) -> bool:
+    answer: bool = _by_id[key].is_current()
+    recompile_unless(lambda: key in _by_id and _by_id[key].is_current() == answer, "some globals")
+    return answer
 
 
 def _with_globals(function: Any, values: dict[Any, Any]) -> Any:

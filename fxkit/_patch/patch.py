@@ -26,7 +26,7 @@ from fxkit._patch.forwards import (
     Variants,
     WithHelpers,
     helpers_of,
-    observed_by,
+    in_this_thread,
     own_forward,
 )
 from fxkit._recognize.patterns import Pattern
@@ -199,11 +199,12 @@ def _run_example(
             raise FxkitError(f"Box {box.name} is not patched in, because {why}{fix}")
 
     with Patches() as patches:
+        patches.set_item(vars(in_this_thread), "observer", observe)
         for module, forward in forwards.items():
             patches.set_item(vars(module), "forward", forward)
         # Until a kernel has been compared with its body, the body gives the values.
         unchecked = thread_state(dissolves=None if check else lambda box: not box.effects)
         failing = explaining(FxkitError, "The model fails on the example given to patch")
-        with failing, dry_run(*roots), observed_by(observe), torch.no_grad(), unchecked:
+        with failing, dry_run(*roots), torch.no_grad(), unchecked:
             call()
     return calls

@@ -42,6 +42,7 @@ from fxkit._graph.outline import INPUTS, outline, reachable
 from fxkit._graph.pickling import copy_node
 from fxkit._graph.shared_state import SHARED_STATE
 from fxkit._lowering.calls import fetch_target
+from fxkit._patch.attempts import call_and_keep
 from fxkit._recognize.recognize import Finder, Findings
 from fxkit._recognize.regions import Region
 from fxkit._recognize.replacing import Replacer
@@ -79,7 +80,7 @@ class Variant(NamedTuple):
     function: Callable[..., Any] | None = None
     #: What the graph has built in. With no graph, it holds for all layers that look alike.
     reads: Reads | None = None
-    #: It calls a layer, which may draw random numbers, before its last ``require``.
+    #: It calls a child before its last ``require``, and so must run as one of ``Attempts``.
     requires_late: bool = False
     #: Finds the near misses, each as the name of the box and the difference.
     misses: Callable[[], list[tuple[str, str]]] = list
@@ -103,10 +104,11 @@ def trace_variant(
         if is_plain_call(child) and not list(child.children())
     }
     for _ in range(2):
-        live = children.keys() - inlined
-        leaves = [children[name] for name in live if not isinstance(children[name], _CONTAINERS)]
+        live = {n for n in children.keys() - inlined if not isinstance(children[n], _CONTAINERS)}
         with thread_state(ran=(ran := CodeThatRan())):
-            traced = trace(_without_hooks(target), args, kwargs, leaves=leaves)
+            traced = trace(
+                _without_hooks(target), args, kwargs, leaves=[children[name] for name in live]
+            )
         found = _search(traced, finder, drop)
         spanning = [[m for m in matches if _child_around(m) is None] for matches in found.matches]
         nodes = (node for matches in spanning for match in matches for node in match.region.nodes)
@@ -117,16 +119,24 @@ def trace_variant(
         if inlined == before:
             break
     misses()  # The graph is about to change.
+    early = _before_last_guard(found.module)
+    if any(_would_show_twice(node, found) for node in early) or vars(traced)[SHARED_STATE].cached:
+        return Variant(has_failed=True)
+    is_late = any(node.op == "call_module" for node in early)
     for graph, matches in zip(found.graphs, spanning, strict=True):
         _ChoosingReplacer(graph.steps).replace_all(matches)
-    early = _before_last_guard(found.module)
-    if any(map(_may_change_state, early)) or vars(traced)[SHARED_STATE].cached:
-        return Variant(has_failed=True)
     attributes = (n for g in graph_modules(found.module) for n in g.graph.find_nodes(op="get_attr"))
     has_constants = any(_is_a_constant(node, target) for node in attributes)
-    called = {name for name in live if not isinstance(children[name], _CONTAINERS)}
-    reads = Reads([target], ran, tensors=has_constants, hooks=False, live=called)
-    return Variant(found.module, as_function(found.module, target), reads, bool(early), misses)
+    reads = Reads([target], ran, tensors=has_constants or _has_ties(target), hooks=False, live=live)
+    if reads.has_modules_as_keys:  # The code tells the module from its twin, and from its equals.
+        return Variant(has_failed=True)
+    return Variant(found.module, as_function(found.module, target, is_late), reads, is_late, misses)
+
+
+def _has_ties(target: Any) -> bool:
+    """Whether a parameter has two names. A graph uses only one, which holds while they are tied."""
+    named = target.named_parameters(remove_duplicate=False) if isinstance(target, nn.Module) else ()
+    return max(collections.Counter(id(parameter) for _, parameter in named).values(), default=1) > 1
 
 
 _CONTAINERS = nn.ModuleList, nn.ModuleDict
@@ -197,28 +207,21 @@ def _child_around(match: Match) -> str | None:
 
 
 def _before_last_guard(module: fx.GraphModule) -> list[fx.Node]:
-    """The calls of layers and the writes that may have been made when a guard fails."""
-    found, calls = list[fx.Node](), list[fx.Node]()
+    """The nodes that may have run when a guard fails."""
+    nodes = list[fx.Node]()
     for node in module.graph.nodes:
         inner = [fetch_target(n) for n in node.all_input_nodes if n.op == "get_attr"]
-        paths = [n for path in inner if isinstance(path, Subgraph) for n in path.graph.nodes]
-        for part in *paths, node:
-            if part.target in (runtime.guard, runtime.guard_modes):
-                found = list(calls)
-            elif (
-                part.op == "call_module" or _may_change_state(part) or "dropout" in str(part.target)
-            ):
-                calls.append(part)
-    return found
+        nodes += [n for path in inner if isinstance(path, Subgraph) for n in path.graph.nodes]
+        nodes.append(node)
+    guards = (at for at, n in enumerate(nodes) if n.target in (runtime.guard, runtime.guard_modes))
+    return nodes[: max(guards, default=0)]
 
 
-def _may_change_state(node: fx.Node) -> bool:
-    """Whether running the node a second time could show, other than in random numbers."""
+def _would_show_twice(node: fx.Node, found: Findings) -> bool:
+    """Whether a second attempt at the call, which repeats all but its children, could differ."""
     if node.op == "call_module":
-        has_statistics = any(
-            getattr(m, "track_running_stats", False) for m in fetch_target(node).modules()
-        )
-        return has_statistics or node.meta.get(ARGUMENTS) is not None
+        return node.meta.get(ARGUMENTS) is not None
+    draws = any(node in g.steps and g.steps[node].behaviour.draws for g in found.graphs)
     changing = (
         runtime.augmented,
         runtime.store,
@@ -226,7 +229,10 @@ def _may_change_state(node: fx.Node) -> bool:
         print_text,
         runtime.call_hook,
     )
-    return node.target in changing or writes_in_place(node.target, node.kwargs)
+    is_foreign = isinstance(node.target, Box) and node.target.effects
+    return (
+        draws or is_foreign or node.target in changing or writes_in_place(node.target, node.kwargs)
+    )
 
 
 def _is_a_constant(node: fx.Node, target: Any) -> bool:
@@ -273,7 +279,7 @@ class _ChoosingReplacer(Replacer):
 
 
 def as_function(
-    source: fx.GraphModule, target: Any, observer: Observer | None = None
+    source: fx.GraphModule, target: Any, is_late: bool, observer: Observer | None = None
 ) -> Callable[..., Any]:
     """A graph as a function that first takes the module on which it finds its attributes."""
     graph, copies = fx.Graph(), dict[fx.Node, Any]()
@@ -283,7 +289,7 @@ def as_function(
     def fetch(node: fx.Node) -> Any:
         value, found = fetch_target(node), module
         if isinstance(value, Subgraph):
-            path = as_function(value, target, observer)
+            path = as_function(value, target, is_late, observer)
             return graph.call_function(
                 _named(lambda module: functools.partial(path, module)), (module,)
             )
@@ -308,9 +314,13 @@ def as_function(
             )
             copies[node] = None if is_picked else fetch(node)
         elif node.op == "call_module":
-            copies[node] = graph.call_method("__call__", (fetch(node), *args), kwargs)
+            call: Any = ("call_function", call_and_keep) if is_late else ("call_method", "__call__")
+            copies[node] = graph.create_node(*call, args=(fetch(node), *args), kwargs=kwargs)
         elif node.target is runtime.pick:
-            paths = [as_function(fetch_target(path), target, observer) for path in node.args[1:3]]
+            paths = [
+                as_function(fetch_target(path), target, is_late, observer)
+                for path in node.args[1:3]
+            ]
             copies[node] = graph.call_function(_picker(*paths), (args[0], module, *args[3:]))
         elif node.target is runtime.guard:
             graph.call_function(require, args[:3])

@@ -137,10 +137,8 @@ class Finder:
         owners, autocast = _graphs_to_search(result), autocast_of_nodes(result)
         found = Findings(result, [], [[] for _ in owners], [])
         with _leaving_no_trace(list(self._verdicts)):
-            steps = (Steps(owner, self._behaviours, autocast) for owner in owners)
+            steps = (Steps(owner, self._behaviours, autocast, is_live) for owner in owners)
             found.graphs.extend(map(SearchedGraph, steps, map(_freedom_of, owners)))
-            for graph in found.graphs:
-                graph.steps.layers_own_their_results = is_live
             for pattern, verdicts in self._verdicts.items():
                 search = Search(pattern, self._trials, found.graphs, verdicts, is_wanted)
                 found.searches.append(search)

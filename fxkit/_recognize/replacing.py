@@ -263,6 +263,7 @@ class Replacer:
                 (number,) = self._steps[node].behaviour.numbers
                 where = f"Box {match.pattern.box.name} matches only if {node.target} == {number}"
                 self._guard(self._graph.call_method("item", (node,)), "value", number, where, last)
+                self._guard(node, "requires_grad", False, where, last)
             if not self._steps[node].behaviour.follows_mode:
                 continue
             for path, part in fetch_target(node).named_modules(prefix=str(node.target)):

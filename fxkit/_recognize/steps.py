@@ -34,7 +34,7 @@ from fxkit._graph import runtime
 from fxkit._graph.module import copy_modules
 from fxkit._graph.runtime import augmented
 from fxkit._lowering.bodies import python_body, why_untraceable
-from fxkit._lowering.calls import fetch_target, home_of, operator_call
+from fxkit._lowering.calls import fetch_target, has_noted_value, home_of, operator_call
 from fxkit._operators.metadata import Autocast, autocasting
 from fxkit._recognize.examples import (
     TRIAL_DEVICE,
@@ -90,17 +90,19 @@ class Steps(dict[fx.Node, Step]):
         opaque: The opaque calls, in order.
         drawing: The calls that may draw random numbers, in order.
         added: The nodes that have been added to read the parameters of layers, by qualified name.
+        layers_own_their_results: No layer writes to a tensor that another has returned. ``patch``
+            must assume that anyway, since it calls whichever layers a module has by then.
     """
 
-    #: No layer writes to a tensor that another has returned. ``patch`` must assume that anyway,
-    #: since it calls whichever layers a module has by then.
-    layers_own_their_results = False
-
     def __init__(
-        self, owner: fx.GraphModule, behaviours: Behaviours, autocast: Mapping[fx.Node, Autocast]
+        self,
+        owner: fx.GraphModule,
+        behaviours: Behaviours,
+        autocast: Mapping[fx.Node, Autocast],
+        is_live: bool,
     ) -> None:
         super().__init__()
-        self.owner, self._behaviours = owner, behaviours
+        self.owner, self._behaviours, self.layers_own_their_results = owner, behaviours, is_live
         self.examples: dict[fx.Node, Any] = {}
         self.with_tensors: set[fx.Node] = set()
         self.writers: dict[fx.Node, fx.Node] = {}
@@ -110,8 +112,8 @@ class Steps(dict[fx.Node, Step]):
         segment = 0
         for node in list(owner.graph.nodes):
             self._note_example(node, example_of(node))
-            if node.op == "get_attr" and _holds_a_number(tensor := fetch_target(node)):
-                self[node] = Step([], [], behaviours.of_constant(tensor), segment, ())
+            if node.op == "get_attr" and _holds_a_number(node):
+                self[node] = Step([], [], behaviours.of_constant(fetch_target(node)), segment, ())
             if node.target in (operator.setitem, torch.ops.aten.copy_.default):
                 self.writers[node.all_input_nodes[0]] = node
             if not node.op.startswith("call_") or node.target in _CHECKS:
@@ -205,8 +207,13 @@ class Steps(dict[fx.Node, Step]):
         """Whether nothing else sees the tensor, so that ``y.mul_(2)`` is as good as ``y * 2``."""
         if written not in self or self[written].behaviour.is_view:
             return False
+        # `x.float()` and `x.contiguous()` copy the example, and may return another input itself.
+        only_copies = {"clone", "_to_copy", "_unsafe_view"}.issuperset(
+            self[written].behaviour.names
+        )
+        is_new = not only_copies or "clone" in str(written.target)
         is_single = isinstance(self.examples[written], TensorSpec)
-        return is_single and self.readers(written) == [writer]
+        return is_new and is_single and self.readers(written) == [writer]
 
 
 def only_reads(node: fx.Node) -> bool:
@@ -222,10 +229,15 @@ def is_functional(node: fx.Node) -> bool:
     return not call.operator.box.effects if call else node.target.namespace == "aten"
 
 
-def _holds_a_number(value: object) -> bool:
-    """Whether a value is a real tensor of one float, no parameter, and cheap to read on a CPU."""
+def _holds_a_number(node: fx.Node) -> bool:
+    """Whether an attribute is a real tensor of one float, no parameter, and cheap to read on a CPU.
+
+    A buffer may get another value, and a compiler's graph has no way to guard that.
+    """
+    value, owner = fetch_target(node), node.graph.owning_module
     is_plain = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
-    return is_plain and value.ndim == 0 and value.is_floating_point()  # type: ignore[attr-defined]
+    is_unguarded = has_noted_value(node) and owner and any(value is b for b in owner.buffers())
+    return is_plain and value.ndim == 0 and value.is_floating_point() and not is_unguarded
 
 
 # Run one node's call on blank tensors, to see whether it only computes its result.

@@ -169,6 +169,11 @@ class Reads:
             self._snapshot = new
         return found
 
+    @property
+    def has_modules_as_keys(self) -> bool:
+        """Whether the code has read a dict that tells one module from another."""
+        return any(isinstance(way[-1], nn.Module) for way in self._snapshot.values)
+
     def of_another(self) -> Reads:
         """The same check, to be made on other roots. They pass if they are alike."""
         return copy.copy(self)
