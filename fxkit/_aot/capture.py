@@ -158,9 +158,12 @@ def _shared_state(
     model: object, module: nn.Module, ran: CodeThatRan, ignored: set[tuple[int, Any]]
 ) -> SharedState:
     """The check of what the model has read, with those of the captured graphs among its parts."""
-    inner = (vars(part).get(SHARED_STATE) for part in module.modules())
+    inner = [state for part in module.modules() if (state := vars(part).get(SHARED_STATE))]
     watched = Watched([model], Reads([model], ran, ignored=ignored), "call aot_graphs")
-    return SharedState((watched, *(w for state in inner if state for w in state.watched)))
+    return SharedState(
+        (watched, *(w for state in inner for w in state.watched)),
+        cached=tuple(w for state in inner for w in state.cached if w.training is not False),
+    )
 
 
 def _owner_of(model: object) -> nn.Module | None:

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from fxkit._compat.dispatch import aten, has_gradient_hooks, overlap, storage_id, tree_map_only
 from fxkit._errors import FxkitError, GuardError, explaining
 from fxkit._graph.module import GraphModule
-from fxkit._graph.outline import free_variables, outline
+from fxkit._graph.outline import USERS, free_variables, outline, reachable
 from fxkit._graph.shared_state import SharedState
 from fxkit._late_bound import late_bound
 from fxkit._operators.flatten import CallFlattener
@@ -333,10 +333,7 @@ def _forward_first(
                 copies[node] = graph.node_copy(node, copies.__getitem__)
 
     calls = [node for node in joint.module.graph.nodes if node.op not in ("placeholder", "output")]
-    late = set(joint.tangents)
-    for node in calls:
-        if node in joint.backward or not late.isdisjoint(node.all_input_nodes):
-            late.add(node)
+    late = reachable([*joint.tangents, *filter(joint.backward.__contains__, calls)], USERS)
 
     copy([node for node in calls if node not in late])
     early = set(graph.nodes)

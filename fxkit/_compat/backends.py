@@ -24,10 +24,9 @@ def lookup_backend(name: str) -> Backend | None:
     from torch._dynamo import exc, lookup_backend
 
     try:
-        backend: Backend = lookup_backend(name)
+        return lookup_backend(name)
     except exc.InvalidBackend:
         return None
-    return backend
 
 
 class DynamoNotes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
@@ -57,10 +57,6 @@ def escape(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
-def fill(template: str, values: Sequence[Any]) -> str:
-    return template.format(*values)
-
-
 @stored("print_text")
 @has_effect
 @stays_a_node
@@ -68,7 +64,7 @@ def print_text(template: str, *values: Any, stream: str = "stdout") -> None:
     """Write ``template.format(*values)`` to ``sys.stdout`` or ``sys.stderr``."""
     is_captured = torch.compiler.is_dynamo_compiling() or is_in_dispatch_mode()
     if not is_captured:
-        getattr(sys, stream).write(fill(template, values))
+        getattr(sys, stream).write(template.format(*values))
         return
     kinds = "".join([_kind(value) for value in values])
     tensors = [_as_tensor(value, kind) for value, kind in zip(values, kinds, strict=True)]
@@ -97,7 +93,7 @@ def _print(template: str, tensors: list[Tensor], kinds: str, stream: str) -> Non
         tensor if kind == "t" else tensor.shape[1:] if kind == "s" else tensor.item()
         for tensor, kind in zip(tensors, kinds, strict=False)
     ]
-    getattr(sys, stream).write(fill(template, values))
+    getattr(sys, stream).write(template.format(*values))
 
 
 print_op = define_effect(

@@ -26,7 +26,7 @@ from fxkit._compat.tracing import (
     switch_mode,
 )
 from fxkit._errors import GuardError
-from fxkit._graph.effects import define_effect, fill, has_effect, stays_a_node
+from fxkit._graph.effects import define_effect, has_effect, stays_a_node
 from fxkit._state.functions import rebound
 from fxkit._state.structure import LITERALS, attributes_of, builtin_base, is_structure, items_of
 from fxkit._stored import stored
@@ -246,7 +246,7 @@ def check_assert(condition: Any, message: str, *values: Any, modes: Entered | No
         _check_later(ok, message, True, modes)
     elif not ok:
         leave_all(modes)
-        raise AssertionError(fill(message, values))
+        raise AssertionError(message.format(*values))
 
 
 def subject_of(aspect: str) -> str:

@@ -14,6 +14,7 @@ and a pickle share nothing with the model, and have no check.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ _STALE = (
     "Undo the change, pass the value as an argument, or {} again."
 )
 _CACHED = (
-    "The model fills a cache from {}, which has changed since the first call. The model would go "
+    "The model fills a cache from {}, which has changed since the capture. The model may go "
     "on with the old values, and this graph would not. Name the cache's module in leaves=, or "
     "capture the model again."
 )
@@ -55,7 +56,8 @@ class Watched(NamedTuple):
     is_a_trace: bool = False
 
 
-class CachedWeight(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class CachedWeight:
     """A tensor from which the model's first call fills a cache, as in ``self.fused = w * scale``.
 
     The model goes on with those values, while a graph reads the tensor on every call.
@@ -63,10 +65,11 @@ class CachedWeight(NamedTuple):
 
     name: str
     tensor: Tensor
-    #: The mode in which the model uses the cache, or ``None`` for both.
+    #: The module that holds the cache, and the mode in which it uses it or ``None`` for both.
+    owner: nn.Module | None
     training: bool | None
-    #: Whether the cache's module has a ``train`` of its own, in which the other mode empties it.
-    is_renewed: bool
+    #: The tensor's version when the cache was filled. With ``None`` the next call fills it.
+    filled_at: int | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -83,17 +86,16 @@ class SharedState:
     cached: tuple[CachedWeight, ...] = ()
 
     def __post_init__(self) -> None:
-        #: ``_versions`` has that of each cached weight at the first call that used it, by position.
-        self.key, self._versions = id(self), dict[int, int]()
+        self.key = id(self)
         _by_id[self.key] = self
         self.accept_modes()
 
     def accept_modes(self) -> None:
         """Let the graph's modes stand until the model's change again."""
         self._modes = [module.training for module, _ in self.twins]
-        for index, weight in enumerate(self.cached):
-            if weight.is_renewed and not self._uses_cache(weight):
-                self._versions.pop(index, None)
+        for weight in itertools.filterfalse(self._uses_cache, self.cached):
+            if getattr(type(weight.owner), "train", None) is not nn.Module.train:
+                weight.filled_at = None  # A `train` of its own is where caches are emptied.
 
     def check(self) -> None:
         """Raise ``GuardError`` after a change, and follow the model's ``train()`` or ``eval()``."""
@@ -113,14 +115,15 @@ class SharedState:
         for roots, reads, remedy, is_a_trace in self.watched:
             for change in reads.changes(roots, self._uses) if is_a_trace else reads.changes(roots):
                 return _STALE.format(change.name, remedy)
-        for index, weight in enumerate(self.cached):
-            now = version(weight.tensor)
-            if self._uses_cache(weight) and self._versions.setdefault(index, now) != now:
+        for weight in filter(self._uses_cache, self.cached):
+            if weight.filled_at not in (None, now := version(weight.tensor)):
                 return _CACHED.format(weight.name)
+            weight.filled_at = now
         return ""
 
     def _uses_cache(self, weight: CachedWeight) -> bool:
-        return weight.training in (None, any(twin.training for _, twin in self.twins))
+        modes = [twin.training for module, twin in self.twins if module is weight.owner]
+        return weight.training is None or (not weight.training) not in modes
 
     def _uses(self, member: object) -> bool:
         """False for a member of the model that has been replaced in the graph too, as by ``to``."""

@@ -223,16 +223,8 @@ class Stages:
             return {name: _kernel(call) for name, call in self.called.items() if call.box.kernels}
         if stage == "gradient":
             return {name: self._gradient(call) for name, call in self.called.items()}
-        stages: dict[str, Callable[[], _StageReport]] = {
-            "fx": self._fx,
-            "forward": self._forward,
-            "backward": self._backward,
-            "inductor": self._inductor,
-            "export": self._export,
-            "onnx": self._onnx,
-        }
         try:
-            findings = stages[stage]()
+            findings: _StageReport = getattr(self, f"_{stage}")()
         except Exception as error:  # It becomes the rows' reason.
             return dict.fromkeys(self.called, ("failed", _reason(error)))
         return {name: findings.verdict(name, call) for name, call in self.called.items()}

@@ -103,8 +103,7 @@ def _bound_forward(module: nn.Module) -> Callable[..., Any]:
 def _forward_without_context(kind: Any) -> Callable[..., Any]:
     """The ``forward`` of an ``autograd.Function``, with the parameters of its ``apply``."""
     takes_context = kind.setup_context is torch.autograd.Function.setup_context
-    forward: Callable[..., Any] = kind.forward
-    return types.MethodType(forward, kind) if takes_context else forward
+    return types.MethodType(kind.forward, kind) if takes_context else kind.forward
 
 
 def _named_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Named:

@@ -174,10 +174,6 @@ def build_fragment(
 # This serves both `to_onnx` and a user's own `torch.onnx.export(dynamo=False)`.
 
 
-#: Takes a graph context and a value for each tensor argument, and gives the result's values.
-FlatSymbolic = Callable[..., Any]
-
-
 def call_with_symbolic(box: Box[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a box under ``torch.jit.trace`` so that the exporter puts its symbolic in its place."""
     if not torch.onnx.is_in_onnx_export():
@@ -247,12 +243,15 @@ def _spelled_out(
 
 def apply_symbolic(
     name: str,
-    emit: FlatSymbolic,
+    emit: Callable[..., Any],
     inputs: Sequence[torch.Tensor],
     examples: Sequence[torch.Tensor],
     on_results: Callable[[list[Any]], None] = lambda values: None,
 ) -> tuple[torch.Tensor, ...]:
-    """Trace one call that gives ``examples`` now, and ``emit``'s nodes in the exported graph."""
+    """Trace one call that gives ``examples`` now, and ``emit``'s nodes in the exported graph.
+
+    ``emit`` takes a graph context and a value for each input, and gives the result's values.
+    """
 
     class Symbolic(torch.autograd.Function):
         @staticmethod

@@ -137,8 +137,7 @@ class _OwnGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(*inputs: Any) -> tuple[Any, ...]:
-        call: _EagerCall = inputs[0]
-        return call.forward(inputs[1:])
+        return inputs[0].forward(inputs[1:])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:

@@ -57,7 +57,11 @@ class Promise:
                 continue
             if not isinstance(expected, TensorPattern):
                 pairs.append((expected, operand))
-            elif _kind(expected) == (operand.dtype, operand.device, operand.ndim):
+            elif (expected.dtype, expected.device, len(expected.sizes)) == (
+                operand.dtype,
+                operand.device,
+                operand.ndim,
+            ):
                 pairs += zip(expected.sizes, operand.shape, strict=True)
             else:
                 return None
@@ -113,10 +117,6 @@ class ShapeChecks:
 def _expected(leaf: Leaf, values: dict[Any, Any]) -> Any:
     sizes = tuple(shapes.evaluate(size, values) for size in leaf.sizes)
     return (sizes, leaf.dtype, leaf.device) if leaf.kind == "Tensor" else sizes[0]
-
-
-def _kind(pattern: TensorPattern) -> tuple[Any, ...]:
-    return pattern.dtype, pattern.device, len(pattern.sizes)
 
 
 def _summary(value: Any) -> Any:

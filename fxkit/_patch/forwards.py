@@ -136,7 +136,7 @@ class Patched:
         by_kind = self.variants.known.setdefault(self._key, {})
         shared = by_kind.setdefault((kind, _settings_of(self.target)), [])
         for variant in shared.copy():
-            reads = variant.reads and variant.reads.of_another()
+            reads = copy.copy(variant.reads)
             is_new = not any(variant is old for old, _ in adopted)
             if not reads or (is_new and not reads.changes(roots)):
                 adopted[:0] = [(variant, reads)] * is_new
@@ -144,7 +144,7 @@ class Patched:
         may_trace = not dispatch.is_capturing() and not dispatch.in_functorch()
         if may_trace and sum(map(len, by_kind.values())) < _MOST_VARIANTS:
             shared.append(variant := self.variants.trace(self.target, args, kwargs))
-            adopted.insert(0, (variant, variant.reads and variant.reads.of_another()))
+            adopted.insert(0, (variant, copy.copy(variant.reads)))
             yield variant
 
     def _variants(self) -> list[Variant]:

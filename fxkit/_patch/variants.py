@@ -315,7 +315,7 @@ def as_function(
             copies[node] = None if is_picked else fetch(node)
         elif node.op == "call_module":
             call: Any = ("call_function", call_and_keep) if is_late else ("call_method", "__call__")
-            copies[node] = graph.create_node(*call, args=(fetch(node), *args), kwargs=kwargs)
+            copies[node] = graph.create_node(call[0], call[1], (fetch(node), *args), kwargs)
         elif node.target is runtime.pick:
             paths = [
                 as_function(fetch_target(path), target, is_late, observer)

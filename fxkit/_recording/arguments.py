@@ -23,13 +23,14 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxkit._compat.dispatch import OpOverload
+from fxkit._compat.patching import ABSENT
 from fxkit._compat.tracing import HigherOrderOperator, is_proxyable
 from fxkit._graph import runtime
 from fxkit._graph.runtime import describe
-from fxkit._recording.recorder import GraphRecorder
+from fxkit._recording.recorder import GraphRecorder, leaves_of
 from fxkit._state.changes import PythonState, Tracked
 from fxkit._state.equality import identical
-from fxkit._state.functions import cell_value
+from fxkit._state.functions import cell_value, rebound
 from fxkit._state.structure import LITERALS, attributes_of, is_numpy_item, is_structure, items_of
 from fxkit._state.walk import children, walk
 
@@ -235,14 +236,17 @@ class Arguments:
             if self.holds_traced(value) or self._hides_traced(value)
         }
         # Each run makes its own function object. These keys give equal ones the same name.
-        fixed = [
-            describe(value) if isinstance(value, LITERALS) else id(value)
-            for name, value in values.items()
-            if name not in traced
-        ]
         defaults = function.__defaults__, function.__kwdefaults__
+        held = [value for name, value in values.items() if name not in traced]
+        held += [] if self.holds_traced(defaults) else leaves_of(defaults)
+        fixed = [describe(value) if isinstance(value, LITERALS) else id(value) for value in held]
+        if "<locals>" in function.__qualname__ and function not in self._before:
+            # A loop goes on to rebind the variables that it closes over.
+            now = enumerate(values.values())
+            function = rebound(function, {at: value for at, value in now if value is not ABSENT})
+            cells = dict(zip(cells, function.__closure__ or (), strict=True))
         if not traced and not self.holds_traced(defaults):
-            return self._constant(function, (code, *fixed, describe(defaults)))
+            return self._constant(function, (code, *fixed))
         closure = tuple(CellType() if name in traced else cell for name, cell in cells.items())
         template = FunctionType(code, function.__globals__, None, None, closure)
         node = self._constant(template, (code, *fixed, *traced))

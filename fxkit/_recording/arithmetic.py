@@ -59,9 +59,7 @@ class Arithmetic:
         self._computed: dict[Hashable, fx.Node] = recorder.new_cache()
         #: The nodes whose values a guard has fixed.
         self._fixed: set[fx.Node] = set()
-        #: The nodes that are sizes, and so ints that are not negative.
-        self._sizes: set[fx.Node] = set()
-        #: Further numbers that are ints for every input, or floats for every input.
+        #: The sizes, and the other numbers that are always ints or always floats.
         self._typed: set[fx.Node] = set()
         #: The numbers that come from a leaf which may return a tensor with one value instead.
         self.may_be_tensors: set[fx.Node] = set()
@@ -106,7 +104,7 @@ class Arithmetic:
             facts.own = (known.own & ~DATA) | (SIZES if known.own & DATA else 0)
             if is_shape:
                 facts.rank_from = known.rank_from
-            self._sizes.add(node)
+            self._typed.add(node)
         node = self._computed[key]
         return self.shape(value, node) if is_shape else self.number(value, node)
 
@@ -136,7 +134,7 @@ class Arithmetic:
         subject: Any = source.shape.args[0] if _is_of_tensor(source.shape) else source.shape
         if (key := ("part", subject, repr(source.position))) not in self._computed:
             node = self._computed[key] = self._add(operator.getitem, tuple(source), traced.value)
-            self._sizes.add(node)
+            self._typed.add(node)
             if isinstance(source.position, slice):
                 self._facts[node].rank_from = self._facts[source.shape].rank_from
         return self._computed[key]
@@ -246,14 +244,14 @@ class Arithmetic:
             return True
         if function is operator.pow or (function in (min, max) and len(set(map(type, values))) > 1):
             return False
-        return all(node in self._sizes or node in self._typed for node in nodes)
+        return all(node in self._typed for node in nodes)
 
     def has_fixed_type(self, traced: SizeLike) -> bool:
         """Whether it is an ``int`` for every input, or a ``float`` for every input."""
         if traced.owner is not self or type(traced) is TracedSize:
             return True
         source = self._sources[traced.serial]
-        return isinstance(source, _Part) or source in self._sizes or source in self._typed
+        return isinstance(source, _Part) or source in self._typed
 
     def fix_type(self, traced: SizeLike) -> None:
         """Python has learnt which of the two it is."""
@@ -334,20 +332,17 @@ class Decisions:
         """Guard a truth value that Python acts on. A tensor may change, so it is guarded anew."""
         recorder = self._recorder
         if self._facts[node].depends_on and (is_tensor or not recorder.is_guarded(node, "bool")):
-            if self._is_taken_as_assert(node, outcome):
+            frame = recorder.stack.innermost()
+            with recorder.observers.resumed():  # The message of an assert may compute something.
+                is_assert = (
+                    frame is not None and self._take_assert(node, frame, outcome) is not None
+                )
+            if is_assert:
                 recorder.count_as_guarded(node, "bool")
             else:
-                frame = recorder.stack.innermost()
                 only_checks = frame is not None and bytecode.raises_otherwise(frame, outcome)
                 recorder.guard(node, "bool", outcome, once=not is_tensor, stays=only_checks)
         return outcome
-
-    def _is_taken_as_assert(self, node: fx.Node, outcome: bool) -> bool:
-        frame = self._recorder.stack.innermost()
-        if frame is None:
-            return False
-        with self._recorder.observers.resumed():  # Its message may compute something.
-            return self._take_assert(node, frame, outcome) is not None
 
     def fix_rank(self, tensor: fx.Node) -> None:
         """Python has learnt the rank of a tensor."""
@@ -380,4 +375,4 @@ class Decisions:
 
 
 def _is_of_tensor(shape: fx.Node) -> bool:
-    return shape.target in (getattr, "size")
+    return shape.target == "size" or (shape.target is getattr and shape.args[1:] == ("shape",))

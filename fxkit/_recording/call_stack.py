@@ -9,6 +9,7 @@ import itertools
 import os
 import re
 import sys
+import traceback
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
@@ -102,17 +103,14 @@ class CallStack:
 
     def is_in_override(self) -> bool:
         """Whether an override in the user's tracer is running, and has not called the model."""
-        frames = self._walk(sys._getframe(1)) if self._overrides else ()
-        return any(id(frame.f_code) in self._overrides for frame in frames)
-
-    def _walk(self, frame: FrameType | None) -> Iterator[FrameType]:
-        end = self._levels[-1].caller
-        while end is not None and frame is not end and frame is not None:
-            yield frame
-            frame = frame.f_back
+        end, outwards = self._levels[-1].caller, traceback.walk_stack(sys._getframe(1))
+        inside = itertools.takewhile(lambda entry: entry[0] is not end, outwards)
+        return bool(self._overrides and end) and any(
+            id(f.f_code) in self._overrides for f, _ in inside
+        )
 
     def _inner_frames(self, frame: FrameType | None) -> list[FrameType]:
-        """``is_model_frame`` on each of ``_walk``, written out since every node needs it."""
+        """The model's frames from this one out to the call of the innermost module."""
         end, found = self._levels[-1].caller, []
         while end is not None and frame is not end and frame is not None:
             code = frame.f_code

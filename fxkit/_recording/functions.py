@@ -17,7 +17,7 @@ import math
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -163,12 +163,11 @@ class ModelFunctions:
         self._watched_count = len(functions)
 
 
-def functions_with(codes: Iterable[CodeType]) -> list[FunctionType]:
+def functions_with(codes: list[CodeType]) -> list[FunctionType]:
     """All functions that have one of these code objects.
 
     A frame does not tell its function, so this searches the heap, which takes some 50 ms.
     """
-    codes = list(codes)
     holders = gc.get_referrers(*codes) if codes else []
     return [holder for holder in holders if type(holder) is FunctionType]
 

@@ -8,7 +8,6 @@ import os
 import re
 import threading
 from collections.abc import Callable, Sequence
-from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -61,11 +60,6 @@ def intercept(patches: Patches, owner: Any, name: str, handler: Handler) -> None
         return handler(listener, original, *args, **kwargs)
 
     patches.set(owner, name, call)
-
-
-def is_wrapper(value: object) -> bool:
-    """Whether ``intercept`` made it."""
-    return type(value) is FunctionType and value.__code__.co_filename == __file__
 
 
 def refusing(what: str) -> Handler:

@@ -39,7 +39,6 @@ from fxkit._recording.listener import (
     Listener,
     active,
     intercept,
-    is_wrapper,
     recording,
     refusing,
 )
@@ -48,29 +47,20 @@ from fxkit._recording.recorder import Context
 from fxkit._state.functions import rebound
 from fxkit._state.isolation import DivertedStream
 
-
-class _LatePatches:
-    """Patches that a trace finds it needs on its way."""
-
-    def __init__(self) -> None:
-        self._patches, self._done, self._lock = Patches(), set[Hashable](), threading.RLock()
-
-    def once(self, key: Hashable, install: Callable[[Patches], None]) -> None:
-        with self._lock:
-            if key not in self._done:
-                self._done.add(key)
-                install(self._patches)
-
-    def undo(self) -> None:
-        self._done.clear()
-        self._patches.close()
+#: The patches that a trace finds it needs on its way, and their keys.
+_late, _late_keys, _late_lock = Patches(), set[Hashable](), threading.RLock()
 
 
-_late = _LatePatches()
+def _patch_once(key: Hashable, install: Callable[[Patches], None]) -> None:
+    with _late_lock:
+        if key not in _late_keys:
+            _late_keys.add(key)
+            install(_late)
 
 
 def _install(patches: Patches) -> None:
-    patches.callback(_late.undo)
+    patches.callback(_late.close)
+    patches.callback(_late_keys.clear)
     _patch_modules(patches)
     patch_modes(patches)
     patch_checkpoints(patches)
@@ -159,7 +149,7 @@ def patch_own_call(kind: type[nn.Module]) -> None:
             return listener.call_module(module, args, kwargs)
         return original(module, *args, **kwargs)
 
-    _late.once((id(kind), "__call__"), lambda patches: intercept(patches, kind, "__call__", call))
+    _patch_once((id(kind), "__call__"), lambda patches: intercept(patches, kind, "__call__", call))
 
 
 def patch_attribute_reads(kind: type) -> None:
@@ -172,7 +162,7 @@ def patch_attribute_reads(kind: type) -> None:
         return listener.on_read_attribute(owner, name, value)
 
     name = "__getattribute__"
-    _late.once((kind, name), lambda patches: intercept(patches, kind, name, read))
+    _patch_once((kind, name), lambda patches: intercept(patches, kind, name, read))
 
 
 def patch_member_reads() -> None:
@@ -181,7 +171,7 @@ def patch_member_reads() -> None:
     def read(listener: Listener, original: Any, module: nn.Module, name: str) -> Any:
         return listener.on_read_member(name, original(module, name))
 
-    _late.once("members", lambda patches: intercept(patches, nn.Module, "__getattr__", read))
+    _patch_once("members", lambda patches: intercept(patches, nn.Module, "__getattr__", read))
 
 
 # Functions.
@@ -206,7 +196,7 @@ def _patch_autograd_function(function: autograd.FunctionClass) -> None:
         autograd.intercept_forward(patches, function, forward, setup_context)
 
     if recording():
-        _late.once(function, install)
+        _patch_once(function, install)
 
 
 def _call_script_function(
@@ -265,7 +255,7 @@ def rewrite(function: FunctionType, make: Callable[[CodeType, dict[str, Any]], C
         if function.__code__ is new:  # Else a registry has swapped it since, and holds on to it.
             function.__code__ = old
 
-    _late.once(function, install)
+    _patch_once(function, install)
 
 
 def patch_global(scope: dict[str, Any], name: str, original: Any, *, is_for_all: bool) -> None:
@@ -278,7 +268,7 @@ def patch_global(scope: dict[str, Any], name: str, original: Any, *, is_for_all:
             return listener.call_wrapped(original, args, kwargs)
         return original(*args, **kwargs)
 
-    _late.once((id(scope), name), lambda patches: patches.set_item(scope, name, call))
+    _patch_once((id(scope), name), lambda patches: patches.set_item(scope, name, call))
 
 
 # What is no part of the graph.
@@ -320,11 +310,11 @@ def _patch_imports(patches: Patches) -> None:
             return original(*args)
 
     def unwrap_in_new_modules(known: set[str]) -> None:
+        wrapping_files = __file__, intercept.__code__.co_filename
         for name in sys.modules.keys() - known if len(sys.modules) != len(known) else ():
             scope = getattr(sys.modules.get(name), "__dict__", {})
             for key, value in list(scope.items()):
-                is_ours = type(value) is FunctionType and value.__code__.co_filename == __file__
-                if is_ours or is_wrapper(value):
+                if type(value) is FunctionType and value.__code__.co_filename in wrapping_files:
                     scope[key] = vars(value).get("__wrapped__", value)
 
     patches.callback(unwrap_in_new_modules, set(sys.modules))

@@ -92,10 +92,9 @@ class Placeholders:
         ]
         self.is_decorated = hasattr(function, "__wrapped__")
         self.return_annotation = self._signature.return_annotation
-        self.keywords = list(dict.fromkeys(keywords))
         self._extra = [
             name
-            for name in self.keywords
+            for name in dict.fromkeys(keywords)
             if name not in self._signature.parameters and is_spellable(name)
         ]
         slots += [

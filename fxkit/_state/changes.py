@@ -5,7 +5,7 @@
     state = PythonState(model, args)
     model(*args)
     [place.label for place in state.changed_places()]  # ['Block.history', 'STEP']
-    state.restore()
+    state.restore(state.changed_places())
 
 The values of tensors are no part of it; ``dry_run`` covers both.
 """
@@ -150,9 +150,8 @@ class PythonState:
                     place.saved.clear()
                     yield _described(place, Visit(holder, key, self._visit_of[around.key], [], {}))
 
-    def restore(self, changed: list[Place] | None = None) -> None:
-        """Put back what has changed. ``changed`` saves a second search, if it was just found."""
-        places = self.changed_places() if changed is None else changed
+    def restore(self, places: list[Place]) -> None:
+        """Put back what these changed places held."""
         # An array that has no copy raises, and so does a generator, so those come last.
         for place in sorted(places, key=lambda place: isinstance(place, Array | Position)):
             place.restore()

@@ -278,9 +278,7 @@ class Array(Place):
     A copy is made only by ``keep_copy``, since the array may be a data set that nobody reads.
     """
 
-    def __init__(self, array: Any) -> None:
-        super().__init__(array)
-        self._copy = None
+    _copy: Any = None
 
     def read(self) -> Any:
         numpy, checksum = sys.modules["numpy"], 0

@@ -18,8 +18,8 @@ from __future__ import annotations
 
 import collections
 import contextvars
-import copy
 import functools
+import itertools
 import operator
 import sys
 import types
@@ -62,6 +62,7 @@ _WIRING = ("fxkit._boxes", "fxkit._operators", "fxkit._graph", "torch.distribute
 #: Stands for a function from one of those modules. It may come and go.
 _WIRED = object()
 _SMALL_ARRAY_BYTES = 4096
+_OR_ABSENT = itertools.repeat(ABSENT)
 
 
 class CodeThatRan(dict[types.CodeType, dict[str, Any]]):
@@ -80,8 +81,9 @@ class CodeThatRan(dict[types.CodeType, dict[str, Any]]):
     def note(self, frame: types.FrameType) -> None:
         """Add the code of a frame that has just started."""
         # What Python has generated for a named tuple or for one of fxkit's classes reads nothing.
-        if not frame.f_globals.get("__name__", "").startswith(("namedtuple_", "fxkit.")):
-            self[frame.f_code] = frame.f_globals
+        scope = frame.f_globals
+        if "_tuple_new" not in scope and not str(scope.get("__name__")).startswith("fxkit."):
+            self[frame.f_code] = scope
 
     def call(self, function: Callable[[], Any]) -> Any:
         """Call a function, and add the code that it runs."""
@@ -173,10 +175,6 @@ class Reads:
     def has_modules_as_keys(self) -> bool:
         """Whether the code has read a dict that tells one module from another."""
         return any(isinstance(way[-1], nn.Module) for way in self._snapshot.values)
-
-    def of_another(self) -> Reads:
-        """The same check, to be made on other roots. They pass if they are alike."""
-        return copy.copy(self)
 
     def _differs(self, way: Way, old: _Snapshot, new: _Snapshot) -> bool:
         before, now = old.values.get(way, ABSENT), new.values.get(way, ABSENT)
@@ -275,12 +273,12 @@ class _Snapshot:
 
     def is_intact(self, roots: Sequence[object]) -> bool:
         """The quick test. If it fails, all values may still be equal."""
-        found, sizes = list(roots), []
+        found, sizes = list[Any](roots), []
         try:
             for position, read, keys in self._steps:
                 held = found[position] if read is _itself else read(found[position])
                 sizes.append(len(held))
-                found += held if keys is None else map(held.get, keys)
+                found += held if keys is None else map(held.get, keys, _OR_ABSENT)
         except (AttributeError, LookupError, TypeError):  # Another kind of object is there now.
             return False
         positions, strong, weak = self._same
@@ -394,7 +392,11 @@ class _Snapshot:
         elif kind is contextvars.ContextVar and self._ways[position] not in self.in_libraries:
             self._step(position, lambda variable: [variable.get(None)], None)
         elif kind.__name__ == "ndarray" and value.nbytes <= _SMALL_ARRAY_BYTES:
-            self._step(position, lambda array: [sys.intern(array.tobytes().hex())], None)
+            self._step(
+                position,
+                lambda array: [sys.intern(f"{array.shape}{array.dtype}{array.tobytes().hex()}")],
+                None,
+            )
         elif fixed := dict(fixed_children(value)):
             self._step(position, lambda value: dict(fixed_children(value)), list(fixed))
         if issubclass(kind, nn.Module):

@@ -121,7 +121,7 @@ class _Stitcher(AssertTracer, ExampleTracer):
 
     def edit(self, capture: Capture, graph: fx.Graph) -> None:
         """Cut the graph, while its modes and checkpoints are still notes on its nodes."""
-        read_sizes_directly(capture.editor, graph)
+        read_sizes_directly(graph)
         for guard in graph.find_nodes(op="call_function", target=runtime.guard):
             guard.kwargs = {"fix": _FIX_FOR_PATHS, **guard.kwargs}
 

@@ -74,8 +74,7 @@ def assemble(
     root = tree.build(editor.subgraphs)
     for current in graphs:
         respell_members(editor, root, current)
-    if subgraphs:
-        _name_what_subgraphs_use(editor, graph, graphs[1:])
+    _name_what_subgraphs_use(editor, graph, graphs[1:])
     for current in graphs:
         for node in current.nodes:
             node.meta.pop(HELPER, None)
@@ -86,31 +85,30 @@ def assemble(
 
 
 def _finish(editor: GraphEditor, graph: fx.Graph, has_values: bool) -> None:
-    has_contexts = False
     if has_values:
-        read_sizes_directly(editor, graph)
+        read_sizes_directly(graph)
     for node in drop_unused_helpers(list(graph.nodes)):
         contexts = node.meta.get(CONTEXTS, ())
-        has_contexts = has_contexts or bool(contexts)
         is_unused_effect = node.meta.pop(EFFECT, False) and not node.users
         if is_unused_effect and (node.op != "call_function" or not node.is_impure()):
             with editor.inserting_before(node.next, contexts) as add:
                 add(runtime.keep, node)  # Or dead-code elimination would drop it.
         if node.op == "call_function" and node.target in _AUGMENTED_NAMES:
             _keep_left_operand(node, has_values)
-    if has_contexts:
-        add_context_nodes(editor, graph)
+    add_context_nodes(editor, graph)
     respell_keywords(editor, graph)
 
 
-def read_sizes_directly(editor: GraphEditor, graph: fx.Graph) -> None:
+def read_sizes_directly(graph: fx.Graph) -> None:
     """Write ``x.size(0)`` for ``x.shape[0]``, where nothing needs the whole shape."""
     for shape in drop_unused_helpers(list(graph.nodes)):
         if shape.target is getattr and shape.args[1] == "shape" and HELPER in shape.meta:
             items = list(shape.users)
             if all(item.target is operator.getitem and type(item.args[1]) is int for item in items):
                 for item in items:
-                    size = editor.add_method_call(shape, "size", shape.args[0], item.args[1])
+                    with graph.inserting_before(shape):
+                        size = graph.call_method("size", (shape.args[0], item.args[1]))
+                    size.meta = dict(shape.meta)
                     item.replace_all_uses_with(copy_value_meta(item, size))
                     graph.erase_node(item)
                 graph.erase_node(shape)

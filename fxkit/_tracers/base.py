@@ -127,7 +127,7 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
                 run = stack.enter_context(dry_run(on_fakes=not has_values))
                 capture = self._capture = Capture(self, root, names, run, has_values)
                 stack.enter_context(capture.cleanup)
-                capture.watch_boxes(registry or Registry())
+                capture.watch_boxes(registry)
                 watch_leaf_classes(capture)
                 if capture.has_compiled_parts():
                     stack.enter_context(patches.eager_compilers())
@@ -151,9 +151,9 @@ class BaseTracer(fx.Tracer, metaclass=_TracerType):
     def _select(self, model: nn.Module) -> None:
         """Find the modules that the options select."""
 
-    def _registry(self) -> Registry | None:
+    def _registry(self) -> Registry:
         """The targets that are boxes for this trace alone."""
-        return None
+        return Registry()
 
     def _has_examples(self) -> bool:
         return False

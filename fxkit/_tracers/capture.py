@@ -251,11 +251,11 @@ class TrainingFlags:
         ]
         #: Whether ``train`` changes other Python state too, on which a graph may then depend.
         self.train_does_more = False
-        self._after_train = {train: self._flags_after(train) for train in (True, False)}
+        self._after_train = {train: self._flags_after(train) for train in (None, True, False)}
 
-    def _flags_after(self, train: bool) -> dict[nn.Module, bool]:
-        if not self.with_own_train:
-            return dict.fromkeys(self._names.modules, train)
+    def _flags_after(self, train: bool | None) -> dict[nn.Module, bool]:
+        if train is None or not self.with_own_train:
+            return {} if train is None else dict.fromkeys(self._names.modules, train)
         outer, active.flags = active.flags, dict.fromkeys(self._names.modules)
         try:
             self.call_train(train)
@@ -274,12 +274,10 @@ class TrainingFlags:
 
     def seen_in(self, mode: Mode) -> dict[nn.Module, bool | None]:
         """A fresh value for ``active.flags``."""
-        changed = {} if mode.train is None else self._after_train[mode.train]
-        return dict.fromkeys(self._names.modules) | changed
+        return dict.fromkeys(self._names.modules) | self._after_train[mode.train]
 
     def value(self, mode: Mode, flag: Flag) -> bool:
         """What a flag is when a run in that mode starts."""
         if not isinstance(flag, nn.Module):
             return mode.grad
-        changed = {} if mode.train is None else self._after_train[mode.train]
-        return changed.get(flag, vars(flag)["training"])
+        return self._after_train[mode.train].get(flag, vars(flag)["training"])

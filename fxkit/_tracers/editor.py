@@ -54,13 +54,6 @@ class GraphEditor:
         finally:
             self._tracer.graph = before
 
-    def add_method_call(self, like: fx.Node, method: str, *args: Any) -> fx.Node:
-        """Add a call before ``like``, with the tags, the contexts and the source line of that."""
-        with like.graph.inserting_before(like):
-            added = like.graph.call_method(method, args)
-        added.meta = dict(like.meta)
-        return added
-
     def add_subgraph(self, kind: str, graph: fx.Graph) -> str:
         """The name of a subgraph. Equal ones share it, so that their callers compare equal too.
 

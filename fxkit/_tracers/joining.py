@@ -391,17 +391,12 @@ class ModeFlag(NamedTuple):
         return torch.is_grad_enabled if self.path is None else f"{self.path}.training".lstrip(".")
 
 
-class ModeGraph(NamedTuple):
-    """What came of tracing in one mode."""
-
-    pattern: str
-    outcome: fx.Graph | Exception
-
-
-def merge_modes(editor: GraphEditor, flags: list[ModeFlag], modes: list[ModeGraph]) -> fx.Graph:
-    """The first mode's graph, extended by the others."""
-    graphs = {mode.pattern: mode.outcome for mode in modes if isinstance(mode.outcome, fx.Graph)}
-    errors = [mode.outcome for mode in modes if isinstance(mode.outcome, Exception)]
+def merge_modes(
+    editor: GraphEditor, flags: list[ModeFlag], modes: dict[str, fx.Graph | Exception]
+) -> fx.Graph:
+    """The first mode's graph, extended by the others. ``modes`` has each pattern's outcome."""
+    graphs = {pattern: graph for pattern, graph in modes.items() if isinstance(graph, fx.Graph)}
+    errors = [error for error in modes.values() if isinstance(error, Exception)]
     graph = next(iter(graphs.values()))
     if len(modes) == 1:
         return graph

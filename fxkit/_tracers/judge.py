@@ -48,9 +48,9 @@ def lost_notes(
         except TraceError as error:
             raise lost_state(changes[0].name, f"\n{error}") from error
         refuse_state_that_is_read(traced)
-        for name, tensor, training, _ in vars(traced)[SHARED_STATE].cached if trains else ():
-            if tensor.requires_grad and training in (None, traced.training):
-                raise lost_state(f"a cache of {name}")
+        for weight in vars(traced)[SHARED_STATE].cached if trains else ():
+            if weight.tensor.requires_grad and weight.training in (None, traced.training):
+                raise lost_state(f"a cache of {weight.name}")
         with dry_run(traced, args, kwargs) as run:
             traced(*args, **kwargs)
             repeated = {change.key for change in run.changes()}

@@ -90,16 +90,9 @@ class LeafTracer(BaseTracer):
             return self._is_inlined(callee)
         return any(callee is getattr(item, "body", item) for item in self._inline.functions)
 
-    def _registry(self) -> Registry | None:
-        others = super()._registry()
-        if found := self.search.registry():
-            others = found | others if others else found
-        functions = [
-            function for function in self._leaves.functions if not _is_recorded_anyway(function)
-        ]
-        if not functions:
-            return others
-        return Registry(*functions) | others if others else Registry(*functions)
+    def _registry(self) -> Registry:
+        functions = (f for f in self._leaves.functions if not _is_recorded_anyway(f))
+        return Registry(*functions, self.search.registry(), super()._registry())
 
     def _is_inlined(self, module: nn.Module) -> bool:
         return id(module) in self._inlined or isinstance(module, self._inline.classes)
@@ -355,8 +348,7 @@ class AutowrapTracer(BaseTracer):
 
     def __init__(self, *, wrap: Any = None, **options: Any) -> None:
         super().__init__(**options)
-        self._wrapped = None if wrap is None else Registry.of(wrap)
+        self._wrapped = Registry.of(wrap)
 
-    def _registry(self) -> Registry | None:
-        others = super()._registry()
-        return self._wrapped | others if self._wrapped and others else self._wrapped or others
+    def _registry(self) -> Registry:
+        return self._wrapped | super()._registry()

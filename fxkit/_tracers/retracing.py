@@ -26,7 +26,7 @@ from fxkit._recording.listener import Listener
 from fxkit._tracers.capture import Capture
 
 #: Running these tells the new trace all that it needs.
-_RUN_AGAIN = (runtime.modes_are, runtime.guard_modes)
+_RUN_AGAIN = (runtime.modes_are, runtime.guard_modes, runtime.call_with_keywords)
 #: These would not come out as one node each if they ran again.
 _RECORDED_AGAIN = (
     *(runtime.call_hook, runtime.begin_backward_hooks, runtime.end_backward_hooks),
@@ -141,8 +141,6 @@ class Retracer:
             return setattr(owner, *args[1:])
         if target is runtime.member and isinstance(args[0], torch.nn.Module):
             return getattr(*args)
-        if target is runtime.call_with_keywords:
-            return target(*args)
         if target in _RUN_AGAIN or (target is runtime.choose and type(args[0]) is bool):
             return target(*args)
         return None if target is runtime.keep else NotImplemented

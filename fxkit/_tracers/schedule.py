@@ -23,11 +23,13 @@ import functools
 import itertools
 import operator
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
 
+from fxkit._compat.dispatch import version
 from fxkit._errors import TraceError
 from fxkit._graph.module import ROOT
 from fxkit._graph.shared_state import SHARED_STATE, CachedWeight, SharedState, Watched
@@ -41,8 +43,8 @@ from fxkit._state.walk import walk
 from fxkit._tracers import second_run
 from fxkit._tracers.assembly import Copies
 from fxkit._tracers.auto_leaves import Following
-from fxkit._tracers.capture import GRAD, AskedFlags, Capture, Mode
-from fxkit._tracers.joining import ModeFlag, ModeGraph, merge_examples, merge_modes
+from fxkit._tracers.capture import AskedFlags, Capture, Mode
+from fxkit._tracers.joining import ModeFlag, merge_examples, merge_modes
 from fxkit._tracers.run import MakeRun, Run
 from fxkit._tracers.second_run import DrawWatch, PlaceWatch
 
@@ -105,7 +107,7 @@ class Schedule:
             )
             for flag, line in capture.asked.lines.items()
         ]
-        graphs = [ModeGraph(self._pattern(mode), result) for mode, result in self._outcomes.items()]
+        graphs = {self._pattern(mode): outcome for mode, outcome in self._outcomes.items()}
         return merge_modes(capture.editor, flags, graphs)
 
     # Modes.
@@ -192,16 +194,13 @@ class Schedule:
 
     def _note_cached_weights(self, first: Run, second: Run, changes: list[Change]) -> None:
         """The graph computes a cache anew on each call, which is right until its weights change."""
-        capture, flags = self._capture, self._capture.flags
-        is_training = any(flags.value(first.mode, module) for module in capture.names.modules)
-        has_modes = capture.asked.lines.keys() - {GRAD}
+        capture = self._capture
+        owner = next(
+            (change.place.owner for change in changes if change.place.owner is not None), None
+        )
+        training = capture.flags.value(first.mode, owner) if owner in capture.asked.lines else None
         capture.cached_weights += [
-            CachedWeight(
-                name,
-                tensor,
-                training=is_training if has_modes else None,
-                is_renewed=all(change.place.owner in flags.with_own_train for change in changes),
-            )
+            CachedWeight(name, tensor, owner, training)
             for name in second.cached_from(second_run.cache_attributes(first, second))
             for tensor in walk(operator.attrgetter(name)(capture.names.root))
             if isinstance(tensor, torch.Tensor)
@@ -333,7 +332,10 @@ def shared_state_of(capture: Capture, copies: Copies) -> SharedState:
     if copies.passed:
         reads = Reads(copies.passed, None, copied=is_copied, ignored=ignored)
         watched.append(Watched(copies.passed, reads, _REMEDY, True))
-    pairs, cached = list(twins.items()), capture.cached_weights
+    cached = [
+        replace(weight, filled_at=version(weight.tensor)) for weight in capture.cached_weights
+    ]
+    pairs = list(twins.items())
     for graph in capture.opened:  # One that was traced through has read a model of its own.
         if inner := vars(graph).get(SHARED_STATE):
             inner.check()

@@ -69,11 +69,13 @@ def test_a_changed_weight_is_refused(make, example):
             step(model, eager)
 
 
-def test_weights_may_change_before_the_first_call():
+def test_a_graph_that_is_made_of_another_keeps_the_check():
     model = Cached(lambda m, x: m.weight * 2)
-    traced = fxkit.trace(model, (X,))
+    lowered = fxkit.lower(fxkit.trace(model, (X,)))
+    model(X)
     step(model)
-    assert_close(traced(X), model(X))
+    with pytest.raises(fxkit.GuardError, match="cache from weight"):
+        lowered(X)
 
 
 @pytest.mark.parametrize(

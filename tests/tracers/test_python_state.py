@@ -369,3 +369,37 @@ def test_an_attribute_of_an_input_is_read_on_each_call():
 
     traced = fxkit.trace(lambda x: x * x.scale + x.shift, (scaled(2.0, 1),))
     assert_close(traced(scaled(3.0, 2)), 5 * SMALL)
+
+
+def test_a_closure_keeps_the_values_of_its_turn_in_a_loop():
+    apply, layers = fxkit.wrap(lambda f, x: f(x)), [nn.Linear(2, 2), nn.Linear(2, 2)]
+
+    def model(x):
+        for k in 2, 3:
+            x = apply(lambda t: t * k, x)  # noqa: B023
+            x = apply(lambda t: t + k * x, x)  # noqa: B023
+        for layer in layers:
+            x = apply(lambda t, layer=layer: layer(t), x)
+        return x
+
+    x = torch.randn(2)
+    torch.testing.assert_close(fxkit.trace(model, (x,))(x), model(x))
+
+
+def test_two_shapes_in_one_object_stay_apart():
+    sizes = fxkit.wrap(lambda x, y: types.SimpleNamespace(a=x.shape, b=y.shape))
+
+    def model(x, y):
+        found = sizes(x, y)
+        return x * found.a[0] + found.b[0]
+
+    args = torch.ones(2), torch.ones(5)
+    torch.testing.assert_close(fxkit.trace(model, args)(*args), model(*args))
+
+
+def test_a_key_that_held_none_is_missed():
+    options = {"bias": None}
+    traced = fxkit.trace(lambda x: x * options.get("scale", 1), (torch.ones(2),))
+    options["scale"] = options.pop("bias") or 2
+    with pytest.raises(fxkit.GuardError):
+        traced(torch.ones(2))
