@@ -53,7 +53,6 @@ from fxkit._graph.shared_state import SHARED_STATE, SharedState, Watched
 from fxkit._lowering.calls import call_node_by_node
 from fxkit._operators.metadata import current_autocast
 from fxkit._operators.tree import (
-    SINGLE,
     Flattened,
     Tree,
     UnflattenContext,
@@ -239,11 +238,6 @@ class FunctionalModel:
         self.ran = CodeThatRan()
         #: The addresses of that state, and of the tensors that each step fetches anew.
         self.ignored = {(id(table), name) for table, name, _ in self._slots}
-        #: The structure of the model's result, and the position of the loss among its leaves.
-        self.result: Tree = SINGLE
-        self.loss = 0
-        #: The positions of the buffers that the model has assigned to.
-        self.rebound: list[int] = []
 
     def __call__(self, *tensors: Tensor) -> tuple[Any, ...]:
         old_state, inputs = tensors[: len(self._state)], tensors[len(self._state) :]
@@ -256,6 +250,7 @@ class FunctionalModel:
             with _TracingMode(traced, sys._getframe()):
                 result = self.ran.call(lambda: call_node_by_node(self._model, args, kwargs))
             new_values = self._reassigned(traced)
+            #: The structure of the model's result, and the position of the loss among its leaves.
             self.result, leaves = _flattened(result)
         self.loss = self._find_loss(leaves)
         outputs = [*leaves, *new_values]
@@ -269,7 +264,8 @@ class FunctionalModel:
         held: dict[int, list[Any]] = {}
         for table, name, tensor in self._slots:
             held.setdefault(id(tensor), []).append(table.get(name))
-        self.rebound, new_values = [], []
+        #: The positions of the buffers that the model has assigned to.
+        self.rebound, new_values = list[int](), []
         for index, (name, tensor) in enumerate(self._state.items()):
             old, (new, *under_other_names) = traced[id(tensor)], held[id(tensor)]
             if any(other is not new for other in under_other_names):

@@ -104,10 +104,9 @@ def _after(run_pass: Pass, module: fx.GraphModule) -> fx.GraphModule:
 
 def _copied(module: fx.GraphModule, copies: dict[fx.Node, fx.Node]) -> fx.GraphModule:
     """A copy of a module and its subgraphs, in PyTorch's own class. It fills in ``copies``."""
-    graph, own = fx.Graph(), dict[fx.Node, fx.Node]()
+    graph = fx.Graph()
     for node in module.graph.nodes:
-        own[node] = graph.node_copy(node, own.__getitem__)
-    copies |= own
+        copies[node] = graph.node_copy(node, copies.__getitem__)
     result = fx.GraphModule(module, graph)
     result.meta = dict(module.meta)
     for name, child in list(result.named_children()):

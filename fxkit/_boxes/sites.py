@@ -40,7 +40,7 @@ from fxkit._boxes.targets import Apply
 from fxkit._compat.patching import Patches
 from fxkit._compat.watching import is_decomposition
 from fxkit._operators import built_ins
-from fxkit._state.functions import nested_code, rebound
+from fxkit._state.functions import itself, nested_code, rebound
 from fxkit._state.thread import this_thread
 from fxkit._stored import stored
 
@@ -88,7 +88,7 @@ class Site:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a module that is made meanwhile does not stay intercepted."""
-        return _itself, (self.body if isinstance(self.body, Box) else _call_class_forward,)
+        return itself, (self.body if isinstance(self.body, Box) else _call_class_forward,)
 
     def install(self) -> None:
         """Patch the target. Closing ``patches`` undoes that."""
@@ -130,11 +130,6 @@ class _OwnApply(staticmethod):  # type: ignore[type-arg]
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self.__func__ if owner is self._kind else Apply(owner)
-
-
-@stored("_itself")
-def _itself(value: Any) -> Any:
-    return value
 
 
 @stored("_call_class_forward")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -86,7 +86,9 @@ def outside_checkpoints() -> Iterator[None]:
     engine: Any = torch._C._autograd
     set_aside = []
     try:
-        while (hooks := engine._top_saved_tensors_default_hooks(False)) and _is_checkpoints(hooks):
+        while (hooks := engine._top_saved_tensors_default_hooks(False)) and getattr(
+            hooks[1], "__module__", None
+        ) == checkpoint.__name__:
             set_aside.append(hooks)
             engine._pop_saved_tensors_default_hooks()
         yield
@@ -95,19 +97,9 @@ def outside_checkpoints() -> Iterator[None]:
             engine._push_saved_tensors_default_hooks(*hooks)
 
 
-def _is_checkpoints(hooks: tuple[Any, Any]) -> bool:
-    return getattr(hooks[1], "__module__", None) == checkpoint.__name__
-
-
-def nodes_behind(roots: Iterable[Node], stop_at: Iterable[Node] = ()) -> Iterator[Node]:
-    """These nodes and all that their gradients flow to, each once, short of ``stop_at``."""
-    pending, seen = list(roots), set(stop_at)
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            yield node
-            pending += [following for following, _ in node.next_functions]
+def next_nodes(node: Node) -> list[Node]:
+    """The nodes that a node's gradients flow to."""
+    return [following for following, _ in node.next_functions if following is not None]
 
 
 def saved_by(node: Node) -> Iterator[Tensor]:

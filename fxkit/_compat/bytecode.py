@@ -300,7 +300,7 @@ Singleton = bool | None
 
 _OPERATORS = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP")
 _STATEMENT_ENDS = ("POP_", "STORE_", "JUMP", "RESUME", "RETURN", "RAISE", "FOR_ITER", "END_")
-_MUTATING_METHODS = frozenset(
+MUTATING_METHODS = frozenset(
     {"append", "extend", "insert", "pop", "popitem", "remove", "clear", "update", "setdefault"}
 )
 #: Through how many assignments text is followed.
@@ -391,17 +391,16 @@ def _text_use(code: CodeType, index: int, assignments: int) -> TextUse:
 # A function as a whole.
 
 
-def _is_singleton(step: Instruction) -> bool:
-    return step.name == "LOAD_CONST" and (step.value is None or type(step.value) is bool)
-
-
 @per_code
 def compared_with_singletons(code: CodeType) -> dict[str, set[Singleton]]:
     """For ``mask is None`` and ``flag is True``: ``{"mask": {None}, "flag": {True}}``."""
     listing, found = steps(code), collections.defaultdict[str, set[Singleton]](set)
     for first, second, test in zip(listing, listing[1:], listing[2:], strict=False):
         for variable, constant in (first, second), (second, first):
-            if test.name == "IS_OP" and variable.name == "LOAD_LOCAL" and _is_singleton(constant):
+            names = variable.name, constant.name, test.name
+            if names == ("LOAD_LOCAL", "LOAD_CONST", "IS_OP") and isinstance(
+                constant.value, bool | None
+            ):
                 found[variable.value].add(constant.value)
     return dict(found)
 
@@ -471,7 +470,7 @@ def may_change_its_arguments(code: CodeType) -> bool:
         if step.name != "LOAD_LOCAL" or step.value not in parameters:
             continue
         following = listing[index + 1]
-        if following.name == "LOAD_ATTR" and following.value in _MUTATING_METHODS:
+        if following.name == "LOAD_ATTR" and following.value in MUTATING_METHODS:
             return True
         taker = consumer(listing, index)  # Of the operands of a store, the key lies above it.
         if taker and (listing[taker[0]].name, taker[1]) in _STORES_TO_AN_ITEM:

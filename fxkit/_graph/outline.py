@@ -13,12 +13,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import fx
 
 from fxkit._graph.pickling import copy_node
 
+T = TypeVar("T")
 #: The entries of ``node.meta`` that describe a node's value, and not its call.
 VALUE_KEYS = ("fxkit_sketch", "tensor_meta", "val", "example_value", "type")
 
@@ -83,12 +84,12 @@ def outline(
 
 
 def reachable(
-    nodes: Iterable[fx.Node],
-    neighbours: Callable[[fx.Node], Iterable[fx.Node]],
-    is_inside: Callable[[fx.Node], bool] = lambda node: True,
-) -> set[fx.Node]:
+    nodes: Iterable[T],
+    neighbours: Callable[[T], Iterable[T]],
+    is_inside: Callable[[T], bool] = lambda node: True,
+) -> set[T]:
     """Some nodes and all that ``neighbours`` leads to from them, as far as they lie inside."""
-    found, pending = set[fx.Node](), list(nodes)
+    found, pending = set[T](), list(nodes)
     while pending:
         if (node := pending.pop()) not in found and is_inside(node):
             found.add(node)

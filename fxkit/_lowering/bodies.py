@@ -474,7 +474,7 @@ def _replace_uses(node: fx.Node, result: Any) -> None:
 
 def _attach(owner: fx.GraphModule, value: object) -> str:
     """Make a constant or a subgraph of a body an attribute, outside the ``state_dict``."""
-    name = fresh_name("_dissolved", lambda name: hasattr(owner, name), numbered=True)
+    name = fresh_name("_dissolved", lambda name: hasattr(owner, name))
     if isinstance(value, Tensor):
         owner.register_buffer(name, value, persistent=False)
     elif isinstance(value, nn.Module):

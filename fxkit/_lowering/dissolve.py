@@ -137,13 +137,19 @@ def _check(node: fx.Node, box: Definition, is_program: bool) -> None:
         raise Untraceable(box, reason)
 
 
+def _keeping_backwards(chosen: Chosen) -> Chosen:
+    """The same test, but a box inside another stays if its gradient would change."""
+    return (lambda box: chosen(box) and box.backward is None) if torch.is_grad_enabled() else chosen
+
+
 def _dissolve_program(program: ExportedProgram, chosen: Chosen) -> ExportedProgram:
     failing = explaining(LoweringError, "A box of this program cannot be dissolved", _KEEP_IT)
-    with failing, thread_state(dissolves=chosen):
+    with failing, thread_state(dissolves=_keeping_backwards(chosen)):
         result: ExportedProgram = program.run_decompositions({})
     for node in _nodes(result.graph_module):
         if (box := box_of(node)) and chosen(box):
-            raise Untraceable(box, "it takes no tensor, or the program is in inference mode")
+            reason = "it takes no tensor, its backward would be lost, or this is inference mode"
+            raise Untraceable(box, reason)
     return result
 
 
@@ -214,7 +220,7 @@ def _trace_for_any_input(node: fx.Node, call: OperatorCall, chosen: Chosen) -> f
     body = taking([f"operand_{index}" for index in positions], body)
     examples = example_args(node, call)
     try:
-        with thread_state(dissolves=chosen):
+        with thread_state(dissolves=_keeping_backwards(chosen)):
             if examples is None:
                 return trace(body)
             args = _as_example([examples[index] for index in positions])

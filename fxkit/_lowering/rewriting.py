@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
+from fxkit._compat.bytecode import MUTATING_METHODS
 from fxkit._compat.modules import MEMBERS
 from fxkit._errors import last_line
 from fxkit._graph.module import fresh_name
-from fxkit._graph.outline import VALUE_KEYS, copy_value_meta
+from fxkit._graph.outline import VALUE_KEYS, copy_value_meta, reachable
 from fxkit._graph.runtime import guard, refill, store
 from fxkit._lowering.calls import OPERAND_SKETCHES
 from fxkit._lowering.planner import Lowering
@@ -45,6 +46,9 @@ from fxkit._recording.listener import brief
 
 #: One step of a path: ``getattr`` or ``operator.getitem``, and its key.
 Step = tuple[Any, Any]
+
+#: The targets of the nodes that change a container or an object.
+_CHANGES = (refill, store, operator.setitem, operator.delitem, *MUTATING_METHODS)
 
 
 class _OperatorResults:
@@ -227,6 +231,16 @@ class Rewriter:
                     self._distribute(user, child)
         if node.users:
             self._wholes[node] = copy_value_meta(node, part.as_node(self._graph))
+            if any(
+                n.target in _CHANGES
+                for n in reachable(
+                    [node],
+                    lambda n: (
+                        n.users if n is node or n.target in (operator.getitem, getattr) else ()
+                    ),
+                )
+            ):
+                self._replaced[node] = self._wholes[node]  # Its items are no longer the results.
             node.replace_all_uses_with(self._wholes[node])
         self._graph.erase_node(node)
 
@@ -299,7 +313,7 @@ class Rewriter:
 
     def _attach(self, value: object) -> str:
         """Name something that a body closes over, without adding it to the ``state_dict``."""
-        name = fresh_name("_closed_over", lambda name: hasattr(self._owner, name), numbered=True)
+        name = fresh_name("_closed_over", lambda name: hasattr(self._owner, name))
         self._names[id(value)] = name
         vars(self._owner)[name] = value
         return name

@@ -126,7 +126,9 @@ def _with_used_parts(
             wanted.add(error.where)
             continue
         withholds = any(isinstance(tree, Withheld) for tree in subtrees(call.form))
-        if not withholds or (metadata is not None and metadata.origin == "derived"):
+        ran = metadata.reads.ran if metadata and metadata.reads else None
+        asks_for_a_type = ran and "type" in ran.names(installed=False)  # Which touches nothing.
+        if not withholds or (metadata and metadata.origin == "derived" and not asks_for_a_type):
             return _Attempt(call, flattener, metadata)
         wanted = None
 

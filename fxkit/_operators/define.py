@@ -105,7 +105,7 @@ def define(plan: Plan) -> Operator:
         if plan not in operators:
             operators[plan] = _picklable((_composite if plan.is_composite else _functional)(plan))
         operator: Operator = operators[plan]
-        operator.has_unguarded_callers |= plan.is_default or not dispatch.in_torch_compile()
+        operator.checks_reads |= plan.is_default or not dispatch.in_torch_compile()
         operator.accept_subclasses()
         return operator
 

@@ -119,6 +119,9 @@ def promise(operator: Operator, inferred: Inferred) -> None:
     for index in set(metadata.written) - {*plan.written, *plan.mutated}:
         raise unplanned_write(plan, index)
     promised = operator.shape_checks.add(metadata, inferred.operands)
+    operator.checks_reads |= any(
+        old.reads and old.reads.changes(plan.signature.roots) for old in operator.shape_checks.made
+    )
     salt_caches(operator, inferred.operands.pattern, metadata)
     if dispatch.in_torch_compile() or operator.box.compile:
         is_plain = not (inferred.operands.wrappers or promised.seen.unguarded)

@@ -39,13 +39,12 @@ from fxkit._operators.operator import Operator, Promise
 from fxkit._operators.plan import Output, Plan
 from fxkit._operators.signature import Signature
 from fxkit._operators.traces import Trace, forward_trace
-from fxkit._operators.tree import SINGLE, Constant, Unsupported, flatten_result, number_kind
+from fxkit._operators.tree import SINGLE, Unsupported, flatten_result, number_kind
 from fxkit._state.equality import same_values
 from fxkit._state.structure import tensors_in
 from fxkit._state.thread import this_thread
 
 Runner = Callable[[Sequence[Any]], Any]
-_NO_RESULT = Constant(None)
 _NUMBERS: dict[str | None, Any] = {"SymInt": int, "float": float, "bool": bool}
 
 
@@ -53,8 +52,6 @@ def result_leaves(plan: Plan, result: Any) -> list[Any]:
     """The leaves of a result, which must have the planned structure."""
     if isinstance(result, Tensor) and plan.result == SINGLE and plan.outputs[0].kind == "Tensor":
         return [result]
-    if result is None and plan.result == _NO_RESULT:
-        return []
     box = plan.signature.box
     try:
         tree, leaves = flatten_result(result)
@@ -259,7 +256,7 @@ def _trace_for(operator: Operator, operands: Sequence[Any]) -> Trace | None:
         return None
     for promise, values, _ in operator.shape_checks.covering(operands):
         if not promise.may_trace or (
-            operator.has_unguarded_callers and promise.reads.changes(signature.roots)
+            operator.checks_reads and promise.reads.changes(signature.roots)
         ):
             continue
         if promise.trace is None:

@@ -377,7 +377,8 @@ class _Inference:
             # The body saw a dense tensor in place of one with gaps, where `view` may fail.
             base: TensorPattern = self.pattern[leaf.view.base]
             was_made_dense = base.strides and (self.hints or metadata.origin == "learned")
-            return replace(leaf, view=None) if was_made_dense else leaf
+            may_fail = any("view" in str(s[0]) or "strided" in str(s[0]) for s in leaf.view.steps)
+            return replace(leaf, view=None) if was_made_dense and may_fail else leaf
 
         return metadata.with_leaves(list(map(safe, metadata.leaves, with_gradients.leaves)))
 

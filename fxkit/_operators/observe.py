@@ -28,6 +28,7 @@ from fxkit._compat.monitoring import unmonitored
 from fxkit._compat.patching import Patches
 from fxkit._compat.watching import OperatorWatcher, call_draws, written_tensors
 from fxkit._errors import is_installed, without_warnings
+from fxkit._graph.outline import reachable
 from fxkit._operators.metadata import (
     Autocast,
     Leaf,
@@ -61,7 +62,7 @@ _GENERATOR_STATE = frozenset({"fork_rng", "manual_seed", "set_rng_state", "set_s
 #: library that asks has a path for captures, but the user's own code may not.
 _TELL_FAKES_APART = frozenset(
     "FakeTensor Parameter data_ptr grad grad_fn is_compiling is_exporting is_fake is_leaf "  # noqa: SIM905
-    "record_function retain_grad stream".split()
+    "record_function requires_grad retain_grad stream".split()
 )
 _BUILTINS_IN_DOUBT = frozenset({"breakpoint", "id", "input", "open", "type"})
 
@@ -97,7 +98,8 @@ def observe(
             written = tuple(sorted(watcher.written))
             values = [*results, *(operands[index] for index in written)]
             graph = _AutogradGraph(signature, watcher, sources, inputs)
-            leaves = [leaf_of(value, to_formula, graph.reach(value)) for value in values]
+            # This runs each backward of the user's, and a graph of the body holds what those read.
+            leaves = ran.call(lambda: [leaf_of(v, to_formula, graph.reach(v)) for v in values])
             changes = dry.changes()
             purity, draws = _purity(signature, watcher, dry, changes)
             purity = purity if values else Purity.EFFECTS  # Why else would it be called?
@@ -278,8 +280,8 @@ class _AutogradGraph:
             return frozenset()
         root = get_gradient_edge(value)
         source_nodes = {edge.node for edge in self._sources.values()}
-        edges, should_run = {(root.node, root.output_nr)}, self._is_cheap_to_run
-        for node in autograd.nodes_behind([root.node], stop_at=source_nodes):
+        edges, should_run = set[Any]([(root.node, root.output_nr)]), self._is_cheap_to_run
+        for node in reachable([root.node], autograd.next_nodes, lambda n: n not in source_nodes):
             self._refuse_hidden_parameter(getattr(node, "variable", None))
             should_run |= autograd.is_custom_backward(node)
             self.has_function |= autograd.is_custom_backward(node) and not hasattr(node, "training")

@@ -170,8 +170,9 @@ class Operator:
     #: What the body has read in the latest call, if a backward operator runs it again.
     state_at_call: StateAtCall | None = None
     is_recomputed: bool = False
-    #: It may be called by other code than that of ``torch.compile``, which guards what it reads.
-    has_unguarded_callers: bool = False
+    #: Each call checks what its trace has read. Else that is left to ``torch.compile``, which must
+    #: then be its only caller, and have seen only one state of the settings.
+    checks_reads: bool = False
     #: Traceable Python that returns what the operator returns, unless that involves a residual.
     body: Callable[..., Any] | None = None
     #: Registers its rule for a tensor subclass, and the subclasses for which that has been done.

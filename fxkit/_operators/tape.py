@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fxkit._compat import autograd, dispatch
+from fxkit._graph.outline import reachable
 from fxkit._operators.gradients import Gradients
 from fxkit._state.equality import same_values
 
@@ -97,7 +98,7 @@ class Tape:
         """Move the graph's tensors from one storage to a copy that has the right values."""
         held = {at: kept for at, kept in self._held.items() if _lies_in(kept.alias, storage)}
         pairs = [(old, tensors[position]) for position, (old, _, _) in held.items()]
-        nodes = autograd.nodes_behind(edge.node for edge in self._results if edge)
+        nodes = reachable((edge.node for edge in self._results if edge), autograd.next_nodes)
         saved = dispatch.plain_tensors([t for node in nodes for t in autograd.saved_by(node)])
         saved += map(dispatch.base_of, list(saved))
         readers = {id(tensor): tensor for tensor in saved if _lies_in(tensor, storage)}

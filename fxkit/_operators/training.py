@@ -150,8 +150,8 @@ def plan_gradient(plan: Plan, inferred: Inferred, operands: Sequence[Any]) -> Gr
     if box.backward is not None:
         return _plan_registered(plan, inferred)
     cuts_autograd = not any(leaf.reach for leaf in metadata.leaves)
-    # A body that was not seen on fakes is taped even so, and a gradient on another path shows.
-    if not any(reach_of(plan, metadata)) and metadata.origin == "derived":
+    # An opaque body is taped even so, and a gradient on another path shows.
+    if not any(reach_of(plan, metadata)) and metadata.origin == "derived" and not plan.is_opaque:
         return None
     needs_only_operands = not (plan.written or plan.draws or plan.purity is Purity.EFFECTS)
     if (box.recompute or box.kernels) and needs_only_operands and not cuts_autograd:

@@ -268,7 +268,7 @@ class _ChoosingReplacer(Replacer):
             outline(boxed, inputs, values),
             outline(region.nodes, inputs, region.results),
         ):
-            name = fresh_name("_site", lambda name: hasattr(self._owner, name), numbered=True)
+            name = fresh_name("_site", lambda name: hasattr(self._owner, name))
             vars(self._owner)[name] = subgraph_of(vars(self._owner)[ROOT], path.graph, name)
             paths.append(graph.create_node("get_attr", name))
         holds, self._conditions = graph.call_function(all, (self._conditions,)), []

@@ -136,7 +136,10 @@ class Pattern:
         """The box as a function of a region's inputs, which returns a tuple."""
 
         def function(*inputs: Any) -> tuple[Tensor, ...]:
-            args, kwargs = self.arguments(self._unbound | filled_in(binding, inputs))
+            given = {
+                k: v.of(inputs) if isinstance(v, RegionInput) else v for k, v in binding.items()
+            }
+            args, kwargs = self.arguments(self._unbound | given)
             result = self._tried(*args, **kwargs)
             self.returns_tuple = isinstance(result, tuple | list)
             results = tuple(result) if self.returns_tuple else (result,)
@@ -308,11 +311,6 @@ class Pattern:
 
 class _BadResult(Exception):
     """The body has returned something that no region can."""
-
-
-def filled_in(binding: Binding, inputs: Sequence[Any]) -> dict[str, Any]:
-    """The binding with each ``RegionInput`` replaced by that one of the inputs."""
-    return {name: v.of(inputs) if isinstance(v, RegionInput) else v for name, v in binding.items()}
 
 
 def _kind_of_dtype(dtype: torch.dtype) -> type:

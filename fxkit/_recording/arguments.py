@@ -195,7 +195,8 @@ class Arguments:
             return node
         self.check_constant(value)
         if is_new and type(value).__name__ == "ndarray":
-            return self._constant(value.copy(), (value.dtype, value.shape, value.tobytes()))
+            key = value.dtype, value.shape, value.tobytes()  # Each call may write to its own copy.
+            return recorder.helper("copy", self._constant(value.copy(), key))
         if isinstance(value, MethodType):  # Each look-up of a method gives another object.
             return self._constant(value, (id(value.__self__), id(value.__func__)))
         return self._constant(value)

@@ -36,6 +36,8 @@ class _Part(NamedTuple):
 
     shape: fx.Node
     position: int | slice
+    #: It lies in the tuple itself, which C code reads whole, as in ``torch.Size([2]) + x.shape``.
+    is_stored: bool = False
 
 
 class Arithmetic:
@@ -79,7 +81,7 @@ class Arithmetic:
     def shape(self, value: torch.Size, node: fx.Node) -> TracedSize:
         """A traced shape for a node's value."""
         self._decisions.lengths[node] = len(value)
-        items = [self.number(size, _Part(node, index)) for index, size in enumerate(value)]
+        items = [self.number(size, _Part(node, index, True)) for index, size in enumerate(value)]
         return self._shape(value, items, node, node)
 
     def _shape(self, value: Any, items: Any, source: fx.Node | _Part, whole: fx.Node) -> TracedSize:
@@ -131,9 +133,11 @@ class Arithmetic:
         source = self._sources[traced.serial]
         if not isinstance(source, _Part):
             return source
+        if source.is_stored:
+            self._decisions.fix_length(source.shape)
         subject: Any = source.shape.args[0] if _is_of_tensor(source.shape) else source.shape
         if (key := ("part", subject, repr(source.position))) not in self._computed:
-            node = self._computed[key] = self._add(operator.getitem, tuple(source), traced.value)
+            node = self._computed[key] = self._add(operator.getitem, source[:2], traced.value)
             self._typed.add(node)
             if isinstance(source.position, slice):
                 self._facts[node].rank_from = self._facts[source.shape].rank_from
@@ -183,9 +187,8 @@ class Arithmetic:
             return torch.Size(items) if isinstance(index, slice) else items
         if isinstance(index, slice):
             return self._shape(value, tuple.__getitem__(shape, index), _Part(whole, index), whole)
-        if index >= 0 or self._decisions.knows_length(whole):
-            return tuple.__getitem__(shape, index)
-        return self.number(value, _Part(whole, index))
+        from_the_start = index % len(shape.value) if self._decisions.knows_length(whole) else index
+        return self.number(value, _Part(whole, from_the_start))
 
     # Computing.
 

@@ -36,6 +36,18 @@ from fxkit._recording.facts import (
 
 _TAKES_A_PART = (operator.getitem, "narrow", "index_select")
 _ONLY_LOOKS = (getattr, "size", runtime.guard)
+_TAKE_SIZES = (
+    "arange",
+    "ones",
+    "zeros",
+    "empty",
+    "full",
+    "eye",
+    "view",
+    "reshape",
+    "expand",
+    "getitem",
+)
 _CONVERTS = ("to", "type_as", "float")
 
 
@@ -110,7 +122,17 @@ class Leftovers:
             return True
         if not found.is_tensor:
             return False
-        return self._has_fixed_size or (self._has_compared_order and _is_only_sliced(node))
+        is_a_prefix = _is_only_sliced(node) and not self._computes_with_a_size(found.source)
+        return self._has_fixed_size or (self._has_compared_order and is_a_prefix)
+
+    def _computes_with_a_size(self, table: fx.Node) -> bool:
+        """Whether a longer table may begin otherwise, as it does after ``arange(n) / n``."""
+        return any(
+            "tensor_meta" not in given.meta and self._earlier_facts[given].depends_on & SIZES
+            for node in reachable([table], _inputs_by_value)
+            if "tensor_meta" in node.meta and _name_of(node).removeprefix("new_") not in _TAKE_SIZES
+            for given in node.all_input_nodes
+        )
 
 
 def _is_only_sliced(node: fx.Node) -> bool:
@@ -125,8 +147,12 @@ def _is_only_sliced(node: fx.Node) -> bool:
 
 def _inputs_by_value(node: fx.Node) -> list[fx.Node]:
     """The inputs of a node, but for those that give it only a size, a dtype or a device."""
-    name, inputs = getattr(node.target, "__name__", str(node.target)), node.all_input_nodes
+    name, inputs = _name_of(node), node.all_input_nodes
     only_looks = node.target in _ONLY_LOOKS and "tensor_meta" not in node.meta
     if only_looks or name.startswith("new_") or name.endswith("_like"):
         return inputs[1:]
     return inputs[:1] if name in _CONVERTS else inputs
+
+
+def _name_of(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target))

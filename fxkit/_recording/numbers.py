@@ -164,9 +164,6 @@ class TracedSize(SizeLike, tuple[Any, ...]):
     def __iter__(self) -> Iterator[Any]:
         return iter(self._items())
 
-    def __reversed__(self) -> Iterator[Any]:
-        return iter(self._items()[::-1])
-
     def __getitem__(self, index: Any) -> Any:
         arithmetic = _current()
         return arithmetic.index(self, index) if arithmetic else self.value[index]

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fxkit._compat.patching import ABSENT
+from fxkit._stored import stored
 
 #: Copies share it, so that they compare equal.
 _EMPTY_CELL = types.CellType()
@@ -161,3 +162,9 @@ def names_of_positions(model: Any, count: int) -> list[str]:
         listed = signature_of_function(getattr(model, "forward", model)).parameters.values()
         names += [p.name for p in listed if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return [*names, *(f"args[{index}]" for index in range(len(names), count))][:count]
+
+
+@stored("_itself")
+def itself(value: Any) -> Any:
+    """The identity function."""
+    return value

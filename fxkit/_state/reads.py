@@ -40,6 +40,7 @@ from fxkit._state.functions import (
     ORIGINAL_GLOBALS,
     cell_value,
     global_names,
+    itself,
     mentioned_names,
     surroundings,
 )
@@ -276,7 +277,7 @@ class _Snapshot:
         found, sizes = list[Any](roots), []
         try:
             for position, read, keys in self._steps:
-                held = found[position] if read is _itself else read(found[position])
+                held = found[position] if read is itself else read(found[position])
                 sizes.append(len(held))
                 found += held if keys is None else map(held.get, keys, _OR_ABSENT)
         except (AttributeError, LookupError, TypeError):  # Another kind of object is there now.
@@ -347,7 +348,7 @@ class _Snapshot:
             self._step(position, _surroundings_of, lifted)
             return False
         if id(value) in self._globals:
-            return self._step(position, _itself, list(self._globals[id(value)] & value.keys()))
+            return self._step(position, itself, list(self._globals[id(value)] & value.keys()))
         if _is_namespace(value) and is_user_file(file_of(value)):
             self.in_libraries.update([self._ways[position]] * is_installed(file_of(value)))
             self._step(position, vars, reads.keys_read(value, vars(value)))
@@ -379,16 +380,16 @@ class _Snapshot:
             # A subclass may have a `get` of its own, which makes a new value each time.
             self._step(
                 position,
-                _itself
+                itself
                 if kind.get is dict.get
                 else lambda d: types.MappingProxyType(dict(dict.items(d))),
                 list(value),
             )
             way = self._ways[position]
             if len(value) > 1 and way[-1] != PARAMETERS and way not in self.in_libraries:
-                self._step(position, _itself, None, "the order of its keys")
+                self._step(position, itself, None, "the order of its keys")
         elif issubclass(kind, list | tuple | set | frozenset | collections.deque):
-            self._step(position, _itself, None)
+            self._step(position, itself, None)
         elif kind is contextvars.ContextVar and self._ways[position] not in self.in_libraries:
             self._step(position, lambda variable: [variable.get(None)], None)
         elif kind.__name__ == "ndarray" and value.nbytes <= _SMALL_ARRAY_BYTES:
@@ -474,10 +475,6 @@ def _is_wiring(value: Any) -> bool:
 
 def _is_a_patch(value: Any) -> bool:
     return str(type(value).__module__).startswith("fxkit._patch")
-
-
-def _itself(value: Any) -> Any:
-    return value
 
 
 def _closure_of(function: types.FunctionType) -> dict[str, Any]:

@@ -9,7 +9,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from fxkit._graph import runtime
 from fxkit._graph.runtime import describe
 from fxkit._recording import patches
 from fxkit._recording.arguments import Arguments
+from fxkit._recording.listener import Listener
 from fxkit._recording.recorder import GraphRecorder
 from fxkit._state.functions import mentioned_names
 from fxkit._state.structure import LITERALS, is_structure
@@ -135,16 +135,9 @@ def watch(capture: Capture, kind: type, name: str) -> None:
 class LeafAttributes:
     """One run's reads of those attributes."""
 
-    def __init__(
-        self,
-        capture: Capture,
-        recorder: GraphRecorder,
-        arguments: Arguments,
-        bind: Callable[[Any, fx.Node], Any],
-    ) -> None:
-        """``bind(value, node)`` gives what the model is to see of a value that the node reads."""
-        self._capture, self._recorder, self._arguments = capture, recorder, arguments
-        self._bind = bind
+    def __init__(self, capture: Capture, listener: Listener, arguments: Arguments) -> None:
+        self._capture, self._listener, self._arguments = capture, listener, arguments
+        self._recorder = listener.recorder
 
     def read(self, module: nn.Module, name: str, value: Any) -> Any:
         """What traced code gets for ``module.name``."""
@@ -164,7 +157,11 @@ class LeafAttributes:
         if type(value) not in (int, float, torch.Size):
             structure, stays = describe(value, exact=False), isinstance(value, Tensor)
             recorder.guard(node, "structure", structure, stays=stays, fix=_FIX)
-        return value if value is None or isinstance(value, Tensor) else self._bind(value, node)
+        return (
+            value
+            if value is None or isinstance(value, Tensor)
+            else self._listener.bind_live_value(value, node)
+        )
 
     def _can_be_read(self, value: Any) -> bool:
         if not self._capture.has_values:

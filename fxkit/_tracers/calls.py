@@ -37,7 +37,7 @@ from fxkit._recording.objects import value_of
 from fxkit._recording.observers import SEEDING, name_of, writes_in_place
 from fxkit._recording.recorder import EFFECT, HELPER, GraphRecorder, leaves_of
 from fxkit._state.changes import Tracked
-from fxkit._state.structure import LITERALS, is_structure
+from fxkit._state.structure import LITERALS, is_numpy_item, is_structure
 from fxkit._tracers.attributes import Assignments
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.leaf_state import LeafStateCheck
@@ -129,6 +129,8 @@ class Calls:
             callee = functools.partial(self._draw, callee)
         with self._watching(nodes, operators):
             result = callee(*args, **kwargs)
+        if name in ("tensor", "as_tensor", "asarray") and any(map(is_numpy_item, leaves_of(args))):
+            nodes = nodes[0], {**nodes[1], "dtype": result.dtype}  # The node has Python's numbers.
         node = self._add_node(call, nodes, result)
         if not node.all_input_nodes and isinstance(result, LITERALS):
             node.graph.erase_node(node)  # Such as `torch._assert` on a condition that is guarded.

@@ -225,6 +225,8 @@ class AskedFlags:
     def __init__(self) -> None:
         #: For each, the first line that did.
         self.lines: dict[Flag, str] = {}
+        #: Whether one module has read another's flag, so that a mix of modes may be a third path.
+        self.are_combined = False
 
     def ask_grad(self, recorder: GraphRecorder) -> bool:
         """``torch.is_grad_enabled()``, asked by the model."""
@@ -234,6 +236,7 @@ class AskedFlags:
 
     def ask_training(self, recorder: GraphRecorder, module: nn.Module) -> None:
         """The model reads the flag of one of its modules."""
+        self.are_combined |= recorder.stack.modules()[-1:] != [module]
         if module not in self.lines:
             self.lines[module] = recorder.where()
 

@@ -286,10 +286,12 @@ class ExampleRun(Run):
     # Values that the graph reads anew on each call.
 
     def read_option(self, tensor: Any, name: str) -> Any:
+        """What traced code gets for a dtype or a device that goes nowhere but into calls."""
         with self.recorder.paused():
             return self._options.proxy_for(self.values.node_of(tensor), name, getattr(tensor, name))
 
     def bind_live_value(self, value: Any, node: fx.Node) -> Any:
+        """What traced code gets for a plain value that ``node`` reads anew on each call."""
         self.values.note_value(node, value)
         self.values.facts[node] = Facts(DATA)
         return self._results.bind(value, node)

@@ -392,7 +392,10 @@ class ModeFlag(NamedTuple):
 
 
 def merge_modes(
-    editor: GraphEditor, flags: list[ModeFlag], modes: dict[str, fx.Graph | Exception]
+    editor: GraphEditor,
+    flags: list[ModeFlag],
+    modes: dict[str, fx.Graph | Exception],
+    are_combined: bool,
 ) -> fx.Graph:
     """The first mode's graph, extended by the others. ``modes`` has each pattern's outcome."""
     graphs = {pattern: graph for pattern, graph in modes.items() if isinstance(graph, fx.Graph)}
@@ -404,7 +407,7 @@ def merge_modes(
     groups: dict[Hashable, tuple[fx.Graph, list[str]]] = {}
     for pattern, other in graphs.items():
         groups.setdefault(tuple(exact_keys(list(other.nodes))), (other, []))[1].append(pattern)
-    if len(groups) == 1 and not errors:
+    if len(groups) == 1 and not errors and not (are_combined and len(flags) > 1):
         return graph
     (_, patterns), *rest = groups.values()
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,16 +37,9 @@ _RECORDED_AGAIN = (
 class Retracer:
     """An interpreter of graphs that reports to one run."""
 
-    def __init__(
-        self,
-        capture: Capture,
-        listener: Listener,
-        arguments: Arguments,
-        read_option: Callable[[Any, str], Any],
-    ) -> None:
-        """``read_option(tensor, "dtype")`` gives a dtype or a device that only goes into calls."""
+    def __init__(self, capture: Capture, listener: Listener, arguments: Arguments) -> None:
         self._capture, self._listener, self._arguments = capture, listener, arguments
-        self._recorder, self._read_option = listener.recorder, read_option
+        self._recorder = listener.recorder
 
     def call(self, module: fx.GraphModule, /, *args: Any, **kwargs: Any) -> Any:
         """Stands for ``module.forward``."""
@@ -91,7 +84,7 @@ class Retracer:
             return listener.call_builtin(target, args, kwargs)
         is_option = target is getattr and args[1] in ("dtype", "device") and has_values
         if is_option and all(user.op == "call_method" or user.kwargs for user in node.users):
-            return self._read_option(args[0], args[1])
+            return listener.read_option(args[0], args[1])
         if isinstance(target, Box) or (target is operator.getitem and type(args[0]) is tuple):
             return target(*args, **kwargs)
         record = functools.partial(listener.call_opaque, node.op, target, args, kwargs)

@@ -67,11 +67,9 @@ class Run(abc.ABC):
         self.leaf_state: LeafStateCheck = LeafStateCheck(
             capture, recorder, self.assignments, previous.leaf_state if previous else None
         )
-        self.retracer = Retracer(capture, self, self.arguments, self.read_option)
+        self.retracer = Retracer(capture, self, self.arguments)
         self._hooks = Hooks(capture, self, self.arguments, self.leaf_state)
-        self._leaf_attributes = attributes.LeafAttributes(
-            capture, recorder, self.arguments, self.bind_live_value
-        )
+        self._leaf_attributes = attributes.LeafAttributes(capture, self, self.arguments)
         #: The training flags as this run sees them. A second call goes on with those of the first.
         self.flags: dict[nn.Module, bool | None] = (
             previous.flags if previous and previous.mode == mode else capture.flags.seen_in(mode)
@@ -142,14 +140,6 @@ class Run(abc.ABC):
 
     def result_of(self, value: Any) -> Any:
         """What traced code gets for a value that the tracer's ``create_proxy`` has returned."""
-        return value
-
-    def read_option(self, tensor: Any, name: str) -> Any:
-        """What traced code gets for a dtype or a device that goes nowhere but into calls."""
-        return getattr(tensor, name)
-
-    def bind_live_value(self, value: Any, node: fx.Node) -> Any:
-        """What traced code gets for a plain value that ``node`` reads anew on each call."""
         return value
 
     # What `second_run` asks afterwards.

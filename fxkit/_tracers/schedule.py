@@ -108,7 +108,7 @@ class Schedule:
             for flag, line in capture.asked.lines.items()
         ]
         graphs = {self._pattern(mode): outcome for mode, outcome in self._outcomes.items()}
-        return merge_modes(capture.editor, flags, graphs)
+        return merge_modes(capture.editor, flags, graphs, capture.asked.are_combined)
 
     # Modes.
 

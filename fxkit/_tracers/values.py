@@ -234,7 +234,9 @@ class Tensors:
         if node not in self._facts:
             memory = self._state.setdefault(tensor, Memory(outlives_call=True))
             facts = self._facts[node] = Facts(STATE, memory=memory)
-            facts.has_fixed_shape = isinstance(tensor, nn.Parameter)
+            owner = self._capture.names.tensors.get(id(tensor))  # A leaf may get other weights.
+            is_live = owner is not None and self._capture.is_in_leaf(owner[0])
+            facts.has_fixed_shape = isinstance(tensor, nn.Parameter) and not is_live
             node.meta.update(meta_for(tensor))
         return node
 

@@ -1,0 +1,84 @@
+"""What one example happens to show is guarded, or else stays general."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import fxkit
+
+ONES = torch.ones(2)
+
+
+@pytest.mark.parametrize("data", [[np.sqrt(2.0)], np.float64(1e9 + 1), [np.int32(3)]])
+def test_a_tensor_of_numpy_scalars_has_their_dtype(data):
+    def model(x):
+        return x + 1, torch.tensor(data)
+
+    assert_close(fxkit.trace(model, (ONES,))(ONES), model(ONES), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lambda x: x.new_ones(torch.Size([2]) + x.shape), lambda x: x * x.shape.count(2)],
+)
+def test_a_shape_that_c_code_reads_whole_has_its_length_guarded(model):
+    traced = fxkit.trace(model, (ONES,))
+    assert_close(traced(ONES), model(ONES))
+    with pytest.raises(fxkit.GuardError):
+        traced(torch.ones(2, 2))
+
+
+def test_a_table_that_begins_otherwise_when_it_grows_is_no_cache():
+    class Scaled(nn.Module):
+        longest, table = 0, None
+
+        def forward(self, x):
+            if (n := x.shape[0]) > self.longest:
+                self.longest, self.table = n, torch.arange(n) / n
+            return x + self.table[:n]
+
+    with pytest.raises(fxkit.TraceError):
+        fxkit.trace(Scaled(), (ONES,))
+
+
+def test_a_mix_of_modes_that_the_model_asks_for_is_guarded():
+    class Frozen(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.backbone = nn.Tanh()
+
+        def forward(self, x):
+            return self.backbone(x) * (2 if self.training and not self.backbone.training else 1)
+
+    traced = fxkit.trace(Frozen(), (ONES,))
+    traced.backbone.eval()
+    with pytest.raises(fxkit.GuardError):
+        traced(ONES)
+
+
+def test_each_call_writes_to_a_new_array():
+    def model(x):
+        mask = torch.as_tensor(np.zeros(2))
+        mask[x.argmax()] = 1
+        return mask.clone()
+
+    traced = fxkit.trace(model, (ONES,))
+    for x in torch.eye(2):
+        assert_close(traced(x), model(x))
+
+
+def test_the_shape_of_a_leafs_weight_stays_live():
+    class Mean(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(2, 4, bias=False)
+
+        def forward(self, x):
+            return self.linear(x).sum() / self.linear.weight.shape[0]
+
+    model = Mean()
+    traced = fxkit.trace(model, (ONES,))
+    model.linear.weight = nn.Parameter(torch.ones(2, 2))
+    assert_close(traced(ONES), model(ONES))
