@@ -37,10 +37,10 @@ _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 class Memory:
     """What a tensor shares with its views."""
 
-    __slots__ = ("outlives_call", "written")
+    __slots__ = ("has_views", "outlives_call", "written")
 
     def __init__(self, outlives_call: bool = False) -> None:
-        self.outlives_call = outlives_call
+        self.outlives_call, self.has_views = outlives_call, False
         #: What the values that were written to it depend on.
         self.written = 0
 

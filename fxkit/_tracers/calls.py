@@ -154,7 +154,7 @@ class Calls:
             _share_memory(facts, self._facts[first], args[0], result)
             if result is args[0] and not is_write:
                 self._values.tensors.unchanged[node] = first
-        if not (is_write or isinstance(result, Tensor)):
+        if not is_write and (not isinstance(result, Tensor) or node.args[1:] == ("grad",)):
             self._guard_result(node, name, args, result)
         return node, self._results.bind(result, node, written)
 
@@ -180,10 +180,10 @@ class Calls:
         return result
 
     def _guard_result(self, node: fx.Node, name: str, args: Any, result: Any) -> None:
-        """Guard what Python can tell from a result that is no tensor and no number."""
+        """Guard what Python can tell from a result that is no tensor, or that may be ``None``."""
         guard = functools.partial(self._recorder.guard, node)
-        if result is None and node.target is getattr:
-            guard("presence", False)
+        if node.target is getattr and (result is None or node.args[1] == "grad"):
+            guard("presence", result is not None)
         elif result is None:
             node.meta[EFFECT] = True
         elif type(result) is bool:
@@ -191,12 +191,12 @@ class Calls:
             is_item = name == "item"  # Export cannot branch on it, but can check the tensor.
             tested = node.all_input_nodes[0] if is_item else node
             self._values.decisions.decide(tested, result, is_tensor=is_item)
+        elif name == "tolist" and self._facts[node].depends_on:
+            guard("structure", describe(result, exact=False))
         elif not self._facts[node].depends_on or type(result) in (int, float, torch.Size):
             return
         elif isinstance(result, LITERALS):
             guard("value", result)
-        elif name == "tolist":
-            guard("structure", describe(result, exact=False))
         elif isinstance(result, list | tuple) and _has_variable_length(name, args, result):
             frame = self._recorder.stack.innermost()
             is_expected = frame is not None and bytecode.is_unpacked(frame)
@@ -345,10 +345,10 @@ def _destination(args: Any, kwargs: Any) -> Any:
 
 def _share_memory(facts: Facts, source: Facts, tensor: Tensor, result: Any) -> None:
     """Note that a result is a view. It matters only where a write would change what is known."""
-    if source.memory.outlives_call or not source.own & DATA:
+    if source.memory.outlives_call or source.memory.has_views or not source.own & DATA:
         part = result[0] if isinstance(result, tuple | list) and result else result
         if isinstance(part, Tensor) and storage_id(part) == storage_id(tensor):
-            facts.memory = source.memory
+            facts.memory, source.memory.has_views = source.memory, True
 
 
 def _has_variable_length(name: str, args: Any, result: Any) -> bool:

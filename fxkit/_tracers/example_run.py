@@ -191,7 +191,7 @@ class ExampleRun(Run):
         node_args, kwargs = self._options.with_nodes(caller, node_args, kwargs)
         try:
             return self.result_of(self.capture.tracer.create_proxy(op, target, node_args, kwargs))
-        except (RuntimeError, IndexError) as error:
+        except (RuntimeError, IndexError, ValueError) as error:
             self.recorder.note_failure(error)
             raise
 

@@ -148,7 +148,8 @@ class Reading:
         if self._values.varies(read.tensor):
             self._asked.ask_grad(self._recorder)
             node = self._values.node_of(read.tensor)
-            self._recorder.guard(node, "requires_grad", read.tensor.requires_grad)
+            aspect = "is_leaf" if read.name == "grad_fn" else read.name  # A leaf has no `grad_fn`.
+            self._recorder.guard(node, aspect, getattr(read.tensor, aspect))
         use = bytecode.consuming(read.caller) if read.name == "grad_fn" else None
         if use is not None and use.value in ("register_hook", "register_prehook"):
             raise self._recorder.refuse(

@@ -82,3 +82,44 @@ def test_the_shape_of_a_leafs_weight_stays_live():
     traced = fxkit.trace(model, (ONES,))
     model.linear.weight = nn.Parameter(torch.ones(2, 2))
     assert_close(traced(ONES), model(ONES))
+
+
+def writes_through_two_views(x):
+    cube = torch.zeros(2, 2, 2)
+    cube[x.argmax()][0][0] = x.sum()
+    return x * 2 if cube.sum() > 0 else x
+
+
+def catches_a_value_error(x):
+    try:
+        return nn.functional.batch_norm(x, None, None, training=True)
+    except ValueError:
+        return x
+
+
+def with_a_gradient():
+    x = torch.ones(2, requires_grad=True)
+    x.grad = torch.ones(2)
+    return x
+
+
+@pytest.mark.parametrize(
+    "model, example, other",
+    [
+        (writes_through_two_views, ONES, -ONES),
+        (catches_a_value_error, torch.ones(1, 2), torch.ones(3, 2)),
+        (lambda x: x * (2 if x.grad_fn is None else 3), with_a_gradient(), with_a_gradient() * 1),
+        (lambda x: x * isinstance(x.squeeze().tolist(), list), torch.ones(1), ONES),
+    ],
+)
+def test_another_path_is_not_taken_for_the_examples(model, example, other):
+    with pytest.raises((fxkit.TraceError, fxkit.GuardError)):
+        fxkit.trace(model, (example,))(other)
+
+
+def test_a_gradient_that_was_there_is_guarded():
+    weight = with_a_gradient()
+    traced = fxkit.trace(lambda x: x * (2 if weight.grad is not None else 3), (ONES,))
+    weight.grad = None
+    with pytest.raises(fxkit.GuardError):
+        traced(ONES)
