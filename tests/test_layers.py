@@ -30,7 +30,7 @@ MOST_STATEMENTS = {
     "_graph": 725,
     "_inspect": 725,
     "_late_bound": 25,
-    "_lowering": 1250,
+    "_lowering": 1275,
     "_onnx": 850,
     "_operators": 4025,
     "_patch": 425,

@@ -162,12 +162,13 @@ def test_the_fields_of_stored_classes_are_as_recorded():
         elif hasattr(kind, "_fields"):
             lines.append(f"{name}: {' '.join(kind._fields)}")
     assert_expected_inline(
-        "\n".join(lines),
+        "\n".join(map(str.rstrip, lines)),
         """\
 Apply: kind
 AsSubclass: kind tensor
 AuditReport: rows
 AuditRow: box stage status detail
+Body:
 Changing: result updates
 Collection: kind items attributes index
 Container: kind children where index

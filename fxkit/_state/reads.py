@@ -81,9 +81,9 @@ class CodeThatRan(dict[types.CodeType, dict[str, Any]]):
 
     def note(self, frame: types.FrameType) -> None:
         """Add the code of a frame that has just started."""
-        # What Python has generated for a named tuple or for one of fxkit's classes reads nothing.
-        scope = frame.f_globals
-        if "_tuple_new" not in scope and not str(scope.get("__name__")).startswith("fxkit."):
+        # What Python has generated for a named tuple, or for a dataclass of these, reads nothing.
+        scope, packages = frame.f_globals, ("fxkit.", "torch.")
+        if "_tuple_new" not in scope and not str(scope.get("__name__")).startswith(packages):
             self[frame.f_code] = scope
 
     def call(self, function: Callable[[], Any]) -> Any:

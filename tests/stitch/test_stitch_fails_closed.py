@@ -140,18 +140,21 @@ def test_state_that_the_next_call_reads_back_is_refused_or_guarded():
         stitched(Jumps(lambda x: x.sum().item()), X)(X * 1000)
 
 
-def test_a_table_that_grows_is_computed_as_by_a_first_call():
+def test_a_table_that_grows_is_computed_anew_only_if_its_beginning_stays():
     class Ramp(nn.Module):
-        table = None
+        table, is_relative = None, False
 
         def forward(self, x):
             if self.table is None or len(self.table) < len(x):
-                self.table = torch.arange(len(x))[:, None] / len(x)
+                self.table = torch.arange(len(x))[:, None] / (len(x) if self.is_relative else 8)
             return x + self.table[: len(x)]
 
-    module = stitched(Ramp(), X, dynamic=True)
-    assert_close(module(-X), Ramp()(-X))
-    assert_close(module(X[:2]), Ramp()(X[:2]))
+    module, eager = stitched(Ramp(), X, dynamic=True), Ramp()
+    for x in -X, X[:2]:
+        assert_close(module(x), eager(x))
+    Ramp.is_relative = True
+    with pytest.raises(fxkit.TraceError, match=r"Ramp\.table"):
+        stitched(Ramp(), X, dynamic=True)
 
 
 def in_a_pool(x):
