@@ -14,7 +14,6 @@ import copy
 import functools
 import inspect
 import operator
-import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -33,19 +32,15 @@ from fxkit._errors import TraceError, without_warnings
 from fxkit._operators.built_ins import is_pytorchs
 from fxkit._operators.metadata import autocasting, current_autocast
 from fxkit._patch.attempts import Attempts
-from fxkit._patch.variants import Mismatch, Variant, as_function, trace_variant
+from fxkit._patch.variants import Mismatch, Variant, trace_variant
 from fxkit._recognize.patterns import Pattern
 from fxkit._recognize.recognize import Finder
 from fxkit._state.functions import global_names, rebound, surroundings
 from fxkit._state.reads import Reads
-from fxkit._state.thread import this_thread
+from fxkit._state.thread import this_thread, thread_state
 
 #: How many variants one class or function gets. Other calls run its own code.
 _MOST_VARIANTS = 64
-
-
-#: While ``patch`` runs the example, ``observer`` is told of each call of a box, after its module.
-in_this_thread = threading.local()
 
 
 class Variants:
@@ -94,14 +89,14 @@ class Patched:
             return self._compiled_call(kind, args, kwargs)
         if self.is_undone or this_thread.tracer is not None:
             return self._own(*args, **kwargs)
-        attempts, observer = Attempts(), vars(in_this_thread).get("observer")
+        attempts = Attempts()
         for variant in self._candidates(kind, args, kwargs):
             function = variant.function
             if function is None:
                 break
-            if observer and variant.graph:
-                told = functools.partial(observer, self.module)
-                function = as_function(variant.graph, self.target, variant.requires_late, told)
+            if this_thread.observer:
+                observer = functools.partial(this_thread.observer, module=self.module)
+                function = thread_state(observer=observer)(variant.observed())
             try:
                 if attempts or variant.requires_late:
                     return attempts.make(function, self.target, *args, **kwargs)

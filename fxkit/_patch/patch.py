@@ -26,7 +26,6 @@ from fxkit._patch.forwards import (
     Variants,
     WithHelpers,
     helpers_of,
-    in_this_thread,
     own_forward,
 )
 from fxkit._recognize.patterns import Pattern
@@ -189,22 +188,25 @@ def _run_example(
     calls: Calls = {}
     turns: collections.Counter[Any] = collections.Counter()
 
-    def observe(module: nn.Module, node: object, box: Any, args: Any, kwargs: Any) -> None:
+    def observe(node: object, box: Any, args: Any, kwargs: Any, module: nn.Module) -> None:
         turns[module, node] += 1
         calls[module, (node, turns[module, node])] = box.name
-        is_first = (node, repr([getattr(arg, "shape", arg) for arg in args])) not in turns
-        turns[node, repr([getattr(arg, "shape", arg) for arg in args])] = 1
-        if check and is_first and (why := why_not_the_body(box, args, kwargs, backward=True)):
+        turns[kind := (node, repr([getattr(arg, "shape", arg) for arg in args]))] += 1
+        if (
+            check
+            and turns[kind] == 1
+            and (why := why_not_the_body(box, args, kwargs, backward=True))
+        ):
             fix = _TOLERANCE if "differs" in why else ""
             raise FxkitError(f"Box {box.name} is not patched in, because {why}{fix}")
 
     with Patches() as patches:
-        patches.set_item(vars(in_this_thread), "observer", observe)
         for module, forward in forwards.items():
             patches.set_item(vars(module), "forward", forward)
         # Until a kernel has been compared with its body, the body gives the values.
-        unchecked = thread_state(dissolves=None if check else lambda box: not box.effects)
+        dissolves = None if check else lambda box: not box.effects
         failing = explaining(FxkitError, "The model fails on the example given to patch")
-        with failing, dry_run(*roots), torch.no_grad(), unchecked:
+        observed = thread_state(observer=observe, dissolves=dissolves)
+        with failing, dry_run(*roots), torch.no_grad(), observed:
             call()
     return calls

@@ -50,7 +50,7 @@ from fxkit._recognize.search import Match, Search, SearchedGraph, nearest_miss
 from fxkit._recognize.steps import Steps
 from fxkit._recording.observers import writes_in_place
 from fxkit._state.reads import CodeThatRan, Reads
-from fxkit._state.thread import thread_state
+from fxkit._state.thread import this_thread, thread_state
 from fxkit._tracers.tracer import trace
 
 
@@ -67,17 +67,13 @@ def require_modes(patterns: list[str], *flags: bool) -> None:
     require(runtime.modes_are(patterns, *flags), "bool", True)
 
 
-#: Is shown each call of a box in a graph, with a key for its node, before the call is made.
-Observer = Callable[[object, "Box[..., Any]", tuple[Any, ...], dict[str, Any]], None]
-
-
 class Variant(NamedTuple):
     """A module's ``forward`` or a function, for one kind of call and one state of its settings."""
 
-    #: The graph with its matches replaced, or ``None`` if the code itself is to run.
-    graph: fx.GraphModule | None = None
-    #: That graph as a function of the module, and of the call's arguments.
+    #: The graph as a function of the module and the arguments, or ``None`` if the code is to run.
     function: Callable[..., Any] | None = None
+    #: Gives a function like it, which shows each call of a box to the thread's ``observer``.
+    observed: Any = None
     #: What the graph has built in. With no graph, it holds for all layers that look alike.
     reads: Reads | None = None
     #: It calls a child before its last ``require``, and so must run as one of ``Attempts``.
@@ -130,7 +126,8 @@ def trace_variant(
     reads = Reads([target], ran, tensors=has_constants or _has_ties(target), hooks=False, live=live)
     if reads.has_modules_as_keys:  # The code tells the module from its twin, and from its equals.
         return Variant(has_failed=True)
-    return Variant(found.module, as_function(found.module, target, is_late), reads, is_late, misses)
+    build = functools.cache(functools.partial(_as_function, found.module, target, is_late))
+    return Variant(build(False), functools.partial(build, True), reads, is_late, misses)
 
 
 def _has_ties(target: Any) -> bool:
@@ -278,8 +275,8 @@ class _ChoosingReplacer(Replacer):
         return [graph.call_function(operator.getitem, (site, at)) for at in range(len(values))]
 
 
-def as_function(
-    source: fx.GraphModule, target: Any, is_late: bool, observer: Observer | None = None
+def _as_function(
+    source: fx.GraphModule, target: Any, is_late: bool, is_observed: bool
 ) -> Callable[..., Any]:
     """A graph as a function that first takes the module on which it finds its attributes."""
     graph, copies = fx.Graph(), dict[fx.Node, Any]()
@@ -289,7 +286,7 @@ def as_function(
     def fetch(node: fx.Node) -> Any:
         value, found = fetch_target(node), module
         if isinstance(value, Subgraph):
-            path = as_function(value, target, is_late, observer)
+            path = _as_function(value, target, is_late, is_observed)
             return graph.call_function(
                 _named(lambda module: functools.partial(path, module)), (module,)
             )
@@ -302,7 +299,7 @@ def as_function(
     def observed(node: fx.Node, box: Any) -> Callable[..., Any]:
         return _named(
             lambda *args, **kwargs: (
-                observer and (observer(node, box, args, kwargs) or box(*args, **kwargs))
+                this_thread.observer(node, box, args, kwargs) or box(*args, **kwargs)
             )
         )
 
@@ -318,7 +315,7 @@ def as_function(
             copies[node] = graph.create_node(call[0], call[1], (fetch(node), *args), kwargs)
         elif node.target is runtime.pick:
             paths = [
-                as_function(fetch_target(path), target, is_late, observer)
+                _as_function(fetch_target(path), target, is_late, is_observed)
                 for path in node.args[1:3]
             ]
             copies[node] = graph.call_function(_picker(*paths), (args[0], module, *args[3:]))
@@ -328,7 +325,7 @@ def as_function(
             graph.call_function(require_modes, (args[0], *args[2:]))
         elif node.target is not runtime.keep:
             copies[node] = copy_node(node, graph, args, kwargs)
-            if observer and isinstance(node.target, Box):
+            if is_observed and isinstance(node.target, Box):
                 copies[node].target = observed(node, node.target)
     return GraphModule(nn.Module(), graph, "Variant").forward
 

@@ -26,6 +26,8 @@ class _Thread(threading.local):
     printed: io.StringIO | None = None
     #: Collects the code that is running, for a capture that will guard what it has read.
     ran: dict[Any, Any] | None = None
+    #: While ``patch`` runs its example, it is shown each call of a box, before the call is made.
+    observer: Any = None
 
 
 this_thread = _Thread()
