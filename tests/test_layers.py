@@ -39,7 +39,7 @@ MOST_STATEMENTS = {
     "_state": 1350,
     "_stitch": 250,
     "_stored": 50,
-    "_tracers": 4150,
+    "_tracers": 4175,
 }
 
 

@@ -255,7 +255,9 @@ class FunctionalModel:
         self.loss = self._find_loss(leaves)
         outputs = [*leaves, *new_values]
         return tuple(
-            value if position == self.loss else _without_gradient(value)
+            value.detach()
+            if position != self.loss and getattr(value, "requires_grad", False)
+            else value
             for position, value in enumerate(outputs)
         )
 
@@ -307,10 +309,6 @@ def _flattened(result: Any) -> Flattened:
         raise TraceError(
             f"The model returns {error}. Return tensors, or containers and plain objects of them."
         ) from None
-
-
-def _without_gradient(value: Any) -> Any:
-    return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 
 class _TracingMode(torch.overrides.TorchFunctionMode):

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from fxkit._compat import dynamo, shapes
-from fxkit._compat.bytecode import assigned_attributes, assigned_variables
+from fxkit._compat.bytecode import MUTATING_METHODS, assigned_attributes, assigned_variables
 from fxkit._compat.dispatch import PYTREE_NODES, overrides_torch_function
 from fxkit._compat.dynamo import comptime
 from fxkit._errors import FxkitError, LoweringError, is_user_file, user_line
@@ -257,9 +257,6 @@ def _guard_settings(
 #     return y + box.sum  # Dynamo has read this before the body assigns it.
 
 
-_MUTATORS = frozenset({"add", "append", "clear", "extend", "insert", "pop", "remove", "update"})
-
-
 def _reachable(signature: Signature, ran: CodeThatRan | None = None) -> Iterator[Any]:
     """All that the body can reach, or with ``ran``, all that it can reach from that code."""
 
@@ -322,7 +319,9 @@ def refuse_later_uses(frame: dynamo.Frame, signature: Signature, metadata: Outpu
     assigned = set[str]().union(*map(assigned_attributes, codes), *map(assigned_variables, codes))
     holders = {*reachable, *(id(function.__globals__) for function in functions)}
     holders.update(id(getattr(value, "__dict__", value)) for value in reachable.values())
-    changes_containers = any(_MUTATORS & mentioned_names(f.__code__) for f in functions)
+    changes_containers = any(
+        mentioned_names(f.__code__) & {"add", *MUTATING_METHODS} for f in functions
+    )
 
     def is_changed(holder: Any, key: Any) -> bool:
         if key is None and changes_containers and type(holder) in (list, set):

@@ -48,7 +48,7 @@ class Memory:
 class Facts:
     """What is known of one node's value."""
 
-    __slots__ = ("has_fixed_shape", "memory", "own", "rank_from")
+    __slots__ = ("memory", "own", "rank_from")
 
     def __init__(
         self,
@@ -60,7 +60,6 @@ class Facts:
         self.own, self.memory = own, memory or Memory()
         #: The nodes whose ranks decide this one's, or ``None`` if more than ranks does.
         self.rank_from = rank_from
-        self.has_fixed_shape = own == 0
 
     @property
     def depends_on(self) -> int:

@@ -14,7 +14,7 @@ import torch
 from torch import fx, nn
 
 from fxkit._compat.patching import Patches
-from fxkit._errors import TraceError, user_line
+from fxkit._errors import TraceError
 from fxkit._graph.runtime import with_auto_leaves
 from fxkit._recording.call_stack import Scope
 
@@ -155,15 +155,3 @@ def brief(where: str) -> str:
     """A line of a traceback as ``file.py:12: source``, which keeps generated code readable."""
     found = re.match(r'\s*File "(.*)", line (\d+), in .*\n?(.*)', where)
     return f"{os.path.basename(found[1])}:{found[2]}: {found[3].strip()}" if found else where
-
-
-def explain_failure(error: Exception, advice: str) -> tuple[str, str, str]:
-    """The parts of the refusal for an exception that has come out of the model's call."""
-    if str(error).startswith("Creating a new Tensor subclass"):
-        what = "The model calls a subclass of Tensor on a tensor, which no dispatch mode allows."
-        return what, user_line(error), "Write x.as_subclass(Subclass) in place of Subclass(x)."
-    return (
-        f"The model raised {type(error).__name__} while it was traced: {error}",
-        user_line(error),
-        advice,
-    )

@@ -20,7 +20,7 @@ import io
 import itertools
 import re
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -110,7 +110,16 @@ class Text(io.StringIO):
         return len(text)
 
     def _record(self, text: str, stream: str) -> None:
-        add_print(self._recorder.effect, self._recorder.graph, *self.marks.template(text), stream)
+        """Add a node that prints, or extend the last one, as ``print`` writes a line in pieces."""
+        template, values = self.marks.template(text)
+        options = {} if stream == "stdout" else {"stream": stream}
+        last = next(iter(reversed(self._recorder.graph.nodes)), None)
+        if last is not None and last.target is print_text and last.kwargs == options:
+            before = str(last.args[0])
+            if not before.endswith("\n"):
+                last.args = (before + template, *last.args[1:], *values)
+                return
+        self._recorder.effect(print_text, template, *values, **options)
 
 
 def _place_of(frame: FrameType) -> Hashable:
@@ -182,24 +191,3 @@ class Marks:
             for name, text in frame.f_locals.items()
         ):
             self.unseen.pop(label, None)
-
-
-def add_print(
-    add: Callable[..., object],
-    graph: fx.Graph,
-    template: str,
-    values: Sequence[fx.Node],
-    stream: str,
-) -> None:
-    """Add a node that prints, with ``add(target, *args, **kwargs)``, or extend the last one.
-
-    ``print`` writes a line in pieces, which should be one node.
-    """
-    options = {} if stream == "stdout" else {"stream": stream}
-    last = next(iter(reversed(graph.nodes)), None)
-    if last is not None and last.target is print_text and last.kwargs == options:
-        before = str(last.args[0])
-        if not before.endswith("\n"):
-            last.args = (before + template, *last.args[1:], *values)
-            return
-    add(print_text, template, *values, **options)

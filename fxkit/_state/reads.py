@@ -331,6 +331,8 @@ class _Snapshot:
     def _open(self, position: int, value: Any) -> bool:
         """Add the steps into an object, and say whether its contents stand for it."""
         kind, reads = type(value), self._reads
+        if issubclass(kind, Tensor) and reads._tensors and not reads._copied:
+            self._step(position, vars, [name for name in vars(value) if name in reads._names])
         if (id(value), None) in reads._ignored or issubclass(kind, (Tensor, *LITERALS)):
             return False
         is_shared = reads._copied and not reads._copied(value)

@@ -114,13 +114,10 @@ class ExampleRun(Run):
         if self._has_missed_a_test and self.following and not self.recorder.obstacles.found:
             self.capture.search.follow_less()
 
-    def has_traced_objects(self) -> bool:
-        return self.values.has_stand_ins
-
     def on_failure(self) -> None:
         if self._inputs.passed.give_up_those_read():
             raise StartAgain from None
-        self.capture.search.may_follow_less = self.has_traced_objects()
+        self.capture.search.may_follow_less = self.values.has_stand_ins
 
     def _on_node(self, node: fx.Node) -> None:
         if "stack_trace" not in node.meta and (trace := self.recorder.stack.stack_trace()):

@@ -37,7 +37,7 @@ from fxkit._state.walk import walk
 from fxkit._tracers.auto_leaves import Lessons
 from fxkit._tracers.capture import Capture
 from fxkit._tracers.results import Results, TracedCallee, is_constant
-from fxkit._tracers.values import ExampleValues, alias, copy_of_input
+from fxkit._tracers.values import ExampleValues, copy_of_input
 
 _SHARED = "The example has one object in two places. Give each place a copy, and trace again."
 
@@ -162,19 +162,8 @@ class Inputs:
         self._tensors.append((tensor, copy))
         self._tensor_nodes[id(copy)] = values.tensors.nodes[copy] = node
         values.facts[node] = Facts(DATA, frozenset([node]), Memory(outlives_call=True))
-        for name, value in vars(tensor).items() if type(copy) is Tensor else ():
-            if name[0] != "_" and (type(value) in (int, float) or isinstance(value, Tensor)):
-                vars(copy)[name] = self._tensor_attribute(node, name, value)
+        self._results.bind_attributes(copy, tensor, node)
         return copy
-
-    def _tensor_attribute(self, node: fx.Node, name: str, value: Any) -> Any:
-        """Read it on each call. Export's inputs have no attributes, and get the example's."""
-        default = value
-        if isinstance(value, Tensor):
-            value, default = alias(value), self._recorder.constant(value.detach()).node
-        read = self._results.read_part(getattr, node, name, value)
-        read.args = (*read.args, default)
-        return self._results.bind(value, read)
 
     def _pass_as_it_is(self, value: Any, node: fx.Node) -> Any:
         """Most objects that cannot be copied must be the same one on each call."""
@@ -224,6 +213,8 @@ class Inputs:
 
     def guard_changed(self) -> None:
         """Once the model has changed an argument, it matters which others are the same object."""
+        for _, tensor in self._tensors:
+            self._values.node_of(tensor)  # It replays what was assigned to the tensor.
         copies = [pair for pair in self._copies if id(pair[1].value) in self._arguments.tracked]
         changed = {tracked.node: original for original, tracked in copies if tracked.changes()}
         if not (self._lessons.shares_inputs or self._repeated.isdisjoint(changed.values())):

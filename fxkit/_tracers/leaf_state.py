@@ -279,7 +279,12 @@ class LeafStateCheck:
     def _behind(self, code: Any) -> _Reachable:
         """What a function or a class leads to."""
         if code not in self._behind_code:
-            walk = visits([(None, code)], {}, code=True, into=_is_no_model)
+            walk = visits(
+                [(None, code)],
+                {},
+                code=True,
+                into=lambda v: _has_plain_state(v) and not issubclass(type(v), nn.Module),
+            )
             self._behind_code[code] = _collect(list(walk))
         return self._behind_code[code]
 
@@ -310,10 +315,6 @@ def _has_plain_state(value: Any) -> bool:
     if issubclass(type(value), nn.Module):
         return not is_script_module(value)
     return not (issubclass(type(value), Tensor) or is_pickled(value))
-
-
-def _is_no_model(value: Any) -> bool:
-    return _has_plain_state(value) and not issubclass(type(value), nn.Module)
 
 
 def _message(key: Any) -> str:

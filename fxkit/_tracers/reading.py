@@ -117,7 +117,7 @@ class Reading:
     def _size(self, read: Read) -> Any:
         values, rest = self._values, (*read.args[1:], *read.kwargs.values())
         node, value = values.node_of(read.tensor), read.value()
-        if values.facts[node].has_fixed_shape and not any(map(values.is_traced, leaves_of(rest))):
+        if not values.facts[node].own and not any(map(values.is_traced, leaves_of(rest))):
             return value
         if read.name == "shape":
             return values.arithmetic.of_tensor(node, getattr, ("shape",), value)

@@ -29,7 +29,7 @@ from fxkit._state.changes import Tracked
 from fxkit._state.structure import LITERALS, attributes_of, is_numpy_item, is_structure, items_of
 from fxkit._tracers.auto_leaves import LeafSearch
 from fxkit._tracers.capture import Capture
-from fxkit._tracers.values import ExampleValues
+from fxkit._tracers.values import ExampleValues, alias
 
 
 def is_constant(value: Any) -> bool:
@@ -135,14 +135,34 @@ class Results:
         So the result gets an object of its own. An ``is`` in the model's code still gets the answer
         of eager mode, but PyTorch's layers ask unseen, so for them the result stays the argument.
         """
-        tensors = self._values.tensors
+        tensors, original = self._values.tensors, tensor
         if tensor is not written and tensors.is_known(tensor):
             if self._is_compared_by_identity(tensor):
                 self._recorder.guard(node, "identity", tensors.node_of(tensor))
                 return tensor
             tensor = tensors.alias(tensor)
         tensors.bind(tensor, node)
+        if tensor is not written and vars(original):
+            self.bind_attributes(tensor, original, node)
         return tensor
+
+    def bind_attributes(self, tensor: Tensor, original: Tensor, node: fx.Node) -> None:
+        """Have the graph read a tensor's Python attributes, as in ``x.scale``, on each call.
+
+        Export's tensors have no attributes, and get the example's.
+        """
+        vars(tensor).update(found := dict(vars(original)) if type(tensor) is Tensor else {})
+        for name, value in found.items():
+            if name[0] != "_" and issubclass(type(value), (Tensor, *LITERALS)):
+                default: Any = value
+                if isinstance(value, Tensor):
+                    value, default = alias(value), self._recorder.constant(value.detach()).node
+                read = self.read_part(getattr, node, name, value)
+                read.args = (*read.args, default)
+                if default is value and type(value) not in (int, float):
+                    self._recorder.guard(read, "value", value)
+                vars(tensor)[name] = self.bind(value, read)
+        self._values.tensors.attributes[tensor] = dict(vars(tensor))
 
     def _is_compared_by_identity(self, tensor: Tensor) -> bool:
         return any(

@@ -20,11 +20,11 @@ from torch import fx, nn
 from fxkit._boxes.targets import box_of
 from fxkit._compat.monitoring import CallMonitor
 from fxkit._compat.patching import UNKNOWN
-from fxkit._errors import FxkitError, TraceError
+from fxkit._errors import FxkitError, TraceError, user_line
 from fxkit._recording import functions
 from fxkit._recording.arguments import Arguments, Values
 from fxkit._recording.call_stack import CallStack, Scope, scope_of
-from fxkit._recording.listener import Obstacles, StartAgain, active, explain_failure
+from fxkit._recording.listener import Obstacles, StartAgain, active
 from fxkit._recording.observers import Observers
 from fxkit._recording.recorder import HELPER, GraphRecorder
 from fxkit._recording.text import Text
@@ -123,10 +123,6 @@ class Run(abc.ABC):
     def on_function_start(self, frame: FrameType) -> None:  # noqa: B027
         """One of the model's functions starts. The run is not paused."""
 
-    def has_traced_objects(self) -> bool:
-        """Whether the model was given a ``TracedObject`` that ``following`` could have left out."""
-        return False
-
     def on_failure(self) -> None:  # noqa: B027
         """The model has raised. Start again if the run's own stand-ins may be the cause."""
 
@@ -188,8 +184,15 @@ class Run(abc.ABC):
             raise self.recorder.failure()
 
     def _refusal_for(self, error: Exception) -> TraceError:
-        what, where, fix = explain_failure(error, self.advice)
-        return self.recorder.obstacles.refusal(what, where, fix, self._scopes_of(error))
+        what = f"The model raised {type(error).__name__} while it was traced: {error}"
+        parts = what, user_line(error), self.advice
+        if str(error).startswith("Creating a new Tensor subclass"):
+            parts = (
+                "The model calls a subclass of Tensor on a tensor, which no dispatch mode allows.",
+                user_line(error),
+                "Write x.as_subclass(Subclass) in place of Subclass(x).",
+            )
+        return self.recorder.obstacles.refusal(*parts, self._scopes_of(error))
 
     def _scopes_of(self, error: Exception, module: nn.Module | None = None) -> list[Scope]:
         """The calls in which an exception was raised that has just left ``module``, or the model.

@@ -44,6 +44,7 @@ from fxkit._tracers import second_run
 from fxkit._tracers.assembly import Copies
 from fxkit._tracers.auto_leaves import Following
 from fxkit._tracers.capture import AskedFlags, Capture, Mode
+from fxkit._tracers.example_run import ExampleRun
 from fxkit._tracers.joining import ModeFlag, merge_examples, merge_modes
 from fxkit._tracers.run import MakeRun, Run
 from fxkit._tracers.second_run import DrawWatch, PlaceWatch
@@ -145,7 +146,7 @@ class Schedule:
                 self._check_second_call(make_run, first, changes)
             elif first.may_part_next_time():
                 runs.append(_executed(make_run(mode, None)))
-        if first.has_traced_objects():
+        if isinstance(first, ExampleRun) and first.values.has_stand_ins:
             _check_traced_objects(make_run, first)
         if has_drawn:
             self._check_draws(make_run, mode)

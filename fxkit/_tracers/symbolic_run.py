@@ -188,15 +188,15 @@ class SymbolicRun(Run):
                 recorder.guard_distinct(sorted([node, other.node]))
             return
         fix = f"The model tests whether this value is {other!r}. {NEEDS_EXAMPLE}"
-        stays = not self.capture.search.may_give_none(self._callee_of(node.op, node.target))
+        module = (
+            self.capture.names.module_at(str(node.target)) if node.op == "call_module" else None
+        )
+        stays = not self.capture.search.may_give_none(node.target if module is None else module)
         if other is None and not is_optional:
             recorder.guard(node, "presence", True, stays=stays, fix=fix)
         elif other is not None and (isinstance(other, LITERALS) or node.target is runtime.choose):
             same = recorder.helper(operator.is_, node, self.capture.tracer.create_arg(other))
             recorder.guard(same, "bool", False, stays=node.op == "placeholder", fix=fix)
-
-    def _callee_of(self, op: str, target: Any) -> Any:
-        return self.capture.names.module_at(target) if op == "call_module" else target
 
     # Calls that become nodes.
 

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fxkit._compat.bytecode import assigned_attributes
 from fxkit._compat.dispatch import base_of, storage_id
 from fxkit._compat.tracing import is_functorch_wrapper, is_view
+from fxkit._graph import runtime
 from fxkit._recording.arithmetic import Arithmetic, Decisions
 from fxkit._recording.call_stack import Scope, value_of
 from fxkit._recording.facts import DATA, STATE, Facts, FactsByNode, Memory, meta_for
@@ -61,6 +63,7 @@ class ExampleValues:
         self._recorder = recorder
         #: Those of the ``TracedObject``s that the model has been given.
         self.sources: list[Source] = []
+        #: Whether one of them stands for a value that the run could have passed as it is.
         self.has_stand_ins = False
 
     def traced_object(self, value: Any, node: fx.Node, on_read: Callable[[], object]) -> Any:
@@ -166,6 +169,8 @@ class Tensors:
         self._capture, self._recorder, self._facts = capture, recorder, facts
         self._leftovers, self._previous, self._stored_before = leftovers, previous, stored_before
         self.nodes = WeakIdKeyDictionary()
+        #: The Python attributes that a node's tensor has at this point of the graph.
+        self.attributes = WeakIdKeyDictionary()
         #: Those made from constants alone where no function is recorded, as by ``from_numpy``.
         self.constants = WeakIdKeyDictionary()
         #: Those made inside a leaf or a box.
@@ -209,7 +214,18 @@ class Tensors:
     def node_of(self, tensor: Tensor) -> fx.Node:
         """Its node, which is made now if there is none."""
         node: fx.Node | None = self.nodes.get(tensor)
+        if node is not None and type(tensor) is Tensor and vars(tensor):
+            self._store_attributes(tensor)
         return self._find(tensor) if node is None else node
+
+    def _store_attributes(self, tensor: Tensor) -> None:
+        """Replay what traced code has assigned to a tensor of this run, as in ``y.scale = s``."""
+        known, recorder = self.attributes.setdefault(tensor, {}), self._recorder
+        for name, value in list(vars(tensor).items()) if tensor not in self._state else ():
+            is_new = name[0] != "_" and (name not in known or known[name] is not value)
+            if is_new and any(name in assigned_attributes(c) for c in self._capture.functions.ran):
+                known[name] = value
+                recorder.effect(runtime.store, self.nodes[tensor], name, recorder.convert(value))
 
     def _find(self, tensor: Tensor) -> fx.Node:
         names, previous = self._capture.names, self._previous
@@ -233,10 +249,7 @@ class Tensors:
         node = self._recorder.attribute(target)
         if node not in self._facts:
             memory = self._state.setdefault(tensor, Memory(outlives_call=True))
-            facts = self._facts[node] = Facts(STATE, memory=memory)
-            owner = self._capture.names.tensors.get(id(tensor))  # A leaf may get other weights.
-            is_live = owner is not None and self._capture.is_in_leaf(owner[0])
-            facts.has_fixed_shape = isinstance(tensor, nn.Parameter) and not is_live
+            self._facts[node] = Facts(STATE, memory=memory)
             node.meta.update(meta_for(tensor))
         return node
 

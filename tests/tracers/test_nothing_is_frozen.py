@@ -123,3 +123,56 @@ def test_a_gradient_that_was_there_is_guarded():
     weight.grad = None
     with pytest.raises(fxkit.GuardError):
         traced(ONES)
+
+
+def with_attributes(tensor, **attributes):
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def test_a_flag_on_an_input_is_guarded():
+    traced = fxkit.trace(lambda x: x * 2 if x.on else x, (with_attributes(torch.ones(2), on=True),))
+    assert_close(traced(with_attributes(torch.ones(3), on=True)), torch.full((3,), 2.0))
+    with pytest.raises(fxkit.GuardError, match="was True and is now False"):
+        traced(with_attributes(torch.ones(2), on=False))
+
+
+def test_attributes_of_tensors_pass_into_and_out_of_a_box():
+    tag = fxkit.wrap(lambda x: with_attributes(x * getattr(x, "gain", 1), rows=len(x)))
+
+    def model(x):
+        x.total = x.sum()
+        hidden = x + 1
+        hidden.gain, hidden.count = x.max(), x.shape[0]
+        hidden = hidden.float()
+        x = x * hidden.count * hidden.gain
+        result = tag(hidden)
+        result = x + result * result.rows
+        result.kind = "scaled"
+        return result
+
+    traced, ours, theirs = (
+        fxkit.trace(model, (torch.ones(2),)),
+        torch.arange(4.0),
+        torch.arange(4.0),
+    )
+    assert_close(result := traced(ours), model(theirs))
+    assert result.kind == "scaled" and ours.total == theirs.total
+
+
+def test_a_weight_may_be_resized_and_its_attributes_are_guarded():
+    class Mean(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = with_attributes(nn.Parameter(torch.ones(2)), gain=2.0)
+
+        def forward(self, x):
+            return x * self.weight.gain * self.weight.sum() / self.weight.shape[0]
+
+    model, x = Mean(), torch.ones(3)
+    traced = fxkit.trace(model, (x,))
+    model.weight.data = torch.arange(5.0)
+    assert_close(traced(x), model(x))
+    model.weight.gain = 3.0
+    with pytest.raises(fxkit.GuardError, match=r"weight\.gain"):
+        traced(x)
