@@ -112,7 +112,8 @@ class Patched:
         return self.target(*args, **kwargs)
 
     def _compiled_call(self, kind: Any, args: Any, kwargs: Any) -> Any:
-        index = _index_under_dynamo(self.id, kind)
+        # After a graph break in the variant, Dynamo leaves this frame to Python.
+        index = _index_under_dynamo(self.id, kind) if torch.compiler.is_dynamo_compiling() else -1
         if index >= 0:
             variant: Any = self.adopted[kind][index][0]
             try:

@@ -59,6 +59,20 @@ def test_a_child_runs_once_when_a_later_branch_goes_the_other_way(make, is_compi
     assert len(calls) == 4
 
 
+def test_a_graph_break_in_a_child_is_no_error():
+    class Breaks(Counts):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return super().forward(x)
+
+    model = BranchesLate(Breaks())
+    eager = copy.deepcopy(model)
+    assert fxkit.patch(model, swiglu, (X,)).counts == {"unpatched::swiglu": 1}
+    run = torch.compile(model, backend="eager")
+    for x in X, LONGER, X, LONGER:
+        assert_close(run(x), eager(x))
+
+
 def test_a_module_that_draws_before_a_branch_is_left_alone():
     class Noisy(nn.Module):
         def forward(self, x):
