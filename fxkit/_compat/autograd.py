@@ -86,15 +86,17 @@ def outside_checkpoints() -> Iterator[None]:
     engine: Any = torch._C._autograd
     set_aside = []
     try:
-        while (hooks := engine._top_saved_tensors_default_hooks(False)) and getattr(
-            hooks[1], "__module__", None
-        ) == checkpoint.__name__:
+        while (hooks := engine._top_saved_tensors_default_hooks(False)) and _is_checkpoints(hooks):
             set_aside.append(hooks)
             engine._pop_saved_tensors_default_hooks()
         yield
     finally:
         for hooks in reversed(set_aside):
             engine._push_saved_tensors_default_hooks(*hooks)
+
+
+def _is_checkpoints(hooks: tuple[Any, Any]) -> bool:
+    return getattr(hooks[1], "__module__", None) == checkpoint.__name__
 
 
 def next_nodes(node: Node) -> list[Node]:

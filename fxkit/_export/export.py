@@ -455,8 +455,8 @@ class Paths(nn.Module):
 
 def _may_be_a_shortcut(node: fx.Node) -> bool:
     """Whether a traced branch may go unchecked for sizes 0 and 1, as in ``checking_branches``."""
-    is_librarys = node.target is runtime.guard and is_installed(last_line(node).partition('"')[2])
-    return bool((is_librarys or node.target is runtime.holds) and node.args[1] == "bool")
+    is_in_library = node.target is runtime.guard and is_installed(last_line(node).partition('"')[2])
+    return bool((is_in_library or node.target is runtime.holds) and node.args[1] == "bool")
 
 
 def _have(inputs: Tensors, sizes: Sizes) -> Tensor:

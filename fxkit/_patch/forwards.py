@@ -174,8 +174,8 @@ def _index_under_dynamo(key: int, kind: Any) -> int:
     """The variant that ``torch.compile`` traces, or -1. It compiles again if that goes stale."""
     patched, roots = _by_id[key], [_by_id[key].target]
     for index, (variant, reads) in enumerate(patched.adopted.get(kind, ())):
-        is_left = variant.function and variant.function not in of_this_compilation()
-        if is_left and reads and not reads.changes(roots):
+        is_untried = variant.function and variant.function not in of_this_compilation()
+        if is_untried and reads and not reads.changes(roots):
             recompile_unless(
                 functools.partial(_still_fits, key, reads),
                 "the settings of a patched module",

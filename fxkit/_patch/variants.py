@@ -118,7 +118,7 @@ def trace_variant(
     early = _before_last_guard(found.module)
     if any(_would_show_twice(node, found) for node in early) or vars(traced)[SHARED_STATE].cached:
         return Variant(has_failed=True)
-    is_late = any(node.op == "call_module" for node in early)
+    is_late = any(node.op == "call_module" for node in early)  # See `Variant.requires_late`.
     for graph, matches in zip(found.graphs, spanning, strict=True):
         _ChoosingReplacer(graph.steps).replace_all(matches)
     attributes = (n for g in graph_modules(found.module) for n in g.graph.find_nodes(op="get_attr"))
@@ -226,9 +226,9 @@ def _would_show_twice(node: fx.Node, found: Findings) -> bool:
         print_text,
         runtime.call_hook,
     )
-    is_foreign = isinstance(node.target, Box) and node.target.effects
+    has_effects = isinstance(node.target, Box) and node.target.effects
     return (
-        draws or is_foreign or node.target in changing or writes_in_place(node.target, node.kwargs)
+        draws or has_effects or node.target in changing or writes_in_place(node.target, node.kwargs)
     )
 
 
@@ -311,8 +311,10 @@ def _as_function(
             )
             copies[node] = None if is_picked else fetch(node)
         elif node.op == "call_module":
-            call: Any = ("call_function", call_and_keep) if is_late else ("call_method", "__call__")
-            copies[node] = graph.create_node(call[0], call[1], (fetch(node), *args), kwargs)
+            op, callee = (
+                ("call_function", call_and_keep) if is_late else ("call_method", "__call__")
+            )
+            copies[node] = graph.create_node(op, callee, (fetch(node), *args), kwargs)
         elif node.target is runtime.pick:
             paths = [
                 _as_function(fetch_target(path), target, is_late, is_observed)

@@ -33,6 +33,7 @@ from fxkit._recording.facts import (
     FactsByNode,
     Memory,
 )
+from fxkit._recording.observers import name_of
 
 _TAKES_A_PART = (operator.getitem, "narrow", "index_select")
 _ONLY_LOOKS = (getattr, "size", runtime.guard)
@@ -130,7 +131,8 @@ class Leftovers:
         return any(
             "tensor_meta" not in given.meta and self._earlier_facts[given].depends_on & SIZES
             for node in reachable([table], _inputs_by_value)
-            if "tensor_meta" in node.meta and _name_of(node).removeprefix("new_") not in _TAKE_SIZES
+            if "tensor_meta" in node.meta
+            and name_of(node.target).removeprefix("new_") not in _TAKE_SIZES
             for given in node.all_input_nodes
         )
 
@@ -147,12 +149,8 @@ def _is_only_sliced(node: fx.Node) -> bool:
 
 def _inputs_by_value(node: fx.Node) -> list[fx.Node]:
     """The inputs of a node, but for those that give it only a size, a dtype or a device."""
-    name, inputs = _name_of(node), node.all_input_nodes
+    name, inputs = name_of(node.target), node.all_input_nodes
     only_looks = node.target in _ONLY_LOOKS and "tensor_meta" not in node.meta
     if only_looks or name.startswith("new_") or name.endswith("_like"):
         return inputs[1:]
     return inputs[:1] if name in _CONVERTS else inputs
-
-
-def _name_of(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", str(node.target))

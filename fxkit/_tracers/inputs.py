@@ -212,7 +212,10 @@ class Inputs:
         return False
 
     def guard_changed(self) -> None:
-        """Once the model has changed an argument, it matters which others are the same object."""
+        """Replay what the model has assigned to input tensors, and guard what it has changed.
+
+        Once it has changed an argument, it matters which others are the same object.
+        """
         for _, tensor in self._tensors:
             self._values.node_of(tensor)  # It replays what was assigned to the tensor.
         copies = [pair for pair in self._copies if id(pair[1].value) in self._arguments.tracked]

@@ -212,7 +212,7 @@ class Tensors:
         return tensor in self.nodes or tensor in self._capture.dry_run
 
     def node_of(self, tensor: Tensor) -> fx.Node:
-        """Its node, which is made now if there is none."""
+        """A tensor's node, made now if there is none, after storing its new Python attributes."""
         node: fx.Node | None = self.nodes.get(tensor)
         if node is not None and type(tensor) is Tensor and vars(tensor):
             self._store_attributes(tensor)
